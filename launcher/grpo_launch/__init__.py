@@ -1,0 +1,1 @@
+"""Plan, correct and launch GRPO runs."""

@@ -1,0 +1,55 @@
+"""What a check is given, and how it is registered and run."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+
+from grpo_launch.facts import Facts
+from grpo_launch.findings import Finding, Kind, Skipped
+from grpo_launch.memory.budget import Budget
+from grpo_launch.memory.placement import Placement
+from grpo_launch.recipe.job import Job
+
+
+@dataclass(frozen=True)
+class Situation:
+    job: Job
+    facts: Facts
+    placement: Placement = Placement()
+    budget: Budget | None = None  # None while the model is not known
+
+
+Outcome = Finding | Skipped
+Check = Callable[[Situation], Iterable[Outcome]]
+
+_CHECKS: list[Check] = []
+
+
+def check(function: Check) -> Check:
+    _CHECKS.append(function)
+    return function
+
+
+def run_checks(situation: Situation) -> list[Outcome]:
+    return [outcome for function in _ordered_checks() for outcome in function(situation)]
+
+
+def all_kinds() -> list[Kind]:
+    kinds = {value for module in _modules() for value in vars(module).values() if isinstance(value, Kind)}
+    return sorted(kinds, key=lambda kind: kind.code)
+
+
+@cache
+def _ordered_checks() -> list[Check]:
+    _modules()
+    return sorted(_CHECKS, key=lambda function: function.__module__)  # whichever module was imported first
+
+
+@cache
+def _modules() -> list[ModuleType]:
+    found = pkgutil.iter_modules([str(Path(__file__).parent)])
+    return [importlib.import_module(f"{__package__}.{module.name}") for module in found]

@@ -1,0 +1,1 @@
+"""Bytes by GPU, phase and component, from a `Job` and `Facts`."""

@@ -1,0 +1,1 @@
+"""Devices, and the search for the smallest safe change that fits."""

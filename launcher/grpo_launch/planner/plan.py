@@ -1,0 +1,48 @@
+"""The planner's answer."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from grpo_launch.facts import Facts
+from grpo_launch.findings import Finding, Skipped, Workaround
+from grpo_launch.memory.budget import Budget
+from grpo_launch.memory.placement import Placement
+from grpo_launch.recipe.job import Job
+
+
+class Verdict(str, Enum):
+    READY = "ready"
+    CORRECTED = "corrected"
+    REFUSED = "refused"
+    INVALID = "invalid"
+
+
+@dataclass(frozen=True)
+class Correction:
+    key: str  # dotted
+    before: Any  # None: it was unset
+    after: Any  # None: it is dropped
+    reason: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    written: Job
+    job: Job  # the one that runs
+    facts: Facts
+    placement: Placement
+    budget: Budget | None
+    findings: tuple[Finding, ...]
+    corrections: tuple[Correction, ...]
+    skipped: tuple[Skipped, ...]
+
+    @property
+    def verdict(self) -> Verdict:
+        if any(finding.blocks for finding in self.findings):
+            return Verdict.REFUSED
+        return Verdict.CORRECTED if self.corrections else Verdict.READY
+
+    @property
+    def workarounds(self) -> tuple[Workaround, ...]:
+        return tuple(finding.workaround for finding in self.findings if finding.workaround and not finding.fixed_by)

@@ -1,0 +1,1 @@
+"""What the user wrote: the recipe, accelerate and DeepSpeed files and flags, read into a `Job`."""

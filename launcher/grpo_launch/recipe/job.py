@@ -1,0 +1,135 @@
+"""Everything that the user asked for, as one frozen value."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from pydantic import ValidationError
+
+from grpo_launch.findings import Change, Finding, Place
+from grpo_launch.recipe.batch import Batch, batch_of
+from grpo_launch.recipe.engine import Engine, engine_of
+from grpo_launch.recipe.inherited import Inherited
+from grpo_launch.recipe.launch import Launch
+from grpo_launch.recipe.script import Script
+from grpo_launch.recipe.settings import Settings
+from grpo_launch.recipe.sharding import Sharding, resolve_sharding
+from grpo_launch.stack.keys import Key, keys_for
+from grpo_launch.stack.releases import Stack
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Mapping[str, Any]  # as written, with `launch:` and `env:`, and with flags laid over it
+    stack: Stack
+    script: Script = field(default_factory=Script)
+    inherited: Inherited = field(default_factory=Inherited)
+    places: Mapping[str, Place] = field(default_factory=dict)  # by dotted key
+    reading_findings: tuple[Finding, ...] = ()  # what only the reader of the files can see, such as a duplicate key
+
+    @cached_property
+    def keys(self) -> Mapping[str, Key]:
+        """The keys that the script accepts on this stack."""
+        return keys_for(self.stack) if self.script.keys is None else self.script.keys
+
+    @cached_property
+    def launch(self) -> Launch:
+        return Launch.model_validate(self.recipe.get("launch") or {})
+
+    @cached_property
+    def settings(self) -> Settings:
+        values = {name: value for name in Settings.model_fields if (value := self.value(name)) is not None}
+        if (renamed := self.value("activation_checkpointing")) is not None:
+            values["gradient_checkpointing"] = renamed
+        if "bf16" in self.keys and self.value("bf16") is None:
+            values["bf16"] = not values.get("fp16")
+        try:
+            return Settings.model_validate(values)
+        except ValidationError as error:  # a script's own dataclass may give a key of TRL's another type
+            unusable = {problem["loc"][0] for problem in error.errors()}
+            return Settings.model_validate({name: value for name, value in values.items() if name not in unusable})
+
+    @cached_property
+    def sharding(self) -> Sharding:
+        return resolve_sharding(self.launch, self.inherited.sharding)
+
+    @property
+    def stated_ranks(self) -> int | None:
+        return self.launch.num_processes or self.inherited.num_processes
+
+    @property
+    def ranks(self) -> int:
+        """Training ranks over all machines. The planner states them before it budgets or checks."""
+        return self.stated_ranks or self.num_machines
+
+    @property
+    def num_machines(self) -> int:
+        return self.launch.num_machines or self.inherited.num_machines or 1
+
+    @property
+    def ranks_per_machine(self) -> int:
+        return -(-self.ranks // self.num_machines)
+
+    @cached_property
+    def batch(self) -> Batch:
+        return batch_of(self.settings, self.ranks, self.stack)
+
+    @cached_property
+    def engine(self) -> Engine | None:
+        return engine_of(self.settings, self.launch, self.batch, self.stack)
+
+    @property
+    def env(self) -> Mapping[str, str]:
+        """The recipe's `env:`, as TRL sets it in every rank."""
+        written = self.recipe.get("env")
+        return {str(name): str(value) for name, value in written.items()} if isinstance(written, Mapping) else {}
+
+    def value(self, name: str) -> Any:
+        """What the script will see for a key: the written value if it is valid, else the release's default.
+
+        A key that the script does not declare has no effect, and is None.
+        """
+        key = self.keys.get(name)
+        if key is None:
+            return None
+        if name not in self.recipe:
+            return key.default
+        try:
+            return key.parse(self.recipe[name])
+        except ValueError:
+            return key.default
+
+    def written(self, dotted_key: str) -> Any:
+        """The value as it stands in the recipe, or None."""
+        value: Any = self.recipe
+        for name in _path(self.recipe, dotted_key):
+            value = value.get(name) if isinstance(value, Mapping) else None
+        return value
+
+    def changed(self, *changes: Change) -> "Job":
+        recipe = self.recipe
+        for change in changes:
+            for dotted_key in change.removes:
+                recipe = _without(recipe, _path(recipe, dotted_key))
+            for dotted_key, value in change.sets.items():
+                recipe = _with(recipe, _path(recipe, dotted_key), value)
+        return replace(self, recipe=recipe)
+
+
+def _path(recipe: Mapping[str, Any], dotted_key: str) -> list[str]:
+    return [dotted_key] if dotted_key in recipe else dotted_key.split(".")
+
+
+def _with(mapping: Any, path: list[str], value: Any) -> dict[str, Any]:
+    mapping = mapping if isinstance(mapping, Mapping) else {}
+    name, *rest = path
+    return {**mapping, name: _with(mapping.get(name), rest, value) if rest else value}
+
+
+def _without(mapping: Mapping[str, Any], path: list[str]) -> dict[str, Any]:
+    name, *rest = path
+    if not rest:
+        return {key: value for key, value in mapping.items() if key != name}
+    inner = mapping.get(name)
+    return {**mapping, name: _without(inner, rest)} if isinstance(inner, Mapping) else dict(mapping)

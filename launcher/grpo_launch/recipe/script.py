@@ -1,0 +1,27 @@
+"""The program that trains, and what reading its source tells about it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from grpo_launch.findings import Premise
+from grpo_launch.stack.keys import Key
+
+TRL_SCRIPT_MODULE = "trl.scripts.grpo"
+
+
+@dataclass(frozen=True)
+class Script:
+    target: str = TRL_SCRIPT_MODULE  # a path, or a module name
+    is_module: bool = True
+    # The keys that it declares, those it inherits from TRL included. None: they are those of TRL's own script.
+    keys: Mapping[str, Key] | None = None
+    # False if a dataclass could not be found, so that a key which we do not know may still be one of its own.
+    keys_are_complete: bool = True
+    takes_config: bool = True  # it reads `--config FILE`
+    takes_flags: bool = True  # it reads `--KEY VALUE`
+    doubts: Mapping[Premise, str] = field(default_factory=dict)  # what it may decide for itself, and the sign of it
+    assigns: frozenset[str] = frozenset()  # keys that it overwrites in code
+
+    @property
+    def is_trls_own(self) -> bool:
+        return self.is_module and self.target == TRL_SCRIPT_MODULE

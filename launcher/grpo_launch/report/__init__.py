@@ -1,0 +1,1 @@
+"""A `Plan` as text, JSON or a page."""

@@ -1,0 +1,1 @@
+"""A `Plan` as processes: starting, supervising and recording them."""

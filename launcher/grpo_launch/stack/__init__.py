@@ -1,0 +1,1 @@
+"""What each release of TRL, vLLM, transformers and DeepSpeed does, as data."""
