@@ -1,0 +1,20 @@
+"""The variables through which the launcher reaches its ranks, so that the user's command stays as it was typed."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+ATTEMPT_VARIABLE = "GRPO_LAUNCH_ATTEMPT"
+PATCHES_VARIABLE = "GRPO_LAUNCH_PATCHES"
+BOOTSTRAP_FOLDER = Path(__file__).parent / "bootstrap"
+
+
+def worker_environment(folder: Path, patches: Iterable[str], existing_pythonpath: str | None) -> dict[str, str]:
+    """What to set for a command whose ranks report to `folder` and apply the workarounds named in `patches`."""
+    # An empty entry would put the working directory on the path.
+    search_path = [str(BOOTSTRAP_FOLDER), existing_pythonpath] if existing_pythonpath else [str(BOOTSTRAP_FOLDER)]
+    return {
+        "PYTHONPATH": os.pathsep.join(search_path),
+        ATTEMPT_VARIABLE: str(folder.absolute()),  # a script may change directory
+        PATCHES_VARIABLE: ",".join(patches),
+    }

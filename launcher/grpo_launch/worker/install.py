@@ -1,0 +1,22 @@
+"""The one place where the launcher attaches to a rank.
+
+Every Python process of a run imports this module as it starts, so whatever is heavier waits for TRL to be imported.
+"""
+
+import os
+from types import ModuleType
+
+from grpo_launch.worker.hooks import Harmless, after_import
+
+
+def install() -> None:
+    after_import("trl", _attach)
+
+
+def _attach(_trl: ModuleType) -> None:
+    from grpo_launch.worker.environment import PATCHES_VARIABLE
+    from grpo_launch.worker.workarounds import WORKAROUNDS
+
+    for name in filter(None, os.environ.get(PATCHES_VARIABLE, "").split(",")):
+        with Harmless(f"the workaround {name}"):
+            WORKAROUNDS[name]()
