@@ -1,0 +1,144 @@
+#!/usr/bin/env python3
+"""Make launcher/grpo_launch/stack/tables/ from the released wheels. Nothing that is downloaded is run."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import zipfile
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from email import message_from_bytes
+from pathlib import Path
+from typing import Any
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from grpo_launch.stack.compatibility import PACKAGES
+from grpo_launch.stack.key import Key
+from grpo_launch.stack.tables import FOLDER
+from grpo_launch.stack.upstream import read_classes
+
+OLDEST = {
+    "trl": "0.14",
+    "vllm": "0.7",
+    "transformers": "4.46",
+    "accelerate": "0.34",
+    "deepspeed": "0.14.4",
+    "torch": "2.4",
+}
+# Each of TRL's optional packages is bounded by the extra that installs it, and by no other.
+EXTRAS = {"deepspeed": "deepspeed", "liger-kernel": "liger", "peft": "peft", "vllm": "vllm"}
+PLATFORM = {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64"}
+WHEELS_ONLY = ("--quiet", "--no-deps", "--ignore-requires-python", "--only-binary=:all:")
+
+Entries = dict[str, Any]
+
+
+def pip(*arguments: str | Path) -> str:
+    done = subprocess.run([sys.executable, "-m", "pip", *arguments], capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return done.stdout
+
+
+def published(package: str) -> list[Version]:
+    listing = json.loads(pip("index", "versions", "--json", "--ignore-requires-python", package))
+    versions = {Version(Version(text).public) for text in listing["versions"]}
+    return sorted(version for version in versions if version >= Version(OLDEST[package]))
+
+
+def wheel(package: str, version: Version, cache: Path) -> zipfile.ZipFile:
+    pattern = f"{package}-{version}-*.whl"
+    if not any(cache.glob(pattern)):
+        pip("download", *WHEELS_ONLY, "--dest", cache, f"{package}=={version}")
+    return zipfile.ZipFile(next(cache.glob(pattern)))
+
+
+def keys_of(package: str, version: Version, cache: Path) -> Entries:
+    with wheel(package, version, cache) as archive:
+        names = set(archive.namelist())
+        classes = read_classes(package, lambda path: archive.read(path).decode() if path in names else None)
+    return {f"{key.owner}.{key.name}": entry_of(key) for keys in classes.values() for key in keys.values()}
+
+
+def entry_of(key: Key) -> Entries:
+    unstated = asdict(Key(key.name, key.owner, types=()))
+    return {name: value for name, value in asdict(key).items() if value != unstated[name]}
+
+
+def trl_requirements(version: Version, cache: Path) -> Entries:
+    with wheel("trl", version, cache) as archive:
+        metadata = archive.read(f"trl-{version}.dist-info/METADATA")
+    return bounds_in(message_from_bytes(metadata).get_all("Requires-Dist", []), EXTRAS)
+
+
+def vllm_requirements(version: Version, cache: Path) -> Entries:
+    """Asks for the metadata alone, since each wheel has some 400 MB."""
+    report = cache / f"vllm-{version}.json"
+    if not report.exists():
+        lazily = ("--dry-run", "--ignore-installed", "--use-feature=fast-deps")
+        pip("install", *WHEELS_ONLY, *lazily, "--report", report, f"vllm=={version}")
+    metadata = json.loads(report.read_text(encoding="utf-8"))["install"][0]["metadata"]
+    return bounds_in(metadata["requires_dist"], {})
+
+
+def bounds_in(lines: Iterable[str], extras: Mapping[str, str]) -> Entries:
+    bounds: dict[str, SpecifierSet] = {}
+    for requirement in map(Requirement, lines):
+        name = canonicalize_name(requirement.name)
+        environment = {**PLATFORM, "extra": extras.get(name, "")}
+        if name in PACKAGES and (requirement.marker is None or requirement.marker.evaluate(environment)):
+            bounds[name] = bounds.get(name, SpecifierSet()) & requirement.specifier
+    return {name: str(allowed) for name, allowed in bounds.items() if allowed}
+
+
+def table_text(entries_by_release: Mapping[Version, Entries]) -> str:
+    """What changed in each release, one entry to a line so that a new release makes a readable diff."""
+    blocks, before = [], Entries()
+    for release, entries in entries_by_release.items():
+        changed = sorted(name for name in before | entries if before.get(name) != entries.get(name))
+        lines = ",".join(f'\n  "{name}": {json.dumps(entries.get(name))}' for name in changed)
+        blocks.append(f'"{release}": {{{lines}}}')
+        before = entries
+    return "{\n" + ",\n".join(blocks) + "\n}\n"
+
+
+def make_tables(cache: Path) -> dict[str, dict[Version, Entries]]:
+    releases = {package: published(package) for package in OLDEST}
+    # The last patch release stands for its minor release of transformers.
+    minors = {Version(f"{version.major}.{version.minor}"): version for version in releases["transformers"]}
+    with ThreadPoolExecutor(4) as pool:
+        jobs = {
+            "trl-keys": {version: pool.submit(keys_of, "trl", version, cache) for version in releases["trl"]},
+            "transformers-keys": {
+                minor: pool.submit(keys_of, "transformers", version, cache) for minor, version in minors.items()
+            },
+            "vllm-requires": {version: pool.submit(vllm_requirements, version, cache) for version in releases["vllm"]},
+        }
+    tables = {name: {version: job.result() for version, job in table.items()} for name, table in jobs.items()}
+    tables["trl-requires"] = {version: trl_requirements(version, cache) for version in releases["trl"]}
+    for package, versions in releases.items():  # of the others, only which releases there are
+        tables.setdefault(f"{package}-requires", {version: {} for version in versions})
+    return tables
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cache", type=Path, help="keep the downloads (500 MB) in this folder for the next run")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        cache = options.cache or Path(scratch)
+        cache.mkdir(parents=True, exist_ok=True)
+        for name, table in make_tables(cache).items():
+            (FOLDER / f"{name}.json").write_text(table_text(table), encoding="utf-8")
+            print(f"{name}: {len(table)} releases, to {max(table)}")
+
+
+if __name__ == "__main__":
+    main()
