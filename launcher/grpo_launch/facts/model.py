@@ -31,7 +31,7 @@ class Mixer(str, Enum):
 class Tensor:
     """A parameter of transformers' model, and how many layers have one like it."""
 
-    name: str  # within its layer: "self_attn.q_proj.weight"
+    name: str  # within its layer: "self_attn.q_proj.weight". A vision tower's keep their path, without layer numbers
     shape: tuple[int, ...]  # (out, in) for a linear layer; experts come first
     role: Role
     count: int = 1
@@ -39,6 +39,15 @@ class Tensor:
     @property
     def elements(self) -> int:
         return prod(self.shape)
+
+    @property
+    def is_linear(self) -> bool:
+        """The weight of a projection inside a decoder layer: what LoRA adapts and quantization shrinks."""
+        return self.role in (Role.ATTENTION, Role.MLP) and len(self.shape) == 2
+
+    @property
+    def is_expert_matrix(self) -> bool:
+        return self.role is Role.EXPERT and len(self.shape) == 3
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,22 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class Packing:
+    """How a quantized checkpoint stores its projections. Embeddings, the head, norms and routers stay as they are."""
+
+    bits: float  # per weight, with its share of the scales and zero points
+    experts_only: bool = False
+
+    def covers(self, tensor: Tensor) -> bool:
+        return tensor.is_expert_matrix or (tensor.is_linear and not self.experts_only)
+
+
+# bitsandbytes: 4 bits, and a float32 scale for each block of 64.
+BITSANDBYTES_4BIT = Packing(4 + 32 / 64)
+
+
+# Compared and hashed by identity, so that what is derived from a model can be cached cheaply.
+@dataclass(frozen=True, eq=False)
 class Model:
     name: str
     model_type: str
@@ -68,9 +93,23 @@ class Model:
     experts_per_token: int = 0
     expert_intermediate_size: int = 0
     quantization: str | None = None  # the checkpoint's quant_method
+    packing: Packing | None = None  # None also where the method is unknown: such weights count at full size
+    embedding_rows: int | None = None  # in the checkpoint itself; None if its headers could not be read
+    adapter_of: str | None = None  # the base model, if `name` holds only a PEFT adapter
     estimate_reason: str | None = None  # why the shape is only an estimate, which widens the margin
     config: Mapping[str, Any] = field(default_factory=dict, repr=False)  # the text model's, with defaults filled in
+    vision_config: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     @cached_property
     def parameters(self) -> int:
         return sum(tensor.elements * tensor.count for tensor in self.tensors)
+
+    @cached_property
+    def has_vision(self) -> bool:
+        return any(tensor.role is Role.VISION for tensor in self.tensors)
+
+    def stored_bytes(self, tensor: Tensor, dtype_bytes: int) -> int:
+        """One copy of the tensor in memory: packed if the checkpoint is quantized, else in the dtype it is loaded in."""
+        if self.packing and self.packing.covers(tensor):
+            return int(tensor.elements * self.packing.bits / 8)
+        return tensor.elements * dtype_bytes

@@ -1,0 +1,179 @@
+"""The small files of a model or dataset, from a folder, the Hugging Face cache or the Hub, in that order."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from grpo_launch.errors import InputError
+
+TIMEOUT_SECONDS = 5
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+
+
+def is_offline() -> bool:
+    value = os.environ.get("HF_HUB_OFFLINE") or os.environ.get("TRANSFORMERS_OFFLINE") or ""
+    return value.upper() in {"1", "ON", "YES", "TRUE"}
+
+
+def _user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+
+
+def hub_cache() -> Path:
+    """Where huggingface_hub keeps its files. Importing it to ask would cost more than the rest of a plan."""
+    home = os.environ.get("HF_HOME") or _user_cache() / "huggingface"
+    cache = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")
+    return Path(os.path.expandvars(cache)).expanduser()
+
+
+class Repository:
+    """A folder, or a Hub id at a revision. `key` is the recipe key that names it, for messages."""
+
+    def __init__(
+        self, name: str, revision: str | None = None, *, kind: str = "model", key: str = "model_name_or_path"
+    ) -> None:
+        self.name = name
+        self.revision = revision or "main"
+        self.kind = kind
+        self.key = key
+        self.folder = Path(name) if name and os.path.isdir(name) else None  # noqa: PTH112  Path.is_dir() can raise
+        self.reached_hub = False
+        self._failure: InputError | None = None
+        self._cache_name = f"{kind}s--{name.replace('/', '--')}"
+
+    def file(self, name: str) -> Path | None:
+        """The file, downloaded if need be; None if the repository has none. Raises InputError if there is no telling.
+
+        Offline, whatever a cached snapshot lacks counts as absent, as it does for transformers.
+        """
+        if path := self.file_at_hand(name):
+            return path
+        if self.folder:
+            return None
+        if not self._is_hub_id():
+            raise self._not_a_folder()
+        if self._is_known_absent(name):
+            return None
+        if is_offline():
+            if self._commit():
+                return None
+            raise self.error(
+                "is neither a folder nor in the Hugging Face cache, and HF_HUB_OFFLINE is set",
+                f"check the name, unset HF_HUB_OFFLINE, or run `hf download {self.name}` where the Hub can be reached",
+            )
+        if self._failure:  # one timeout is enough
+            raise self._failure
+        return self._download(name)
+
+    def file_at_hand(self, name: str) -> Path | None:
+        """The file if it is already on this machine."""
+        commit = None if self.folder else self._commit()
+        root = self.folder or (commit and hub_cache() / self._cache_name / "snapshots" / commit)
+        return root / name if root and os.path.isfile(root / name) else None  # noqa: PTH113
+
+    def note_path(self, name: str) -> Path | None:
+        """Where to keep something learned about this commit; None for a folder, whose files can change."""
+        commit = None if self.folder else self._commit()
+        return _user_cache() / "grpo-launch" / "hub" / self._cache_name / commit / name if commit else None
+
+    def keep_note(self, name: str, text: str = "") -> None:
+        if path := self.note_path(name):
+            with suppress(OSError):  # a read-only cache only costs time
+                path.parent.mkdir(parents=True, exist_ok=True)
+                draft = path.with_name(f"{path.name}.{os.getpid()}")
+                draft.write_text(text)
+                draft.replace(path)
+
+    def url(self, name: str) -> str:
+        from huggingface_hub import hf_hub_url
+
+        return str(hf_hub_url(self.name, name, repo_type=self.kind, revision=self._commit() or self.revision))
+
+    def error(self, cause: str, help: str) -> InputError:
+        return InputError(f"the {self.kind} {self.name!r} {cause}", help=help, keys=(self.key,))
+
+    def _is_hub_id(self) -> bool:
+        return bool(_HUB_ID.fullmatch(self.name)) and len(self.name) < 200 and not os.path.isfile(self.name)  # noqa: PTH113
+
+    def _commit(self) -> str | None:
+        if not self._is_hub_id():
+            return None
+        if _COMMIT.fullmatch(self.revision):
+            return self.revision if (hub_cache() / self._cache_name / "snapshots" / self.revision).is_dir() else None
+        try:
+            commit = (hub_cache() / self._cache_name / "refs" / self.revision).read_text().strip()
+        except (OSError, ValueError):
+            return None
+        return commit if _COMMIT.fullmatch(commit) else None
+
+    def _is_known_absent(self, name: str) -> bool:
+        commit, note = self._commit(), self.note_path(f"{name}.absent")
+        if not commit or not note:
+            return False
+        return (hub_cache() / self._cache_name / ".no_exist" / commit / name).exists() or note.exists()
+
+    def _not_a_folder(self) -> InputError:
+        if os.path.isfile(self.name):  # noqa: PTH113
+            return self.error("is a file", "name the folder that holds it")
+        hint = "transformers does not expand `~`; write the whole path" if self.name.startswith("~") else None
+        return self.error(
+            "is neither a folder nor a Hub id",
+            hint or f"check the path; a relative one starts from the working directory, {Path.cwd()}",
+        )
+
+    def _download(self, name: str) -> Path | None:
+        from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download
+
+        try:
+            # Asked first because hf_hub_download retries a dead connection for half a minute.
+            get_hf_file_metadata(self.url(name), timeout=TIMEOUT_SECONDS)
+            self.reached_hub = True
+            path = hf_hub_download(
+                self.name,
+                name,
+                repo_type=self.kind,
+                revision=self._commit() or self.revision,  # the files of one plan come from one commit
+                cache_dir=hub_cache(),
+                etag_timeout=TIMEOUT_SECONDS,
+            )
+        except Exception as error:  # the types differ between the releases on requests and those on httpx
+            is_absent = isinstance(error, errors.EntryNotFoundError) or (_status(error) == 404 and self._commit())
+            if is_absent and not isinstance(error, errors.LocalEntryNotFoundError | errors.RepositoryNotFoundError):
+                self.keep_note(f"{name}.absent")
+                return None
+            self._failure = self._explain(error)
+            raise self._failure from None
+        return Path(path)
+
+    def _explain(self, error: Exception) -> InputError:
+        """Never quotes the exception, whose text can hold a token or a signed URL."""
+        from huggingface_hub import errors
+
+        status = _status(error)
+        if isinstance(error, errors.GatedRepoError):
+            return self.error("is gated", "accept its terms on the Hub, then run `hf auth login` or set HF_TOKEN")
+        if isinstance(error, errors.RevisionNotFoundError):
+            return self.error(f"has no revision {self.revision!r}", "name one of its branches, tags or commits")
+        if isinstance(error, errors.HFValidationError):
+            return self._not_a_folder()
+        if status in {401, 403, 404}:
+            return self.error(
+                "is not a folder here, and the Hub does not have it or does not show it to you",
+                "check the spelling; if it is private, run `hf auth login` or set HF_TOKEN",
+            )
+        if isinstance(error, OSError) and error.filename:
+            return self.error(
+                f"cannot be written to the cache {hub_cache()}: {error.strerror}", "set HF_HOME to a writable folder"
+            )
+        cause = f"answered with status {status}" if status else f"cannot be reached ({type(error).__name__})"
+        return self.error(
+            f"is not a folder here, a file of it is not cached, and the Hub {cause}",
+            "check the network, HF_ENDPOINT and proxy settings; or name a local folder; "
+            "or set HF_HUB_OFFLINE=1 to use only the cache",
+        )
+
+
+def _status(error: Exception) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
