@@ -1,25 +1,233 @@
 """The trainer's tensors on one rank."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from math import ceil
 
 from grpo_launch.facts.model import Model
 from grpo_launch.memory.phases import Phase, Usage
+from grpo_launch.memory.training import passes
+from grpo_launch.memory.training.head import HeadCost, head_cost
+from grpo_launch.memory.training.layers import Layers
+from grpo_launch.memory.training.loading import Attention, scores_with_reference
+from grpo_launch.memory.training.passes import Moment
+from grpo_launch.memory.training.resident import Resident, Residents, residents_of
+from grpo_launch.memory.training.transfers import checkpoint_bytes, host_usage, saving_bytes, sync_bytes
 from grpo_launch.recipe.job import Job
+from grpo_launch.recipe.sharding import Strategy
+from grpo_launch.stack import trl_memory
 
 
 @dataclass(frozen=True)
 class TrainerMemory:
     # Live tensors at each phase's peak, from the second step on. No CUDA context, NCCL, allocator slack or vLLM.
-    # ENGINE_START holds what is already resident while vLLM profiles.
+    # ENGINE_START holds what is already resident while vLLM profiles. It and WEIGHT_SYNC exist only with vLLM.
+    # With `use_cpu` all of this is host memory, on top of `host`.
     phases: Mapping[Phase, Usage]
     host: Usage  # RAM per rank at its peak, without vLLM's
     checkpoint_bytes: int  # one checkpoint on disk, over all ranks
     load_dtype: str
     has_master_weights: bool  # the optimizer updates float32 copies of the trainable weights
 
+    @property
+    def peak_bytes(self) -> int:
+        return max(sum(usage.values()) for usage in self.phases.values())
+
 
 def trainer_memory(
     job: Job, model: Model, reward_models: tuple[Model, ...], prompt_tokens: int, completion_tokens: int
 ) -> TrainerMemory:
-    raise NotImplementedError
+    residents = residents_of(job, model, reward_models)
+    policy = residents.policy
+    multiple = _length_multiple(job, policy)
+    step = _Step(job, residents, _round_up(prompt_tokens, multiple), _round_up(completion_tokens, multiple))
+    phases = {
+        Phase.LOAD: step.load(),
+        Phase.ENGINE_START: step.engine_start(),
+        Phase.WEIGHT_SYNC: step.weight_sync(),
+        Phase.GENERATE: step.generate(),
+        Phase.SCORE: step.score(),
+        Phase.BACKWARD: step.backward(),
+        Phase.OPTIMIZER_STEP: step.optimizer_step(),
+        Phase.SAVE: step.save(),
+    }
+    if job.engine is None:
+        del phases[Phase.ENGINE_START], phases[Phase.WEIGHT_SYNC]
+    return TrainerMemory(
+        phases={phase: _whole_bytes(usage) for phase, usage in phases.items()},
+        host=_whole_bytes(host_usage(job, residents)),
+        checkpoint_bytes=ceil(checkpoint_bytes(job, policy)),
+        load_dtype=policy.loading.dtype,
+        has_master_weights=policy.states.has_master_weights,
+    )
+
+
+_Sizes = Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class _Step:
+    """The phases of a training step after the first, when the optimizer's states exist."""
+
+    job: Job
+    residents: Residents
+    prompt_tokens: int
+    completion_tokens: int
+
+    @property
+    def policy(self) -> Resident:
+        return self.residents.policy
+
+    @cached_property
+    def between_steps(self) -> _Sizes:
+        states = self.policy.states
+        return {
+            "policy_weights": states.weights,
+            "gradients": states.gradients if states.gradients_are_permanent else 0,
+            "optimizer": states.optimizer,
+            "buckets": states.buckets,
+            **self._frozen_models(),
+        }
+
+    @cached_property
+    def during_rollout(self) -> _Sizes:
+        """A generation that does not line up with the optimizer's steps finds gradients there."""
+        batch = self.job.batch
+        if batch.steps_per_generation * max(1, self.job.settings.num_iterations) % batch.accumulation_steps:
+            return {**self.between_steps, "gradients": self.policy.states.gradients}
+        return self.between_steps
+
+    def load(self) -> _Sizes:
+        return {"policy_weights": self.policy.states.loading, **self._frozen_models()}
+
+    def engine_start(self) -> _Sizes:
+        """Only ZeRO-3 has put the other models on the GPU by then."""
+        others = self._frozen_models() if self.job.sharding.strategy is Strategy.ZERO3 else {}
+        return {"policy_weights": self.policy.states.at_engine_start, **others}
+
+    def weight_sync(self) -> _Sizes:
+        return {**self.between_steps, "gathered_weights": sync_bytes(self.job, self.policy)}
+
+    def generate(self) -> _Sizes:
+        if self.job.engine is not None:
+            return self.during_rollout
+        policy, job = self.policy, self.job
+        sequences = max(job.batch.sequences_per_rank, self._evaluation_sequences)
+        moments = passes.generation_moments(self._layers(policy, sequences, self.prompt_tokens), self.completion_tokens)
+        gathers = job.sharding.strategy is Strategy.ZERO3 and job.value("ds3_gather_for_generation") is not False
+        return self._peak(moments, policy.weights.total_bytes if gathers else policy.states.gathered)
+
+    def score(self) -> _Sizes:
+        """The passes without gradients: old and reference log-probabilities, reward models and evaluation."""
+        job, length = self.job, self.prompt_tokens + self.completion_tokens
+        batch = job.batch
+        builds_cache = job.stack.has(trl_memory.SCORING_BUILDS_A_KV_CACHE)
+        sequences = max(batch.micro_sequences, self._evaluation_sequences)
+        if scores_with_reference(job) and job.stack.has(trl_memory.REFERENCE_PASS_IS_NOT_SPLIT):
+            sequences = max(sequences, batch.sequences_per_rank)
+        head = self._head(sequences).inference
+        moments = passes.inference_moments(
+            self._layers(self.policy, sequences, length), head, builds_cache=builds_cache
+        )
+        peaks = [self._peak(moments, self.policy.states.gathered)]
+        for reward in self.residents.reward_models:  # each takes a rank's whole generation at once
+            layers = self._layers(reward, max(batch.sequences_per_rank, self._evaluation_sequences), length)
+            caches = not job.stack.has(trl_memory.REWARD_MODELS_BUILD_NO_CACHE)
+            peaks.append(self._peak(passes.inference_moments(layers, 0, builds_cache=caches), reward.states.gathered))
+        return _largest(peaks)
+
+    def backward(self) -> _Sizes:
+        states, batch = self.policy.states, self.job.batch
+        accumulates = batch.accumulation_steps > 1
+        moments = passes.training_moments(
+            self._layers(self.policy, batch.micro_sequences, self.prompt_tokens + self.completion_tokens),
+            self._head(batch.micro_sequences),
+            checkpointing=self.job.settings.gradient_checkpointing,
+            accumulates=accumulates or not states.gradients_come_one_by_one,
+        )
+
+        def usage(moment: Moment) -> _Sizes:
+            gradients, finished = states.gradients, moment.finished_gradients
+            if not accumulates and not states.gradients_are_permanent:
+                if finished is None:
+                    gradients = 0
+                elif states.gradients_come_one_by_one:
+                    gradients *= finished / max(
+                        1, self.policy.weights.trainable_bytes - self.policy.weights.unused_bytes
+                    )
+            return {
+                **self.between_steps,
+                "gradients": gradients + moment.fresh_gradients,
+                "buckets": states.buckets + (0 if finished is None else states.backward_buffers),
+                "gathered_weights": states.gathered,
+                **_transients(moment),
+            }
+
+        return _largest(map(usage, moments))
+
+    def optimizer_step(self) -> _Sizes:
+        states = self.policy.states
+        return {**self.between_steps, "gradients": states.gradients, "optimizer_buffers": states.step_buffers}
+
+    def save(self) -> _Sizes:
+        return {**self.between_steps, "gathered_weights": saving_bytes(self.job, self.policy)}
+
+    @property
+    def _evaluation_sequences(self) -> int:
+        return self.job.batch.eval_sequences if self.job.settings.evaluates else 0
+
+    def _frozen_models(self) -> _Sizes:
+        reference = self.residents.reference
+        return {
+            "reference_model": reference.states.weights if reference else 0,
+            "reward_models": sum(reward.states.weights for reward in self.residents.reward_models),
+        }
+
+    def _layers(self, resident: Resident, sequences: int, length: int) -> Layers:
+        return Layers(
+            resident.model,
+            resident.weights,
+            resident.loading,
+            sequences,
+            length,
+            fused_kernels=resident is self.policy and bool(self.job.value("use_liger_kernel")),
+            grouped_experts=self.job.stack.has(trl_memory.EXPERTS_ARE_GROUPED),
+        )
+
+    def _head(self, sequences: int) -> HeadCost:
+        policy = self.policy
+        return head_cost(self.job, policy.model, policy.weights, policy.loading, sequences, self.completion_tokens)
+
+    def _peak(self, moments: Iterable[Moment], gathered: float) -> _Sizes:
+        return _largest(
+            {**self.during_rollout, "gathered_weights": gathered, **_transients(moment)} for moment in moments
+        )
+
+
+def _transients(moment: Moment) -> _Sizes:
+    return {
+        "weight_casts": moment.weight_casts,
+        "activations": moment.activations,
+        "logits": moment.logits,
+        "generation_cache": moment.kv_cache,
+    }
+
+
+def _largest(usages: Iterable[_Sizes]) -> _Sizes:
+    return max(usages, key=lambda usage: sum(usage.values()))
+
+
+def _whole_bytes(usage: _Sizes) -> Usage:
+    return {component: ceil(size) for component, size in usage.items() if size > 0}
+
+
+def _length_multiple(job: Job, policy: Resident) -> int:
+    multiple = job.value("pad_to_multiple_of")
+    if multiple == "auto":
+        return trl_memory.SDPA_LENGTH_MULTIPLE if policy.loading.attention is Attention.SDPA else 1
+    return int(multiple) if str(multiple).isdecimal() and int(multiple) > 0 else 1
+
+
+def _round_up(tokens: int, multiple: int) -> int:
+    return -(-max(1, tokens) // multiple) * multiple

@@ -1,0 +1,96 @@
+"""From the last hidden states to log-probabilities: full logits, a kernel over them, or the fused head."""
+
+from dataclasses import dataclass
+
+from grpo_launch.facts.model import Model
+from grpo_launch.memory.training.loading import FLOAT32, Loading
+from grpo_launch.memory.training.weights import Weights
+from grpo_launch.recipe.job import Job
+from grpo_launch.stack import trl_memory
+
+
+@dataclass(frozen=True)
+class HeadCost:
+    """Peaks in bytes."""
+
+    inference: float
+    forward: float  # while the model's forward pass, and so autocast's cache, is still alive
+    loss: float  # from there until the head's own backward
+    backward: float  # with the gradient of the head's weight
+
+
+def head_cost(job: Job, model: Model, weights: Weights, loading: Loading, sequences: int, length: int) -> HeadCost:
+    """`length` is the completion's."""
+    if job.stack.has(trl_memory.FUSED_HEAD):
+        return _tiled(job, model, weights, loading, sequences * length, trl_memory.TILE_VOCABULARY)
+    liger_kernel = job.value("use_liger_kernel")
+    if liger_kernel and job.stack.has(trl_memory.LOGPROB_KERNEL):
+        return _tiled(job, model, weights, loading, sequences * length, trl_memory.LIGER_TILE_VOCABULARY)
+    full = _full_logits(job, model, weights, loading, sequences, length)
+    if job.value("use_liger_loss") or (liger_kernel and job.stack.has(trl_memory.LIGER_KERNEL_FUSES_THE_LOSS)):
+        return _liger(model, weights, loading, length, full.inference)
+    return full
+
+
+def _tiled(job: Job, model: Model, weights: Weights, loading: Loading, tokens: int, width: int) -> HeadCost:
+    """TRL's kernels/chunked_logprob.py."""
+    head = weights.head
+    compute = FLOAT32 if job.value("cast_lm_head_to_fp32") else loading.compute_bytes
+    head_bytes = max(loading.stream_bytes, compute)
+    hidden = tokens * model.hidden_size
+    tile = min(tokens, trl_memory.TILE_TOKENS) * width * compute
+    cast = min(width, model.vocab_size) * model.hidden_size * compute if head_bytes > compute else 0
+    forward = hidden * head_bytes + tile + cast
+    # Both gradients are summed in float32, and converted at the end.
+    summed = FLOAT32 + (head_bytes if head_bytes < FLOAT32 else 0)
+    gradients = (hidden + (head.tensor.elements if head.trains else 0)) * summed
+    return HeadCost(inference=forward, forward=forward, loss=0, backward=forward + gradients)
+
+
+def _full_logits(job: Job, model: Model, weights: Weights, loading: Loading, sequences: int, length: int) -> HeadCost:
+    stack, compute, head = job.stack, loading.compute_bytes, weights.head
+    if job.value("cast_lm_head_to_fp32"):
+        compute = FLOAT32
+    elements = sequences * (length + 1) * model.vocab_size
+    raw = elements * compute
+    logits = elements * FLOAT32 if loading.autocast else raw  # accelerate converts what an autocast model returns
+    row = logits / sequences
+    cast = head.tensor.elements * compute if loading.stream_bytes > compute else 0
+    tanh = raw if model.config.get("final_logit_softcapping") else 0
+
+    scoring: float
+    loss: float
+    copies = any(stack.has(span) for span in trl_memory.TEMPERATURE_COPIES_LOGITS)
+    held = 2 * logits if copies and stack.has(trl_memory.MODEL_OUTPUT_OUTLIVES_SCALING) else logits
+    entropy = 0.0  # a log-softmax, its exponential and their product
+    if stack.has(trl_memory.ENTROPY_BY_SEQUENCE):
+        entropy = 3 * row
+    elif stack.has(trl_memory.ENTROPY_BY_CHUNK):  # flattening a batch that was sliced copies it
+        entropy = (logits if sequences > 1 else 0) + 3 * row * min(1, trl_memory.ENTROPY_CHUNK_TOKENS / (length + 1))
+
+    if stack.has(trl_memory.LOGPROB_KERNEL):
+        scoring, loss = logits, 2 * logits
+    elif logits == elements * FLOAT32 and not stack.has(trl_memory.ALWAYS_LOG_SOFTMAX):
+        # logsumexp keeps the logits. Its gradient comes row by row, and is then stacked.
+        scoring = max(held + row, 2 * logits if copies else 0)
+        loss = max(held + entropy, 3 * logits, 2 * logits + 2 * row)
+    else:
+        # log_softmax keeps its result instead.
+        scoring = max(held + min(2, sequences) * row, 2 * logits if copies else 0)
+        loss = max(held + logits + entropy, logits + 2 * row)
+
+    converting = raw + logits if logits > raw else 0
+    weight_gradient = head.tensor.elements * compute if head.trains else 0
+    return HeadCost(
+        inference=max(raw + tanh + cast, converting, scoring),
+        forward=cast + raw + 2 * tanh,
+        loss=cast + tanh + loss,
+        backward=max(cast + raw + weight_gradient, weight_gradient + weights.gradient_bytes(head) if cast else 0),
+    )
+
+
+def _liger(model: Model, weights: Weights, loading: Loading, length: int, inference: float) -> HeadCost:
+    """Liger's loss takes one sequence at a time, and differentiates it at once. Scoring still makes full logits."""
+    row = length * model.vocab_size * (loading.compute_bytes + 2 * FLOAT32)
+    gradients = 2 * weights.head.tensor.elements * loading.stream_bytes  # the sum, and this sequence's
+    return HeadCost(inference=inference, forward=0, loss=row + gradients, backward=gradients)

@@ -1,0 +1,117 @@
+"""How the script loads a model, and the precision in which it then runs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from grpo_launch.facts.model import Model
+from grpo_launch.recipe.job import Job
+from grpo_launch.recipe.sharding import Strategy
+from grpo_launch.stack import trl_memory
+
+FLOAT32 = 4
+HALF = 2
+DTYPE_BYTES = {"float32": FLOAT32, "bfloat16": HALF, "float16": HALF}
+
+# Their attention has sinks, which PyTorch's kernels lack.
+_EAGER_BY_DEFAULT = ("gpt_oss",)
+
+
+class Attention(Enum):
+    EAGER = "eager"
+    SDPA = "sdpa"
+    FLASH = "flash"  # any kernel that takes lengths instead of a mask
+
+
+@dataclass(frozen=True)
+class Loading:
+    dtype: str
+    attention: Attention
+    bnb_bits: int | None  # bitsandbytes' quantization
+    autocast: bool
+    stored_bytes: int  # an unquantized weight, on the device
+    stream_bytes: int  # the residual stream, and the weights as the layers see them
+    compute_bytes: int  # a matrix product's operands and result
+
+    @property
+    def casts_weights(self) -> bool:
+        return self.stream_bytes > self.compute_bytes
+
+
+def loading_of(job: Job, model: Model) -> Loading:
+    arguments = _from_pretrained_arguments(job)
+    dtype = _load_dtype(job, model, arguments)
+    bnb_bits = 4 if arguments.get("load_in_4bit") else 8 if arguments.get("load_in_8bit") else None
+    strategy = job.sharding.strategy
+    mixed = job.settings.bf16 or job.settings.fp16
+
+    stored_bytes = DTYPE_BYTES[dtype]
+    if strategy.is_deepspeed:  # it casts the model, and runs without autocast
+        stored_bytes = HALF if mixed else FLOAT32
+    elif bnb_bits and job.settings.use_peft and job.stack.has(trl_memory.KBIT_TRAINING_UPCASTS):
+        stored_bytes = FLOAT32
+    return Loading(
+        dtype=dtype,
+        attention=_attention(arguments.get("attn_implementation"), model),
+        bnb_bits=bnb_bits,
+        autocast=mixed and not strategy.is_deepspeed,
+        stored_bytes=stored_bytes,
+        stream_bytes=HALF if mixed and strategy is not Strategy.DDP else stored_bytes,
+        compute_bytes=HALF if mixed else stored_bytes,
+    )
+
+
+def has_reference_model(job: Job) -> bool:
+    """With PEFT the policy usually serves, with its adapter switched off."""
+    if not scores_with_reference(job):
+        return False
+    strategy = job.sharding.strategy
+    return (
+        not job.settings.use_peft
+        or (strategy is Strategy.ZERO3 and job.stack.has(trl_memory.ZERO3_REFERENCE_DESPITE_PEFT))
+        or (strategy.is_fsdp and job.stack.has(trl_memory.FSDP_REFERENCE_DESPITE_PEFT))
+    )
+
+
+def scores_with_reference(job: Job) -> bool:
+    return job.settings.beta != 0 or job.stack.has(trl_memory.REFERENCE_IGNORES_BETA)
+
+
+def _from_pretrained_arguments(job: Job) -> Mapping[str, Any]:
+    """A user's script is taken to honour what the recipe says; TRL's own did not always."""
+    is_users = not job.script.is_trls_own
+    arguments: dict[str, Any] = {}
+    if is_users or job.stack.has(trl_memory.SCRIPT_FORWARDS_MODEL_ARGUMENTS):
+        arguments = {name: job.value(name) for name in ("attn_implementation", "load_in_4bit", "load_in_8bit")}
+        dtype = job.value("torch_dtype") or job.value("dtype")
+        if dtype or not is_users:
+            arguments["dtype"] = dtype
+    if is_users or any(job.stack.has(span) for span in trl_memory.SCRIPT_READS_MODEL_INIT_KWARGS):
+        written = job.settings.model_init_kwargs or {}
+        # TRL passes a `dtype` of its own, which from_pretrained prefers to the old name.
+        if "torch_dtype" in written and not job.stack.has(trl_memory.TRAINER_ALWAYS_PASSES_DTYPE):
+            arguments["dtype"] = written["torch_dtype"]
+        arguments |= written
+    return arguments
+
+
+def _load_dtype(job: Job, model: Model, arguments: Mapping[str, Any]) -> str:
+    dtype = str(arguments.get("dtype")).removeprefix("torch.")
+    if dtype in DTYPE_BYTES:
+        return dtype
+    if dtype == "auto":
+        return model.checkpoint_dtype
+    if "dtype" not in arguments and job.stack.has(trl_memory.TRAINER_LOADS_FLOAT32):
+        return "float32"
+    if "dtype" not in arguments and job.stack.has(trl_memory.TRAINER_LOADS_THE_CHECKPOINTS_DTYPE):
+        return model.checkpoint_dtype
+    return model.checkpoint_dtype if job.stack.has(trl_memory.UNSET_DTYPE_IS_THE_CHECKPOINTS) else "float32"
+
+
+def _attention(name: object, model: Model) -> Attention:
+    if name is None:
+        return Attention.EAGER if model.model_type in _EAGER_BY_DEFAULT else Attention.SDPA
+    if "flash" in str(name) or "flex" in str(name):
+        return Attention.FLASH
+    return Attention.EAGER if "eager" in str(name) else Attention.SDPA

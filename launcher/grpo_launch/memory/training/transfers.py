@@ -1,0 +1,73 @@
+"""What it takes to move weights: to vLLM, to disk, and through the host."""
+
+from grpo_launch.memory.training.loading import DTYPE_BYTES, FLOAT32
+from grpo_launch.memory.training.optimizers import optimizer_of
+from grpo_launch.memory.training.resident import Resident, Residents
+from grpo_launch.recipe.job import Job
+from grpo_launch.recipe.sharding import Strategy
+from grpo_launch.stack import trl_memory
+
+
+def sync_bytes(job: Job, policy: Resident) -> float:
+    """On the GPU, beyond the model's states, while vLLM is given new weights."""
+    weights, strategy = policy.weights, job.sharding.strategy
+    adapted = max((weight.tensor.elements for weight in weights.all if weight.adapter_elements), default=0)
+    # An adapter's product and its scaled copy, and a merged or dequantized copy of the weight.
+    copies_weight = policy.loading.bnb_bits or job.stack.has(trl_memory.SYNC_MERGES_OUT_OF_PLACE)
+    merging = adapted * (2 * weights.adapter_bytes + (policy.loading.stored_bytes if copies_weight else 0))
+    if strategy is Strategy.ZERO3:
+        if weights.lora or job.stack.has(trl_memory.SYNC_GATHERS_THE_WHOLE_MODEL):
+            return weights.total_bytes + merging
+        return weights.largest_elements * policy.loading.stored_bytes
+    if strategy.is_fsdp:  # gathered as they are stored, not as they are computed with
+        scale = FLOAT32 / policy.loading.stream_bytes if policy.states.has_master_weights else 1
+        if strategy is Strategy.FSDP1:
+            return policy.states.gathered * scale + merging
+        return weights.largest_elements * policy.loading.stream_bytes * scale + merging
+    return merging
+
+
+def saving_bytes(job: Job, policy: Resident) -> float:
+    """On the GPU: a sharded model goes to the host one module at a time."""
+    strategy = job.sharding.strategy
+    if strategy is Strategy.ZERO3:
+        return policy.weights.largest_elements * policy.loading.stored_bytes
+    if strategy.is_fsdp:
+        return policy.weights.largest_elements * FLOAT32 * (2 if strategy is Strategy.FSDP1 else 1)
+    if strategy is Strategy.DDP and job.value("resume_from_checkpoint") and job.ranks > 1:
+        return 0
+    return 0
+
+
+def checkpoint_bytes(job: Job, policy: Resident) -> float:
+    weights, strategy = policy.weights, job.sharding.strategy
+    elements = weights.trainable_elements
+    trained = elements * FLOAT32 if strategy.is_fsdp and policy.states.has_master_weights else weights.trainable_bytes
+    model = trained if weights.lora else trained + weights.frozen_bytes
+    if job.value("save_only_model"):
+        return model
+    if strategy.is_deepspeed:  # its own copy of the weights, and the master weights, beside transformers' files
+        return 2 * model + elements * FLOAT32 + optimizer_of(job).state_bytes(elements, elements * FLOAT32)
+    return model * (2 if strategy.is_fsdp else 1) + optimizer_of(job).state_bytes(elements, trained)
+
+
+def host_usage(job: Job, residents: Residents) -> dict[str, float]:
+    """RAM per rank at its peak. What only the first rank holds is spread over the machine's ranks."""
+    policy, strategy = residents.policy, job.sharding.strategy
+    if job.settings.use_cpu:
+        return {}
+    offloaded = sum(resident.states.host for resident in residents.all)
+    loading = sum(resident.states.host_loading for resident in residents.all)
+    # The state dict that is written, whole. ZeRO-3 gathers frozen weights too.
+    whole = policy.weights.total_bytes if strategy is Strategy.ZERO3 else policy.weights.trainable_bytes
+    if strategy.is_fsdp:
+        whole = policy.weights.elements * max(DTYPE_BYTES[policy.loading.dtype], FLOAT32)
+    resuming = 0.0
+    if job.value("resume_from_checkpoint"):
+        resuming = checkpoint_bytes(job, policy) / (job.ranks if strategy.is_deepspeed else 1)
+    peaks = (
+        {"loading": loading},
+        {"offloaded_states": offloaded, "saving": whole / job.ranks_per_machine},
+        {"offloaded_states": offloaded, "resuming": resuming},
+    )
+    return max(peaks, key=lambda usage: sum(usage.values()))

@@ -1,0 +1,159 @@
+"""Model states under DeepSpeed. Source: runtime/zero/stage_1_and_2.py, stage3.py and config.py."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import isfinite
+from typing import Any
+
+from grpo_launch.facts.model import Model
+from grpo_launch.memory.training.loading import DTYPE_BYTES, FLOAT32, HALF, Loading
+from grpo_launch.memory.training.optimizers import Optimizer
+from grpo_launch.memory.training.states import States
+from grpo_launch.memory.training.weights import Weights
+from grpo_launch.recipe.job import Job
+from grpo_launch.recipe.sharding import Strategy
+
+
+@dataclass(frozen=True)
+class _Config:
+    """Sizes in elements."""
+
+    reduce_bucket: float
+    prefetch_bucket: float
+    persistence_threshold: float
+    max_live: float
+    max_reuse_distance: float
+    sub_group: float
+    overlap_comm: bool
+    gradient_bytes: int
+    master_bytes: int
+    moment_bytes: int
+
+
+def zero_states(job: Job, model: Model, weights: Weights, loading: Loading, optimizer: Optimizer) -> States:
+    config = _config_of(job, model, loading)
+    if job.sharding.strategy is Strategy.ZERO3:
+        return _stage_3(job, weights, loading, optimizer, config)
+    return _stage_1_or_2(job, weights, loading, optimizer, config)
+
+
+def _stage_1_or_2(job: Job, weights: Weights, loading: Loading, optimizer: Optimizer, config: _Config) -> States:
+    share = weights.trainable_elements / job.ranks
+    master = share * config.master_bytes
+    optimizer_bytes = master + optimizer.state_bytes(share, share * config.moment_bytes)
+    bucket = config.reduce_bucket * loading.stored_bytes * (2 if config.overlap_comm else 1)
+    host_loading = _unquantized_host_copy(weights, loading)
+    is_stage_1 = job.sharding.strategy is Strategy.ZERO1
+    whole_gradients = weights.trainable_elements * config.gradient_bytes if is_stage_1 else 0
+    if job.sharding.offload != "none":
+        return States(
+            weights=weights.total_bytes,
+            gradients=whole_gradients,
+            buckets=weights.largest_trainable_elements * loading.stored_bytes,
+            backward_buffers=bucket + weights.largest_trainable_elements * FLOAT32,
+            at_engine_start=weights.total_bytes if loading.bnb_bits else 0,
+            loading=weights.total_bytes,
+            has_master_weights=config.master_bytes == FLOAT32,
+            host=optimizer_bytes + master + share * (loading.stored_bytes + config.gradient_bytes),
+            host_loading=host_loading,
+        )
+    partition = share * config.gradient_bytes
+    gradients = whole_gradients or partition
+    # Each micro-batch reduces into a fresh partition, which is then added to the running sum.
+    fresh_partition = share * loading.stored_bytes if job.batch.accumulation_steps > 1 and not is_stage_1 else 0
+    # The partition is flattened and then converted; the 16-bit gradients are freed before the optimizer runs.
+    converting = partition + master if config.gradient_bytes != config.master_bytes else master
+    stepping = master + optimizer.step_bytes(master, share) - gradients
+    return States(
+        weights=weights.total_bytes,
+        optimizer=optimizer_bytes,
+        gradients=gradients,
+        backward_buffers=bucket + fresh_partition,
+        step_buffers=max(converting, stepping),
+        at_engine_start=weights.total_bytes if loading.bnb_bits else 0,
+        loading=weights.total_bytes + 2 * master,
+        has_master_weights=config.master_bytes == FLOAT32,
+        host_loading=host_loading,
+    )
+
+
+def _stage_3(job: Job, weights: Weights, loading: Loading, optimizer: Optimizer, config: _Config) -> States:
+    share = weights.trainable_elements / job.ranks
+    shard = weights.total_bytes / job.ranks
+    master = share * config.master_bytes
+    optimizer_bytes = master + optimizer.state_bytes(share, share * config.moment_bytes)
+    gradients = share * config.gradient_bytes
+    # A sub-group closes with the tensor that takes it past its size.
+    sub_group = min(share, config.sub_group + weights.largest_trainable_elements / job.ranks)
+    sub_group_master = sub_group * config.master_bytes
+    stepping = sub_group_master + max(
+        sub_group * config.gradient_bytes, optimizer.step_bytes(sub_group_master, sub_group)
+    )
+    offloads_optimizer = job.sharding.offload != "none"
+    offloads_weights = job.sharding.offload == "all"
+    trains = weights.trainable_elements > 0
+    # zero.Init shards as the model is built, in the dtype that it is loaded in. A quantized model is built whole.
+    loaded = weights.total_bytes if loading.bnb_bits else 0 if offloads_weights else shard
+    return States(
+        weights=0 if offloads_weights else shard,
+        optimizer=0 if offloads_optimizer else optimizer_bytes,
+        gradients=0 if offloads_optimizer else gradients,
+        gradients_are_permanent=True,
+        buckets=config.reduce_bucket * loading.stored_bytes if trains else 0,
+        backward_buffers=weights.largest_trainable_elements * loading.stored_bytes,
+        gathered=_gathered_elements(weights, config) * loading.stored_bytes,
+        step_buffers=0 if offloads_optimizer else stepping,
+        at_engine_start=loaded,
+        loading=loaded + weights.largest_elements * DTYPE_BYTES[loading.dtype],
+        has_master_weights=config.master_bytes == FLOAT32,
+        host=(optimizer_bytes + gradients + master if offloads_optimizer else 0) + (shard if offloads_weights else 0),
+        host_loading=weights.largest_elements * DTYPE_BYTES[loading.dtype],
+    )
+
+
+def _gathered_elements(weights: Weights, config: _Config) -> float:
+    """What is kept for reuse, what is prefetched, the tensor in use, and the small ones that are never released."""
+    small = (weight.tensor for weight in weights.all if weight.tensor.elements <= config.persistence_threshold)
+    persistent = sum(tensor.elements * tensor.count for tensor in small)
+    # A tensor's next use, in the backward pass, is twice its distance from the model's end away.
+    reused = config.max_reuse_distance / 2
+    prefetched = min(config.prefetch_bucket, config.max_live)
+    return min(weights.elements, reused + prefetched + weights.largest_elements + persistent)
+
+
+def _unquantized_host_copy(weights: Weights, loading: Loading) -> float:
+    return 0 if loading.bnb_bits else weights.elements * DTYPE_BYTES[loading.dtype]
+
+
+def _config_of(job: Job, model: Model, loading: Loading) -> _Config:
+    zero = _section(job.sharding.deepspeed, "zero_optimization")
+    bf16 = _section(job.sharding.deepspeed, "bf16")
+    accumulates_in = _section(job.sharding.deepspeed, "data_types").get("grad_accum_dtype")
+    hidden = model.hidden_size
+
+    def size(name: str, default: float, auto: float | None = None) -> float:
+        """`auto` is what transformers fills in."""
+        value = zero.get(f"stage3_{name}", zero.get(name, default))
+        try:
+            return float(value) if isfinite(float(value)) and float(value) >= 0 else default
+        except (TypeError, ValueError):
+            return auto or default
+
+    overlap_comm = zero.get("overlap_comm")
+    return _Config(
+        reduce_bucket=size("reduce_bucket_size", 5e8, hidden**2),
+        prefetch_bucket=size("prefetch_bucket_size", 5e7, 0.9 * hidden**2),
+        persistence_threshold=size("param_persistence_threshold", 1e5, 10 * hidden),
+        max_live=size("max_live_parameters", 1e9),
+        max_reuse_distance=size("max_reuse_distance", 1e9),
+        sub_group=size("sub_group_size", 1e9),
+        overlap_comm=job.sharding.strategy is Strategy.ZERO3 if overlap_comm is None else bool(overlap_comm),
+        gradient_bytes=FLOAT32 if accumulates_in == "fp32" else loading.stored_bytes,
+        master_bytes=HALF if bf16.get("bf16_master_weights_and_grads") else FLOAT32,
+        moment_bytes=HALF if bf16.get("bf16_optimizer_states") else FLOAT32,
+    )
+
+
+def _section(config: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    section = config.get(name)
+    return section if isinstance(section, Mapping) else {}

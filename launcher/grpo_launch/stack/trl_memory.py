@@ -1,0 +1,63 @@
+"""What decides the trainer's memory, by release.
+
+Sources: TRL's scripts/grpo.py, trainer/grpo_trainer.py, trainer/utils.py, models/utils.py and kernels/; transformers'
+modeling_utils.py and integrations/moe.py; PEFT's utils/constants.py.
+"""
+
+from grpo_launch.stack.releases import Span
+
+# Loading. Before these spans TRL's script builds the model itself, or passes only its name.
+SCRIPT_READS_MODEL_INIT_KWARGS = (Span("trl", since="0.22", before="0.26"), Span("trl", since="1.14"))
+SCRIPT_FORWARDS_MODEL_ARGUMENTS = Span("trl", since="0.26")  # dtype, attn_implementation and load_in_4bit
+UNSET_DTYPE_IS_THE_CHECKPOINTS = Span("transformers", since="5.0")  # float32 before
+TRAINER_LOADS_THE_CHECKPOINTS_DTYPE = Span("trl", since="0.26", before="0.27")
+TRAINER_ALWAYS_PASSES_DTYPE = Span("trl", since="0.26")
+TRAINER_LOADS_FLOAT32 = Span("trl", since="0.27")
+DEQUANTIZES_CHECKPOINTS = Span("trl", since="1.18")
+DEQUANTIZED_METHODS = ("fp8", "mxfp4")
+EXPERTS_ARE_GROUPED = Span("transformers", since="5.0")  # one grouped product instead of a loop over nn.Linear
+
+# The reference model.
+REFERENCE_IGNORES_BETA = Span("trl", before="0.16")
+ZERO3_REFERENCE_DESPITE_PEFT = Span("trl", before="0.19")
+FSDP_REFERENCE_DESPITE_PEFT = Span("trl", since="0.18", before="0.19")
+FSDP_SHARDS_THE_REFERENCE = Span("trl", since="0.18")
+DEEPSPEED_PREPARES_REWARD_MODELS = Span("trl", since="0.17")
+REWARD_MODELS_BUILD_NO_CACHE = Span("trl", since="1.18")
+REFERENCE_PASS_IS_NOT_SPLIT = Span("trl", since="0.19", before="0.20")
+
+# Adapters.
+KBIT_TRAINING_UPCASTS = Span("trl", since="0.22", before="0.26")  # prepare_model_for_kbit_training
+QUANTIZED_ADAPTERS_ARE_16_BIT = Span("trl", since="0.26")
+LORA_REACHES_EXPERTS = Span("transformers", before="5.0")  # later, only through a conversion for these families:
+LORA_CONVERTS_EXPERT_TARGETS = ("mixtral", "qwen2_moe", "qwen3_moe", "qwen3_next", "deepseek_v2", "deepseek_v3")
+DEFAULT_LORA_TARGETS = ("q_proj", "v_proj")
+LORA_TARGETS_BY_MODEL_TYPE = {
+    "bloom": ("query_key_value",),
+    "falcon": ("query_key_value",),
+    "gpt2": ("c_attn",),
+    "gpt_bigcode": ("c_attn",),
+    "gpt_neox": ("query_key_value",),
+    "nemotron_h": ("q_proj", "k_proj", "v_proj", "o_proj"),
+    "phi": ("q_proj", "v_proj", "fc1", "fc2"),
+}
+
+# Log-probabilities.
+ALWAYS_LOG_SOFTMAX = Span("trl", before="0.15")  # later, float32 logits go through logsumexp instead
+TEMPERATURE_COPIES_LOGITS = (Span("trl", since="0.16", before="1.0"), Span("trl", since="1.10", before="1.14"))
+MODEL_OUTPUT_OUTLIVES_SCALING = Span("trl", since="1.7")
+ENTROPY_BY_SEQUENCE = Span("trl", since="0.20", before="0.23")
+ENTROPY_BY_CHUNK = Span("trl", since="0.23")
+ENTROPY_CHUNK_TOKENS = 128
+LOGPROB_KERNEL = Span("trl", since="1.14", before="1.15")  # with use_liger_kernel, the tiled head instead
+FUSED_HEAD = Span("trl", since="1.15")
+LIGER_KERNEL_FUSES_THE_LOSS = Span("trl", since="0.25", before="1.14")
+TILE_TOKENS = 4096
+TILE_VOCABULARY = 32768
+LIGER_TILE_VOCABULARY = 8192
+SCORING_BUILDS_A_KV_CACHE = Span("trl", before="0.22")
+SDPA_LENGTH_MULTIPLE = 128  # pad_to_multiple_of: auto
+
+# Weight sync.
+SYNC_GATHERS_THE_WHOLE_MODEL = Span("trl", before="0.16")
+SYNC_MERGES_OUT_OF_PLACE = Span("trl", since="1.18")
