@@ -1,0 +1,65 @@
+"""Fixtures for tests on the real training stack. A test that uses one is marked `stack`."""
+
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.cpu_stack import tiny
+from tests.cpu_stack.workspace import Workspace
+
+STACK = ("torch", "transformers", "trl", "accelerate", "deepspeed", "peft", "vllm")
+STACK_2025 = Path(os.environ.get("GRPO_LAUNCH_STACK_2025") or Path(sys.prefix, "stack-2025"))
+STACK_FIXTURES = {"make_workspace", "stack_2025", "tiny_model"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-stack", action="store_true", help="fail, not skip, if the training stack is missing")
+
+
+def pytest_configure(config):
+    missing = _missing_packages() + ([] if STACK_2025.is_dir() else [str(STACK_2025)])
+    if missing and config.getoption("--require-stack"):
+        raise pytest.UsageError(f"missing: {', '.join(missing)}. `make test` installs the training stack.")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    missing = _missing_packages()
+    for item in items:
+        if STACK_FIXTURES.intersection(getattr(item, "fixturenames", ())):
+            item.add_marker(pytest.mark.stack)
+        if missing and item.get_closest_marker("stack"):
+            item.add_marker(pytest.mark.skip(reason=f"needs {', '.join(missing)}, which `make test` installs"))
+
+
+def _missing_packages():
+    return [name for name in STACK if importlib.util.find_spec(name) is None]
+
+
+@pytest.fixture(scope="session")
+def stack_2025():
+    """A folder with TRL 0.24 and the releases of its day, to put on PYTHONPATH. It has no vLLM, and shares torch."""
+    if not STACK_2025.is_dir():
+        pytest.skip(f"needs {STACK_2025}, which `make test` installs")
+    return STACK_2025
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a random Llama with a chat tokenizer. It is shared: change a workspace's copy instead."""
+    return tiny.write_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def make_workspace(tmp_path_factory):
+    """Takes `Workspace`'s options. Use it from a module's own fixture to share one real run between tests."""
+    return lambda **options: Workspace(tmp_path_factory.mktemp("workspace"), **options)
+
+
+@pytest.fixture
+def workspace(make_workspace):
+    """Two stand-in GPUs, without vLLM."""
+    return make_workspace()
