@@ -21,6 +21,8 @@ class Script:
     takes_flags: bool = True  # it reads `--KEY VALUE`
     doubts: Mapping[Premise, str] = field(default_factory=dict)  # what it may decide for itself, and the sign of it
     assigns: frozenset[str] = frozenset()  # keys that it overwrites in code
+    ignores: frozenset[str] = frozenset()  # keys of ModelConfig that it parses and, by all signs, never uses
+    builds_engine: bool = False  # it constructs vLLM's `LLM` itself
 
     @property
     def is_trls_own(self) -> bool:

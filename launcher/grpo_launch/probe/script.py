@@ -1,0 +1,72 @@
+"""What the training script accepts and what it decides for itself, learned without running it."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from grpo_launch.errors import InputError
+from grpo_launch.findings import Premise
+from grpo_launch.probe.installed import installed_classes, packages_to_read
+from grpo_launch.probe.script_code import Code
+from grpo_launch.probe.script_doubts import doubts_about, engine_constructions, keys_assigned, keys_ignored
+from grpo_launch.probe.script_keys import interface_of
+from grpo_launch.probe.script_source import Project, UnreadableSourceError, find_module, search_roots
+from grpo_launch.recipe.script import Script
+from grpo_launch.stack.keys import classes_for, keys_of_trls_script
+from grpo_launch.stack.releases import Stack
+from grpo_launch.stack.upstream import Classes
+
+
+def examine_script(script: Script, stack: Stack, *, installed: bool) -> Script:
+    """`installed` says that the stack is the one in this environment, so that its source can be read."""
+    classes: Classes | None = classes_for(stack)
+    if packages_to_read(stack):
+        classes = installed_classes(stack) if installed else None
+    elif script.is_trls_own:
+        return script
+    knows_upstream = classes is not None
+    classes = classes or classes_for(stack)
+    if script.is_trls_own:
+        return replace(script, keys=keys_of_trls_script(classes), keys_are_complete=knows_upstream)
+    try:
+        examined = _read(script, Code(Project(_source_file(script))), classes)
+    except (UnreadableSourceError, RecursionError) as error:
+        reason = error if isinstance(error, UnreadableSourceError) else "it is nested too deeply"
+        doubts = dict.fromkeys(Premise, f"its source could not be read: {reason}")
+        return replace(script, keys_are_complete=False, takes_flags=False, doubts=doubts)
+    return replace(examined, keys_are_complete=examined.keys_are_complete and knows_upstream)
+
+
+def _read(script: Script, code: Code, classes: Classes) -> Script:
+    interface = interface_of(code, classes)
+    return replace(
+        script,
+        keys=interface.keys,
+        keys_are_complete=interface.is_complete,
+        takes_config=interface.takes_config,
+        takes_flags=interface.takes_flags,
+        doubts=doubts_about(code, interface),
+        assigns=frozenset(keys_assigned(code, interface)),
+        ignores=keys_ignored(code, interface),
+        builds_engine=bool(engine_constructions(code)),
+    )
+
+
+def _source_file(script: Script) -> Path:
+    if script.is_module:
+        roots = search_roots(Path.cwd())
+        if found := find_module(f"{script.target}.__main__", roots) or find_module(script.target, roots):
+            return found
+        raise InputError(
+            f"there is no module {script.target}", help="Run from the project's folder, or install the project."
+        )
+    path = Path(script.target)
+    try:
+        found = next((one for one in (path / "__main__.py", path) if one.is_file()), None)
+    except (OSError, ValueError):
+        found = None
+    if found is None:
+        raise InputError(
+            f"there is no training script {script.target}",
+            help=f"A relative path starts at the working directory, {Path.cwd()}.",
+        )
+    return found
