@@ -1,0 +1,100 @@
+# Every target sets up what it needs under .venvs/, and installs nothing anywhere else.
+#   plain  grpo-launch and the development tools, without torch
+#   stack  the pinned training stack, for the demo, the tests and runs on the CPU
+#   gpu    grpo-launch[gpu], for `make launch` on a machine with GPUs
+PLAIN := .venvs/plain
+STACK := .venvs/stack
+GPU := .venvs/gpu
+PINS := tests/requirements/stack.txt
+PINS_2025 := tests/requirements/stack-2025.txt
+
+PYTHON ?= $(shell scripts/find-python.sh)
+HAS_GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | grep -m1 ^GPU)
+
+# Compiling only what gets imported, once, is much quicker than compiling all of torch and vLLM.
+INSTALL := -m pip install --quiet --no-compile --disable-pip-version-check
+unexport PYTHONDONTWRITEBYTECODE
+
+# These reach the shell as variables, so that a path stays a path whatever it holds.
+override RECIPE := $(value RECIPE)
+override GPUS := $(value GPUS)
+export RECIPE GPUS
+
+.PHONY: help demo plan launch test test-quick lint format clean has-recipe
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-11s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
+# Using it
+
+demo: $(STACK)/.train ## Plan a run for two 24 GB GPUs, then train a small model here
+	@scripts/demo.sh $(STACK)/bin
+
+# A plan follows the installed releases, so it is made where `make launch` runs, once that is set up.
+LAUNCH_READY := $(if $(HAS_GPU),$(GPU)/.gpu,$(STACK)/.train)
+PLAN_READY := $(or $(wildcard $(LAUNCH_READY)),$(PLAIN)/.dev)
+
+plan: has-recipe $(PLAN_READY) ## Show a recipe's plan: RECIPE=file.yaml [GPUS=8xH100] [ARGS='--fix none']
+	@$(dir $(PLAN_READY))bin/grpo-launch "$$RECIPE" --dry-run $${GPUS:+--gpus "$$GPUS"} $(ARGS)
+
+launch: has-recipe $(LAUNCH_READY) ## Plan, correct and train: RECIPE=file.yaml [ARGS='--max_steps 10']
+	@PATH="$$PWD/$(dir $(LAUNCH_READY))bin:$$PATH" grpo-launch "$$RECIPE" $(ARGS)
+
+has-recipe:
+	@test -n "$$RECIPE" || { echo "Name a recipe, as in: make plan RECIPE=recipes/demo-zero3.yaml" >&2; exit 2; }
+
+# Working on it
+
+define lint
+	$(1)/bin/ruff check
+	$(1)/bin/ruff format --check
+	$(1)/bin/mypy
+endef
+
+test: $(STACK)/.test $(STACK)/.2025 ## Run ruff, mypy and every test, real training included: [ARGS='-k server']
+	$(call lint,$(STACK))
+	$(STACK)/bin/pytest --require-stack $(ARGS)
+
+test-quick: $(PLAIN)/.dev ## Run the tests that need neither torch nor the network
+	$(PLAIN)/bin/pytest -m 'not stack and not network' $(ARGS)
+
+lint: $(PLAIN)/.dev ## Run ruff and mypy
+	$(call lint,$(PLAIN))
+
+format: $(PLAIN)/.dev ## Format the code
+	$(PLAIN)/bin/ruff check --fix-only
+	$(PLAIN)/bin/ruff format
+
+clean: ## Remove the environments and caches, but no run's output
+	rm -rf .venvs .hypothesis .mypy_cache .pytest_cache .ruff_cache build dist
+
+# Set-up. Each step leaves a file behind when it has finished, so an interrupted one is done again.
+
+$(PLAIN)/.created $(STACK)/.created $(GPU)/.created:
+	@scripts/find-python.sh --check $(if $(filter $(STACK),$(@D)),3.11,3.10) "$(PYTHON)"
+	"$(PYTHON)" -m venv $(@D)
+	@touch $@
+
+$(PLAIN)/.dev: pyproject.toml | $(PLAIN)/.created
+	$(@D)/bin/python $(INSTALL) --editable '.[dev]'
+	@touch $@
+
+$(GPU)/.gpu: pyproject.toml | $(GPU)/.created
+	@echo "Installing torch, TRL, DeepSpeed and vLLM: several GB, the first time only."
+	$(@D)/bin/python $(INSTALL) --editable '.[gpu]'
+	@touch $@
+
+$(STACK)/.train: pyproject.toml $(PINS) | $(STACK)/.created
+	@echo "Installing torch and TRL: a minute or two, the first time only."
+	$(@D)/bin/python $(INSTALL) --constraint $(PINS) --editable '.[train]'
+	@touch $@
+
+$(STACK)/.test: $(STACK)/.train
+	@echo "Installing DeepSpeed, vLLM and the test tools: a few minutes, the first time only."
+	DS_ACCELERATOR=cpu $(@D)/bin/python $(INSTALL) --no-deps --requirement $(PINS)
+	@touch $@
+
+$(STACK)/.2025: $(PINS_2025) | $(STACK)/.created
+	rm -rf $(@D)/stack-2025
+	$(@D)/bin/python $(INSTALL) --no-deps --target $(@D)/stack-2025 --requirement $(PINS_2025)
+	@touch $@
