@@ -1,4 +1,7 @@
-"""Sizes in bytes, and how they are written for people."""
+"""Units, and how quantities are written for people."""
+
+from collections.abc import Iterable
+from itertools import groupby
 
 MIB = 2**20
 GIB = 2**30
@@ -10,3 +13,10 @@ def gib(size_bytes: float) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def index_ranges(indices: Iterable[int]) -> str:
+    """0, 1, 2, 5 as "0-2,5"."""
+    runs = groupby(enumerate(sorted(indices)), key=lambda pair: pair[1] - pair[0])
+    spans = [[index for _, index in run] for _, run in runs]
+    return ",".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)

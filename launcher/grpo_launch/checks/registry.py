@@ -2,7 +2,7 @@
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -21,6 +21,12 @@ class Situation:
     facts: Facts
     placement: Placement = Placement()
     budget: Budget | None = None  # None while the model is not known
+    ranks_were_chosen: bool = False  # by the planner, as nothing stated them
+
+    @property
+    def env(self) -> Mapping[str, str]:
+        """As a rank will see it: the recipe's `env:` over the launcher's own."""
+        return {**self.facts.machine.env, **self.job.env}
 
 
 Outcome = Finding | Skipped

@@ -2,10 +2,20 @@
 
 from dataclasses import dataclass
 
+from grpo_launch.facts.checkpoint import Checkpoint
 from grpo_launch.facts.machine import Machine
 from grpo_launch.facts.model import Model
 from grpo_launch.facts.text import Text
 from grpo_launch.findings import Skipped
+
+
+@dataclass(frozen=True)
+class Overrun:
+    """What an attempt that ran out of memory took beyond its plan, at the least."""
+
+    excess_bytes: int
+    micro_sequences: int
+    while_training: bool  # in a forward or backward pass, so that the excess is taken to grow with the micro-batch
 
 
 @dataclass(frozen=True)
@@ -14,4 +24,8 @@ class Facts:
     model: Model | None = None
     reward_models: tuple[Model, ...] = ()
     text: Text = Text()
+    checkpoint: Checkpoint | None = None  # the one that the run will resume from
+    server_answers: bool = False  # a vLLM server already listens at the recipe's loopback address
+    claimed_gpus: frozenset[int] = frozenset()  # held by other launches, which may not have filled them yet
+    overrun: Overrun | None = None
     skipped: tuple[Skipped, ...] = ()  # what could not be read, and why

@@ -4,11 +4,25 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from grpo_launch.facts import Facts
 from grpo_launch.facts.machine import Gpu
-from grpo_launch.memory.engine import EngineMemory
+from grpo_launch.facts.model import Model
+from grpo_launch.memory import constants
+from grpo_launch.memory.engine import EngineMemory, engine_memory
+from grpo_launch.memory.lengths import Lengths, lengths_of
 from grpo_launch.memory.phases import Phase, Usage
-from grpo_launch.memory.placement import GpuRole
-from grpo_launch.memory.trainer import TrainerMemory
+from grpo_launch.memory.placement import GpuRole, Placement
+from grpo_launch.memory.trainer import TrainerMemory, trainer_memory
+from grpo_launch.recipe.engine import EngineMode
+from grpo_launch.recipe.job import Job
+from grpo_launch.units import GIB
+
+_ENGINE_PHASES = (Phase.ENGINE_START, Phase.WEIGHT_SYNC)
+
+# The margin covers what the model cannot see. vLLM measures its own share, so it follows the trainer's part alone.
+_SMALLEST_MARGIN_BYTES = GIB
+_MARGIN_FRACTION = 0.05
+_MARGIN_FRACTION_FOR_AN_ESTIMATED_MODEL = 0.2
 
 
 @dataclass(frozen=True)
@@ -19,6 +33,8 @@ class GpuBudget:
     role: GpuRole
     phases: Mapping[Phase, Usage]
     margin_bytes: int
+    engine: EngineMemory | None = None
+    used_at_engine_start_bytes: int = 0  # by the run, when vLLM looks at what is free
 
     @property
     def gpu(self) -> Gpu:
@@ -36,13 +52,147 @@ class GpuBudget:
     def spare_bytes(self) -> int:
         return self.gpu.free_bytes - self.peak_bytes
 
+    @property
+    def engine_can_start(self) -> bool:
+        """vLLM's own check that its share is free."""
+        required_bytes = self.engine.required_free_bytes if self.engine else 0
+        return not required_bytes or required_bytes <= self.gpu.free_bytes - self.used_at_engine_start_bytes
+
+    @property
+    def keeps_margin(self) -> bool:
+        return self.spare_bytes >= self.margin_bytes and self.engine_can_start
+
 
 @dataclass(frozen=True)
 class Budget:
     gpus: tuple[GpuBudget, ...]
     trainer: TrainerMemory
-    engine: EngineMemory | None
+    engine: EngineMemory | None  # the one with the smallest pool, which every rank then takes
     host: Usage  # RAM on one machine
-    prompt_tokens: int  # the length budgeted for
-    completion_tokens: int
-    prompt_is_assumed: bool
+    lengths: Lengths
+    engine_sequences: int  # what one engine is asked for in one generation
+
+    @property
+    def keeps_margin(self) -> bool:
+        return all(budget.keeps_margin for budget in self.gpus)
+
+    @property
+    def concurrent_sequences(self) -> int:
+        """How many of `engine_sequences` the KV cache holds at once, at full length."""
+        if self.engine is None:
+            return self.engine_sequences
+        tokens = min(self.lengths.request_tokens, self.engine.max_model_len)
+        return min(self.engine_sequences, self.engine.concurrent_requests(tokens))
+
+
+def budget_for(job: Job, facts: Facts, placement: Placement, trainer: TrainerMemory | None = None) -> Budget:
+    """`trainer` saves working it out again for a job that differs only in the engine's share."""
+    model = facts.model
+    assert model is not None
+    lengths = lengths_of(job, model, facts.text)
+    trainer = trainer or trainer_memory(
+        job, model, facts.reward_models, lengths.prompt_tokens, lengths.completion_tokens
+    )
+    colocated = job.engine is not None and job.engine.mode is EngineMode.COLOCATE
+
+    budgets = [_trainer_gpu(job, facts, model, trainer, gpus, colocated) for gpus in placement.trainer_groups]
+    if placement.shared_gpu:
+        budgets.append(_trainer_gpu(job, facts, model, trainer, (placement.shared_gpu,), colocated=True))
+    budgets += [_engine_gpu(job, model, gpus) for gpus in placement.engine_groups]
+
+    engines = [budget.engine for budget in budgets if budget.engine]
+    host = {name: size * job.ranks_per_machine for name, size in trainer.host.items()}
+    host["engine"] = sum(budget.engine.host_bytes * len(budget.gpus) for budget in budgets if budget.engine)
+    if job.engine and placement.missing_gpus and placement.trainer_gpus and not engines:
+        engines = [engine_memory(job.engine, model, placement.trainer_gpus[0], job.stack, 0)]  # as on one GPU more
+    return Budget(
+        gpus=tuple(budgets),
+        trainer=trainer,
+        engine=min(engines, key=lambda engine: engine.kv_cache_bytes, default=None),
+        host=_without_zeros(host),
+        lengths=lengths,
+        engine_sequences=_engine_sequences(job),
+    )
+
+
+def _trainer_gpu(
+    job: Job, facts: Facts, model: Model, trainer: TrainerMemory, gpus: tuple[Gpu, ...], colocated: bool
+) -> GpuBudget:
+    phases = {
+        phase: {**usage, **_overheads(job, facts, phase, sum(usage.values()))}
+        for phase, usage in trainer.phases.items()
+        if job.engine or phase not in _ENGINE_PHASES
+    }
+    fraction = _MARGIN_FRACTION_FOR_AN_ESTIMATED_MODEL if _is_estimated(facts) else _MARGIN_FRACTION
+    trainer_peak_bytes = max(sum(usage.values()) for usage in phases.values())
+    margin_bytes = _margin_bytes(job, max(_SMALLEST_MARGIN_BYTES, fraction * trainer_peak_bytes))
+    if not (colocated and job.engine):
+        return GpuBudget(gpus, GpuRole.TRAINER, {p: _without_zeros(u) for p, u in phases.items()}, margin_bytes)
+
+    gpu = gpus[0]
+    resident_bytes = sum(phases[Phase.ENGINE_START].values())
+    others_bytes = resident_bytes + gpu.total_bytes - gpu.free_bytes
+    engine = engine_memory(job.engine, model, gpu, job.stack, others_bytes)
+    together = {phase: _without_zeros({**usage, **_engine_usage(engine, phase)}) for phase, usage in phases.items()}
+    return GpuBudget(gpus, GpuRole.COLOCATED, together, margin_bytes, engine, resident_bytes)
+
+
+def _engine_gpu(job: Job, model: Model, gpus: tuple[Gpu, ...]) -> GpuBudget:
+    assert job.engine is not None
+    gpu = gpus[0]
+    context_bytes = constants.CUDA_CONTEXT_BYTES
+    engine = engine_memory(job.engine, model, gpu, job.stack, context_bytes + gpu.total_bytes - gpu.free_bytes)
+    phases = {
+        phase: _without_zeros({"cuda_context": context_bytes, **_engine_usage(engine, phase)})
+        for phase in (*_ENGINE_PHASES, Phase.GENERATE)
+    }
+    # Alone on a GPU, vLLM measures its way to its share, so there is no estimate of ours to cover.
+    return GpuBudget(gpus, GpuRole.ENGINE, phases, _margin_bytes(job, 0), engine, context_bytes)
+
+
+def _overheads(job: Job, facts: Facts, phase: Phase, tensor_bytes: int) -> Usage:
+    uses_nccl = job.ranks > 1 or (job.engine is not None and job.engine.mode is EngineMode.SERVER)
+    return {
+        "allocator_slack": int(tensor_bytes * constants.ALLOCATOR_SLACK_FRACTION),
+        "cuda_context": constants.CUDA_CONTEXT_BYTES,
+        "nccl": constants.TRAINER_NCCL_BYTES if uses_nccl else 0,
+        "reserved": int((job.launch.reserve_gib or 0) * GIB),
+        "measured_excess": _excess_bytes(job, facts),
+    }
+
+
+def _excess_bytes(job: Job, facts: Facts) -> int:
+    overrun = facts.overrun
+    if overrun is None:
+        return 0
+    scale = job.batch.micro_sequences / overrun.micro_sequences if overrun.while_training else 1
+    return int(overrun.excess_bytes * scale)
+
+
+def _engine_usage(engine: EngineMemory, phase: Phase) -> Usage:
+    if phase is Phase.LOAD:
+        return {}
+    if phase in (Phase.ENGINE_START, Phase.GENERATE):
+        return engine.generating
+    return engine.syncing if phase is Phase.WEIGHT_SYNC else engine.idle
+
+
+def _engine_sequences(job: Job) -> int:
+    if job.engine is None:
+        return job.batch.sequences_per_rank
+    arguments = job.engine.arguments
+    if job.engine.mode is EngineMode.COLOCATE:
+        return job.batch.sequences_per_rank * arguments.tensor_parallel_size
+    return -(-job.batch.completions_per_generation // arguments.data_parallel_size)
+
+
+def _is_estimated(facts: Facts) -> bool:
+    return any(model and model.estimate_reason for model in (facts.model, *facts.reward_models))
+
+
+def _margin_bytes(job: Job, default_bytes: float) -> int:
+    return int(default_bytes if job.launch.margin_gib is None else job.launch.margin_gib * GIB)
+
+
+def _without_zeros(usage: Usage) -> Usage:
+    return {name: size for name, size in usage.items() if size}

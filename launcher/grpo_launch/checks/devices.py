@@ -1,0 +1,163 @@
+"""Whether there are GPUs for every rank and for the engine, and whether the engine divides over them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from grpo_launch.checks.registry import Outcome, Situation, check
+from grpo_launch.facts.model import Mixer, Model
+from grpo_launch.findings import Change, Finding, Kind, Premise, Severity, Skipped
+from grpo_launch.recipe.engine import EngineMode
+from grpo_launch.recipe.job import Job
+from grpo_launch.recipe.server import names_a_server, server_url
+from grpo_launch.units import gib, plural
+
+NOT_ENOUGH_GPUS = Kind(
+    "not-enough-gpus",
+    Severity.ERROR,
+    cause="There are more ranks than GPUs. accelerate would put two ranks on one GPU, and NCCL would fail or hang.",
+    fix="Start fewer ranks, or make more GPUs visible.",
+    premises=(Premise.SETTINGS,),
+)
+NO_GPU_FOR_ENGINE = Kind(
+    "no-gpu-for-engine",
+    Severity.ERROR,
+    cause="Outside colocate mode vLLM needs GPUs of its own, and the ranks have taken them all.",
+    fix="Server mode is changed to colocate where the release has it. Otherwise start fewer ranks.",
+    premises=(Premise.SETTINGS, Premise.ENGINE),
+)
+GPU_LEFT_OUT = Kind(
+    "gpu-left-out",
+    Severity.WARNING,
+    cause="A GPU that something else is using was left out. With fewer ranks, each step has fewer completions.",
+    fix="Free the GPU, or set launch.num_processes and the accumulation to the batch that you want.",
+)
+RANKS_UNEVEN = Kind(
+    "ranks-uneven",
+    Severity.ERROR,
+    cause="Every machine starts the same number of ranks, so a remainder is silently dropped.",
+    fix="Make num_processes, which counts all machines, a multiple of num_machines.",
+)
+TENSOR_PARALLEL_INDIVISIBLE = Kind(
+    "tensor-parallel-indivisible",
+    Severity.ERROR,
+    cause="vLLM's tensor parallel size must divide the attention heads, fit the KV heads and, in colocate mode, divide "
+    "the ranks.",
+    fix="It is lowered to the largest size that does.",
+    premises=(Premise.SETTINGS, Premise.MODEL, Premise.ENGINE),
+)
+
+
+@check
+def enough_gpus(situation: Situation) -> Iterator[Finding]:
+    job, placement = situation.job, situation.placement
+    if not placement.missing_gpus:
+        return
+    present = len(placement.visible_gpus)
+    taken = [f"GPU {gpu.index} is taken by another launch" for gpu in placement.busy_gpus]
+    if not present:
+        yield NOT_ENOUGH_GPUS.found(
+            "there is no GPU to train on",
+            help="Plan for other hardware with `--gpus 8xH100`, or train on the CPU with `use_cpu: true`. "
+            "`grpo-launch doctor` shows what was found.",
+            keys=["launch.num_processes"],
+            notes=taken,
+        )
+    elif present < job.ranks_per_machine:
+        yield NOT_ENOUGH_GPUS.found(
+            f"{plural(job.ranks_per_machine, 'rank')} on this machine, but only {plural(present, 'GPU')}",
+            keys=["launch.num_processes"],
+            notes=taken,
+            **_fewer_ranks(job, present - (job.engine.own_gpu_count if job.engine else 0) or present),
+        )
+    else:
+        yield _no_gpu_for_engine(situation, present)
+
+
+def _no_gpu_for_engine(situation: Situation, present: int) -> Finding:
+    job = situation.job
+    assert job.engine is not None
+    needed = present + situation.placement.missing_gpus - job.ranks_per_machine
+    is_server = job.engine.mode is EngineMode.SERVER
+    remedy = _fewer_ranks(job, present - needed) if present > needed else {"help": "Add a GPU, or set use_vllm: false."}
+    return NO_GPU_FOR_ENGINE.found(
+        f"vLLM needs {plural(needed, 'GPU')} of its own, but {plural(job.ranks_per_machine, 'rank')} on "
+        f"{plural(present, 'GPU')} leave {present - job.ranks_per_machine or 'none'}",
+        keys=["vllm_mode" if is_server else "vllm_device", "launch.num_processes"],
+        correction=_colocate(job) if is_server and "vllm_mode" in job.keys else None,
+        **remedy,
+    )
+
+
+def _colocate(job: Job) -> Change:
+    sets: dict[str, object] = {"vllm_mode": "colocate"}
+    length = job.written("launch.server.max_model_len")
+    if length and "vllm_max_model_length" in job.keys:
+        sets["vllm_max_model_length"] = length
+    return Change("vLLM shares the training GPUs", sets, removes=("launch.server",))
+
+
+def _fewer_ranks(job: Job, per_machine: int) -> dict[str, Any]:
+    ranks = max(1, per_machine) * job.num_machines
+    sets = {"launch.num_processes": ranks}
+    accumulation, remainder = divmod(job.batch.accumulation_steps * job.ranks, ranks)
+    if remainder:
+        return {"help": f"Set num_processes to {ranks}.", "suggestion": Change("one rank for each GPU", sets)}
+    return {
+        "help": f"Set num_processes to {ranks}; gradient_accumulation_steps: {accumulation} keeps the batch.",
+        "suggestion": Change("one rank for each GPU", {**sets, "gradient_accumulation_steps": accumulation}),
+    }
+
+
+@check
+def busy_gpus(situation: Situation) -> Iterator[Finding]:
+    job, placement = situation.job, situation.placement
+    if placement.busy_gpus and situation.ranks_were_chosen and not placement.missing_gpus:
+        busy = ", ".join(f"GPU {gpu.index} ({gib(gpu.free_bytes)} free)" for gpu in placement.busy_gpus)
+        yield GPU_LEFT_OUT.found(
+            f"left out as busy: {busy}. With {plural(job.ranks, 'rank')}, a step has "
+            f"{job.batch.completions_per_step:,} completions",
+            keys=["launch.num_processes"],
+        )
+
+
+@check
+def even_ranks(situation: Situation) -> Iterator[Finding]:
+    job = situation.job
+    if job.ranks % job.num_machines:
+        yield RANKS_UNEVEN.found(
+            f"{plural(job.ranks, 'rank')} do not divide over {job.num_machines} machines",
+            keys=["launch.num_processes", "launch.num_machines"],
+        )
+
+
+@check
+def tensor_parallel(situation: Situation) -> Iterator[Outcome]:
+    job = situation.job
+    if names_a_server(job) or situation.facts.server_answers:
+        yield Skipped("vLLM's memory and length", f"the server at {server_url(job)} is yours")
+        return
+    if job.engine is None or job.engine.tensor_parallel_key is None:
+        return
+    key, size, model = job.engine.tensor_parallel_key, job.engine.arguments.tensor_parallel_size, situation.facts.model
+    if obstacle := tensor_parallel_obstacle(job, model, size):
+        smaller = next(n for n in range(min(size, 1024), 0, -1) if not tensor_parallel_obstacle(job, model, n))
+        yield TENSOR_PARALLEL_INDIVISIBLE.found(
+            f"a tensor parallel size of {size} does not divide {obstacle}",
+            help=f"Set {key} to {smaller}.",
+            keys=[key],
+            correction=Change("the largest size that divides", {key: smaller}),
+        )
+
+
+def tensor_parallel_obstacle(job: Job, model: Model | None, size: int) -> str | None:
+    """What this size fails to divide, if anything."""
+    if job.engine and job.engine.mode is EngineMode.COLOCATE and job.ranks % size:
+        return f"the {plural(job.ranks, 'rank')}"
+    if model is None:
+        return None
+    if model.attention_heads % size:
+        return f"the model's {model.attention_heads} attention heads"
+    is_latent = any(layer.mixer is Mixer.LATENT for layer in model.layers)
+    if not is_latent and model.kv_heads % size and size % model.kv_heads:
+        return f"the model's {model.kv_heads} KV heads"
+    return None

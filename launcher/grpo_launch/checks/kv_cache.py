@@ -1,0 +1,70 @@
+"""vLLM's KV cache against one request, which it must hold, and against the batch, which it should."""
+
+from collections.abc import Iterator
+
+from grpo_launch.checks.lengths import needed_length
+from grpo_launch.checks.memory import MEMORY_PREMISES
+from grpo_launch.checks.registry import Situation, check
+from grpo_launch.findings import Finding, Kind, Severity
+from grpo_launch.memory.budget import Budget
+from grpo_launch.units import gib
+
+# A generation that takes more rounds than this, of fewer sequences than keep a GPU busy, is mostly waiting.
+_TOLERABLE_ROUNDS = 4
+_SEQUENCES_THAT_FILL_A_GPU = 64
+
+KV_CACHE_TOO_SMALL = Kind(
+    "kv-cache-too-small",
+    Severity.ERROR,
+    cause="What is left of vLLM's share after its weights must hold one request of its full length, or it refuses to "
+    "start. An unset length means the model's whole context.",
+    fix="The length is lowered to what the data needs, or the share is raised.",
+    premises=MEMORY_PREMISES,
+    estimated=True,
+)
+KV_CACHE_CRAWLS = Kind(
+    "kv-cache-crawls",
+    Severity.WARNING,
+    cause="The KV cache holds a small part of the batch, so vLLM keeps preempting sequences and generation crawls.",
+    fix="Raise vLLM's share or its tensor parallel size, or use sleep mode to make room for a larger share.",
+    premises=MEMORY_PREMISES,
+)
+
+
+def crawls(budget: Budget) -> bool:
+    held = budget.concurrent_sequences
+    return held < _SEQUENCES_THAT_FILL_A_GPU and held * _TOLERABLE_ROUNDS < budget.engine_sequences
+
+
+@check
+def kv_cache(situation: Situation) -> Iterator[Finding]:
+    job, budget = situation.job, situation.budget
+    if not (job.engine and budget and (engine := budget.engine)) or situation.placement.missing_gpus:
+        return
+    share_key, length_key = job.engine.share_key, job.engine.length_key
+    if engine.holds_one_request():
+        if crawls(budget):
+            yield KV_CACHE_CRAWLS.found(
+                f"vLLM's KV cache holds {budget.concurrent_sequences:,} of a generation's {budget.engine_sequences:,} "
+                f"sequences at {budget.lengths.request_tokens:,} tokens each, so generation will crawl",
+                keys=[share_key],
+            )
+        return
+    if not engine.kv_tokens:
+        yield KV_CACHE_TOO_SMALL.found(
+            f"vLLM's share of {engine.share:g} leaves no room for a KV cache beside {gib(engine.weights_bytes)} of weights",
+            help=f"Raise {share_key}, or the tensor parallel size.",
+            keys=[share_key],
+        )
+        return
+    shorter = needed_length(situation)
+    if shorter and min(shorter.sets.values()) >= engine.max_model_len:
+        shorter = None
+    is_unset = job.engine.arguments.max_model_len is None
+    yield KV_CACHE_TOO_SMALL.found(
+        f"vLLM's KV cache holds {engine.kv_tokens:,} tokens, but one request may need {engine.max_model_len:,}",
+        help=f"Lower {length_key}, or raise {share_key}." if length_key else f"Raise {share_key}.",
+        keys=[share_key, *filter(None, [length_key])],
+        notes=[f"{length_key or 'its length'} is unset, so vLLM reserves for the model's whole context"] * is_unset,
+        correction=shorter,
+    )

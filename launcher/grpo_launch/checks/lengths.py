@@ -1,0 +1,177 @@
+"""Prompts and completions against the engine's limit and the model's context."""
+
+from collections.abc import Iterator
+
+from grpo_launch.checks.registry import Outcome, Situation, check
+from grpo_launch.facts.model import Model
+from grpo_launch.findings import Change, Finding, Kind, Premise, Severity, Skipped
+from grpo_launch.memory.lengths import ASSUMED_PROMPT_TOKENS, engine_prompt_tokens, rounded_length
+from grpo_launch.recipe.job import Job
+from grpo_launch.stack import vllm_faults
+
+_PREMISES = (Premise.SETTINGS, Premise.MODEL, Premise.ENGINE)
+
+PROMPT_TOO_LONG = Kind(
+    "prompt-too-long",
+    Severity.ERROR,
+    cause="vLLM rejects a prompt that fills its length limit, and only when that prompt comes up, perhaps hours in.",
+    fix="The engine's length is raised. Past the model's context, filter the dataset.",
+    premises=_PREMISES,
+)
+COMPLETIONS_CUT_SHORT = Kind(
+    "completions-cut-short",
+    Severity.ERROR,
+    cause="The engine's length covers prompt and completion together. When it is too small, vLLM silently ends "
+    "completions early, and the run trains on the stumps.",
+    fix="The engine's length is raised to the longest prompt plus max_completion_length.",
+    premises=_PREMISES,
+)
+LENGTH_EXCEEDS_CONTEXT = Kind(
+    "length-exceeds-context",
+    Severity.ERROR,
+    cause="vLLM refuses a length above the model's context, and without vLLM the positions past it were never trained.",
+    fix="The engine's length is lowered to the context. Otherwise shorten max_completion_length.",
+    premises=_PREMISES,
+)
+ENGINE_BATCH_LIMIT = Kind(
+    "engine-batch-limit",
+    Severity.ERROR,
+    cause="TRL fixes how many tokens a colocated vLLM takes in one pass, and vLLM needs its other limits to agree.",
+    fix="The message names the limit and the keys that set it.",
+    premises=(Premise.SETTINGS, Premise.ENGINE),
+)
+
+
+def needed_length(situation: Situation) -> Change | None:
+    """The shortest engine length that cuts nothing, where a key sets it and the prompts are known."""
+    job, model = situation.job, situation.facts.model
+    prompt, completion = engine_prompt_tokens(job, situation.facts.text), job.settings.max_completion_length
+    if not (job.engine and job.engine.length_key and model and prompt and completion):
+        return None
+    reason = f"longest prompt {prompt:,} + max_completion_length {completion:,}, rounded up"
+    return Change(reason, {job.engine.length_key: rounded_length(prompt + completion, model)})
+
+
+@check
+def engine_length_within_context(situation: Situation) -> Iterator[Finding]:
+    job, model = situation.job, situation.facts.model
+    if not (job.engine and model and model.context_tokens) or _allows_long_lengths(situation):
+        return
+    length, key = job.engine.arguments.max_model_len, job.engine.length_key
+    if length and length > model.context_tokens:
+        yield LENGTH_EXCEEDS_CONTEXT.found(
+            f"vLLM is given a length of {length:,} tokens, but the model's context is {model.context_tokens:,}",
+            keys=_length_keys(job),
+            correction=Change("the model's context", {key: model.context_tokens}) if key else None,
+        )
+
+
+@check
+def sequences_fit(situation: Situation) -> Iterator[Outcome]:
+    job, model = situation.job, situation.facts.model
+    if model is None:
+        return
+    prompt = engine_prompt_tokens(job, situation.facts.text) if job.engine else _trainer_prompt_tokens(situation)
+    completion = job.settings.max_completion_length or 1
+    limit = job.engine.arguments.max_model_len if job.engine else None
+    if prompt is None:
+        yield Skipped("prompt lengths", "the prompts were not read, so the budget assumes their length")
+    if limit and limit < (model.context_tokens or limit + 1):
+        if (prompt or 1) + completion > limit:
+            yield _past_the_engine(situation, model, prompt, completion, limit)
+    elif model.context_tokens and (prompt or 1) + completion > max(model.context_tokens, limit or 0):
+        yield _past_the_context(job, prompt or 1, completion, model.context_tokens)
+
+
+def _past_the_engine(situation: Situation, model: Model, prompt: int | None, completion: int, limit: int) -> Finding:
+    job = situation.job
+    assert job.engine is not None
+    key = job.engine.length_key
+    length = rounded_length((prompt or ASSUMED_PROMPT_TOKENS) + completion, model)
+    if key is None:  # the length is the sum of the two limits, and a longer prompt limit changes what is trained on
+        correction = None
+        suggestion = Change("the longest prompt", {"max_prompt_length": prompt}) if prompt else None
+        help = f"Set max_prompt_length to {prompt}, or filter the longer prompts out."
+    else:
+        assumed = Change(f"max_completion_length {completion:,} + an assumed prompt", {key: length})
+        correction, suggestion = needed_length(situation) or assumed, None
+        help = f"Set {key} to at least {length:,}."
+    if prompt and prompt >= limit:
+        kind, message = PROMPT_TOO_LONG, f"the longest prompt has {prompt:,} tokens, but vLLM takes only {limit:,}"
+    else:
+        after = f"after the longest prompt ({prompt:,}) " if prompt else ""
+        kind = COMPLETIONS_CUT_SHORT
+        message = (
+            f"vLLM's length of {limit:,} tokens leaves {after}at most {limit - (prompt or 1):,} for a completion, "
+            f"but max_completion_length is {completion:,}"
+        )
+    return kind.found(message, help=help, keys=_length_keys(job), correction=correction, suggestion=suggestion)
+
+
+def _past_the_context(job: Job, prompt: int, completion: int, context: int) -> Finding:
+    if prompt >= context:
+        return PROMPT_TOO_LONG.found(
+            f"the longest prompt has {prompt:,} tokens, but the model's context is {context:,}",
+            help="Filter the longer prompts out of the dataset.",
+            keys=["dataset_name"],
+            severity=None if job.engine else Severity.WARNING,
+        )
+    # Asking for all that the context allows is common, and no setting could give more.
+    return LENGTH_EXCEEDS_CONTEXT.found(
+        f"the model's context of {context:,} tokens leaves {context - prompt:,} after the longest prompt, "
+        f"but max_completion_length is {completion:,}",
+        help=f"Set max_completion_length to {context - prompt:,}, so that every prompt gets the same room.",
+        keys=["max_completion_length"],
+        severity=Severity.WARNING,
+    )
+
+
+@check
+def engine_batch_limits(situation: Situation) -> Iterator[Finding]:
+    job = situation.job
+    if job.engine is None:
+        return
+    arguments = job.engine.arguments
+    tokens, sequences, length = arguments.max_num_batched_tokens, arguments.max_num_seqs, arguments.max_model_len
+    if not (tokens and sequences):
+        return
+    if sequences > tokens:
+        yield ENGINE_BATCH_LIMIT.found(
+            f"vLLM is asked for {sequences:,} sequences at once, but takes only {tokens:,} tokens in one pass",
+            help="Lower steps_per_generation or the tensor parallel size.",
+            keys=["steps_per_generation", "gradient_accumulation_steps", "vllm_tensor_parallel_size"],
+        )
+    if length and tokens < length <= vllm_faults.V0_CHUNKS_PREFILL_ABOVE_TOKENS and _runs_v0_engine(situation):
+        yield ENGINE_BATCH_LIMIT.found(
+            f"vLLM's V0 engine must take a whole request of {length:,} tokens in one pass, but is allowed {tokens:,}",
+            help=f"Keep prompt and completion within {tokens:,} tokens, or use the V1 engine.",
+            keys=_length_keys(job),
+        )
+    key = job.engine.length_key
+    if key and length and sequences * length < tokens and job.stack.has(vllm_faults.WARM_UP_IGNORES_THE_BATCH):
+        yield ENGINE_BATCH_LIMIT.found(
+            f"{job.stack.label('vllm')} can crash while it warms up on {tokens:,} tokens, as {sequences} sequences of "
+            f"{length:,} hold fewer",
+            help=f"Set {key} to at least {-(-tokens // sequences):,}.",
+            keys=[key],
+            severity=Severity.WARNING,
+        )
+
+
+def _trainer_prompt_tokens(situation: Situation) -> int | None:
+    lengths = situation.budget.lengths if situation.budget else None
+    return None if lengths is None or lengths.prompt_is_assumed else lengths.prompt_tokens
+
+
+def _length_keys(job: Job) -> list[str]:
+    return [(job.engine and job.engine.length_key) or "max_prompt_length", "max_completion_length"]
+
+
+def _allows_long_lengths(situation: Situation) -> bool:
+    return situation.env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "0").lower() in ("1", "true")
+
+
+def _runs_v0_engine(situation: Situation) -> bool:
+    capabilities = [group[0].compute_capability for group in situation.placement.trainer_groups]
+    is_old = any(capability and capability < vllm_faults.V1_NEEDS_COMPUTE_CAPABILITY for capability in capabilities)
+    return situation.job.stack.has(vllm_faults.HAS_V0_ENGINE) and (is_old or situation.env.get("VLLM_USE_V1") == "0")

@@ -1,0 +1,64 @@
+"""Releases and settings on which vLLM's sleep mode crashes, or samples from the wrong weights."""
+
+from collections.abc import Iterator
+
+from grpo_launch.checks.registry import Situation, check
+from grpo_launch.findings import Change, Finding, Kind, Premise, Severity
+from grpo_launch.recipe.job import Job
+from grpo_launch.stack import trl, vllm_faults
+
+SLEEP_KEY = "vllm_enable_sleep_mode"
+_EXPANDABLE = "expandable_segments:True"
+
+SLEEP_STALE_WEIGHTS = Kind(
+    "sleep-stale-weights",
+    Severity.ERROR,
+    cause="On some releases of TRL the engine wakes without the trained weights, so rollouts silently come from the "
+    "initial checkpoint.",
+    fix="Sleep mode is turned off. TRL 1.10 and later are sound.",
+    premises=(Premise.SETTINGS, Premise.ENGINE),
+)
+SLEEP_EXPANDABLE_SEGMENTS = Kind(
+    "sleep-expandable-segments",
+    Severity.ERROR,
+    cause="Sleep mode needs a memory pool of its own, which torch's expandable segments cannot provide.",
+    fix="expandable_segments is turned off for the run.",
+    premises=(Premise.SETTINGS, Premise.ENGINE),
+)
+
+
+@check
+def sleep_mode(situation: Situation) -> Iterator[Finding]:
+    job = situation.job
+    if not (job.engine and job.engine.arguments.enable_sleep_mode):
+        return
+    if when := _wakes_stale(job):
+        yield SLEEP_STALE_WEIGHTS.found(
+            f"with sleep mode, {job.stack.label('trl')} generates without the trained weights {when}",
+            help=f"Set {SLEEP_KEY}: false, or move to trl 1.10 or later.",
+            keys=[SLEEP_KEY],
+            correction=Change("rollouts come from the trained weights", {SLEEP_KEY: False}),
+        )
+    for variable, affected in vllm_faults.SLEEP_BREAKS_ON_EXPANDABLE_SEGMENTS.items():
+        setting = situation.env.get(variable, "")
+        if _EXPANDABLE in setting and job.stack.has(affected):
+            mended = setting.replace(_EXPANDABLE, "expandable_segments:False")
+            yield SLEEP_EXPANDABLE_SEGMENTS.found(
+                f"sleep mode crashes on {job.stack.label('vllm')} while {variable} has {_EXPANDABLE}",
+                help=f"Take expandable_segments out of {variable}, or turn sleep mode off.",
+                keys=[f"env.{variable}", SLEEP_KEY],
+                correction=Change("sleep mode needs a pool of its own", {f"env.{variable}": mended}),
+            )
+
+
+def _wakes_stale(job: Job) -> str | None:
+    if not job.settings.vllm_enable_sleep_mode:
+        return None
+    if job.stack.has(trl.SLEEP_RESTORES_STALE_WEIGHTS):
+        return "at every step"
+    if job.stack.has(trl.SLEEP_NEEDS_A_STEP_BETWEEN_GENERATIONS):
+        if job.batch.steps_per_generation * job.settings.num_iterations < job.batch.accumulation_steps:
+            return "after the first generation of each step"
+        if job.settings.evaluates:
+            return "during and after each evaluation"
+    return None

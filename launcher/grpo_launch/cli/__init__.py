@@ -1,0 +1,5 @@
+"""The `grpo-launch` command: its arguments, its verbs and its one error boundary."""
+
+from grpo_launch.cli.boundary import main
+
+__all__ = ["main"]

@@ -1,0 +1,115 @@
+"""What each verb does. Each imports what it needs, as start-up time is most of a plan's cost."""
+
+import sys
+from typing import TYPE_CHECKING
+
+from grpo_launch.cli.arguments import Arguments
+from grpo_launch.errors import ExitStatus, InputError
+
+if TYPE_CHECKING:
+    from grpo_launch.planner.plan import Plan
+    from grpo_launch.planning import Planning
+    from grpo_launch.run.command import Invocation
+
+
+def run(arguments: Arguments) -> int:
+    verbs = {"launch": launch, "fit": fit, "explain": explain, "doctor": doctor}
+    return verbs[arguments.verb](arguments)
+
+
+def launch(arguments: Arguments) -> int:
+    from grpo_launch import attempts
+    from grpo_launch.planner.plan import Verdict
+
+    planning = _planning(arguments, is_dry_run=arguments.dry_run)
+    if not arguments.dry_run:
+        output = sys.stderr if arguments.json else sys.stdout
+        return attempts.launch(planning.plan, _Presenter(arguments), resume=arguments.resume, output=output)
+    plan = attempts.plan_to_run(planning.plan, resume=arguments.resume)
+    is_refused = plan.verdict is Verdict.REFUSED
+    _Presenter(arguments)(plan, None if is_refused else attempts.preview(plan))
+    return ExitStatus.REFUSED if is_refused else ExitStatus.OK
+
+
+def fit(arguments: Arguments) -> int:
+    from grpo_launch.facts.machine import Gpu
+    from grpo_launch.planner import fit
+    from grpo_launch.probe.gpu_catalog import COMMON_CARDS
+    from grpo_launch.report.json import dumps, fit_json
+
+    plan = _planning(arguments, is_dry_run=True).plan()
+    if plan.budget is None:
+        raise InputError(
+            "the model is not known, so nothing can be sized", help="Set model_name_or_path in the recipe."
+        )
+    cards = (
+        Gpu(0, card.name, card.total_bytes, card.total_bytes, None, card.compute_capability) for card in COMMON_CARDS
+    )
+    answer = fit.fit(plan, cards)
+    if arguments.json:
+        print(dumps(fit_json(answer)))
+    else:
+        from grpo_launch.report.terminal import print_fit
+
+        print_fit(answer, sys.stdout)
+    return ExitStatus.OK
+
+
+def explain(arguments: Arguments) -> int:
+    from grpo_launch.explain import explain_log
+    from grpo_launch.report.json import dumps, findings_json
+    from grpo_launch.report.terminal import print_findings
+
+    assert arguments.log is not None
+    findings = explain_log(sys.stdin.buffer if arguments.log == "-" else arguments.log)
+    if arguments.json:
+        print(dumps(findings_json(findings)))
+    elif findings:
+        print_findings(findings, sys.stdout)
+    else:
+        print("This log shows no failure.")
+    return ExitStatus.OK
+
+
+def doctor(arguments: Arguments) -> int:
+    from pathlib import Path
+
+    from grpo_launch.probe.gather import Target
+    from grpo_launch.probe.machine import this_machine
+    from grpo_launch.report.doctor import doctor_json, print_doctor
+    from grpo_launch.report.json import dumps
+
+    machine = Target(arguments.gpus, arguments.machine).described() or this_machine(Path.cwd())
+    if arguments.json:
+        print(dumps(doctor_json(machine)))
+    else:
+        print_doctor(machine)
+    return ExitStatus.OK
+
+
+def _planning(arguments: Arguments, *, is_dry_run: bool) -> "Planning":
+    from grpo_launch.cli.progress import Progress
+    from grpo_launch.planning import Planning
+    from grpo_launch.probe.gather import Target
+
+    target = Target(arguments.gpus, arguments.machine, arguments.stack, is_dry_run)
+    return Planning(arguments.request, target, arguments.fix, arguments.ignore, Progress(sys.stderr))
+
+
+class _Presenter:
+    """Shows each attempt's plan. Standard output gets one JSON object, so a later attempt's plan goes with the log."""
+
+    def __init__(self, arguments: Arguments) -> None:
+        self._arguments = arguments
+        self._has_shown = False
+
+    def __call__(self, plan: "Plan", invocation: "Invocation | None") -> None:
+        if self._arguments.json and not self._has_shown:
+            from grpo_launch.report.json import dumps, plan_json
+
+            print(dumps(plan_json(plan, invocation)), flush=True)
+        else:
+            from grpo_launch.report.terminal import print_plan
+
+            print_plan(plan, invocation, sys.stderr if self._arguments.json else sys.stdout)
+        self._has_shown = True

@@ -1,0 +1,51 @@
+"""The sequence lengths to budget for."""
+
+from dataclasses import dataclass
+
+from grpo_launch.facts.model import Model
+from grpo_launch.facts.text import Text
+from grpo_launch.recipe.job import Job
+from grpo_launch.stack import trl
+
+# TRL's own default limit, for as long as it had one.
+ASSUMED_PROMPT_TOKENS = 512
+_LENGTH_STEP_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class Lengths:
+    prompt_tokens: int  # the longest that the trainer sees
+    mean_prompt_tokens: int
+    completion_tokens: int
+    prompt_is_assumed: bool
+
+    @property
+    def request_tokens(self) -> int:
+        """A typical prompt with a completion that runs to its limit."""
+        return self.mean_prompt_tokens + self.completion_tokens
+
+
+def lengths_of(job: Job, model: Model, text: Text) -> Lengths:
+    cap = job.settings.max_prompt_length if job.stack.has(trl.TRUNCATES_PROMPTS) else None
+    longest = text.longest_prompt_tokens or cap or ASSUMED_PROMPT_TOKENS
+    prompt_tokens = min(longest, cap or longest)
+    limit = (job.engine and job.engine.arguments.max_model_len) or model.context_tokens or 2 * prompt_tokens
+    return Lengths(
+        prompt_tokens=prompt_tokens,
+        mean_prompt_tokens=min(text.mean_prompt_tokens or prompt_tokens, prompt_tokens),
+        completion_tokens=max(1, job.settings.max_completion_length or limit - prompt_tokens),
+        prompt_is_assumed=text.longest_prompt_tokens is None,
+    )
+
+
+def engine_prompt_tokens(job: Job, text: Text) -> int | None:
+    """The longest prompt that vLLM will be sent, if that is known."""
+    longest = text.longest_prompt_tokens
+    cap = job.settings.max_prompt_length if job.stack.has(trl.ENGINE_GETS_TRUNCATED_PROMPTS) else None
+    return min(longest, cap) if longest and cap else longest
+
+
+def rounded_length(tokens: int, model: Model) -> int:
+    """An engine length that holds `tokens`, in whole KV blocks, within the model's context."""
+    rounded = -(-tokens // _LENGTH_STEP_TOKENS) * _LENGTH_STEP_TOKENS
+    return min(rounded, model.context_tokens or rounded)

@@ -1,0 +1,83 @@
+"""One look at one job: its devices, its budget and its findings."""
+
+from dataclasses import dataclass, replace
+
+from grpo_launch.checks.registry import Situation, run_checks
+from grpo_launch.facts import Facts
+from grpo_launch.findings import Change, Finding, Severity, Skipped
+from grpo_launch.memory.budget import budget_for
+from grpo_launch.planner.devices import place
+from grpo_launch.recipe.job import Job
+from grpo_launch.recipe.script import Script
+
+Identity = tuple[str, tuple[str, ...]]
+
+
+def identity(finding: Finding) -> Identity:
+    """What stays the same about a finding while the figures in its message change."""
+    return finding.code, finding.keys[:1]
+
+
+@dataclass(frozen=True)
+class Assessment:
+    situation: Situation
+    findings: tuple[Finding, ...]
+    skipped: tuple[Skipped, ...]
+
+    @property
+    def job(self) -> Job:
+        return self.situation.job
+
+    @property
+    def errors(self) -> frozenset[Identity]:
+        return frozenset(identity(finding) for finding in self.findings if finding.severity is Severity.ERROR)
+
+    def has(self, finding: Finding) -> bool:
+        return any(identity(other) == identity(finding) for other in self.findings)
+
+
+@dataclass(frozen=True)
+class Assessor:
+    facts: Facts
+    ignored_codes: frozenset[str] = frozenset()
+    locked_keys: frozenset[str] = frozenset()
+    ranks_were_chosen: bool = False
+
+    def assess(self, job: Job) -> Assessment:
+        placement = place(job, self.facts)
+        budget = budget_for(job, self.facts, placement) if self.facts.model else None
+        situation = Situation(job, self.facts, placement, budget, self.ranks_were_chosen)
+        outcomes = [*job.reading_findings, *run_checks(situation)]
+        return Assessment(
+            situation,
+            findings=tuple(self._weighed(outcome, job.script) for outcome in outcomes if isinstance(outcome, Finding)),
+            skipped=tuple(outcome for outcome in outcomes if isinstance(outcome, Skipped)),
+        )
+
+    def allows(self, change: Change, job: Job) -> bool:
+        return self.locked_keys.union(job.script.assigns).isdisjoint([*change.sets, *change.removes])
+
+    def stands_by(self, finding: Finding, job: Job) -> bool:
+        return finding.code not in self.ignored_codes and not _doubt(finding, job.script)
+
+    def _weighed(self, finding: Finding, script: Script) -> Finding:
+        """A finding that the user overruled, or that rests on a guess, neither refuses nor corrects."""
+        if finding.code in self.ignored_codes:
+            remark = "overruled by --ignore"
+        elif doubt := _doubt(finding, script):
+            remark = f"this may not apply: {doubt}"
+        else:
+            return finding
+        severity = Severity.WARNING if finding.severity is Severity.ERROR else finding.severity
+        # A workaround is harmless where it is not needed, so only the user's word removes it.
+        workaround = None if finding.code in self.ignored_codes else finding.workaround
+        notes = (*finding.notes, remark)
+        return replace(finding, severity=severity, notes=notes, correction=None, suggestion=None, workaround=workaround)
+
+
+def _doubt(finding: Finding, script: Script) -> str | None:
+    for premise in finding.kind.premises:
+        if premise in script.doubts:
+            return script.doubts[premise]
+    assigned = [key for key in finding.keys if key in script.assigns] if finding.kind.premises else []
+    return f"the script sets {assigned[0]} itself" if assigned else None

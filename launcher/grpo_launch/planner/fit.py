@@ -1,0 +1,117 @@
+"""The questions that follow a plan: how long, how large, and on how few GPUs."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from grpo_launch.checks.batch import generation_batch, whole_groups
+from grpo_launch.checks.devices import tensor_parallel
+from grpo_launch.checks.lengths import needed_length
+from grpo_launch.checks.registry import Situation
+from grpo_launch.facts import Facts
+from grpo_launch.facts.machine import Gpu, Machine
+from grpo_launch.findings import Change, Finding
+from grpo_launch.memory.budget import budget_for
+from grpo_launch.memory.lengths import rounded_length
+from grpo_launch.planner.assessment import Assessor
+from grpo_launch.planner.devices import default_ranks, place
+from grpo_launch.planner.plan import Plan
+from grpo_launch.planner.search import Search
+from grpo_launch.recipe.job import Job
+from grpo_launch.recipe.sharding import Strategy
+
+_GPU_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 16, 32, 64, 128, 256)
+_LONGEST_CONSIDERED_TOKENS = 2**20
+_LARGEST_CONSIDERED_MICRO_BATCH = 4096
+
+
+@dataclass(frozen=True)
+class GpusNeeded:
+    count: int
+    strategy: Strategy
+
+
+@dataclass(frozen=True)
+class Fit:
+    plan: Plan
+    # With every other setting as in the plan, and the margin kept. None: not even the smallest fits.
+    longest_completion_tokens: int | None
+    largest_micro_batch: int | None
+    # With safe corrections, but no offload that the recipe does not already have. None: more than were considered.
+    fewest_gpus: dict[str, GpusNeeded | None]
+
+
+def fit(plan: Plan, cards: Iterable[Gpu]) -> Fit:
+    return Fit(
+        plan,
+        longest_completion_tokens=longest_completion(plan),
+        largest_micro_batch=largest_micro_batch(plan),
+        fewest_gpus={card.name: fewest_gpus(_portable(plan), plan.facts, card) for card in cards},
+    )
+
+
+def longest_completion(plan: Plan) -> int | None:
+    job, model = plan.job, plan.facts.model
+    assert plan.budget is not None
+    assert model is not None
+    prompt_tokens = plan.budget.lengths.prompt_tokens
+
+    def lengthened(tokens: int) -> Job:
+        sets = {"max_completion_length": tokens}
+        if job.engine and job.engine.length_key and job.engine.arguments.max_model_len:
+            sets[job.engine.length_key] = rounded_length(prompt_tokens + tokens, model)
+        return job.changed(Change("", sets))
+
+    lengths = range(1, (model.context_tokens or _LONGEST_CONSIDERED_TOKENS) - prompt_tokens + 1)
+    return bisect_left(lengths, True, key=lambda tokens: not _fits(plan, lengthened(tokens))) or None
+
+
+def largest_micro_batch(plan: Plan) -> int | None:
+    def enlarged(size: int) -> Job:
+        # Accumulation gives way, as it would for anyone who keeps the completions per step.
+        steps = -(-plan.job.batch.sequences_per_rank // size)
+        key = "steps_per_generation" if plan.job.settings.steps_per_generation else "gradient_accumulation_steps"
+        return plan.job.changed(Change("", {"per_device_train_batch_size": size, key: steps}))
+
+    sizes = range(1, _LARGEST_CONSIDERED_MICRO_BATCH + 1)
+    return bisect_left(sizes, True, key=lambda size: not _fits(plan, enlarged(size))) or None
+
+
+def fewest_gpus(job: Job, facts: Facts, card: Gpu, at_least: int = 1) -> GpusNeeded | None:
+    """The smallest number of idle `card`s on which the batch is valid and safe corrections make the job fit."""
+    job = replace(
+        job,
+        inherited=replace(job.inherited, num_processes=None, num_machines=None, gpu_ids=None, launcher_is_fixed=False),
+    )
+    job = job.changed(Change("", removes=("launch.num_processes", "launch.num_machines")))
+    for situation in _situations(job, facts, card, [count for count in _GPU_COUNTS if count >= at_least]):
+        changes = Search(Assessor(situation.facts), situation).first_that_fits(with_offload=False)
+        if changes is not None:
+            return GpusNeeded(len(situation.facts.machine.gpus), situation.job.changed(*changes).sharding.strategy)
+    return None
+
+
+def _situations(job: Job, facts: Facts, card: Gpu, counts: list[int]) -> Iterator[Situation]:
+    for count in counts:
+        gpus = tuple(replace(card, index=index, free_bytes=card.total_bytes) for index in range(count))
+        idle = replace(facts, machine=Machine(gpus), claimed_gpus=frozenset(), overrun=None)
+        ranked = job.changed(Change("", {"launch.num_processes": default_ranks(job, idle)}))
+        situation = Situation(ranked, idle, place(ranked, idle))
+        if situation.placement.missing_gpus or any(whole_groups(situation)) or any(generation_batch(situation)):
+            continue
+        mends = [outcome.correction for outcome in tensor_parallel(situation) if isinstance(outcome, Finding)]
+        ranked = ranked.changed(*filter(None, [*mends, needed_length(situation)]))
+        placement = place(ranked, idle)
+        yield Situation(ranked, idle, placement, budget_for(ranked, idle, placement))
+
+
+def _portable(plan: Plan) -> Job:
+    """The plan's job, without an offload that only these GPUs needed."""
+    if plan.job.sharding.offload == plan.written.sharding.offload:
+        return plan.job
+    return plan.job.changed(Change("", {"launch.offload": plan.written.sharding.offload}))
+
+
+def _fits(plan: Plan, job: Job) -> bool:
+    budget = budget_for(job, plan.facts, plan.placement)
+    return bool(budget.gpus) and budget.keeps_margin and (budget.engine is None or budget.engine.holds_one_request())

@@ -1,0 +1,104 @@
+"""From a job and the facts to a plan."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from typing import Literal
+
+from grpo_launch.facts import Facts
+from grpo_launch.findings import Change, Finding, Severity, Skipped
+from grpo_launch.planner.assessment import Assessor, Identity, identity
+from grpo_launch.planner.circumstances import Circumstances
+from grpo_launch.planner.correcting import Corrector, Step, with_advice
+from grpo_launch.planner.devices import default_ranks
+from grpo_launch.planner.plan import Correction, Plan
+from grpo_launch.recipe.job import Job
+from grpo_launch.recipe.sharding import Strategy
+
+Fix = Literal["none", "safe", "all"]
+
+_SEVERITY_ORDER = list(Severity)
+
+
+def make_plan(
+    written: Job,
+    facts: Facts,
+    *,
+    fix: Fix = "safe",
+    ignore: Collection[str] = (),
+    circumstances: Circumstances = Circumstances(),  # noqa: B008 (frozen)
+) -> Plan:
+    facts = replace(
+        facts,
+        claimed_gpus=facts.claimed_gpus | circumstances.claimed_gpus,
+        overrun=circumstances.overrun or facts.overrun,
+    )
+    job = written.changed(*circumstances.changes)
+    assessor = Assessor(facts, frozenset(ignore), circumstances.locked_keys, ranks_were_chosen=job.stated_ranks is None)
+    job = job.changed(Change("", {"launch.num_processes": job.stated_ranks or default_ranks(job, facts)}))
+
+    first = assessor.assess(job)
+    steps = [] if fix == "none" else list(Corrector(assessor, takes_suggestions=fix == "all").steps(first))
+    last = steps[-1].after if steps else first
+    remaining = last.findings if fix == "none" else with_advice(assessor, last)
+    findings = [*_fixed(steps, remaining), *remaining]
+    findings.sort(key=lambda finding: (_SEVERITY_ORDER.index(finding.severity), not finding.blocks))
+    return Plan(
+        written=written,
+        job=_with_strategy_named(last.job),
+        facts=facts,
+        placement=last.situation.placement,
+        budget=last.situation.budget,
+        findings=tuple(_placed(finding, written) for finding in findings),
+        corrections=_corrections(job, last.job, (change for step in steps for change in step.changes)),
+        skipped=tuple(dict.fromkeys([*facts.skipped, *_assumptions(written), *last.skipped])),
+    )
+
+
+def _fixed(steps: Sequence[Step], remaining: Iterable[Finding]) -> list[Finding]:
+    """Errors that are gone, as they first appeared, and lesser findings whose own correction was taken."""
+    first_seen: dict[Identity, Finding] = {}
+    fixed: dict[Identity, Finding] = {}
+    for step in steps:
+        for finding in step.before.findings:
+            first_seen.setdefault(identity(finding), finding)
+            is_worth_listing = finding.severity is Severity.ERROR or finding.correction in step.changes
+            if is_worth_listing and not step.after.has(finding):
+                original = first_seen[identity(finding)]
+                shown = original if original.severity is finding.severity else finding
+                fixed[identity(finding)] = replace(shown, fixed_by=step.changes)
+    still_there = {identity(finding) for finding in remaining}
+    return [finding for key, finding in fixed.items() if key not in still_there]
+
+
+def _corrections(before: Job, after: Job, changes: Iterable[Change]) -> tuple[Correction, ...]:
+    reasons = {key: change.reason for change in changes for key in (*change.removes, *change.sets)}
+    corrections = (Correction(key, before.written(key), after.written(key), reason) for key, reason in reasons.items())
+    # By repr, since 8 == 8.0 and False == 0 would hide a corrected type.
+    return tuple(
+        each
+        for each in corrections
+        if repr(each.before) != repr(each.after) or each.key in before.recipe.keys() - after.recipe.keys()
+    )
+
+
+def _with_strategy_named(job: Job) -> Job:
+    """So that the recipe, given again, is the same job wherever its strategy came from."""
+    strategy = job.sharding.strategy
+    if job.launch.strategy or job.inherited.sharding or strategy is Strategy.FSDP1:
+        return job
+    return job.changed(Change("", {"launch.strategy": strategy.value}))
+
+
+def _placed(finding: Finding, job: Job) -> Finding:
+    places = (
+        job.places.get(key) or job.places.get(key.partition(".")[0] if "launch." not in key else key)
+        for key in finding.keys
+    )
+    return replace(finding, place=finding.place or next(filter(None, places), None))
+
+
+def _assumptions(job: Job) -> list[Skipped]:
+    return [
+        Skipped(f"the script's {premise.value}", f"{sign}; the trainer's door checks what it builds")
+        for premise, sign in job.script.doubts.items()
+    ]

@@ -1,0 +1,121 @@
+"""The search for the safe change that fits and trains fastest.
+
+Candidates are ranked by, in order: an unchanged loss; no new offload; a KV cache that does not crawl; the written
+strategy, then less sharding; a KV cache that holds what it held before; no more tensor parallelism; no new
+checkpointing; the largest micro-batch; no sleep mode.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+
+from grpo_launch.checks.kv_cache import crawls
+from grpo_launch.checks.registry import Situation
+from grpo_launch.findings import Change
+from grpo_launch.memory.budget import Budget
+from grpo_launch.memory.split import loss_depends_on_split, micro_batch_splits
+from grpo_launch.planner import levers
+from grpo_launch.planner.assessment import Assessor
+from grpo_launch.planner.share import Fitted, fit_engine
+
+Changes = tuple[Change, ...]
+
+
+@dataclass(frozen=True)
+class Search:
+    assessor: Assessor
+    situation: Situation
+
+    def remedies(self) -> Iterator[Changes]:
+        """Changes that keep the margin on every GPU, the best first. The caller still has to check each."""
+        for shardings, splits in self._rounds():
+            crawling = []
+            for sharding in shardings:
+                if fitted := self._best_with(sharding, splits):
+                    if crawls(fitted.budget) and not self._already_crawls:
+                        crawling.append(fitted.changes)
+                    else:
+                        yield fitted.changes
+            yield from crawling
+
+    def first_that_fits(self, *, with_offload: bool) -> Changes | None:
+        """Like the first remedy, but as frugal as possible, which takes a fraction of the time to find."""
+        splits = self._positions(micro_batch_splits(self.situation.job, self.situation.facts.model))
+        shardings = [(), *self._shardings(offloaded=False), *(self._shardings(offloaded=True) if with_offload else ())]
+        fitted = (fitted for sharding in shardings for fitted in self._most_frugal(sharding, splits))
+        return next((each.changes for each in fitted), None)
+
+    def _rounds(self) -> Iterator[tuple[list[Changes], list[Changes]]]:
+        job, model = self.situation.job, self.situation.facts.model
+        splits = self._positions(micro_batch_splits(job, model))
+        for allowed_splits in [splits[:1], splits] if loss_depends_on_split(job, model) else [splits]:
+            yield [(), *self._shardings(offloaded=False)], allowed_splits
+            yield self._shardings(offloaded=True), allowed_splits
+
+    def _shardings(self, *, offloaded: bool) -> list[Changes]:
+        job = self.situation.job
+        changes = self._positions(levers.shardings(job))[1:]
+        return [each for each in changes if (job.changed(*each).sharding.offload != "none") == offloaded]
+
+    def _best_with(self, sharding: Changes, splits: list[Changes]) -> Fitted | None:
+        # If the most frugal positions do not fit, nothing does; and no others give a better pool than they do.
+        best_pool = max((self._pool_rank(each.budget) for each in self._most_frugal(sharding, splits)), default=None)
+        if best_pool is None:
+            return None
+        sizes, checkpointing, sleep, evaluation = self._minor_levers
+        for positions in product(sizes, checkpointing, splits, sleep, evaluation):
+            fitted = self._fit(sum(positions, sharding))
+            if fitted and self._pool_rank(fitted.budget) >= best_pool:
+                return fitted
+        return None
+
+    def _most_frugal(self, sharding: Changes, splits: list[Changes]) -> Iterator[Fitted]:
+        sizes, *others = self._minor_levers
+        frugal = sum((lever[-1] for lever in others), sharding + splits[-1])
+        # Tensor parallelism costs NCCL buffers, so for a small model the largest size is not the most frugal.
+        return filter(None, (self._fit(frugal + size) for size in sizes))
+
+    def _fit(self, changes: Changes) -> Fitted | None:
+        job = self.situation.job
+        fitted = fit_engine(self.situation, job.changed(*changes), None, self._may_change)
+        if fitted is None or (self._before.trainer.has_master_weights and not fitted.budget.trainer.has_master_weights):
+            return None
+        if fitted.budget.trainer.has_master_weights and not self._before.trainer.has_master_weights:
+            gained = f"{changes[0].reason}; the optimizer gains float32 master weights"
+            changes = (replace(changes[0], reason=gained), *changes[1:])
+        return Fitted(changes + fitted.changes, fitted.budget)
+
+    def _pool_rank(self, budget: Budget) -> tuple[bool, bool]:
+        held_before = self._before.concurrent_sequences / self._before.engine_sequences if self._engine_worked else 1
+        return not crawls(budget), budget.concurrent_sequences / budget.engine_sequences >= held_before
+
+    def _may_change(self, key: str) -> bool:
+        return self.assessor.allows(Change("", {key: None}), self.situation.job)
+
+    def _positions(self, changes: Sequence[Change]) -> list[Changes]:
+        return [(), *((change,) for change in changes if self.assessor.allows(change, self.situation.job))]
+
+    @cached_property
+    def _minor_levers(self) -> list[list[Changes]]:
+        situation, job = self.situation, self.situation.job
+        all_levers = (
+            levers.tensor_parallel_sizes(situation),
+            levers.checkpointing(job),
+            levers.sleep(situation),
+            levers.eval_batch(job),
+        )
+        return [self._positions(lever) for lever in all_levers]
+
+    @property
+    def _before(self) -> Budget:
+        assert self.situation.budget is not None
+        return self.situation.budget
+
+    @property
+    def _engine_worked(self) -> bool:
+        return self._before.engine is None or self._before.engine.holds_one_request()
+
+    @property
+    def _already_crawls(self) -> bool:
+        return self._engine_worked and crawls(self._before)

@@ -1,0 +1,73 @@
+"""Choosing vLLM's share of a GPU for an otherwise fixed job."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+from grpo_launch.checks.registry import Situation
+from grpo_launch.findings import Change
+from grpo_launch.memory.budget import Budget, budget_for
+from grpo_launch.memory.lengths import rounded_length
+from grpo_launch.recipe.job import Job
+
+_PERCENTS = range(1, 96)  # above 0.95, vLLM has no room left for what it does not count
+
+
+@dataclass(frozen=True)
+class Fitted:
+    changes: tuple[Change, ...]
+    budget: Budget
+
+
+def fit_engine(
+    situation: Situation, job: Job, wanted_sequences: int | None, may_change: Callable[[str], bool]
+) -> Fitted | None:
+    """Make `job` keep its margin and hold one request, by the engine's share alone.
+
+    A share that does both is kept, unless `wanted_sequences` asks for a pool that holds more.
+    """
+    budget = budget_for(job, situation.facts, situation.placement)
+    if _works(budget) and budget.concurrent_sequences >= (wanted_sequences or 0):
+        return Fitted((), budget)
+    if not (job.engine and budget.engine and may_change(job.engine.share_key)):
+        return Fitted((), budget) if _works(budget) else None
+    key = job.engine.share_key
+
+    @cache
+    def at(percent: int) -> Budget:
+        shared = job.changed(Change("", {key: percent / 100}))
+        return budget_for(shared, situation.facts, situation.placement, budget.trainer)
+
+    # Below the share that holds its weights, vLLM's use no longer falls, so both searches are over monotone predicates.
+    largest = bisect_left(_PERCENTS, True, key=lambda percent: not at(percent).keeps_margin)
+    if not (largest and _works(at(largest))):
+        return None
+    if not budget.keeps_margin:
+        return Fitted((Change("the largest share that leaves the trainer room", {key: largest / 100}),), at(largest))
+    wanted = min(budget.engine_sequences, at(largest).concurrent_sequences)
+    percent = 1 + bisect_left(_PERCENTS, True, hi=largest, key=lambda p: _holds(at(p), wanted))
+    reason = f"its KV cache then holds {wanted:,} of a generation's {budget.engine_sequences:,} sequences"
+    return Fitted((Change(reason, {key: percent / 100}),), at(percent))
+
+
+def shorter_engine(situation: Situation) -> Change | None:
+    """With the prompts unknown, the most room for them that the pool can give."""
+    job, budget, model = situation.job, situation.budget, situation.facts.model
+    if not (job.engine and job.engine.length_key and model and budget and budget.engine):
+        return None
+    lengths = budget.lengths
+    # Half the pool, so that the length survives a share that the search then lowers.
+    length = rounded_length(max(budget.engine.kv_tokens // 2, lengths.prompt_tokens + lengths.completion_tokens), model)
+    if not lengths.prompt_is_assumed or length >= budget.engine.max_model_len:
+        return None
+    reason = f"leaves {length - lengths.completion_tokens:,} tokens for prompts, which were not read"
+    return Change(reason, {job.engine.length_key: length})
+
+
+def _works(budget: Budget) -> bool:
+    return budget.keeps_margin and _holds(budget, 0)
+
+
+def _holds(budget: Budget, sequences: int) -> bool:
+    return budget.engine is None or (budget.engine.holds_one_request() and budget.concurrent_sequences >= sequences)

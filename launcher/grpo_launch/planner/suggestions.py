@@ -1,0 +1,62 @@
+"""What would work when no safe change does. These change the experiment, so only `--fix all` takes one."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from grpo_launch.checks.registry import Situation
+from grpo_launch.findings import Change
+from grpo_launch.memory.budget import budget_for
+from grpo_launch.planner.assessment import Assessor
+from grpo_launch.planner.fit import fewest_gpus
+from grpo_launch.planner.search import Search
+from grpo_launch.recipe.job import Job
+from grpo_launch.units import plural
+
+_SHORTEST_USEFUL_COMPLETION_TOKENS = 256
+
+
+def what_would_work(assessor: Assessor, situation: Situation) -> tuple[str, Change | None]:
+    """Advice for a job that does not fit, and the best change in it. Each option has been budgeted."""
+    job = situation.job
+    options = []
+    if job.inherited.launcher_is_fixed or assessor.locked_keys:
+        relaunched = replace(job, inherited=replace(job.inherited, launcher_is_fixed=False))
+        changes = _fits(Assessor(assessor.facts), situation, relaunched)
+        if changes is not None and (sharding := relaunched.changed(*changes).sharding) != job.sharding:
+            offload = f" --launch.offload {sharding.offload}" if sharding.offload != "none" else ""
+            options.append(f"a new launch with `grpo-launch --launch.strategy {sharding.strategy.value}{offload}`")
+
+    unsafe = (change for change in _unsafe_changes(situation) if assessor.allows(change, job))
+    best = next((change for change in unsafe if _fits(assessor, situation, job.changed(change)) is not None), None)
+    if best:
+        options.append(" with ".join(f"{key}: {str(value).lower()}" for key, value in best.sets.items()))
+    if situation.placement.trainer_gpus:
+        gpu = situation.placement.trainer_gpus[0]
+        needed = fewest_gpus(job, situation.facts, gpu, at_least=len(situation.placement.visible_gpus) + 1)
+        if needed:
+            options.append(f"{plural(needed.count, 'GPU')} of this kind")
+    advice = (
+        f"It would fit with {', or with '.join(options)}." if options else "It needs a smaller model or larger GPUs."
+    )
+    return f"No safe change makes this fit. {advice}", best
+
+
+def _unsafe_changes(situation: Situation) -> Iterator[Change]:
+    job, budget = situation.job, situation.budget
+    assert budget is not None
+    lighter: dict[str, object] = {}
+    if budget.trainer.load_dtype == "float32" and "dtype" in job.keys:
+        lighter["dtype"] = "bfloat16"
+        yield Change("half the memory for weights, at lower precision", dict(lighter))
+    if not job.settings.use_peft and "use_peft" in job.keys:
+        lighter["use_peft"] = True
+        yield Change("LoRA trains a small adapter instead of every weight", dict(lighter))
+    tokens = budget.lengths.completion_tokens // 2
+    while tokens >= _SHORTEST_USEFUL_COMPLETION_TOKENS:
+        yield Change("shorter completions", {"max_completion_length": tokens})
+        tokens //= 2
+
+
+def _fits(assessor: Assessor, situation: Situation, job: Job) -> tuple[Change, ...] | None:
+    budget = budget_for(job, situation.facts, situation.placement)
+    return Search(assessor, replace(situation, job=job, budget=budget)).first_that_fits(with_offload=False)

@@ -1,0 +1,52 @@
+"""Read, probe, then plan: the path that the command line and the Python functions share."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import cached_property
+
+from grpo_launch.checks.registry import all_kinds
+from grpo_launch.errors import InputError
+from grpo_launch.planner.circumstances import Circumstances
+from grpo_launch.planner.plan import Plan, Verdict
+from grpo_launch.planner.planning import Fix, make_plan
+from grpo_launch.probe.gather import Target, gather_job, gather_machine, with_models, with_text
+from grpo_launch.recipe.flags import COMMAND_LINE, did_you_mean
+from grpo_launch.recipe.job import Job
+from grpo_launch.recipe.request import Request
+
+
+@dataclass(frozen=True)
+class Planning:
+    request: Request
+    target: Target
+    fix: Fix = "safe"
+    ignore: Collection[str] = ()
+    progress: Callable[[int], None] | None = None  # told how many prompts have been measured
+
+    @cached_property
+    def job(self) -> Job:
+        job = gather_job(self.request, self.target)
+        require_known_codes(self.ignore, job)
+        return job
+
+    def plan(self, circumstances: Circumstances = Circumstances()) -> Plan:  # noqa: B008 (frozen)
+        """Looks at the machine afresh each time."""
+        job = self.job.changed(*circumstances.changes)
+        facts = with_models(gather_machine(job, self.target), job)
+        if not self.target.is_dry_run:
+            # Reading the data can take minutes, and no answer from it would lift this refusal.
+            early = make_plan(self.job, facts, fix=self.fix, ignore=self.ignore, circumstances=circumstances)
+            if early.verdict is Verdict.REFUSED and any(f.blocks and not f.kind.estimated for f in early.findings):
+                return early
+        facts = with_text(facts, job, self.progress)
+        return make_plan(self.job, facts, fix=self.fix, ignore=self.ignore, circumstances=circumstances)
+
+
+def require_known_codes(codes: Collection[str], job: Job) -> None:
+    if not codes:
+        return
+    known = sorted({kind.code for kind in all_kinds()} | {finding.code for finding in job.reading_findings})
+    for code in codes:
+        if code not in known:
+            help = did_you_mean(code, known, "A finding's code stands in brackets, as in error[out-of-memory].")
+            raise InputError(f"--ignore {code} names no finding", help=help, place=COMMAND_LINE)

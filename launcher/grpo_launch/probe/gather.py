@@ -1,0 +1,97 @@
+"""From the user's request to the job and the facts about it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from grpo_launch.errors import InputError
+from grpo_launch.facts import Facts
+from grpo_launch.facts.machine import Machine
+from grpo_launch.facts.model import Model
+from grpo_launch.findings import Premise, Skipped
+from grpo_launch.probe.checkpoints import checkpoint_to_resume
+from grpo_launch.probe.machine import described_machine, read_machine_file, this_machine
+from grpo_launch.probe.model import probe_model
+from grpo_launch.probe.packages import installed_packages
+from grpo_launch.probe.script import examine_script
+from grpo_launch.probe.server import answers
+from grpo_launch.probe.text import probe_text
+from grpo_launch.recipe.engine import EngineMode
+from grpo_launch.recipe.job import Job
+from grpo_launch.recipe.read import read_job
+from grpo_launch.recipe.request import Request
+from grpo_launch.recipe.server import server_is_local, server_url
+from grpo_launch.stack.compatibility import PACKAGES, resolve_stack
+
+
+@dataclass(frozen=True)
+class Target:
+    """The hardware and releases to plan for. What is not named is this machine's."""
+
+    gpus: str | None = None
+    machine_file: str | Path | None = None
+    versions: Mapping[str, str] = field(default_factory=dict)
+    is_dry_run: bool = True
+
+    def described(self) -> Machine | None:
+        if self.machine_file is not None:
+            return read_machine_file(self.machine_file)
+        return None if self.gpus is None else described_machine(self.gpus)
+
+
+def gather_job(request: Request, target: Target) -> Job:
+    described = target.described()
+    named = target.versions or _of_the_stack(described.packages if described else {})
+    stack = resolve_stack(named or _of_the_stack(installed_packages()))
+    return read_job(request, stack, partial(examine_script, stack=stack, installed=not named))
+
+
+def gather_machine(job: Job, target: Target) -> Facts:
+    """What can change from one moment to the next, and so is read again before each attempt."""
+    output_dir = Path(job.settings.output_dir) if job.settings.output_dir else None
+    machine = target.described() or this_machine(output_dir, dry_run=target.is_dry_run)
+    looks_for_a_server = machine.is_here and job.launch.server is None and _uses_a_local_server(job)
+    return Facts(
+        machine,
+        checkpoint=checkpoint_to_resume(job),
+        server_answers=looks_for_a_server and answers(server_url(job)),
+    )
+
+
+def with_models(facts: Facts, job: Job) -> Facts:
+    revision = (job.settings.model_init_kwargs or {}).get("revision") or job.settings.model_revision
+    policy, skipped = _model(job, "model_name_or_path", revision)
+    reward, reward_skipped = _model(job, "reward_model_name_or_path", None)
+    return replace(
+        facts,
+        model=policy,
+        reward_models=(reward,) if reward else (),
+        skipped=(*facts.skipped, *skipped, *reward_skipped),
+    )
+
+
+def with_text(facts: Facts, job: Job, progress: Callable[[int], None] | None = None) -> Facts:
+    text, skipped = probe_text(job, is_here=facts.machine.is_here, progress=progress)
+    return replace(facts, text=text, skipped=(*facts.skipped, *skipped))
+
+
+def _model(job: Job, key: str, revision: str | None) -> tuple[Model | None, list[Skipped]]:
+    name = job.value(key)
+    if not name:
+        return None, []
+    try:
+        return probe_model(str(name), revision, key=key), []
+    except InputError as error:
+        if key in job.script.assigns or job.script.doubts.keys() & {Premise.MODEL, Premise.SETTINGS}:
+            return None, [Skipped(key, error.finding.message)]
+        error.finding = replace(error.finding, place=error.finding.place or job.places.get(key))
+        raise
+
+
+def _uses_a_local_server(job: Job) -> bool:
+    return job.engine is not None and job.engine.mode is EngineMode.SERVER and server_is_local(job)
+
+
+def _of_the_stack(packages: Mapping[str, str]) -> dict[str, str]:
+    return {name: version for name, version in packages.items() if name in PACKAGES}

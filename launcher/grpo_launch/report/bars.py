@@ -1,0 +1,57 @@
+"""One stacked bar for each phase, against the GPU's free memory."""
+
+from itertools import accumulate
+
+from rich.text import Text
+
+from grpo_launch.memory.budget import GpuBudget
+from grpo_launch.memory.phases import Usage
+from grpo_launch.report.parts import PARTS, bytes_by_part
+from grpo_launch.report.screen import Screen
+from grpo_launch.report.wording import describe_gpus
+from grpo_launch.units import GIB, gib
+
+_LABEL_COLUMNS = 17
+_FIGURE_COLUMNS = 14
+
+
+def gpu_lines(screen: Screen, budget: GpuBudget) -> list[Text]:
+    columns = screen.width - _LABEL_COLUMNS - _FIGURE_COLUMNS
+    bytes_per_column = max(budget.peak_bytes, budget.gpu.free_bytes, 1) / columns
+    capacity_column = round(budget.gpu.free_bytes / bytes_per_column)
+    free = gib(budget.gpu.free_bytes)
+    free += " free" if budget.gpu.free_bytes == budget.gpu.total_bytes else f" free of {gib(budget.gpu.total_bytes)}"
+    lines = screen.wrapped("", f"{describe_gpus(budget)}; {free}", style="bold")
+    for phase, usage in budget.phases.items():
+        total_bytes = sum(usage.values())
+        bar = _bar(usage, bytes_per_column, columns)
+        figure = f"{total_bytes / GIB:6.1f}{' peak' if phase is budget.peak_phase else ''}"
+        style = "bold red" if total_bytes > budget.gpu.free_bytes else "bold" if phase is budget.peak_phase else ""
+        label = f"  {phase.value.replace('_', ' ')}".ljust(_LABEL_COLUMNS)
+        lines.append(Text.assemble(label, "|", bar[:capacity_column], "|", bar[capacity_column:], (figure, style)))
+    return [*lines, *_legend(screen, budget)]
+
+
+def _bar(usage: Usage, bytes_per_column: float, columns: int) -> Text:
+    sizes = bytes_by_part(usage)
+    bar = Text()
+    # Rounding the running total keeps the bar's length true, however many small parts it has.
+    for part, end_bytes in zip(sizes, accumulate(sizes.values()), strict=True):
+        bar.append(part.letter * (round(end_bytes / bytes_per_column) - len(bar)), f"black on {part.colour}")
+    bar.pad_right(columns - len(bar))
+    return bar
+
+
+def _legend(screen: Screen, budget: GpuBudget) -> list[Text]:
+    """Every letter in the bars, with its GiB at the peak."""
+    at_peak = bytes_by_part(budget.phases[budget.peak_phase])
+    drawn = {part for usage in budget.phases.values() for part in bytes_by_part(usage)}
+    lines = [Text("  GiB at peak:")]
+    for part in (part for part in PARTS if part in drawn):
+        entry = Text.assemble(
+            "  ", (part.letter, f"black on {part.colour}"), f" {part.name} {at_peak.get(part, 0) / GIB:.1f}"
+        )
+        if len(lines[-1]) + len(entry) > screen.width:
+            lines.append(Text())
+        lines[-1].append(entry)
+    return lines

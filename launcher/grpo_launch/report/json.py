@@ -1,0 +1,144 @@
+"""The JSON of the contract. Fields may be added; none is removed or changes its meaning within a format version."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from grpo_launch.findings import Finding
+from grpo_launch.memory.budget import Budget
+from grpo_launch.planner.fit import Fit
+from grpo_launch.planner.plan import Plan, Verdict
+from grpo_launch.report.wording import help_of
+from grpo_launch.run.command import Invocation
+from grpo_launch.secrets import REDACTED, is_secret_key, is_secret_variable, redact
+
+FORMAT_VERSION = 1
+
+Json = dict[str, Any]
+
+
+def plan_json(plan: Plan, invocation: Invocation | None = None) -> Json:
+    commands = invocation.commands if invocation else ()
+    return {
+        **_frame(plan.verdict, plan.findings),
+        "corrections": [
+            {
+                "key": each.key,
+                "from": _shown(each.key, each.before),
+                "to": _shown(each.key, each.after),
+                "reason": each.reason,
+            }
+            for each in plan.corrections
+        ],
+        "skipped": [{"check": each.check, "reason": redact(each.reason)} for each in plan.skipped],
+        "recipe": without_secrets(plan.job.recipe),
+        "gpus": _gpus(plan.budget) if plan.budget else [],
+        "engine": _engine(plan.budget) if plan.budget else None,
+        "commands": [
+            {"role": each.role, "argv": [redact(word) for word in each.argv], "env": dict(each.env)}
+            for each in commands
+        ],
+        "host": dict(plan.budget.host) if plan.budget else {},
+        "stack": {name: str(version) for name, version in plan.job.stack.versions.items()},
+    }
+
+
+def failure_json(verdict: Verdict, finding: Finding) -> Json:
+    """A plan's shape, for input that could not be planned at all."""
+    return _frame(verdict, [finding])
+
+
+def findings_json(findings: Iterable[Finding]) -> Json:
+    return {"format_version": FORMAT_VERSION, "findings": [_finding(finding) for finding in findings]}
+
+
+def fit_json(fit: Fit) -> Json:
+    return {
+        **findings_json(fit.plan.findings),
+        "verdict": fit.plan.verdict.value,
+        "max_completion_length": fit.longest_completion_tokens,
+        "per_device_train_batch_size": fit.largest_micro_batch,
+        "fewest_gpus": {name: needed and asdict(needed) for name, needed in fit.fewest_gpus.items()},
+    }
+
+
+def dumps(document: Json) -> str:
+    return json.dumps(document, indent=2, default=str)
+
+
+def without_secrets(values: Mapping[str, Any], is_env: bool = False) -> Json:
+    """Left out rather than masked, so that the result is still a valid recipe."""
+    kept = {}
+    for key, value in values.items():
+        if is_secret_variable(str(key), str(value)) if is_env else is_secret_key(str(key), value):
+            continue
+        kept[key] = without_secrets(value, key == "env") if isinstance(value, Mapping) else value
+    return kept
+
+
+def _shown(key: str, value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return without_secrets(value, key == "env")
+    return REDACTED if is_secret_key(key, value) else value
+
+
+def _frame(verdict: Verdict, findings: Iterable[Finding]) -> Json:
+    return {
+        "format_version": FORMAT_VERSION,
+        "verdict": verdict.value,
+        "findings": [_finding(finding) for finding in findings],
+        "corrections": [],
+        "skipped": [],
+        "recipe": {},
+        "gpus": [],
+        "engine": None,
+        "commands": [],
+    }
+
+
+def _finding(finding: Finding) -> Json:
+    place = finding.place
+    return {
+        "code": finding.code,
+        "severity": finding.severity.value,
+        "message": redact(finding.message),
+        "help": redact(help_of(finding)),
+        "keys": list(finding.keys),
+        "notes": [redact(note) for note in finding.notes],
+        "place": place and {"source": place.source, "line": place.line},
+        "corrected": bool(finding.fixed_by),
+    }
+
+
+def _gpus(budget: Budget) -> list[Json]:
+    entries = []
+    for alike in budget.gpus:
+        shared = {
+            "name": alike.gpu.name,
+            "role": alike.role.value,
+            "total_bytes": alike.gpu.total_bytes,
+            "free_bytes": alike.gpu.free_bytes,
+            "peak_bytes": alike.peak_bytes,
+            "peak_phase": alike.peak_phase.value,
+            "margin_bytes": alike.margin_bytes,
+            "phases": {phase.value: dict(usage) for phase, usage in alike.phases.items()},
+        }
+        entries += [{"index": gpu.index, **shared} for gpu in alike.gpus]
+    return sorted(entries, key=lambda entry: entry["index"])
+
+
+def _engine(budget: Budget) -> Json | None:
+    engine = budget.engine
+    if engine is None:
+        return None
+    return {
+        "weights_bytes": engine.weights_bytes,
+        "kv_bytes_per_token": engine.kv_bytes_per_token,
+        "kv_cache_bytes": engine.kv_cache_bytes,
+        "kv_tokens": engine.kv_tokens,
+        "gpu_memory_utilization": engine.share,
+        "max_model_len": engine.max_model_len,
+        "sequences": budget.engine_sequences,
+        "concurrent_sequences": budget.concurrent_sequences,
+    }

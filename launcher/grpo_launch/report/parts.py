@@ -1,0 +1,35 @@
+"""The budget's many components, gathered into the few parts that a chart can show."""
+
+from dataclasses import dataclass
+
+from grpo_launch.memory.phases import Usage
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    letter: str  # what its bar is drawn with, so that it reads without colour
+    colour: str
+    components: tuple[str, ...]
+
+
+OVERHEADS = Part("overheads", ":", "#8c8c8c", ())
+PARTS = (
+    Part("policy", "P", "#3b82c4", ("policy_weights", "gathered_weights", "weight_casts")),
+    Part("gradients", "G", "#56b4e9", ("gradients", "buckets")),
+    Part("optimizer", "O", "#8a6fd1", ("optimizer", "optimizer_buffers")),
+    Part("other models", "R", "#cc79a7", ("reference_model", "reward_models")),
+    Part("activations", "A", "#e69f00", ("activations",)),
+    Part("logits", "L", "#d55e00", ("logits",)),
+    Part("vLLM", "V", "#008f6b", ("engine_weights", "engine_activations", "cuda_graphs", "engine_overhead")),
+    Part("KV cache", "K", "#6cc794", ("kv_cache", "generation_cache")),
+    OVERHEADS,
+)
+_PART_OF = {component: part for part in PARTS for component in part.components}
+
+
+def bytes_by_part(usage: Usage) -> dict[Part, int]:
+    sizes = dict.fromkeys(PARTS, 0)
+    for component, size in usage.items():
+        sizes[_PART_OF.get(component, OVERHEADS)] += size
+    return {part: size for part, size in sizes.items() if size}

@@ -1,0 +1,111 @@
+"""Sentences that the terminal, the page and the JSON share."""
+
+import json
+from typing import Any
+
+from grpo_launch.findings import Change, Finding
+from grpo_launch.memory.budget import Budget, GpuBudget
+from grpo_launch.memory.placement import GpuRole
+from grpo_launch.planner.plan import Plan, Verdict
+from grpo_launch.recipe.job import Job
+from grpo_launch.recipe.sharding import Strategy
+from grpo_launch.units import gib, index_ranges, plural
+
+TRUST = "Memory is worked out from upstream's source. No plan has been checked on a GPU."
+
+_ROLES = {GpuRole.COLOCATED: "trainer and vLLM", GpuRole.TRAINER: "trainer", GpuRole.ENGINE: "vLLM"}
+_STRATEGIES = {
+    Strategy.DDP: "DDP",
+    Strategy.ZERO1: "ZeRO-1",
+    Strategy.ZERO2: "ZeRO-2",
+    Strategy.ZERO3: "ZeRO-3",
+    Strategy.FSDP1: "FSDP",
+    Strategy.FSDP2: "FSDP2",
+}
+_OFFLOADS = {"none": "", "optimizer": ", optimizer offloaded", "all": ", optimizer and weights offloaded"}
+
+
+def help_of(finding: Finding) -> str:
+    if finding.blocks and finding.kind.estimated:
+        return f"{finding.help} This rests on an estimate: `--ignore {finding.code}` overrules it."
+    return finding.help
+
+
+def as_written(value: Any) -> str:
+    """As it would stand in a recipe."""
+    is_plain_word = isinstance(value, str) and value.isidentifier() and value.lower() not in ("no", "yes", "on", "off")
+    return value if is_plain_word else json.dumps(value, default=str, ensure_ascii=False)
+
+
+def describe_change(change: Change) -> str:
+    edits = [f"{key}: {as_written(value)}" for key, value in change.sets.items()]
+    dropped = [] if edits and len(change.removes) == 1 else [f"{key} dropped" for key in change.removes]
+    return f"{', '.join(edits + dropped)} ({change.reason})"
+
+
+def describe_gpus(budget: GpuBudget) -> str:
+    return f"GPU {index_ranges(gpu.index for gpu in budget.gpus)}: {budget.gpu.name}, {_ROLES[budget.role]}"
+
+
+def strategy_name(strategy: Strategy) -> str:
+    return _STRATEGIES[strategy]
+
+
+def summary(plan: Plan) -> list[tuple[str, str]]:
+    """What will run, as labelled lines."""
+    job, model, budget = plan.job, plan.facts.model, plan.budget
+    rows = [("trainer", _trainer(job))]
+    if model and budget:
+        method = "LoRA" if job.settings.use_peft else "full fine-tuning"
+        rows.insert(
+            0,
+            ("model", f"{model.name}, {_count(model.parameters)} parameters in {budget.trainer.load_dtype}, {method}"),
+        )
+        rows += [("batch", _batch(job, budget)), *_engine(job, budget)]
+        if plan.job.settings.use_cpu:
+            rows.append(("memory", f"{gib(sum(budget.host.values()))} of host RAM"))
+    packages = ["trl", *(["vllm"] if job.engine else []), "transformers"]
+    return [*rows, ("stack", ", ".join(map(job.stack.label, packages)))]
+
+
+def verdict_sentence(plan: Plan) -> str:
+    if plan.verdict is Verdict.REFUSED:
+        return f"{plural(sum(finding.blocks for finding in plan.findings), 'error')} would spoil the run."
+    if plan.verdict is Verdict.CORRECTED:
+        return f"it runs with {plural(len(plan.corrections), 'key')} changed; your files are untouched."
+    return "it runs as written."
+
+
+def _trainer(job: Job) -> str:
+    where = (
+        " on the CPU" if job.settings.use_cpu else f" on {job.num_machines} machines" if job.num_machines > 1 else ""
+    )
+    if job.ranks == 1 and job.sharding.strategy is Strategy.DDP:
+        return f"1 rank{where}"
+    return (
+        f"{plural(job.ranks, 'rank')}{where}, {strategy_name(job.sharding.strategy)}{_OFFLOADS[job.sharding.offload]}"
+    )
+
+
+def _batch(job: Job, budget: Budget) -> str:
+    batch, lengths = job.batch, budget.lengths
+    assumed = " (assumed)" if lengths.prompt_is_assumed else ""
+    return (
+        f"{batch.completions_per_step:,} completions a step, {batch.micro_sequences} a pass; "
+        f"up to {lengths.prompt_tokens:,}{assumed} + {lengths.completion_tokens:,} tokens"
+    )
+
+
+def _engine(job: Job, budget: Budget) -> list[tuple[str, str]]:
+    if not (job.engine and budget.engine):
+        return []
+    arguments = job.engine.arguments
+    traits = [job.engine.mode.value, f"share {budget.engine.share:g}"]
+    traits += [f"tensor parallel {arguments.tensor_parallel_size}"] * (arguments.tensor_parallel_size > 1)
+    traits += ["sleeps"] * arguments.enable_sleep_mode
+    held = f"{budget.concurrent_sequences:,} of {plural(budget.engine_sequences, 'sequence')} at once"
+    return [("vLLM", f"{', '.join(traits)}; KV cache of {budget.engine.kv_tokens:,} tokens, {held}")]
+
+
+def _count(parameters: int) -> str:
+    return f"{parameters / 1e9:.1f}B" if parameters >= 1e9 else f"{parameters / 1e6:.3g}M"
