@@ -14,9 +14,13 @@ def install() -> None:
 
 
 def _attach(_trl: ModuleType) -> None:
+    from grpo_launch.worker import heartbeat, resume
     from grpo_launch.worker.environment import PATCHES_VARIABLE
     from grpo_launch.worker.workarounds import WORKAROUNDS
 
     for name in filter(None, os.environ.get(PATCHES_VARIABLE, "").split(",")):
         with Harmless(f"the workaround {name}"):
             WORKAROUNDS[name]()
+    with Harmless("the heartbeat"):
+        heartbeat.start()
+    resume.install()

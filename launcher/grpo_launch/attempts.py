@@ -1,0 +1,185 @@
+"""The only loop: plan, run, and plan again after running out of memory."""
+
+import sys
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+from typing import TextIO
+
+from grpo_launch.checks.memory import OUT_OF_MEMORY
+from grpo_launch.errors import ExitStatus, LaunchError
+from grpo_launch.facts.checkpoint import Checkpoint
+from grpo_launch.facts.machine import Gpu
+from grpo_launch.findings import Change, Finding, Severity
+from grpo_launch.memory.phases import Phase
+from grpo_launch.planner.circumstances import Circumstances
+from grpo_launch.planner.plan import Plan, Verdict
+from grpo_launch.probe.checkpoint_files import last_complete
+from grpo_launch.probe.checkpoints import RESUME_KEY
+from grpo_launch.recipe.engine import EngineMode
+from grpo_launch.recipe.job import Job
+from grpo_launch.run.claims import Claims, claimed_by_others
+from grpo_launch.run.command import Invocation, Ports
+from grpo_launch.run.console import Console
+from grpo_launch.run.folders import create_folder, next_folder
+from grpo_launch.run.invocation import invocation_for
+from grpo_launch.run.record import Record
+from grpo_launch.worker.resume import LAST
+
+Replan = Callable[[Circumstances], Plan]
+Show = Callable[[Plan, Invocation], None]
+
+
+def preview(plan: Plan) -> Invocation:
+    """What a launch would start. Nothing is written or claimed."""
+    return invocation_for(plan, next_folder(plan.job), Ports())
+
+
+def plan_to_run(replan: Replan, *, resume: bool) -> Plan:
+    """The plan that a launch would start with now."""
+    return _first_plan(replan, resume)[0]
+
+
+def launch(replan: Replan, show: Show, *, resume: bool, output: TextIO, ignored: Collection[str] = ()) -> int:
+    """Returns the exit status. The run's standard output goes to `output`, and everything else to standard error."""
+    from grpo_launch.report.json import dumps, plan_json
+    from grpo_launch.run.attempt import Attempt
+
+    plan, circumstances, resume_from = _first_plan(replan, resume)
+    console = Console(output, sys.stderr)
+    failures: list[Record] = []
+    while True:
+        with Claims() as claims:
+            while plan.verdict is not Verdict.REFUSED and (taken := claims.take_gpus(_gpus(plan))):
+                circumstances = replace(circumstances, claimed_gpus=circumstances.claimed_gpus | {taken.index})
+                plan, circumstances = _around_other_launches(replan, circumstances)
+            if plan.verdict is Verdict.REFUSED:
+                show(plan, preview(plan))
+                return ExitStatus.REFUSED
+
+            invocation = invocation_for(plan, create_folder(plan.job), _ports(plan, claims))
+            show(plan, invocation)
+            if resume_from:
+                console.say(f"resuming from {'the last complete checkpoint' if resume_from == LAST else resume_from}")
+            elif resume or failures:
+                console.say("there is no complete checkpoint to resume from, so training starts from the beginning")
+            text = dumps(plan_json(plan, invocation)) + "\n"
+            record = Attempt(plan, invocation, text, resume_from, claims.descriptors, ignored).run(console, _explain)
+
+        assert record.exit_status is not None
+        failures.append(record)
+        if not _may_retry(plan, failures, console):
+            return record.exit_status
+        checkpoint = _checkpoint_since(record.output_dir, failures[0].started_at)
+        resume_from = str(checkpoint.path.absolute()) if checkpoint else resume_from
+        failed = plan
+        plan, circumstances = _around_other_launches(
+            replan, _after_running_out(plan, record, circumstances, checkpoint)
+        )
+        if plan.verdict is Verdict.REFUSED or not _differs(plan, failed):
+            console.say("no safe change would take less memory, so there is no new attempt")
+            for finding in filter(lambda finding: finding.blocks, plan.findings):
+                console.report(finding)
+            return record.exit_status
+        console.say(f"out of memory: retry {len(failures)} of {failed.job.launch.retries}, with a new plan")
+
+
+def _first_plan(replan: Replan, resume: bool) -> tuple[Plan, Circumstances, str | None]:
+    plan, circumstances = _around_other_launches(replan, Circumstances())
+    output_dir = plan.job.settings.output_dir
+    if not resume:
+        return plan, circumstances, None
+    if not output_dir or "output_dir" in plan.job.script.assigns:
+        return plan, circumstances, LAST
+    if (checkpoint := last_complete(Path(output_dir))) is None:
+        return plan, circumstances, None
+    circumstances = replace(circumstances, changes=(_resuming(plan.written, checkpoint),))
+    return replan(circumstances), circumstances, str(checkpoint.path.absolute())
+
+
+def _around_other_launches(replan: Replan, circumstances: Circumstances) -> tuple[Plan, Circumstances]:
+    plan = replan(circumstances)
+    claimed = claimed_by_others(plan.facts.machine.gpus) if plan.facts.machine.is_here else frozenset()
+    if claimed <= circumstances.claimed_gpus:
+        return plan, circumstances
+    circumstances = replace(circumstances, claimed_gpus=circumstances.claimed_gpus | claimed)
+    return replan(circumstances), circumstances
+
+
+def _gpus(plan: Plan) -> tuple[Gpu, ...]:
+    return (*plan.placement.trainer_gpus, *plan.placement.engine_gpus)
+
+
+def _ports(plan: Plan, claims: Claims) -> Ports:
+    """A port that another machine or the user's server must know stays at its default."""
+    ports = Ports()
+    if plan.job.num_machines > 1:
+        return ports
+    ports = replace(ports, rendezvous=claims.take_port(ports.rendezvous))
+    if plan.job.engine is None or plan.job.engine.mode is not EngineMode.SERVER:
+        return ports
+    ports = replace(ports, weight_sync=claims.take_port(ports.weight_sync))
+    return replace(ports, server=claims.take_port(ports.server)) if plan.placement.engine_gpus else ports
+
+
+def _explain(log: Path) -> list[Finding]:
+    from grpo_launch.explain import explain_log
+
+    try:
+        return list(explain_log(log))
+    except (LaunchError, OSError):  # a full disk may have left no log, and the run's own status must stand
+        return []
+
+
+def _may_retry(plan: Plan, failures: list[Record], console: Console) -> bool:
+    last = failures[-1]
+    errors = [finding.code for finding in last.findings if finding.severity == Severity.ERROR]
+    if errors[:1] != [OUT_OF_MEMORY.code] or len(failures) > (plan.job.launch.retries or 0):
+        return False
+    if plan.job.num_machines > 1:
+        console.say("launch.retries holds on one machine only, since each would plan from its own measurements")
+    return plan.job.num_machines == 1
+
+
+def _checkpoint_since(output_dir: str | None, start: datetime) -> Checkpoint | None:
+    """The last one of this launch. An older one in the same folder may be another experiment's."""
+    return last_complete(Path(output_dir), saved_after=start.timestamp()) if output_dir else None
+
+
+def _resuming(job: Job, checkpoint: Checkpoint) -> Change:
+    """Fills in what the user left open. The ranks resume even where the script has no key for it."""
+    sets: dict[str, object] = {RESUME_KEY: str(checkpoint.path)} if RESUME_KEY in job.keys else {}
+    if checkpoint.strategies and not (job.launch.strategy or job.inherited.sharding or job.inherited.launcher_is_fixed):
+        sets["launch.strategy"] = checkpoint.strategies[0].value
+    if checkpoint.ranks and job.stated_ranks is None and job.num_machines == 1:
+        sets["launch.num_processes"] = checkpoint.ranks
+    return Change("as the checkpoint was saved", sets)
+
+
+def _after_running_out(
+    plan: Plan, record: Record, before: Circumstances, checkpoint: Checkpoint | None
+) -> Circumstances:
+    """The next attempt starts from the job that failed, so that it keeps its corrections and its ranks."""
+    sets = {correction.key: correction.after for correction in plan.corrections if correction.after is not None}
+    removes = tuple(correction.key for correction in plan.corrections if correction.after is None)
+    kept = Change("as in the attempt before", {**sets, "launch.num_processes": plan.job.ranks}, removes)
+    locked = {"launch.num_processes"}
+    if checkpoint or plan.facts.checkpoint:
+        locked |= {"launch.strategy", "launch.offload"}  # offload brings another optimizer, with other saved state
+    phases = {rank.phase for rank in record.ranks}
+    return replace(
+        before,
+        changes=(*before.changes, kept, *([_resuming(plan.job, checkpoint)] if checkpoint else [])),
+        locked_keys=frozenset(locked),
+        failed=plan,
+        failed_phase=next((phase for phase in Phase if phases == {phase.value}), None),
+        needed_bytes_at_least=max((gpu.measured_peak_bytes or 0 for gpu in record.gpus), default=None),
+    )
+
+
+def _differs(plan: Plan, failed: Plan) -> bool:
+    def recipe(plan: Plan) -> dict[str, object]:
+        return {key: value for key, value in plan.job.recipe.items() if key != RESUME_KEY}
+
+    return recipe(plan) != recipe(failed)

@@ -1,0 +1,16 @@
+"""A checkpoint that a run will resume from."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from grpo_launch.recipe.sharding import Strategy
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    step: int = 0
+    defect: str | None = None  # why it cannot be resumed from
+    strategies: tuple[Strategy, ...] = ()  # those that can load its optimizer; none if it holds only weights
+    ranks: int | None = None
+    passed_over: tuple["Checkpoint", ...] = ()  # later ones that are half-written

@@ -1,0 +1,93 @@
+"""One attempt at a plan: its files, its processes and its record."""
+
+import os
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from grpo_launch.errors import ExitStatus
+from grpo_launch.findings import Finding
+from grpo_launch.planner.plan import Plan, Verdict
+from grpo_launch.probe import nvml
+from grpo_launch.run.command import Invocation
+from grpo_launch.run.console import Console
+from grpo_launch.run.door import door_verdict
+from grpo_launch.run.folders import cannot_write, write_atomically
+from grpo_launch.run.meter import Meter
+from grpo_launch.run.record import PLAN_NAME, Ending, Record
+from grpo_launch.run.recorder import Recorder, peaks_beside_the_plan
+from grpo_launch.run.supervisor import Outcome, Supervisor
+from grpo_launch.worker.resume import RESUME_VARIABLE
+
+
+@dataclass(frozen=True)
+class Attempt:
+    plan: Plan
+    invocation: Invocation
+    plan_text: str  # as JSON
+    resume_from: str | None  # a value of RESUME_VARIABLE
+    claims: Sequence[int]  # descriptors
+    ignored_codes: Collection[str]
+
+    def run(self, console: Console, explain: Callable[[Path], Sequence[Finding]]) -> Record:
+        placement = self.plan.placement
+        with nvml.held_open():
+            meter = Meter(gpu.index for gpu in (*placement.trainer_gpus, *placement.engine_gpus))
+            recorder = self._write_files(meter)
+            supervisor = Supervisor(self.plan.job, self.invocation, console, recorder, self.claims)
+            with supervisor.handling_signals():
+                env = {RESUME_VARIABLE: self.resume_from} if self.resume_from else {}
+                outcome = self._heeding_the_door(supervisor.run(env, self.ignored_codes), console)
+                self._record(recorder, outcome, supervisor.warnings)
+
+        # Reading a long log takes time and may be interrupted, so the outcome is on record before.
+        if outcome.failed_log:
+            outcome = replace(outcome, findings=(*explain(outcome.failed_log), *outcome.findings))
+        if error := self._record(recorder, outcome, supervisor.warnings):
+            console.say(f"the run's record could not be written: {error.strerror}")
+        self._sum_up(console, outcome, recorder.record)
+        return recorder.record
+
+    def _write_files(self, meter: Meter) -> Recorder:
+        try:
+            for name, text in {**self.invocation.files, PLAN_NAME: self.plan_text}.items():
+                write_atomically(self.invocation.folder / name, text)
+            return Recorder(self.plan, self.invocation.folder, meter, self.resume_from)
+        except OSError as error:
+            raise cannot_write(self.plan.job, error) from error
+
+    def _heeding_the_door(self, outcome: Outcome, console: Console) -> Outcome:
+        verdict = door_verdict(self.invocation.folder)
+        if verdict == Verdict.REFUSED and outcome.ending is not Ending.SIGNALLED:
+            return Outcome(Ending.REFUSED, ExitStatus.REFUSED)  # torchrun turns any rank's status into 1
+        if verdict is None and outcome.ending is Ending.FINISHED and not self.plan.job.script.is_trls_own:
+            console.say("no GRPOTrainer was seen, so nothing was checked at the trainer's door")
+        return outcome
+
+    @staticmethod
+    def _record(recorder: Recorder, outcome: Outcome, warnings: Sequence[Finding]) -> OSError | None:
+        try:
+            recorder.finish(outcome.ending, outcome.exit_status, (*outcome.findings, *warnings))
+        except OSError as error:
+            return error
+        return None
+
+    def _sum_up(self, console: Console, outcome: Outcome, record: Record) -> None:
+        for finding in outcome.findings:
+            console.report(finding)
+        for line in peaks_beside_the_plan(record):
+            console.say(line)
+        folder = self.invocation.folder
+        shown = os.path.relpath(folder) if folder.is_relative_to(Path.cwd()) else folder
+        console.say(f"{_ENDINGS[outcome.ending]} (exit status {outcome.exit_status:d}); log and record: {shown}")
+
+
+_ENDINGS = {
+    Ending.FINISHED: "the run has finished",
+    Ending.FAILED: "the run has failed",
+    Ending.REFUSED: "the run was refused",
+    Ending.SIGNALLED: "the run was stopped by a signal",
+    Ending.HUNG: "the run was stopped because it hung",
+    Ending.SERVER_DIED: "the run was stopped because its server died",
+    Ending.NO_SERVER: "the run did not start",
+}

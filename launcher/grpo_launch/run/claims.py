@@ -1,0 +1,81 @@
+"""Keeping launches on one machine off each other's GPUs and ports.
+
+A GPU looks idle, and a port free, until a run has imported its libraries. A claim covers that time. It is a name in
+Linux's abstract socket namespace: only one process can hold it, whoever the user is, it needs no file, and the kernel
+drops it when its last holder dies.
+"""
+
+import errno
+import socket
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import chain
+
+from grpo_launch.errors import InputError
+from grpo_launch.facts.machine import Gpu
+from grpo_launch.probe.ports import is_free
+
+_FIRST_FALLBACK_PORT, _LAST_FALLBACK_PORT = 20000, 29000  # below the range that outgoing connections draw on
+_PORTS_NEAR_THE_PREFERRED = 64
+
+
+class Claims:
+    def __init__(self) -> None:
+        self._held: list[socket.socket] = []
+
+    def __enter__(self) -> "Claims":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    @property
+    def descriptors(self) -> list[int]:
+        return [claim.fileno() for claim in self._held]
+
+    def release(self) -> None:
+        while self._held:
+            self._held.pop().close()
+
+    def take_gpus(self, gpus: Iterable[Gpu]) -> Gpu | None:
+        """Claim them all, or release everything and return the one that another launch holds."""
+        for gpu in sorted(set(gpus), key=lambda gpu: gpu.index):  # in one order, so that one of two rivals wins
+            if not self._take(_gpu_name(gpu)):
+                self.release()
+                return gpu
+        return None
+
+    def take_port(self, preferred: int) -> int:
+        near = range(preferred, preferred + _PORTS_NEAR_THE_PREFERRED)
+        for port in chain(near, range(_FIRST_FALLBACK_PORT, _LAST_FALLBACK_PORT)):
+            if is_free(port) and self._take(f"port/{port}"):
+                return port
+        raise InputError("no TCP port can be opened on this machine", help="The ranks of a run meet over TCP.")
+
+    def _take(self, name: str) -> bool:
+        claim = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        try:
+            claim.bind(_address(name))
+        except OSError as error:
+            claim.close()
+            return error.errno != errno.EADDRINUSE  # a sandbox that allows no claims must not prevent the run
+        self._held.append(claim)
+        return True
+
+
+def claimed_by_others(gpus: Iterable[Gpu]) -> frozenset[int]:
+    """The indices of the GPUs that are claimed. Looking claims nothing."""
+    claimed = set()
+    for gpu in gpus:
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as caller, suppress(OSError):
+            caller.connect(_address(_gpu_name(gpu)))
+            claimed.add(gpu.index)
+    return frozenset(claimed)
+
+
+def _gpu_name(gpu: Gpu) -> str:
+    return f"gpu/{gpu.uuid or gpu.index}"  # two containers may each call a different card 0
+
+
+def _address(name: str) -> str:
+    return f"\0grpo-launch/{name}"

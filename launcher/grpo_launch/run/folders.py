@@ -1,0 +1,71 @@
+"""Where an attempt keeps its files."""
+
+import os
+import re
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+from grpo_launch.errors import InputError
+from grpo_launch.probe.checkpoints import script_source
+from grpo_launch.recipe.job import Job
+
+# Trainer's push_to_hub leaves out `_*`, and its search for checkpoints looks only at `checkpoint-*`.
+ROOT_NAME = "_launch"
+
+# Scripts that refuse an output folder with anything in it, as transformers' examples did, or that empty it.
+_MINDS_ITS_OUTPUT_FOLDER = re.compile(r"(listdir|scandir|rmtree)\([^\n]*output_dir|output_dir[^\n]*\.iterdir\(")
+
+
+def attempts_root(job: Job) -> Path:
+    output_dir = job.settings.output_dir
+    if not output_dir:
+        return Path(ROOT_NAME).absolute()
+    if _MINDS_ITS_OUTPUT_FOLDER.search(script_source(job)):
+        return Path(f"{Path(output_dir).resolve()}{ROOT_NAME}")
+    return Path(output_dir).absolute() / ROOT_NAME
+
+
+def next_folder(job: Job) -> Path:
+    """The folder that the next attempt would get. Each machine of a job counts its own attempts."""
+    root = attempts_root(job)
+    suffix = f"-{socket.gethostname()}" if job.num_machines > 1 else ""
+    numbers = [0]
+    with suppress(OSError):
+        names = (entry.name.removesuffix(suffix) for entry in root.iterdir() if entry.name.endswith(suffix))
+        numbers += [int(name) for name in names if name.isdecimal()]
+    return root / f"{max(numbers) + 1:03}{suffix}"
+
+
+def create_folder(job: Job) -> Path:
+    try:
+        attempts_root(job).mkdir(parents=True, exist_ok=True)
+        while True:
+            with suppress(FileExistsError):  # another launch took this number first
+                folder = next_folder(job)
+                folder.mkdir()
+                return folder
+    except OSError as error:
+        raise cannot_write(job, error) from error
+
+
+def cannot_write(job: Job, error: OSError) -> InputError:
+    return InputError(
+        f"cannot write the run's files to {attempts_root(job)}: {error.strerror}",
+        help="Set output_dir to a folder that you can write to and that has room.",
+        place=job.places.get("output_dir"),
+        keys=("output_dir",),
+    )
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """A reader finds the old content or the new, never a part."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

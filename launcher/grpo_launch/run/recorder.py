@@ -1,0 +1,100 @@
+"""Keeping an attempt's record up to date, and summing it up for the user."""
+
+import platform
+import socket
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from datetime import datetime, timezone
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+from grpo_launch.findings import Finding
+from grpo_launch.planner.plan import Plan
+from grpo_launch.run.folders import write_atomically
+from grpo_launch.run.meter import Meter
+from grpo_launch.run.record import RECORD_NAME, Ending, FindingRecord, GpuRecord, RankRecord, Record
+from grpo_launch.secrets import redact
+from grpo_launch.units import gib
+from grpo_launch.worker.beat import of_ranks, read_beats
+
+_REFRESH_SECONDS = 60.0  # so that a launcher which is killed still leaves its measurements
+_RESERVED_BYTES = 2**18
+
+
+class Recorder:
+    def __init__(self, plan: Plan, folder: Path, meter: Meter, resumed_from: str | None) -> None:
+        """Writes the first record, and raises OSError if it cannot."""
+        self._folder, self._meter = folder, meter
+        self.record = Record(
+            started_at=datetime.now(timezone.utc),
+            host=socket.gethostname(),
+            versions=_versions(plan),
+            output_dir=plan.job.settings.output_dir,
+            resumed_from=resumed_from,
+            gpus=sorted(_planned_gpus(plan), key=lambda gpu: gpu.index),
+        )
+        self._write()
+        # Room for the last record, given back when it is due: a run often ends because its disk is full.
+        self._reserve = folder / ".reserved"
+        with suppress(OSError):
+            self._reserve.write_bytes(bytes(_RESERVED_BYTES))
+
+    def measure(self) -> None:
+        self._meter.sample()
+        if time.monotonic() - self._written_at > _REFRESH_SECONDS:
+            with suppress(OSError):
+                self._write()
+
+    def finish(self, ending: Ending, exit_status: int, findings: Iterable[Finding]) -> None:
+        """Raises OSError if the record cannot be written. `record` is complete either way."""
+        record = self.record
+        record.ending, record.exit_status, record.ended_at = ending, int(exit_status), datetime.now(timezone.utc)
+        record.findings = [
+            FindingRecord(
+                code=found.code, severity=found.severity.value, message=redact(found.message), help=redact(found.help)
+            )
+            for found in findings
+        ]
+        with suppress(OSError):
+            self._reserve.unlink()
+        self._write()
+
+    def _write(self) -> None:
+        self._written_at = time.monotonic()
+        for gpu in self.record.gpus:
+            gpu.measured_peak_bytes, gpu.series = self._meter.peak_bytes(gpu.index), self._meter.series(gpu.index)
+        beats = of_ranks(read_beats(self._folder))
+        self.record.ranks = [RankRecord.model_validate({**vars(beat), "rank": beat.rank or 0}) for beat in beats]
+        self.record.output_dir = next((beat.output_dir for beat in beats if beat.output_dir), self.record.output_dir)
+        write_atomically(self._folder / RECORD_NAME, self.record.model_dump_json() + "\n")
+
+
+def peaks_beside_the_plan(record: Record) -> Iterator[str]:
+    for gpu in record.gpus:
+        if gpu.measured_peak_bytes is not None:
+            error = gpu.measured_peak_bytes / max(1, gpu.planned_peak_bytes) - 1
+            yield (
+                f"GPU {gpu.index} ({gpu.role}): measured peak {gib(gpu.measured_peak_bytes)}, "
+                f"planned {gib(gpu.planned_peak_bytes)} ({error:+.0%})"
+            )
+
+
+def _planned_gpus(plan: Plan) -> Iterator[GpuRecord]:
+    for budget in plan.budget.gpus if plan.budget else ():
+        for gpu in budget.gpus:
+            yield GpuRecord(
+                index=gpu.index,
+                name=gpu.name,
+                role=budget.role.value,
+                total_bytes=gpu.total_bytes,
+                free_bytes=gpu.free_bytes,
+                planned_peak_bytes=budget.peak_bytes,
+            )
+
+
+def _versions(plan: Plan) -> dict[str, str]:
+    versions = {"python": platform.python_version(), **plan.facts.machine.packages}
+    with suppress(PackageNotFoundError):
+        versions["grpo-launch"] = version("grpo-launch")
+    return versions

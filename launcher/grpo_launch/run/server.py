@@ -1,0 +1,71 @@
+"""A vLLM server that the user runs: whether this job can train against it."""
+
+import re
+from pathlib import Path
+
+from grpo_launch.findings import Finding, Kind, Severity
+from grpo_launch.probe.server import get, served_models
+from grpo_launch.recipe.job import Job
+from grpo_launch.stack import server as releases
+
+WRONG_SERVER = Kind(
+    "wrong-server-kind",
+    Severity.ERROR,
+    cause="The server answers, but lacks the endpoints through which this release of TRL sends it weights.",
+    fix="Start it with `trl vllm-serve --model MODEL`, from the same release of TRL as the trainer's.",
+)
+WRONG_MODEL = Kind(
+    "server-has-another-model",
+    Severity.ERROR,
+    cause="The server holds another model than the one that is trained.",
+    fix="Restart the server with the recipe's model, or point the recipe at the right server.",
+)
+NO_SERVER = Kind(
+    "server-does-not-answer",
+    Severity.ERROR,
+    cause="The recipe names a vLLM server, and none answered there in time.",
+    fix="Start it with `trl vllm-serve --model MODEL`, correct its address, or raise vllm_server_timeout.",
+)
+
+_HUB_NAME = re.compile(r"[\w-][\w.-]*/[\w.-]+")
+
+
+def examine(job: Job, url: str) -> list[Finding]:
+    """Only a clear answer counts: a server that is too busy to reply is taken to be right."""
+    return [finding for finding in (_kind(job, url), _model(job, url)) if finding]
+
+
+def _kind(job: Job, url: str) -> Finding | None:
+    path = next(path for span, path in releases.WORLD_SIZE_PATHS if job.stack.has(span))
+    reply = get(f"{url}{path}")
+    if reply is not None and reply.status == 404:
+        return WRONG_SERVER.found(f"the server at {url} has no {path}, which {job.stack.label('trl')} calls")
+    if not job.stack.has(releases.IS_VLLMS_OWN):
+        return None
+    if (models := get(f"{url}/v1/models")) is not None and models.status == 404:
+        return WRONG_SERVER.found(f"the server at {url} is an older TRL's; {job.stack.label('trl')} needs vLLM's own")
+    reply = get(f"{url}/server_info?config_format=json", timeout_seconds=10)
+    info = reply.json() if reply else None
+    config = info.get("vllm_config") if isinstance(info, dict) else None
+    if isinstance(config, dict) and config.get("weight_transfer_config", "not told") is None:
+        return WRONG_SERVER.found(f"the server at {url} was started without --weight-transfer-config")
+    return None
+
+
+def _model(job: Job, url: str) -> Finding | None:
+    trained, served = job.settings.model_name_or_path, served_models(url)
+    if not trained or not served or any(_are_alike(trained, name) for name in served):
+        return None
+    # A folder may hold any model under any name, so only two names on the Hub prove a difference.
+    proven = _HUB_NAME.fullmatch(trained) and _HUB_NAME.fullmatch(served[0]) and not Path(trained).exists()
+    return WRONG_MODEL.found(
+        f"the server at {url} serves {served[0]}, but the recipe trains {trained}",
+        keys=["model_name_or_path"],
+        severity=Severity.ERROR if proven else Severity.WARNING,
+    )
+
+
+def _are_alike(trained: str, served: str) -> bool:
+    """Whether one's last part is a part of the other, as in a copy or in the Hub's cache."""
+    first, second = (re.split(r"/|--", name.lower().rstrip("/")) for name in (trained, served))
+    return first[-1] in second or second[-1] in first

@@ -1,0 +1,31 @@
+"""Ending ranks that outlast their own launcher's request to stop.
+
+When one rank crashes, torchrun sends the others TERM and then waits 30 s. A rank that ignores it, or is stuck in a
+collective with the dead one, would hold its GPU all that time.
+"""
+
+import re
+import signal
+import time
+
+from grpo_launch.run.guardian import GRACE_SECONDS
+from grpo_launch.run.tree import Tree
+
+# torch.distributed.elastic.multiprocessing.api, and deepspeed.launcher.launch
+_TOLD_TO_STOP = re.compile(r"Sending process (\d{1,9}) closing signal|Killing subprocess (\d{1,9})")
+
+
+class Stragglers:
+    def __init__(self) -> None:
+        self._deadlines: dict[int, float] = {}
+
+    def observe(self, output: str) -> None:
+        for match in _TOLD_TO_STOP.finditer(output):
+            self._deadlines.setdefault(int(match[1] or match[2]), time.monotonic() + GRACE_SECONDS)
+
+    def end_overdue(self, tree: Tree) -> None:
+        overdue = [pid for pid, deadline in self._deadlines.copy().items() if deadline < time.monotonic()]
+        if overdue:
+            tree.signal_members(overdue, signal.SIGKILL)
+        for pid in overdue:
+            del self._deadlines[pid]

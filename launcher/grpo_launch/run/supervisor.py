@@ -1,0 +1,243 @@
+"""One attempt's processes, from the server's start until the last of them is gone."""
+
+import os
+import select
+import signal
+import threading
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from grpo_launch.errors import ExitStatus
+from grpo_launch.findings import Finding, Kind, Premise, Severity
+from grpo_launch.probe import server as probe
+from grpo_launch.recipe.engine import EngineMode
+from grpo_launch.recipe.job import Job
+from grpo_launch.recipe.server import server_url
+from grpo_launch.run import hang, server
+from grpo_launch.run.command import Command, Invocation
+from grpo_launch.run.console import Console
+from grpo_launch.run.guardian import GRACE_SECONDS, STOP_SIGNALS
+from grpo_launch.run.record import Ending
+from grpo_launch.run.recorder import Recorder
+from grpo_launch.run.relay import Relay
+from grpo_launch.run.stragglers import Stragglers
+from grpo_launch.run.tree import Tree
+from grpo_launch.run.watchdog import DEFAULT_HANG_SECONDS, Watchdog, heartbeat_seconds
+from grpo_launch.secrets import is_secret_key, is_secret_variable
+from grpo_launch.worker.beat import INTERVAL_VARIABLE
+
+SERVER_DIED = Kind(
+    "server-died",
+    Severity.ERROR,
+    cause="The vLLM server ended while the run needed it.",
+    fix="The cause is in the server's log.",
+)
+
+_TICK_SECONDS = 0.5
+_DEFAULT_SERVER_TIMEOUT_SECONDS = 240.0
+_AFTER_SIGKILL_SECONDS = 6.0  # only a process that is stuck in the kernel takes longer
+
+
+@dataclass(frozen=True)
+class Outcome:
+    ending: Ending
+    exit_status: int
+    findings: tuple[Finding, ...] = ()
+    failed_log: Path | None = None  # where the cause should be
+
+
+class _EndedError(Exception):
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
+class Supervisor:
+    def __init__(
+        self, job: Job, invocation: Invocation, console: Console, recorder: Recorder, holds: Sequence[int]
+    ) -> None:
+        self.warnings: list[Finding] = []  # already reported
+        self._job, self._folder, self._holds = job, invocation.folder, holds
+        self._console, self._recorder = console, recorder
+        self._commands = {command.role: command for command in invocation.commands}
+        self._trees: dict[str, Tree] = {}
+        self._relays: dict[str, Relay] = {}
+        self._stragglers = Stragglers()
+        self._signal: int | None = None
+        self._signalled_at = 0.0
+        self._hang_is_reported = False
+
+        self._server_url = _server_url(job, self._commands.get("server"))
+        peers = self._folder.with_name("progress") if job.num_machines > 1 else None
+        self._watchdog = Watchdog(
+            self._folder, job.launch.hang_timeout or DEFAULT_HANG_SECONDS, self._server_url, peers
+        )
+
+    @contextmanager
+    def handling_signals(self) -> Iterator[None]:
+        """A signal that is ignored, as HUP is under nohup, stays ignored."""
+        numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        heeded = [number for number in numbers if signal.getsignal(number) is not signal.SIG_IGN]
+        previous = {number: signal.signal(number, self._on_signal) for number in heeded}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def run(self, trainer_env: Mapping[str, str], ignored: Collection[str]) -> Outcome:
+        try:
+            if "server" in self._commands:
+                self._start_our_server()
+            elif self._server_url and Premise.ENGINE not in self._job.script.doubts:
+                self._await_the_users_server(self._server_url, ignored)
+            outcome = self._train(trainer_env)
+        except _EndedError as ended:
+            outcome = ended.outcome
+        finally:
+            self._stop_everything()
+        if self._signal is not None and outcome.ending is not Ending.FINISHED:
+            return Outcome(Ending.SIGNALLED, 128 + self._signal)
+        return outcome
+
+    def _on_signal(self, number: int, _frame: object) -> None:
+        # Wrappers such as `uv run` pass on a Ctrl-C that we got too, so only a later one is the user's impatience.
+        if self._signal is None:
+            self._signal, self._signalled_at = number, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self._signalled_at > 1:
+            number = signal.SIGKILL
+        for tree in self._trees.values():
+            tree.stop(number)
+
+    def _start_our_server(self) -> None:
+        self._console.say(f"starting the vLLM server at {self._server_url}")
+        self._start(self._commands["server"], {})
+        while self._server_url and not probe.answers(self._server_url):
+            self._tick()
+        self._tick(0)  # what answered may be another program, on the port that ours died for lack of
+        self._console.say("the vLLM server is ready")
+
+    def _await_the_users_server(self, url: str, ignored: Collection[str]) -> None:
+        written = self._job.value("vllm_server_timeout")
+        timeout_seconds = _DEFAULT_SERVER_TIMEOUT_SECONDS if written is None else float(written)
+        deadline = time.monotonic() + timeout_seconds
+        if not probe.answers(url):
+            self._console.say(f"waiting up to {timeout_seconds:,.0f} s for the vLLM server at {url}")
+            while not probe.answers(url, timeout_seconds=3):
+                if time.monotonic() > deadline:
+                    silence = server.NO_SERVER.found(f"no vLLM server answered at {url} in {timeout_seconds:,.0f} s")
+                    raise _EndedError(Outcome(Ending.NO_SERVER, ExitStatus.STOPPED, (silence,)))
+                self._tick()
+        for finding in server.examine(self._job, url):
+            if finding.blocks and finding.code not in ignored:
+                raise _EndedError(Outcome(Ending.REFUSED, ExitStatus.REFUSED, (finding,)))
+            self._warn(replace(finding, severity=Severity.WARNING))
+
+    def _train(self, env: Mapping[str, str]) -> Outcome:
+        self._tick(0)
+        interval = str(heartbeat_seconds(self._watchdog.hang_seconds))
+        trainer = self._start(self._commands["trainer"], {**env, INTERVAL_VARIABLE: interval})
+        while trainer.status is None:
+            self._tick()
+            self._stragglers.end_overdue(trainer)
+        if trainer.status == 0:
+            return Outcome(Ending.FINISHED, ExitStatus.OK)
+        if "server" in self._trees:  # a dying server drops its connections a moment before it exits
+            for _ in range(3):
+                self._tick()
+        return Outcome(Ending.FAILED, trainer.status, failed_log=self._relays["trainer"].log)
+
+    def _start(self, command: Command, env: Mapping[str, str]) -> Tree:
+        # The command writes to pipes, so it would buffer, and its progress bars would not know the terminal's size.
+        columns = self._console.errors.columns
+        defaults = {"PYTHONUNBUFFERED": "1", **({"COLUMNS": str(columns), "LINES": "24"} if columns else {})}
+        trains = command.role == "trainer"
+        full_env = {**defaults, **os.environ, **command.env, **env}
+        tree = self._trees[command.role] = Tree(command.argv, full_env, reads_input=trains, holds=self._holds)
+        routes = [(tree.stdout, self._console.output if trains else self._console.errors)]
+        routes.append((tree.stderr, self._console.errors))
+        self._relays[command.role] = Relay(
+            self._folder / f"{command.role}.log", routes, _secrets(self._job, full_env), self._observe
+        )
+        self._watchdog.note_progress()
+        return tree
+
+    def _observe(self, output: str) -> None:
+        self._watchdog.observe(output)
+        self._stragglers.observe(output)
+
+    def _tick(self, seconds: float = _TICK_SECONDS) -> None:
+        """Wait a moment, or less if a command ends. Raises if the attempt is over."""
+        self._wait(seconds)
+        if self._signal is not None:
+            self._console.say(f"stopping on {signal.Signals(self._signal).name}")
+            raise _EndedError(Outcome(Ending.SIGNALLED, 128 + self._signal))
+        self._recorder.measure()
+        statuses = {role: tree.status for role, tree in self._trees.items()}
+        if statuses.get("server") is not None and statuses.get("trainer") != 0:
+            log = self._relays["server"].log
+            death = SERVER_DIED.found(f"the vLLM server ended with status {statuses['server']}", help=f"See {log}.")
+            raise _EndedError(Outcome(Ending.SERVER_DIED, ExitStatus.STOPPED, (death,), log))
+        if statuses and statuses.get("trainer") is None:
+            self._watch()
+
+    def _wait(self, seconds: float) -> None:
+        poller = select.poll()
+        for tree in self._trees.values():
+            if not tree.is_gone:
+                poller.register(tree, select.POLLIN)
+        poller.poll(seconds * 1000)
+        for tree in self._trees.values():
+            tree.poll()
+
+    def _watch(self) -> None:
+        trees, watchdog = list(self._trees.values()), self._watchdog
+        if any(relay.is_stalled for relay in self._relays.values()):
+            watchdog.note_progress()  # a pager that is left open holds the run up, and that is no fault of the run's
+        if not watchdog.is_hung(trees):
+            self._hang_is_reported &= watchdog.silent_seconds >= watchdog.hang_seconds
+            return
+        if self._hang_is_reported:
+            return
+        finding = hang.diagnose(self._folder, trees, watchdog.beats, watchdog.silent_seconds)
+        if watchdog.may_be_generating and not hang.stopped_processes(trees):
+            doubt = "the vLLM server does not tell whether it is still generating, so the run is left to go on"
+            finding = replace(finding, notes=(*finding.notes, doubt))
+        elif self._job.launch.on_hang == "stop":
+            raise _EndedError(Outcome(Ending.HUNG, ExitStatus.STOPPED, (replace(finding, severity=Severity.ERROR),)))
+        self._hang_is_reported = True
+        self._warn(finding)
+
+    def _warn(self, finding: Finding) -> None:
+        self.warnings.append(finding)
+        self._console.report(finding)
+
+    def _stop_everything(self) -> None:
+        for tree in self._trees.values():
+            tree.stop(self._signal or signal.SIGTERM)
+        deadline = time.monotonic() + GRACE_SECONDS + _AFTER_SIGKILL_SECONDS
+        while not all(tree.is_gone for tree in self._trees.values()) and time.monotonic() < deadline:
+            self._wait(_TICK_SECONDS)
+        for role, tree in self._trees.items():
+            relay = self._relays[role]
+            if not tree.is_gone:
+                left = ", ".join(str(process.pid) for process in tree.processes())
+                self._console.say(f"SIGKILL has not ended these processes, which the kernel or a driver holds: {left}")
+            while not relay.finish(_TICK_SECONDS) and relay.is_stalled and self._signal is None:
+                pass  # a slow reader still gets all of the output
+            if relay.log_error:
+                self._console.say(f"{relay.log} is incomplete: {relay.log_error.strerror}")
+
+
+def _server_url(job: Job, ours: Command | None) -> str | None:
+    if ours and ours.health_url:
+        return probe.base_url(ours.health_url)
+    return server_url(job) if job.engine and job.engine.mode is EngineMode.SERVER else None
+
+
+def _secrets(job: Job, env: Mapping[str, str]) -> list[str]:
+    """The values that a run knows, and so might print."""
+    variables = [value for name, value in (*env.items(), *job.env.items()) if is_secret_variable(name, value)]
+    return variables + [value for key, value in job.recipe.items() if is_secret_key(key, value)]

@@ -1,0 +1,85 @@
+"""One command and everything that it starts, as the launcher sees it through its guardian."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from grpo_launch.run import guardian
+
+if TYPE_CHECKING:
+    import psutil
+
+
+class Tree:
+    def __init__(
+        self, argv: Sequence[str], env: Mapping[str, str], *, reads_input: bool = False, holds: Sequence[int] = ()
+    ) -> None:
+        """Start the command. The descriptors in `holds` stay open until the last of its processes is gone."""
+        self.status: int | None = None  # the command's own, as a shell gives it
+        self.is_gone = False  # nothing that it started is left
+        self._socket, far_end = socket.socketpair()
+        with far_end:
+            # In a session of its own, out of reach of what is sent to the launcher's process group. The command is
+            # not on its command line, so that `pkill -f train.py` spares it.
+            self._guardian = subprocess.Popen(
+                [sys.executable, "-I", "-S", guardian.__file__, str(far_end.fileno())],
+                stdin=None if reads_input else subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                bufsize=0,
+                pass_fds=(far_end.fileno(), *holds),
+                start_new_session=True,
+            )
+        assert self._guardian.stdout
+        assert self._guardian.stderr
+        self.stdout, self.stderr = self._guardian.stdout, self._guardian.stderr
+        command = json.dumps({"argv": list(argv), "env": dict(env)}).encode()
+        with suppress(OSError):  # a guardian that is already dead shows in `poll`
+            self._socket.sendall(len(command).to_bytes(guardian.LENGTH_BYTES, "big") + command)
+        self._socket.setblocking(False)
+
+    def fileno(self) -> int:
+        """Readable whenever `poll` has something to learn."""
+        return self._socket.fileno()
+
+    def poll(self) -> None:
+        while not self.is_gone:
+            try:
+                received = self._socket.recv(1)
+            except BlockingIOError:
+                return
+            except ConnectionResetError:  # it ended with a request of ours unread
+                continue
+            if not received:
+                self._socket.close()
+                self._guardian.wait()
+                self.is_gone = True
+            if self.status is None:
+                self.status = received[0] if received else 128 + signal.SIGKILL
+
+    def stop(self, number: int = signal.SIGTERM) -> None:
+        """Send this signal now, and SIGKILL to whatever outlasts the grace period. Safe in a signal handler."""
+        with suppress(OSError):
+            self._socket.send(bytes([number]))
+
+    def processes(self) -> "list[psutil.Process]":
+        import psutil
+
+        try:
+            return [] if self.is_gone else psutil.Process(self._guardian.pid).children(recursive=True)
+        except psutil.Error:
+            return []
+
+    def signal_members(self, pids: Sequence[int], number: int) -> None:
+        """Signal those of `pids` that belong to this tree. psutil refuses an id that has been reused meanwhile."""
+        import psutil
+
+        for process in self.processes():
+            if process.pid in pids:
+                with suppress(psutil.Error):
+                    process.send_signal(number)

@@ -1,0 +1,61 @@
+"""What a rank tells the launcher about itself: one small file for each process, rewritten in place."""
+
+import json
+import signal
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+INTERVAL_VARIABLE = "GRPO_LAUNCH_HEARTBEAT_SECONDS"
+RANKS_FOLDER = "ranks"
+# Ignored by default, so it cannot kill a rank that has no handler yet, or none any more.
+STACK_SIGNAL = signal.SIGURG
+# Always one whole page, so that rewriting it needs no new space on a full disk.
+BEAT_BYTES = 4096
+
+
+@dataclass
+class Beat:
+    pid: int
+    rank: int | None = None  # None: the only process, or a launcher that has imported TRL
+    phase: str = "load"
+    step: int = 0  # optimizer steps done
+    phases_entered: int = 0  # ranks that are in step have the same count
+    progress: int = 0  # grows whenever the rank gets anywhere
+    stack: str = ""  # of the main thread when it was last sampled, innermost first
+    output_dir: str | None = None
+    torch_peak_allocated_bytes: int | None = None
+    torch_peak_reserved_bytes: int | None = None
+
+    def encoded(self) -> bytes:
+        fields = vars(self).copy()
+        while len(text := json.dumps(fields)) > BEAT_BYTES and fields["stack"]:
+            fields["stack"] = fields["stack"].rpartition("\n")[0]
+        return text.encode().ljust(BEAT_BYTES)
+
+
+def beat_path(attempt: Path, pid: int) -> Path:
+    return attempt / RANKS_FOLDER / f"{pid}.json"
+
+
+def stack_path(attempt: Path, pid: int) -> Path:
+    return attempt / RANKS_FOLDER / f"{pid}.stack"
+
+
+def read_beats(attempt: Path) -> dict[int, Beat]:
+    """By process id. One that is being rewritten just now may be missing."""
+    beats = {}
+    with suppress(OSError):
+        for path in (attempt / RANKS_FOLDER).glob("*.json"):
+            with suppress(OSError, ValueError, TypeError):
+                beat = Beat(**json.loads(path.read_bytes()))
+                beats[beat.pid] = beat
+    return beats
+
+
+def of_ranks(beats: dict[int, Beat]) -> list[Beat]:
+    """The beats of the processes that train, by rank."""
+    ranked = [beat for beat in beats.values() if beat.rank is not None]
+    if ranked or not beats:
+        return sorted(ranked, key=lambda beat: (beat.rank, beat.pid))
+    return [max(beats.values(), key=lambda beat: (beat.phases_entered, beat.pid))]

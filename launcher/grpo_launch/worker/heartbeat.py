@@ -1,0 +1,157 @@
+"""Reporting a rank's phase, step and progress to the launcher's watchdog.
+
+Burning CPU is no sign of progress, since NCCL waits by spinning. A rank progresses when it enters or leaves a phase,
+generates a token, or reaches code that it has not yet been seen in during this phase, as a compiler keeps doing.
+"""
+
+import faulthandler
+import functools
+import os
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from types import FrameType, ModuleType
+from typing import Any
+
+from grpo_launch.worker.beat import INTERVAL_VARIABLE, STACK_SIGNAL, Beat, beat_path, stack_path
+from grpo_launch.worker.environment import ATTEMPT_VARIABLE
+from grpo_launch.worker.hooks import after_import
+
+_TOKEN = "token"  # not a phase: it is called once for each token generated
+_CLIENT = {"generate": "generate", "chat": "generate", "init_communicator": "engine_start"}
+# The phase that each method stands for. What a release does not have is passed over.
+_METHODS = {
+    ("transformers.trainer", "Trainer"): {
+        "train": "train",
+        "training_step": "backward",
+        "evaluate": "evaluate",
+        "save_model": "save",
+        "_save_checkpoint": "save",
+    },
+    ("transformers.generation.utils", "GenerationMixin"): {
+        "generate": "generate",
+        "_update_model_kwargs_for_generation": _TOKEN,
+    },
+    ("accelerate.optimizer", "AcceleratedOptimizer"): {"step": "optimizer_step"},
+    ("trl.trainer.grpo_trainer", "GRPOTrainer"): {
+        "_generate_and_score_completions": "score",
+        "_generate": "generate",
+        "_calculate_rewards": "reward",
+        "_move_model_to_vllm": "weight_sync",
+    },
+    ("trl.generation.vllm_generation", "VLLMGeneration"): {"sync_weights": "weight_sync"},
+    ("trl.generation.vllm_client", "VLLMClient"): _CLIENT,
+    ("trl.extras.vllm_client", "VLLMClient"): _CLIENT,
+    ("vllm.entrypoints.llm", "LLM"): {"__init__": "engine_start", "generate": "generate"},
+    ("vllm.v1.engine.llm_engine", "LLMEngine"): {"step": _TOKEN},
+    ("vllm.engine.llm_engine", "LLMEngine"): {"step": _TOKEN},
+}
+
+
+def start() -> None:
+    if INTERVAL_VARIABLE not in os.environ:
+        return
+    interval_seconds = float(os.environ[INTERVAL_VARIABLE])
+    rank = int(os.environ["RANK"]) if os.environ.get("RANK", "").isdecimal() else None
+    if rank is not None:
+        del os.environ[INTERVAL_VARIABLE]  # a rank's own children inherit its number, but are no ranks
+    heart = _Heart(Path(os.environ[ATTEMPT_VARIABLE]), rank)
+    for (module, class_name), phases in _METHODS.items():
+        after_import(module, functools.partial(heart.attach, class_name, phases))
+    threading.Thread(target=heart.keep_sampling, args=(interval_seconds,), name="grpo-launch", daemon=True).start()
+
+
+class _Heart:
+    def __init__(self, attempt: Path, rank: int | None) -> None:
+        self._beat = Beat(os.getpid(), rank)
+        self._trainer_state: Callable[[], Any] = lambda: None
+        self._stacks_seen: set[int] = set()
+        self._written = b""
+        path = beat_path(attempt, self._beat.pid)
+        path.parent.mkdir(exist_ok=True)
+        self._file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+        self._write()
+        # faulthandler writes from the signal handler itself, so it works while the GIL is held or a thread is in C.
+        stacks = os.open(stack_path(attempt, self._beat.pid), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        faulthandler.register(STACK_SIGNAL, stacks, all_threads=True)
+
+    def attach(self, class_name: str, phases: dict[str, str], module: ModuleType) -> None:
+        owner = getattr(module, class_name, None)
+        for name, phase in phases.items():
+            if callable(method := getattr(owner, name, None)):
+                setattr(owner, name, self._counted(method) if phase == _TOKEN else self._in_phase(method, phase))
+
+    def keep_sampling(self, interval_seconds: float) -> None:
+        main_thread = threading.main_thread().ident or 0
+        while True:
+            time.sleep(interval_seconds)
+            stack = "\n".join(_lines(sys._current_frames().get(main_thread)))
+            if hash(stack) not in self._stacks_seen:
+                self._stacks_seen.add(hash(stack))
+                self._beat.progress += 1
+            self._beat.stack = stack
+            self._write()
+
+    def _counted(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            self._beat.progress += 1
+            return method(*args, **kwargs)
+
+        return counted
+
+    def _in_phase(self, method: Callable[..., Any], phase: str) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def in_phase(*args: Any, **kwargs: Any) -> Any:
+            if threading.current_thread() is not threading.main_thread():
+                return method(*args, **kwargs)
+            if phase == "train" and args:
+                self._follow(args[0])
+            outer = self._beat.phase
+            self._beat.phases_entered += 1
+            self._mark(phase)
+            try:
+                result = method(*args, **kwargs)
+            except BaseException:
+                self._mark(self._beat.phase)  # the innermost phase stays on record as the one that failed
+                raise
+            self._mark("finish" if phase == "train" else outer)
+            return result
+
+        return in_phase
+
+    def _follow(self, trainer: Any) -> None:
+        reference = weakref.ref(trainer)  # a script may drop its trainer to free the GPU
+        self._trainer_state = lambda: getattr(reference(), "state", None)
+        with suppress(AttributeError, TypeError):
+            self._beat.output_dir = str(Path(trainer.args.output_dir).absolute())
+
+    def _mark(self, phase: str) -> None:
+        beat = self._beat
+        beat.phase = phase
+        beat.progress += 1
+        beat.step = getattr(self._trainer_state(), "global_step", beat.step)
+        self._stacks_seen.clear()
+        with suppress(Exception):  # after a CUDA error, even this raises
+            cuda = sys.modules["torch"].cuda
+            if cuda.is_initialized():  # our own maximum, because vLLM resets torch's
+                beat.torch_peak_allocated_bytes = max(beat.torch_peak_allocated_bytes or 0, cuda.max_memory_allocated())
+                beat.torch_peak_reserved_bytes = max(beat.torch_peak_reserved_bytes or 0, cuda.max_memory_reserved())
+        self._write()
+
+    def _write(self) -> None:
+        with suppress(OSError, TypeError):
+            encoded = self._beat.encoded()
+            if encoded != self._written and os.getpid() == self._beat.pid:  # not from a forked data loader
+                self._written = encoded
+                os.pwrite(self._file, encoded, 0)
+
+
+def _lines(frame: FrameType | None) -> Iterator[str]:
+    while frame is not None:
+        yield f'  File "{frame.f_code.co_filename}", line {frame.f_lineno} in {frame.f_code.co_name}'
+        frame = frame.f_back
