@@ -1,11 +1,126 @@
 """The tokenizer, the data and the reward functions."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+
+from grpo_launch.findings import Change, Place
+
+
+@dataclass(frozen=True)
+class Token:
+    text: str
+    id: int
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    largest_id: int
+    largest_ordinary_id: int  # without the added tokens, which often reach past the embedding and are never used
+    pad: Token | None = None
+    bos: Token | None = None
+    eos: Token | None = None
+    special_tokens_are_known: bool = True  # False: its class may have defaults for those that the files leave out
+    generation_eos_ids: tuple[int, ...] = ()  # the model's own, from generation_config.json or config.json
+    has_chat_template: bool = False
+    end_of_turn: Token | None = None  # what the template writes after an assistant's message
+    opens_thinking: bool = False  # the template starts the assistant's turn with <think>
+
+
+class Flaw(str, Enum):
+    """Why a row cannot be trained on."""
+
+    NULL = "null"
+    EMPTY = "empty"
+    NOT_A_PROMPT = "not-a-prompt"  # neither text nor a list of messages
+    LAST_ROLE = "last-role"
+    TEMPLATE = "template"
+
+
+@dataclass(frozen=True)
+class FlawedRows:
+    flaw: Flaw
+    count: int
+    first_row: int  # counted from 1
+    detail: str = ""  # of the first
+
+
+@dataclass(frozen=True)
+class Split:
+    name: str
+    rows: int
+    columns: tuple[str, ...]
+    is_sample: bool = False  # only its first `rows` rows were read
+    text_prompts: int = 0
+    chat_prompts: int = 0
+    chats_as_text: int = 0  # text prompts that spell out a list of messages, as a CSV file leaves them
+    flawed: tuple[FlawedRows, ...] = ()
+    has_images: bool = False
+    prompts_by_tokens: Mapping[int, int] = field(default_factory=dict)  # empty unless every prompt was measured
+    largest_token_id: int | None = None
+    doubles_bos: bool = False  # the engine is fed two BOS tokens
+
+    def prompts_longer_than(self, tokens: int) -> int:
+        return sum(count for length, count in self.prompts_by_tokens.items() if length > tokens)
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """Why `load_dataset` would not return data that is there."""
+
+    message: str
+    help: str
+    remedy: Change | None = None
+
+
+@dataclass(frozen=True)
+class Data:
+    name: str
+    key: str | None  # the recipe key that names it; None for a script's own object
+    split_names: tuple[str, ...]
+    train: Split | None = None
+    evaluation: Split | None = None
+    missing_splits: Mapping[str, str] = field(default_factory=dict)  # by the recipe key that asks for each
+    held_out_rows: int = 0  # rows of `train` that a mixture's test_split_size takes away
+    is_streamed: bool = False
+    obstacle: Obstacle | None = None
+
+    @property
+    def splits(self) -> tuple[Split, ...]:
+        return tuple(split for split in (self.train, self.evaluation) if split is not None)
+
+
+@dataclass(frozen=True)
+class Reward:
+    """A reward function. What its source does not show keeps the default, which raises no finding."""
+
+    name: str
+    place: Place | None = None
+    problem: str | None = None  # why it cannot be loaded
+    required: tuple[str, ...] = ()  # keyword arguments that it cannot do without
+    accepted: tuple[str, ...] | None = None  # None: any, through **kwargs
+    reads_messages: bool = False  # it indexes a completion as a list of messages
+    expects_think_tag: bool = False  # it looks for <think> at the start of a completion
+    missing_package: str | None = None
 
 
 @dataclass(frozen=True)
 class Text:
-    # Over the training and evaluation data, as TRL would feed the engine but before any truncation. Never from a sample.
+    # Over the training and evaluation data, as TRL would feed the engine but before truncation. Never from a sample.
     longest_prompt_tokens: int | None = None
     mean_prompt_tokens: int | None = None
     has_images: bool = False
+    tokenizer: Tokenizer | None = None
+    data: Data | None = None
+    rewards: tuple[Reward, ...] | None = None  # reward models included, in TRL's order; None: not known
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer | None, data: Data | None, rewards: tuple[Reward, ...] | None) -> "Text":
+        splits = data.splits if data else ()
+        lengths = [entry for split in splits for entry in split.prompts_by_tokens.items()]
+        has_images = any(split.has_images for split in splits)
+        longest = mean = None
+        if lengths and all(split.prompts_by_tokens or not split.rows for split in splits):
+            longest = None if has_images else max(tokens for tokens, _ in lengths)  # images add tokens of their own
+            mean = round(sum(tokens * count for tokens, count in lengths) / sum(count for _, count in lengths))
+        return cls(longest, mean, has_images, tokenizer, data, rewards)

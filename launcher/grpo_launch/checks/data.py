@@ -1,0 +1,247 @@
+"""The dataset: whether it loads, what its prompts are, and whether there are enough of them."""
+
+from collections.abc import Iterator
+
+from grpo_launch.checks.registry import Outcome, Situation, check
+from grpo_launch.facts.text import Data, Flaw, Split
+from grpo_launch.findings import Change, Finding, Kind, Premise, Severity, Skipped
+from grpo_launch.recipe.job import Job
+from grpo_launch.stack import trl, trl_text
+from grpo_launch.units import plural
+
+_LISTED_NAMES = 12
+_SEPARATORS = {";": "semicolons", "\t": "tabs", "|": "bars"}
+_FLAWS = {
+    Flaw.NULL: "no prompt",
+    Flaw.EMPTY: "an empty prompt",
+    Flaw.NOT_A_PROMPT: "a prompt that is neither text nor a list of messages with roles",
+    Flaw.LAST_ROLE: "a last message that is neither the user's nor the assistant's",
+}
+
+NO_DATASET = Kind(
+    "no-dataset",
+    Severity.ERROR,
+    cause="TRL's script needs data to train on, and the recipe names none.",
+    fix="Set dataset_name to a folder of data files or a dataset on the Hub.",
+)
+DATASET_DOES_NOT_LOAD = Kind(
+    "dataset-does-not-load",
+    Severity.ERROR,
+    cause="The data is there, but not in a form that `datasets.load_dataset` reads with these arguments.",
+    fix="The message says what to change.",
+    premises=(Premise.DATA,),
+)
+SPLIT_MISSING = Kind(
+    "split-missing",
+    Severity.ERROR,
+    cause="The dataset has no split of the name that training or evaluation asks for.",
+    fix="Name a split that it has. In a folder, a file's name gives its split: train.jsonl, test.jsonl.",
+    premises=(Premise.DATA,),
+)
+PROMPT_COLUMN_MISSING = Kind(
+    "prompt-column-missing",
+    Severity.ERROR,
+    cause="GRPOTrainer reads its prompts from a column named prompt, which the dataset lacks.",
+    fix="Rename the column that holds the prompts to prompt, or build it in a script of your own.",
+    premises=(Premise.DATA,),
+)
+UNUSABLE_PROMPTS = Kind(
+    "unusable-prompts",
+    Severity.ERROR,
+    cause="Some rows have no prompt that can be generated from. The run ends when it draws the first of them.",
+    fix="Mend or remove those rows. A prompt is text, or a list of messages that each have a role and content.",
+    premises=(Premise.DATA,),
+)
+MIXED_PROMPTS = Kind(
+    "mixed-prompts",
+    Severity.ERROR,
+    cause="Some prompts are text and others lists of messages, but TRL treats a batch as its first row.",
+    fix="Give every prompt the same form.",
+    premises=(Premise.DATA,),
+)
+CHATS_STORED_AS_TEXT = Kind(
+    "chats-stored-as-text",
+    Severity.WARNING,
+    cause="The prompts are text that spells out a list of messages, so the model is shown brackets and quotes.",
+    fix="Save the data as JSON Lines or Parquet, with the messages as a list. CSV cannot hold one.",
+    premises=(Premise.DATA,),
+)
+DATASET_SMALLER_THAN_BATCH = Kind(
+    "dataset-smaller-than-batch",
+    Severity.ERROR,
+    cause="TRL drops a partial batch. With less data than one batch it takes no step, and still saves the model.",
+    fix="Add or repeat rows, or lower the batch size, the accumulation or the number of ranks.",
+    premises=(Premise.DATA, Premise.SETTINGS),
+)
+STREAMING_UNSUPPORTED = Kind(
+    "streaming-unsupported",
+    Severity.ERROR,
+    cause="GRPOTrainer takes a streamed dataset only from trl 1.9.",
+    fix="Turn streaming off, or use trl 1.9 or later.",
+    premises=(Premise.DATA,),
+)
+STREAMING_WITHOUT_MAX_STEPS = Kind(
+    "streaming-without-max-steps",
+    Severity.ERROR,
+    cause="A stream has no length, so the trainer cannot work out its steps or its learning-rate schedule.",
+    fix="Set max_steps, or turn streaming off.",
+    premises=(Premise.DATA, Premise.SETTINGS),
+)
+PROMPTS_TRUNCATED = Kind(
+    "prompts-truncated",
+    Severity.WARNING,
+    cause="max_prompt_length cuts the start off longer prompts, which is where the system prompt stands.",
+    fix="Raise max_prompt_length to the longest prompt, or filter the long prompts out.",
+    premises=(Premise.DATA, Premise.TOKENIZER, Premise.SETTINGS),
+)
+
+
+@check
+def dataset_loads(situation: Situation) -> Iterator[Outcome]:
+    job, data = situation.job, situation.facts.text.data
+    if data is None:
+        if job.script.is_trls_own and not (job.value("dataset_name") or job.value("datasets")):
+            yield NO_DATASET.found("the recipe names no dataset", keys=["dataset_name"])
+        return
+    if not job.script.is_trls_own:  # another script may well use load_from_disk, or make its own test split
+        if data.obstacle and not data.splits:
+            yield Skipped("dataset", data.obstacle.message)
+        yield from (Skipped("dataset", f"it has no split {name}") for name in data.missing_splits.values())
+        return
+    if data.obstacle and data.key and job.value(data.key):
+        remedy = data.obstacle.remedy if "datasets" in job.keys else None
+        yield DATASET_DOES_NOT_LOAD.found(
+            data.obstacle.message, help=data.obstacle.help, keys=[data.key], suggestion=remedy
+        )
+    for key, name in data.missing_splits.items():
+        is_for_evaluation = key == "dataset_test_split"
+        yield SPLIT_MISSING.found(
+            f"{data.name} has no split named {name}; it has {_listed(data.split_names) or 'none'}",
+            help=_evaluation_help(data) if is_for_evaluation else None,
+            keys=[key, *(["eval_strategy"] if is_for_evaluation else []), *_keys(data)],
+        )
+
+
+@check
+def prompts_are_usable(situation: Situation) -> Iterator[Outcome]:
+    data = situation.facts.text.data
+    for split in data.splits if data else ():
+        assert data is not None
+        if split.rows and "prompt" not in split.columns:
+            yield _missing_prompt_column(data, split)
+            return
+        yield from _flaws(data, split)
+
+
+@check
+def every_prompt_was_measured(situation: Situation) -> Iterator[Outcome]:
+    text = situation.facts.text
+    if text.data and (sampled := [split for split in text.data.splits if split.is_sample]):
+        yield Skipped("prompt lengths", f"only the first {plural(sampled[0].rows, 'row')} of the stream were read")
+    elif text.has_images:
+        yield Skipped("prompt lengths", "the prompts hold images, whose tokens are not counted")
+
+
+@check
+def data_fills_a_batch(situation: Situation) -> Iterator[Outcome]:
+    job, data = situation.job, situation.facts.text.data
+    if data is None or data.train is None or data.train.is_sample:
+        return
+    rows, batch = data.train.rows - data.held_out_rows, job.batch
+    if not rows:
+        yield DATASET_SMALLER_THAN_BATCH.found(f"{data.name} has no rows to train on", keys=_keys(data))
+    if not job.stack.has(trl_text.SAMPLER_DROPS_A_PARTIAL_BATCH):
+        return
+    # Before generation spanned the accumulation steps, the sampler's batch did already.
+    spans_accumulation = job.stack.has(trl.GENERATION_SPANS_ACCUMULATION)
+    completions = batch.completions_per_generation if spans_accumulation else batch.completions_per_step
+    if 0 < rows < (prompts := completions // batch.num_generations):
+        yield DATASET_SMALLER_THAN_BATCH.found(
+            f"{data.name} has {plural(rows, 'row')} to train on, but one batch takes {plural(prompts, 'prompt')}",
+            keys=[*_keys(data), "per_device_train_batch_size", "gradient_accumulation_steps"],
+            notes=[
+                f"{completions:,} completions on {plural(batch.ranks, 'rank')}, {batch.num_generations} to a prompt",
+                "TRL drops a partial batch, so the run would take no step and save the untrained model",
+            ],
+        )
+
+
+@check
+def stream_can_be_trained_on(situation: Situation) -> Iterator[Outcome]:
+    job, data = situation.job, situation.facts.text.data
+    key = _streaming_key(job) if data is None or data.key else None
+    if key is None and not (data and data.key is None and data.is_streamed):
+        return
+    keys = [key] if key else []
+    whole = Change("the dataset is loaded whole instead of streamed", {key: False}) if key else None
+    if not job.stack.has(trl_text.TRAINS_ON_STREAMS):
+        message = f"the dataset is streamed, which GRPOTrainer refuses in {job.stack.label('trl')}"
+        yield STREAMING_UNSUPPORTED.found(message, keys=keys, suggestion=whole)
+    elif job.settings.max_steps <= 0:
+        message = "the dataset is streamed, but max_steps is not set"
+        yield STREAMING_WITHOUT_MAX_STEPS.found(message, keys=[*keys, "max_steps"], suggestion=whole)
+
+
+@check
+def prompts_are_kept_whole(situation: Situation) -> Iterator[Outcome]:
+    job, text = situation.job, situation.facts.text
+    limit, longest = job.settings.max_prompt_length, text.longest_prompt_tokens
+    if not (text.data and limit and longest and limit < longest and job.stack.has(trl.TRUNCATES_PROMPTS)):
+        return
+    cut = sum(split.prompts_longer_than(limit) for split in text.data.splits)
+    rows = sum(split.rows for split in text.data.splits)
+    yield PROMPTS_TRUNCATED.found(
+        f"max_prompt_length {limit:,} cuts the start off {cut:,} of {plural(rows, 'prompt')}; "
+        f"the longest has {longest:,} tokens",
+        keys=["max_prompt_length"],
+        suggestion=Change("no prompt is cut", {"max_prompt_length": longest}),
+    )
+
+
+def _streaming_key(job: Job) -> str | None:
+    key = "streaming" if job.value("datasets") else "dataset_streaming"
+    is_honoured = job.script.is_trls_own and job.stack.has(trl_text.SCRIPT_HONOURS_STREAMING)
+    return key if is_honoured and job.value(key) else None
+
+
+def _missing_prompt_column(data: Data, split: Split) -> Finding:
+    message = f"the {split.name} split of {data.name} has no prompt column; it has {_listed(split.columns) or 'none'}"
+    help = None
+    if len(split.columns) == 1 and (found := [name for sign, name in _SEPARATORS.items() if sign in split.columns[0]]):
+        help = f"The file is separated by {found[0]}, so `datasets` reads it as one column. Save it with commas."
+    elif near := [column for column in split.columns if column.strip(" \ufeff").lower() in ("prompt", "prompts")]:
+        help = f"Rename the column {near[0]!r} to 'prompt'."
+    elif split.rows == 1:
+        help = "The whole file was read as one row. Write one JSON object on each line, each with a prompt."
+    return PROMPT_COLUMN_MISSING.found(message, help=help, keys=_keys(data))
+
+
+def _flaws(data: Data, split: Split) -> Iterator[Finding]:
+    where = f"the {split.name} split of {data.name}"
+    for rows in split.flawed:
+        if rows.flaw in _FLAWS:
+            yield UNUSABLE_PROMPTS.found(
+                f"{where} has {plural(rows.count, 'row')} with {_FLAWS[rows.flaw]}, first row {rows.first_row:,}",
+                keys=_keys(data),
+                notes=[f"row {rows.first_row:,} has {rows.detail}"] if rows.detail else [],
+            )
+    if split.text_prompts and split.chat_prompts:
+        forms = f"{plural(split.text_prompts, 'text prompt')} and {plural(split.chat_prompts, 'chat')}"
+        yield MIXED_PROMPTS.found(f"{where} has {forms}", keys=_keys(data))
+    elif split.chats_as_text and split.chats_as_text == split.text_prompts:
+        message = f"every prompt in {where} is a list of messages written out as text"
+        yield CHATS_STORED_AS_TEXT.found(message, keys=_keys(data))
+
+
+def _evaluation_help(data: Data) -> str:
+    supply = "Set test_split_size" if data.key == "datasets" else "Set dataset_test_split to a split that it has"
+    return f"{supply}, or set eval_strategy to 'no'."
+
+
+def _keys(data: Data) -> list[str]:
+    return [data.key] if data.key else []
+
+
+def _listed(names: tuple[str, ...]) -> str:
+    more = f" and {len(names) - _LISTED_NAMES} more" if len(names) > _LISTED_NAMES else ""
+    return ", ".join(name[:60] for name in names[:_LISTED_NAMES]) + more

@@ -1,0 +1,153 @@
+"""The reward functions against the release, the dataset and the chat template."""
+
+from collections.abc import Iterator
+
+from grpo_launch.checks.registry import Outcome, Situation, check
+from grpo_launch.facts.text import Reward, Split
+from grpo_launch.findings import Finding, Kind, Premise, Severity
+from grpo_launch.recipe.job import Job
+from grpo_launch.stack import trl_text
+from grpo_launch.units import plural
+
+_KEY = "reward_funcs"
+_MODEL_KEY = "reward_model_name_or_path"
+_NOT_PASSED = ("prompt", "completion")
+
+NO_REWARD = Kind(
+    "no-reward",
+    Severity.ERROR,
+    cause="There is neither a reward function nor a reward model, so there is nothing to learn from.",
+    fix="Set reward_funcs or reward_model_name_or_path.",
+)
+REWARD_FUNCS_IGNORED = Kind(
+    "reward-funcs-ignored",
+    Severity.ERROR,
+    cause="In trl 0.18 and 0.19, TRL's script gives the trainer only the reward model, and crashes without one.",
+    fix="Use trl 0.20 or later, or a script of your own.",
+)
+REWARD_NOT_FOUND = Kind(
+    "reward-not-found",
+    Severity.ERROR,
+    cause="A name in reward_funcs is neither one of this release's own nor a function that can be imported.",
+    fix="Name one of TRL's, or your own as module.function. A project's own names need its script, in launch.script.",
+)
+REWARD_NEEDS_PACKAGE = Kind(
+    "reward-needs-package",
+    Severity.ERROR,
+    cause="A reward function needs a package that is not installed, and says so only after the first generation.",
+    fix="Install the package.",
+)
+REWARD_WEIGHTS_MISMATCH = Kind(
+    "reward-weights-mismatch",
+    Severity.ERROR,
+    cause="reward_weights does not have one weight for each reward.",
+    fix="Give one weight to each reward. A reward model counts as one, and comes first.",
+    premises=(Premise.SETTINGS,),
+)
+REWARD_COLUMN_MISSING = Kind(
+    "reward-column-missing",
+    Severity.ERROR,
+    cause="A reward function takes an argument that no column of the dataset supplies.",
+    fix="Give the column and the argument the same name.",
+    premises=(Premise.DATA,),
+)
+REWARD_REJECTS_ARGUMENTS = Kind(
+    "reward-rejects-arguments",
+    Severity.ERROR,
+    cause="TRL passes every column, and some values of its own, by keyword. A reward function does not take them all.",
+    fix="Add **kwargs to the function's arguments.",
+)
+REWARD_NEEDS_MESSAGES = Kind(
+    "reward-needs-messages",
+    Severity.ERROR,
+    cause="A reward function reads a completion as a list of messages, but plain prompts get plain completions.",
+    fix='Write each prompt as [{"role": "user", "content": ...}], or use a reward that takes text.',
+    premises=(Premise.DATA,),
+)
+TEMPLATE_PREFILLS_THINK = Kind(
+    "template-prefills-think",
+    Severity.WARNING,
+    cause="The chat template writes <think> into the prompt, so a reward that looks for it in a completion scores 0.",
+    fix="Take <think> out of the template's generation prompt, or use a reward that does not expect the opening tag.",
+    premises=(Premise.TOKENIZER, Premise.DATA),
+)
+
+
+@check
+def rewards_load(situation: Situation) -> Iterator[Outcome]:
+    job, rewards = situation.job, situation.facts.text.rewards
+    if rewards is None:
+        return
+    if job.script.is_trls_own and job.value(_KEY) and job.stack.has(trl_text.SCRIPT_DROPS_REWARD_FUNCS):
+        message = f"the GRPO script of {job.stack.label('trl')} never gives reward_funcs to the trainer"
+        yield REWARD_FUNCS_IGNORED.found(message, keys=[_KEY])
+    if not rewards and job.script.is_trls_own:
+        keys = [key for key in (_KEY, _MODEL_KEY) if key in job.keys]
+        yield NO_REWARD.found("the recipe names no reward", help=f"Set {' or '.join(keys)}.", keys=keys)
+    for reward in rewards:
+        if reward.problem:
+            yield REWARD_NOT_FOUND.found(f"the reward {reward.name} cannot be loaded: {reward.problem}", keys=[_KEY])
+        elif package := reward.missing_package:
+            message = f"{reward.name} needs {package}, which is not installed"
+            yield REWARD_NEEDS_PACKAGE.found(message, help=f"pip install {package.replace('_', '-')}", keys=[_KEY])
+
+
+@check
+def weights_match_rewards(situation: Situation) -> Iterator[Outcome]:
+    weights, rewards = situation.job.value("reward_weights"), situation.facts.text.rewards
+    if rewards and isinstance(weights, list) and len(weights) != len(rewards):
+        yield REWARD_WEIGHTS_MISMATCH.found(
+            f"reward_weights has {plural(len(weights), 'weight')} for {plural(len(rewards), 'reward')}",
+            keys=["reward_weights", _KEY],
+            notes=[f"in order: {', '.join(reward.name for reward in rewards)}"],
+        )
+
+
+@check
+def rewards_suit_the_data(situation: Situation) -> Iterator[Outcome]:
+    text = situation.facts.text
+    splits = [split for split in (text.data.splits if text.data else ()) if "prompt" in split.columns]
+    for reward in text.rewards or ():
+        findings = (finding for split in splits for finding in _against_split(situation.job, reward, split))
+        yield from {finding.code: finding for finding in reversed(list(findings))}.values()
+
+
+@check
+def think_tag_is_left_to_the_model(situation: Situation) -> Iterator[Outcome]:
+    text = situation.facts.text
+    has_chats = text.data and any(split.chat_prompts for split in text.data.splits)
+    if not (has_chats and text.tokenizer and text.tokenizer.opens_thinking):
+        return
+    for reward in text.rewards or ():
+        if reward.expects_think_tag:
+            message = (
+                f"the chat template writes <think> into the prompt, but {reward.name} expects it in the completion"
+            )
+            yield TEMPLATE_PREFILLS_THINK.found(message, keys=[_KEY, "model_name_or_path"])
+
+
+def _against_split(job: Job, reward: Reward, split: Split) -> Iterator[Finding]:
+    are_removed = job.value("remove_unused_columns") is True
+    columns = [] if are_removed else [column for column in split.columns if column not in _NOT_PASSED]
+    passed = [*trl_text.reward_arguments(job.stack), *columns]
+    # TRL passes `environments` when the script gives it one, which a recipe does not show.
+    missing = [name for name in reward.required if name not in (*passed, "environments")]
+    if missing and are_removed and set(missing) <= set(split.columns):
+        yield REWARD_COLUMN_MISSING.found(
+            f"{reward.name} needs the column {', '.join(missing)}, which remove_unused_columns drops",
+            help="Set remove_unused_columns to false.",
+            keys=["remove_unused_columns", _KEY],
+        )
+    elif missing:
+        yield REWARD_COLUMN_MISSING.found(
+            f"{reward.name} needs {', '.join(missing)}, but the {split.name} split has {', '.join(split.columns)}",
+            keys=[_KEY],
+            notes=[f"besides the columns, TRL passes {', '.join(trl_text.reward_arguments(job.stack))}"],
+            place=reward.place,
+        )
+    if reward.accepted is not None and (rejected := [name for name in passed if name not in reward.accepted]):
+        message = f"{reward.name} is called with {', '.join(rejected)}, which it does not take"
+        yield REWARD_REJECTS_ARGUMENTS.found(message, keys=[_KEY], place=reward.place)
+    if reward.reads_messages and split.text_prompts and not split.chat_prompts:
+        message = f"{reward.name} reads completions as messages, but the prompts are plain text"
+        yield REWARD_NEEDS_MESSAGES.found(message, keys=[_KEY], place=reward.place)

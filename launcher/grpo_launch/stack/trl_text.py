@@ -1,0 +1,61 @@
+"""How TRL's releases turn rows into tokens and call rewards.
+
+Source: trainer/grpo_trainer.py, data_utils.py, scripts/grpo.py and rewards/.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from grpo_launch.stack.releases import Span, Stack
+
+# TRL renders the template and hands vLLM the text, to which vLLM adds the tokenizer's special tokens.
+ENGINE_IS_FED_RENDERED_TEXT = Span("trl", before="0.25")
+# A chat must end on a user's message, or on an assistant's, which is then continued.
+LAST_ROLE_DECIDES_THE_ENDING = Span("trl", since="0.15", before="0.25")
+PLAIN_PROMPTS_GET_SPECIAL_TOKENS = Span("trl", since="0.26")
+COLOCATED_ENGINE_MISSES_TEMPLATE_KWARGS = Span("trl", since="0.25", before="0.26")
+READS_IMAGE_COLUMNS = Span("trl", since="0.20")
+# Tokenizer classes build their own pipeline around the file's vocabulary.
+TOKENIZER_CLASS_OVERRIDES_ITS_FILE = Span("transformers", since="5.0.0.dev0")
+
+PAD_FALLS_BACK_TO_EOS = Span("trl", since="0.17")
+# Before, a completion counts as finished only if it ends on the tokenizer's own EOS token.
+EVERY_EOS_ID_ENDS_A_COMPLETION = Span("trl", since="1.14.2")
+END_OF_TURN_ENDS_A_COMPLETION = Span("trl", since="1.20")  # not in 1.17; the two releases between were not read
+
+SAMPLER_DROPS_A_PARTIAL_BATCH = Span("trl", since="0.16")
+TRAINS_ON_STREAMS = Span("trl", since="1.9")
+SCRIPT_HONOURS_STREAMING = Span("trl", since="0.22")
+# The script loads reward_funcs, then gives the trainer only the reward model, and crashes if there is none.
+SCRIPT_DROPS_REWARD_FUNCS = Span("trl", since="0.18", before="0.20")
+
+_REWARD_ARGUMENTS = {
+    "prompts": Span("trl"),
+    "completions": Span("trl"),
+    "completion_ids": Span("trl", since="0.18"),
+    "trainer_state": Span("trl", since="0.20"),
+    "log_extra": Span("trl", since="1.0"),
+    "log_metric": Span("trl", since="1.0"),
+}
+
+
+@dataclass(frozen=True)
+class BuiltInReward:
+    span: Span
+    required: tuple[str, ...] = ()
+    reads_messages: bool = True
+    expects_think_tag: bool = False
+    needs_package: str | None = None
+
+
+BUILT_IN_REWARDS: Mapping[str, BuiltInReward] = {
+    "think_format_reward": BuiltInReward(Span("trl", since="0.18"), expects_think_tag=True),
+    "get_soft_overlong_punishment": BuiltInReward(Span("trl", since="0.22"), reads_messages=False),
+    "accuracy_reward": BuiltInReward(Span("trl", since="0.24"), ("solution",), needs_package="math_verify"),
+    "reasoning_accuracy_reward": BuiltInReward(Span("trl", since="0.26"), ("solution",), needs_package="math_verify"),
+}
+
+
+def reward_arguments(stack: Stack) -> tuple[str, ...]:
+    """What every reward function is passed besides the dataset's columns."""
+    return tuple(name for name, span in _REWARD_ARGUMENTS.items() if stack.has(span))
