@@ -109,7 +109,7 @@ class Model:
         return any(tensor.role is Role.VISION for tensor in self.tensors)
 
     def stored_bytes(self, tensor: Tensor, dtype_bytes: int) -> int:
-        """One copy of the tensor in memory: packed if the checkpoint is quantized, else in the dtype it is loaded in."""
+        """One copy of the tensor: packed if the checkpoint is quantized, else in the dtype that it is loaded in."""
         if self.packing and self.packing.covers(tensor):
             return int(tensor.elements * self.packing.bits / 8)
         return tensor.elements * dtype_bytes
