@@ -1,9 +1,12 @@
 """What is started for a plan."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
+
+from grpo_launch.secrets import placeholder
 
 
 @dataclass(frozen=True)
@@ -12,6 +15,24 @@ class Command:
     argv: tuple[str, ...]
     env: Mapping[str, str] = field(default_factory=dict)  # only what the launcher sets
     health_url: str | None = None  # a server's: it is ready once this answers
+    # Never shown or saved. Where a secret is an argument, `argv` holds `${NAME}` in its place.
+    secret_env: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+    @property
+    def real_argv(self) -> tuple[str, ...]:
+        """What is executed, for that alone."""
+        return tuple(map(self._with_secrets, self.argv))
+
+    @property
+    def real_env(self) -> dict[str, str]:
+        """What is laid over the launcher's own environment, for that alone."""
+        return {**self.env, **self.secret_env}
+
+    def _with_secrets(self, word: str) -> str:
+        is_json = word.startswith(('{"', '["'))
+        for variable, secret in self.secret_env.items():
+            word = word.replace(placeholder(variable), json.dumps(secret)[1:-1] if is_json else secret)
+        return word
 
 
 @dataclass(frozen=True)

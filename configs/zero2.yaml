@@ -1,0 +1,7 @@
+# ZeRO-2: gradients and optimizer are sharded.
+# Ranks and precision are left out: grpo-launch takes every usable GPU, and the recipe's bf16 or fp16.
+compute_environment: LOCAL_MACHINE
+distributed_type: DEEPSPEED
+deepspeed_config:
+  deepspeed_config_file: configs/zero2.json
+  deepspeed_multinode_launcher: standard

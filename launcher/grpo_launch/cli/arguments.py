@@ -1,0 +1,267 @@
+"""The command line: which form it has, which words are ours, and which are the recipe's or another program's."""
+
+import argparse
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NoReturn
+
+from grpo_launch.errors import InputError
+from grpo_launch.recipe.flags import COMMAND_LINE, Flag, did_you_mean, is_flag, name_of, take_flag
+from grpo_launch.recipe.launchers import ACCELERATE, LaunchCommand, Launcher, parse_command, parse_launcher
+from grpo_launch.recipe.request import Request
+from grpo_launch.secrets import redact
+
+Verb = Literal["launch", "fit", "explain", "doctor", "schema", "completion"]
+VERBS: tuple[Verb, ...] = ("fit", "explain", "doctor", "schema", "completion")
+SHELLS = ("bash", "zsh", "fish")
+
+_RECIPE_SUFFIXES = (".yaml", ".yml")
+# accelerate's flags that also serve beside a recipe. Its others share their names with recipe keys, or could.
+_BESIDE_A_RECIPE = frozenset(
+    """config_file num_processes num_machines machine_rank main_process_ip main_process_port rdzv_backend rdzv_conf
+    same_network gpu_ids mixed_precision max_restarts monitor_interval num_cpu_threads_per_process multi_gpu
+    use_deepspeed use_fsdp zero_stage deepspeed_config_file""".split()  # noqa: SIM905
+)
+_SEE_HELP = "See grpo-launch --help."
+
+_USAGE = """\
+grpo-launch RECIPE.yaml [options] [--KEY VALUE ...]
+       grpo-launch [options] [accelerate's flags] SCRIPT [the script's arguments]
+       grpo-launch [options] -- COMMAND ...
+       grpo-launch fit RECIPE.yaml | explain LOG | doctor | schema | completion SHELL"""
+
+_DESCRIPTION = """\
+Plan a GRPO run, correct what is safe to correct, then launch it and stay with it.
+
+  grpo-launch recipe.yaml                           train from a TRL recipe
+  grpo-launch recipe.yaml --gpus 8xH100             see whether it fits GPUs that are not here
+  grpo-launch recipe.yaml --launch.strategy zero3   override any key; nested ones are dotted
+  grpo-launch --config_file zero3.yaml train.py --config recipe.yaml
+                                                    in place of `accelerate launch`
+  grpo-launch -- torchrun --nproc_per_node 4 train.py
+                                                    in front of torchrun, deepspeed, python or trl grpo
+
+  fit RECIPE        what else would fit these GPUs
+  explain LOG       why a run failed
+  doctor            the GPUs, host and packages here; with --json, a file for --machine
+  schema            the JSON schema of a recipe, for editors
+  completion SHELL  tab completion for bash, zsh or fish"""
+
+_EPILOG = """\
+--config_file, --num_processes and accelerate's flags for several machines also work beside a recipe.
+A flag beats the recipe's `launch:` key, which beats the accelerate file. The planner fills in the rest.
+
+exit status: 0 planned or trained, 1 a run that was stopped, 2 unreadable input, 3 refused,
+128+N ended by signal N, otherwise the run's own."""
+
+
+@dataclass(frozen=True)
+class Arguments:
+    verb: Verb = "launch"
+    request: Request = field(default_factory=Request)
+    dry_run: bool = False  # also when --gpus or --machine implies it
+    inspect: bool = False
+    json: bool = False
+    fix: Literal["none", "safe", "all"] = "safe"
+    ignore: tuple[str, ...] = ()
+    gpus: str | None = None
+    machine: str | None = None
+    stack: Mapping[str, str] = field(default_factory=dict)
+    html: str | None = None
+    save_recipe: str | None = None
+    resume: bool = False
+    log: str | None = None  # explain's
+    shell: str | None = None  # completion's
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise _bad_usage(message)
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version
+
+        print(f"grpo-launch {version('grpo-launch')}")
+        parser.exit()
+
+
+def build_parser() -> argparse.ArgumentParser:
+    """The parser of our own flags. It is given no other words."""
+    parser = _Parser(
+        "grpo-launch", _USAGE, _DESCRIPTION, _EPILOG, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    )
+    add = parser.add_argument
+    add("--dry-run", action="store_true", help="show the plan and start nothing")
+    add("--inspect", action="store_true", help="with --dry-run: run the script until it builds its trainer")
+    add("--json", action="store_true", help="print one JSON object; a run's own output goes to standard error")
+    fix_help = "none: judge the recipe as written\nsafe: keep what is learned (default)\nall: take suggestions too"
+    add("--fix", choices=("none", "safe", "all"), default="safe", help=fix_help)
+    add("--ignore", action="append", default=[], metavar="CODE", help="turn this error into a warning; repeatable")
+    hardware = parser.add_mutually_exclusive_group().add_argument
+    hardware("--gpus", metavar="COUNTxNAME[:GiB]", help="plan for these GPUs, as in 8xH100; implies --dry-run")
+    hardware("--machine", metavar="FILE", help="plan for the machine in this file; implies --dry-run")
+    add("--stack", action="append", default=[], metavar="NAME=VERSION,...", help="plan for these releases")
+    add("--html", metavar="FILE", help="also write the plan as a web page")
+    add("--save-recipe", metavar="FILE", help="write the recipe that runs, corrections included")
+    add("--resume", action="store_true", help="go on from the last complete checkpoint in output_dir")
+    add("--version", action=_Version, nargs=0, default=argparse.SUPPRESS, help="show the version and exit")
+    return parser
+
+
+def own_flags() -> dict[str, argparse.Action]:
+    """Our flags, by their spelling."""
+    return dict(build_parser()._option_string_actions)
+
+
+def parse_arguments(argv: Sequence[str]) -> Arguments:
+    """Raises InputError for a bad command line, and SystemExit once it has answered --help or --version."""
+    words = _Words(argv)
+    options = vars(build_parser().parse_args(words.ours))
+    options["ignore"] = tuple(code for codes in options["ignore"] for code in codes.split(",") if code)
+    options["stack"] = _parse_stack(options["stack"])
+    options["dry_run"] |= options["gpus"] is not None or options["machine"] is not None
+    arguments = Arguments(words.verb, **options)
+    if arguments.inspect and not arguments.dry_run:
+        raise _bad_usage("--inspect stops before training, so it needs --dry-run", "Write --dry-run --inspect.")
+    if words.verb in ("launch", "fit"):
+        return replace(arguments, request=words.request())
+    if words.verb == "explain":
+        return replace(arguments, log=words.operands("LOG")[0])
+    if words.verb == "completion":
+        (shell,) = words.operands("SHELL")
+        if shell not in SHELLS:
+            raise _bad_usage(f"there is no completion for {shell}", f"Choose one of {', '.join(SHELLS)}.")
+        return replace(arguments, shell=shell)
+    words.operands()
+    return arguments
+
+
+def wants_json(argv: Sequence[str]) -> bool:
+    """Whether to report as JSON, for a command line that could not be parsed."""
+    return "--json" in (argv[: argv.index("--")] if "--" in argv else argv)
+
+
+class _Words:
+    """Sorts the words of a command line by whom they are for."""
+
+    def __init__(self, argv: Sequence[str]) -> None:
+        self.verb: Verb = "launch"
+        self.ours: list[str] = []
+        self._own = {name_of(spelling): (spelling, action.nargs == 0) for spelling, action in own_flags().items()}
+        self._others: list[Flag] = []
+        self._operands: list[str] = []
+        self._script: Sequence[str] = ()  # and its arguments
+        self._command: Sequence[str] | None = None
+        rest: Sequence[str] = argv
+        while rest:
+            rest = rest[self._take(rest) :]
+
+    def _take(self, words: Sequence[str]) -> int:
+        """Sort the first of the words, and say how many went with it."""
+        word = words[0]
+        if word == "--":
+            self._command = words[1:]
+            return len(words)
+        if is_flag(word):
+            return self._take_ours(words) if name_of(word) in self._own else self._take_other(words)
+        if self.verb == "launch" and not self._operands and word in VERBS:
+            self.verb = VERBS[VERBS.index(word)]
+        elif self.verb not in ("launch", "fit") or self._operands or _is_recipe(word):
+            self._operands.append(word)
+        else:
+            self._script = words
+            return len(words)
+        return 1
+
+    def _take_ours(self, words: Sequence[str]) -> int:
+        spelling, is_switch = self._own[name_of(words[0])]
+        flag = take_flag(words, is_switch=is_switch)
+        self.ours.append(spelling if flag.value is None else f"{spelling}={flag.value}")
+        return len(flag.words)
+
+    def _take_other(self, words: Sequence[str]) -> int:
+        name = name_of(words[0])
+        for own, (spelling, _) in self._own.items():
+            if name.replace("_", "").lower() == own.replace("_", "") and len(own) > 1:  # --dryrun must not launch
+                raise _bad_usage(f"unknown flag {words[0]}", f"Did you mean {spelling}?")
+        is_accelerates = name in _BESIDE_A_RECIPE or (not self._operands and ACCELERATE.knows(name))
+        if is_accelerates or "=" in words[0] or "." in name or name == "accelerate_config":
+            flag = take_flag(words, is_switch=name in ACCELERATE.switches)
+        else:
+            length = 1
+            while length < len(words) and not self._ends_values(words[length]):
+                length += 1
+            flag = Flag(tuple(words[:length]))
+        self._others.append(flag)
+        return len(flag.words)
+
+    def _ends_values(self, word: str) -> bool:
+        names_the_job = not self._operands and (_is_recipe(word) or word.endswith(".py"))
+        return word == "--" or is_flag(word) or names_the_job
+
+    def operands(self, *names: str) -> list[str]:
+        if self._others:
+            raise self._unknown(self._others[0])
+        if len(self._operands) != len(names) or self._command is not None:
+            usage = " ".join(["grpo-launch", self.verb, *names])
+            raise _bad_usage(f"{self.verb} takes {names[0] if names else 'no argument'}", f"Write {usage}.")
+        return self._operands
+
+    def request(self) -> Request:
+        if self._operands:
+            return self._recipe_request()
+        overrides = tuple(flag for flag in self._others if flag.name.startswith("launch."))
+        flags = [flag for flag in self._others if flag not in overrides]
+        for flag in flags:
+            if self._command is not None or not ACCELERATE.knows(flag.name):
+                raise self._unknown(flag)
+        if self._command is not None:
+            return Request(None, overrides, parse_command(self._command))
+        if not self._script:
+            raise _bad_usage(
+                "there is no recipe, script or command to launch", f"Try grpo-launch recipe.yaml. {_SEE_HELP}"
+            )
+        words = [*(word for flag in flags for word in flag.words), *self._script]
+        return Request(None, overrides, parse_launcher(Launcher.ACCELERATE, (), words))
+
+    def _recipe_request(self) -> Request:
+        recipe, *extra = self._operands
+        if extra or self._command is not None:
+            help = "Give one recipe. A flag's value that ends in .yaml is written --KEY=VALUE before the recipe."
+            raise _bad_usage(f"{extra[0] if extra else 'a command after --'} cannot be given beside {recipe}", help)
+        flags = tuple(flag for flag in self._others if flag.name in _BESIDE_A_RECIPE)
+        # `--config RECIPE`, from habit, names the recipe too.
+        overrides = tuple(flag for flag in self._others if flag not in flags and flag.words != ("--config",))
+        return Request(recipe, overrides, LaunchCommand(flags=flags))
+
+    def _unknown(self, flag: Flag) -> InputError:
+        spelling = flag.words[0].partition("=")[0]
+        known = [own for own, _ in self._own.values()]
+        if self._command is not None:
+            otherwise = "The launcher's and the script's flags go after --, inside the command."
+        elif self._script:
+            known += [f"--{name}" for name in sorted(ACCELERATE.switches | ACCELERATE.options)]
+            otherwise = "Flags before the script are ours or accelerate's. The script's own go after it."
+        else:
+            otherwise = _SEE_HELP
+        return _bad_usage(f"unknown flag {spelling}", did_you_mean(spelling, known, otherwise))
+
+
+def _is_recipe(word: str) -> bool:
+    return word.lower().endswith(_RECIPE_SUFFIXES)
+
+
+def _parse_stack(texts: Sequence[str]) -> dict[str, str]:
+    versions = {}
+    for entry in (entry for text in texts for entry in text.split(",")):
+        name, _, version = (part.strip() for part in entry.replace("==", "=").partition("="))
+        if not name or not version:
+            raise _bad_usage(f"--stack cannot read {entry!r}", "Write it as in --stack trl=0.18.2,vllm=0.8.5.")
+        versions[name.lower()] = version
+    return versions
+
+
+def _bad_usage(message: str, help: str = _SEE_HELP) -> InputError:
+    return InputError(redact(message), help=help, place=COMMAND_LINE)

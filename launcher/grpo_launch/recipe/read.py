@@ -1,0 +1,197 @@
+"""From a `Request` to a `Job`: every file read, every flag laid over it, in the contract's order of precedence."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from grpo_launch.errors import InputError
+from grpo_launch.findings import Premise
+from grpo_launch.recipe.accelerate import Accelerate, parse_gpu_ids, shapes_sharding
+from grpo_launch.recipe.deepspeed import deepspeed_sharding, following, read_deepspeed
+from grpo_launch.recipe.draft import Draft, document_of
+from grpo_launch.recipe.files import default_accelerate_file, locate_config, read_document, trls_accelerate_file
+from grpo_launch.recipe.flags import COMMAND_LINE, Flag, key_of, last_flag, value_of
+from grpo_launch.recipe.fsdp import fsdp_of_recipe
+from grpo_launch.recipe.inherited import Inherited
+from grpo_launch.recipe.job import Job
+from grpo_launch.recipe.launchers import LaunchCommand, Launcher
+from grpo_launch.recipe.request import Request
+from grpo_launch.recipe.script import Script
+from grpo_launch.recipe.sharding import Strategy
+from grpo_launch.recipe.text import Document, read_source
+from grpo_launch.recipe.topology import read_topology
+from grpo_launch.recipe.trl_command import resolve_trl_command
+from grpo_launch.recipe.vault import Vault
+from grpo_launch.recipe.yaml_file import parse_yaml
+from grpo_launch.stack.keys import Key, keys_for
+from grpo_launch.stack.releases import Stack
+
+_MODULE_MARK = "-m "
+# `trl grpo` takes these from the top level of a recipe, and so do we.
+_LAUNCH_KEYS = ("config_file", "num_processes", "num_machines")
+
+
+def read_job(request: Request, stack: Stack, examine: Callable[[Script], Script]) -> Job:
+    """`examine` reads a script's source for the keys that it declares and for how it takes them."""
+    command = request.command
+    if request.recipe is None:
+        script = _script_of_command(command, examine)
+        draft = Draft(_recipe_of_command(command, script))
+    else:
+        draft = Draft(_read_recipe(request.recipe))
+    own_overrides = [flag for flag in request.overrides if flag.name.startswith("launch.")]
+    _override(draft, own_overrides, {})
+    if request.recipe is not None:
+        script = examine(_script_of_recipe(draft))
+    elif command.launcher is not Launcher.OPAQUE:
+        _name_script(draft, script)
+
+    keys = keys_for(stack) if script.keys is None else script.keys
+    if command.launcher is Launcher.TRL:
+        command = resolve_trl_command(command, draft, keys, stack)
+    if script.takes_flags:
+        _override(draft, [flag for flag in command.arguments if flag.name not in ("", "config")], keys)
+    _override(draft, [flag for flag in request.overrides if flag not in own_overrides], keys)
+    _gather_launch_keys(draft, keys)
+    draft.launch()
+
+    vault = Vault()
+    vault.empty_recipe(draft)
+    inherited = _inherit(draft, vault.empty_command(command), keys, is_a_command=request.recipe is None)
+    inherited = _with_recipes_own(inherited, draft, keys, stack)
+    _override(draft, own_overrides, {})  # ours have the last word over a launcher's
+    vault.empty_recipe(draft)
+    draft.launch()
+    inherited = replace(inherited, secret_env=vault.variables)
+    return _following_the_batch(Job(draft.values, stack, script, inherited, draft.places, tuple(draft.findings)))
+
+
+def _read_recipe(recipe: str | os.PathLike[str] | Mapping[str, object]) -> Document:
+    return document_of(recipe) if isinstance(recipe, Mapping) else parse_yaml(read_source(os.fspath(recipe), "recipe"))
+
+
+def _recipe_of_command(command: LaunchCommand, script: Script) -> Document:
+    flag = last_flag(command.arguments, "config")
+    if flag is None or not script.takes_config:
+        return Document()
+    if flag.value is None:
+        raise InputError("--config needs a value", help="Write --config RECIPE.", place=COMMAND_LINE)
+    return _read_recipe(flag.value)
+
+
+def _script_of_command(command: LaunchCommand, examine: Callable[[Script], Script]) -> Script:
+    if command.launcher is Launcher.OPAQUE or last_flag(command.flags, "no_python"):
+        target = command.target or command.program[-1]
+        doubts = dict.fromkeys(Premise, f"what `{target}` runs cannot be read from outside")
+        return Script(target, False, keys_are_complete=False, takes_config=False, takes_flags=False, doubts=doubts)
+    return examine(Script() if command.target is None else Script(command.target, command.is_module))
+
+
+def _script_of_recipe(draft: Draft) -> Script:
+    written = draft.launch().script
+    if not written:
+        return Script()
+    return Script(written.removeprefix(_MODULE_MARK).strip(), written.startswith(_MODULE_MARK))
+
+
+def _name_script(draft: Draft, script: Script) -> None:
+    if not script.is_trls_own:
+        draft.set("launch.script", _MODULE_MARK * script.is_module + script.target, COMMAND_LINE)
+    elif draft.get("launch.script"):
+        draft.pop("launch.script")
+
+
+def _override(draft: Draft, flags: list[Flag], keys: Mapping[str, Key]) -> None:
+    for flag in flags:
+        name = key_of(flag, keys)
+        is_text = name.startswith("env.") or name in ("launch.script", "launch.config_file")
+        draft.set(name, flag.value if is_text else value_of(flag, keys.get(name)), flag.place)
+
+
+def _gather_launch_keys(draft: Draft, keys: Mapping[str, Key]) -> None:
+    for name in ("accelerate_config", *_LAUNCH_KEYS):
+        if name in keys or draft.get(name) is None:
+            continue
+        place, value = draft.places.get(name), draft.pop(name)
+        if name == "accelerate_config":
+            name, value = "config_file", trls_accelerate_file(str(value), place)
+        if draft.get(f"launch.{name}") is None or (place and place.source == COMMAND_LINE.source):
+            draft.set(f"launch.{name}", value, place)
+
+
+def _inherit(draft: Draft, command: LaunchCommand, keys: Mapping[str, Key], *, is_a_command: bool) -> Inherited:
+    if command.launcher is Launcher.ACCELERATE:
+        return _inherit_from_accelerate(draft, command, keys, reads_default=is_a_command)
+    inherited = read_topology(command)
+    if draft.get("launch.config_file"):  # only its strategy can reach another launcher
+        of_file = _inherit_from_accelerate(draft, LaunchCommand(), keys, reads_default=False)
+        places = {**of_file.places, **inherited.places}
+        inherited = replace(inherited, sharding=of_file.sharding, accelerate=of_file.accelerate, places=places)
+    if command.flags or command.launcher is Launcher.PYTHON:
+        for name in ("num_processes", "num_machines"):
+            if (count := getattr(inherited, name)) and (name == "num_processes" or count > 1):
+                draft.set(f"launch.{name}", count, COMMAND_LINE)
+    return inherited
+
+
+def _inherit_from_accelerate(
+    draft: Draft, command: LaunchCommand, keys: Mapping[str, Key], *, reads_default: bool
+) -> Inherited:
+    if flag := last_flag(command.flags, "config_file"):
+        draft.set("launch.config_file", flag.value, flag.place)
+    elif reads_default and not draft.get("launch.config_file") and (default := default_accelerate_file()):
+        draft.set("launch.config_file", str(default), None)
+    file = Document()
+    if path := draft.get("launch.config_file"):
+        file = read_document(locate_config(path), "accelerate file", draft.places.get("launch.config_file"))
+    accelerate = Accelerate(file, command)
+    inherited = accelerate.inherited()
+    draft.findings += accelerate.findings
+
+    for name in ("num_processes", "num_machines"):
+        if flag := last_flag(command.flags, name):
+            draft.set(f"launch.{name}", accelerate.number(name, least=1), flag.place)
+    if accelerate.is_on_cpu and "use_cpu" in keys and "use_cpu" not in draft.values:
+        draft.set("use_cpu", True, accelerate.places.get("cpu") or accelerate.places.get("use_cpu"))
+    chosen_by = [flag for flag in command.flags if shapes_sharding(flag) and not flag.name.startswith("gradient_")]
+    if chosen_by and (sharding := inherited.sharding):
+        # FSDP1 and ZeRO's stage 0 have no name under `launch:`.
+        is_nameable = sharding.strategy is not Strategy.FSDP1 and sharding.strategy.is_deepspeed == bool(
+            sharding.deepspeed
+        )
+        for name, value in (("strategy", sharding.strategy.value), ("offload", sharding.offload)):
+            if is_nameable and value != "none":
+                draft.set(f"launch.{name}", value, chosen_by[-1].place)
+            elif draft.get(f"launch.{name}"):
+                draft.pop(f"launch.{name}")
+    return inherited
+
+
+def _with_recipes_own(inherited: Inherited, draft: Draft, keys: Mapping[str, Key], stack: Stack) -> Inherited:
+    """What the recipe itself says of sharding and devices. In the ranks it beats whatever a launcher set."""
+    if "deepspeed" in keys and draft.get("deepspeed"):
+        named_at = draft.places.get("deepspeed")
+        document = read_deepspeed(draft.get("deepspeed"), named_at)
+        draft.findings += document.findings
+        places = {key: place for key, place in inherited.places.items() if not key.startswith("deepspeed.")}
+        places |= {f"deepspeed.{key}": place for key, place in document.places.items()}
+        inherited = replace(inherited, sharding=deepspeed_sharding(document, named_at), places=places)
+    elif "fsdp" in keys and draft.get("fsdp"):
+        sharding = fsdp_of_recipe(draft.get("fsdp"), draft.get("fsdp_config"), stack, draft.places.get("fsdp_config"))
+        inherited = replace(inherited, sharding=sharding)
+
+    gpu_ids = parse_gpu_ids(draft.get("env.CUDA_VISIBLE_DEVICES"))
+    choices = (gpu_ids, inherited.gpu_ids, parse_gpu_ids(inherited.command.env.get("CUDA_VISIBLE_DEVICES")))
+    return replace(inherited, gpu_ids=next((ids for ids in choices if ids is not None), None))
+
+
+def _following_the_batch(job: Job) -> Job:
+    sharding = job.inherited.sharding
+    if sharding is None or not sharding.deepspeed:
+        return job
+    batch = {
+        "train_micro_batch_size_per_gpu": job.settings.per_device_train_batch_size,
+        "gradient_accumulation_steps": job.settings.gradient_accumulation_steps,
+    }
+    sharding = replace(sharding, deepspeed=following(sharding.deepspeed, batch))
+    return replace(job, inherited=replace(job.inherited, sharding=sharding))

@@ -1,0 +1,128 @@
+"""The launcher's half of the trainer's command: everything up to the script's own arguments."""
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from grpo_launch.recipe.accelerate import FILE_KEYS, shapes_sharding
+from grpo_launch.recipe.deepspeed import INLINE_KEYS
+from grpo_launch.recipe.flags import Flag, flag_for, last_flag
+from grpo_launch.recipe.job import Job
+from grpo_launch.recipe.launchers import Launcher
+from grpo_launch.recipe.sharding import Sharding
+from grpo_launch.run.command import Ports
+
+ACCELERATE_FILE = "accelerate.yaml"
+DEEPSPEED_FILE = "deepspeed.json"
+
+# Flags and keys of the user's whose effect is in the plan, and is written out anew.
+_REPLACED_FLAGS = ("config_file", "num_processes", "num_machines", "gpu_ids", "mixed_precision", "m", "module")
+_REPLACED_KEYS = ("gpu_ids", "mixed_precision", "fp16", "deepspeed_config", "fsdp_config", "mpirun_config")
+# accelerate's variable for an `fsdp_config` key is the key in capitals, but for this one.
+_FSDP_VARIABLES = {"fsdp_transformer_layer_cls_to_wrap": "FSDP_TRANSFORMER_CLS_TO_WRAP"}
+
+
+@dataclass(frozen=True)
+class LauncherPart:
+    argv: tuple[str, ...]
+    env: dict[str, str] = field(default_factory=dict)
+    files: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # YAML, by file name
+
+
+def launcher_for(job: Job, recipe: Mapping[str, Any], folder: Path, ports: Ports) -> LauncherPart:
+    # Where the recipe's own key switches sharding on, the launcher must not do so too.
+    is_the_recipes = any(recipe.get(name) and name in job.keys for name in ("deepspeed", "fsdp"))
+    sharding = Sharding() if is_the_recipes else job.sharding
+    if job.inherited.command.launcher is Launcher.ACCELERATE:
+        return _accelerate(job, sharding, folder, ports)
+    return _users_launcher(job, sharding, folder, ports)
+
+
+def accelerate_file(job: Job, sharding: Sharding, deepspeed_file: str) -> dict[str, Any]:
+    """The user's accelerate file, with what the plan decides written over it."""
+    written = job.inherited.accelerate
+    is_alone = job.ranks == 1 and not (job.sharding.deepspeed or job.sharding.strategy.is_fsdp)
+    file = {name: value for name, value in written.items() if name in FILE_KEYS and name not in _REPLACED_KEYS}
+    file |= {
+        "compute_environment": "LOCAL_MACHINE",
+        # MULTI_GPU is the type that starts torchrun, on CPUs too. With MULTI_CPU, accelerate starts one process.
+        "distributed_type": "NO" if is_alone else "MULTI_GPU",
+        "num_processes": job.ranks,
+        "num_machines": job.num_machines,
+        "use_cpu": job.settings.use_cpu and is_alone,
+    }
+    if sharding.deepspeed:
+        kept = {
+            name: value for name, value in (written.get("deepspeed_config") or {}).items() if name not in INLINE_KEYS
+        }
+        if job.sharding.strategy is not (job.inherited.sharding or Sharding()).strategy:
+            kept.pop("zero3_init_flag", None)
+        if "deepspeed_hostfile" not in job.inherited.places:  # the default, pdsh, needs a list of hosts
+            kept.setdefault("deepspeed_multinode_launcher", "standard")
+        file |= {"distributed_type": "DEEPSPEED", "deepspeed_config": {**kept, "deepspeed_config_file": deepspeed_file}}
+    elif sharding.strategy.is_fsdp:
+        file |= {"distributed_type": "FSDP", "fsdp_config": dict(sharding.fsdp)}
+    return file
+
+
+def _accelerate(job: Job, sharding: Sharding, folder: Path, ports: Ports) -> LauncherPart:
+    command, inherited = job.inherited.command, job.inherited
+    file = accelerate_file(job, sharding, str(folder / DEEPSPEED_FILE))
+    flags = [flag_for("config_file", str(folder / ACCELERATE_FILE)), flag_for("num_processes", job.ranks)]
+    if job.num_machines > 1:
+        flags.append(flag_for("num_machines", job.num_machines))
+    if inherited.mixed_precision:  # as a flag, since accelerate rejects it in a file that names a DeepSpeed JSON
+        flags.append(flag_for("mixed_precision", inherited.mixed_precision))
+    flags += [flag for flag in command.flags if flag.name not in _REPLACED_FLAGS and not shapes_sharding(flag)]
+    if last_flag(command.flags, "gradient_accumulation_steps") and "gradient_accumulation_steps" in job.recipe:
+        flags.append(flag_for("gradient_accumulation_steps", job.settings.gradient_accumulation_steps))
+    if inherited.port is None:
+        flags = [flag for flag in flags if flag.name != "main_process_port"]  # 0, with which accelerate would choose
+        file["main_process_port"] = ports.rendezvous
+
+    names_its_script = bool(command.program) and command.target is None  # `trl grpo`
+    script = () if names_its_script else ("-m",) * job.script.is_module + (job.script.target,)
+    program = command.program or (sys.executable, "-m", "accelerate.commands.launch")
+    env = {"ACCELERATE_USE_CPU": "true"} if job.settings.use_cpu else {}
+    return LauncherPart((*program, *_words(flags), *script), env, {ACCELERATE_FILE: file})
+
+
+def _users_launcher(job: Job, sharding: Sharding, folder: Path, ports: Ports) -> LauncherPart:
+    command = job.inherited.command
+    flags = list(command.flags)
+    if command.launcher is Launcher.TORCHRUN:
+        if job.inherited.num_processes != job.ranks:
+            flags = [flag for flag in flags if flag.name != "nproc_per_node"]
+            flags.insert(0, flag_for("nproc_per_node", job.ranks_per_machine))
+        if job.num_machines != job.inherited.num_machines:
+            flags = [flag_for("nnodes", job.num_machines), *(flag for flag in flags if flag.name != "nnodes")]
+    is_distributed = command.launcher in (Launcher.TORCHRUN, Launcher.DEEPSPEED)
+    if is_distributed and job.inherited.port is None and job.num_machines == 1:
+        flags.insert(0, flag_for("master_port", ports.rendezvous))
+
+    env = _sharding_variables(sharding, folder)
+    if command.launcher is Launcher.PYTHON and (job.sharding.deepspeed or job.sharding.strategy.is_fsdp):
+        # Without a launcher's variables, DeepSpeed looks for MPI.
+        env |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+        env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(ports.rendezvous)}
+    return LauncherPart((*command.program, *_words(flags), *([command.target] if command.target else [])), env)
+
+
+def _sharding_variables(sharding: Sharding, folder: Path) -> dict[str, str]:
+    """What accelerate's launcher would set: transformers reads these under any launcher."""
+    if sharding.deepspeed:
+        return {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_CONFIG_FILE": str(folder / DEEPSPEED_FILE)}
+    if not sharding.strategy.is_fsdp:
+        return {}
+    variables = {"ACCELERATE_USE_FSDP": "true"}
+    for name, value in sharding.fsdp.items():
+        if value is not None:
+            text = str(value).lower() if isinstance(value, bool) else str(value)
+            variables[_FSDP_VARIABLES.get(name, name.upper())] = text
+    return variables
+
+
+def _words(flags: list[Flag]) -> list[str]:
+    return [word for flag in flags for word in flag.words]

@@ -1,0 +1,33 @@
+"""How each release starts a run and its server. Sources: TRL's cli and scripts/vllm_serve.py, training_args.py."""
+
+from grpo_launch.stack.releases import Span
+
+# Before this, `trl grpo` starts accelerate with its defaults and hands it no flag.
+CLI_TAKES_LAUNCHER_FLAGS = Span("trl", since="0.29")
+CLI_PREFERS_TORCHRUN = Span("trl", since="1.18")
+FSDP_KEY_MEANS_FSDP2 = Span("transformers", since="5.10")
+
+SERVER_IS_VLLMS_OWN = Span("trl", since="1.11")
+SERVER_NEEDS_SCALE_OUT = (Span("trl", since="1.14"), Span("vllm", since="0.30"))
+SERVER_CAPS_LOGPROBS = Span("trl", since="1.18")
+SERVER_DEFAULT_SHARE = 0.9  # TRL's in every release; vLLM's own default varies
+
+# What TRL's own server can be given, besides the model and the address.
+TRL_SERVER_ARGUMENTS = {
+    "revision": Span("trl"),
+    "tensor_parallel_size": Span("trl"),
+    "gpu_memory_utilization": Span("trl"),
+    "dtype": Span("trl"),
+    "max_model_len": Span("trl"),
+    "enable_prefix_caching": Span("trl"),
+    "data_parallel_size": Span("trl", since="0.17"),
+    "enforce_eager": Span("trl", since="0.17"),
+    "log_level": Span("trl", since="0.17"),
+    "kv_cache_dtype": Span("trl", since="0.18"),
+    "trust_remote_code": Span("trl", since="0.19"),
+    "vllm_model_impl": Span("trl", since="0.21"),
+    "distributed_executor_backend": Span("trl", since="1.1"),
+    "speculative_config": Span("trl", since="1.3"),
+}
+# vLLM's name for an argument that TRL's own server spells differently.
+VLLM_SPELLINGS = {"vllm_model_impl": "model_impl", "log_level": "uvicorn_log_level"}
