@@ -26,8 +26,9 @@ class FakeGpu:
     status: int = 0
 
 
-def gpu_uuid(index, slot=None):
-    return f"{'GPU' if slot is None else 'MIG'}-{uuid.uuid5(uuid.NAMESPACE_OID, f'{index}.{slot}')}"
+def gpu_uuid(folder, index, slot=None):
+    """Each folder is a machine of its own, so that launches in tests that run at once claim different GPUs."""
+    return f"{'GPU' if slot is None else 'MIG'}-{uuid.uuid5(uuid.NAMESPACE_OID, f'{folder}.{index}.{slot}')}"
 
 
 def fake_nvml_environment(folder, gpus, *, driver="580.65.06", cuda=(13, 0), status=0):
@@ -35,8 +36,8 @@ def fake_nvml_environment(folder, gpus, *, driver="580.65.06", cuda=(13, 0), sta
     lines = [f"{status} {driver} {cuda[0] * 1000 + cuda[1] * 10}"]
     for index, gpu in enumerate(gpus):
         parent = len(lines) - 1
-        lines.append(_line(-1, gpu, gpu_uuid(index)))
-        lines.extend(_line(parent, each, gpu_uuid(index, slot)) for slot, each in enumerate(gpu.slices or ()))
+        lines.append(_line(-1, gpu, gpu_uuid(folder, index)))
+        lines.extend(_line(parent, each, gpu_uuid(folder, index, slot)) for slot, each in enumerate(gpu.slices or ()))
     state = Path(folder) / "fake-nvml.txt"
     state.with_suffix(".new").write_text("\n".join(lines) + "\n")
     state.with_suffix(".new").replace(state)

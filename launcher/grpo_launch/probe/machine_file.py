@@ -1,7 +1,7 @@
 """The machine file that `doctor --json` writes and `--machine` reads."""
 
-import json
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,10 +14,12 @@ from grpo_launch.facts.machine import MACHINE_FILE_VERSION, Builds, Driver, Gpu,
 from grpo_launch.findings import Place
 from grpo_launch.probe.builds import builds_from_versions
 from grpo_launch.probe.gpu_catalog import capability_of, find_card, unknown_name_help
+from grpo_launch.recipe.json_file import parse_json
+from grpo_launch.recipe.text import read_source
+from grpo_launch.stack.compatibility import PACKAGES
 from grpo_launch.units import GIB, gib
 
 _EXAMPLE = 'the least is {"gpus": [{"name": "H100"}]}; `grpo-launch doctor --json` writes a whole one'
-_PLANNED_BY_RELEASE = ("trl", "vllm", "transformers", "accelerate", "deepspeed", "torch", "peft")
 
 
 def _major_minor(value: Any) -> Any:
@@ -67,15 +69,19 @@ class _File(BaseModel):
 
 
 def read(path: Path) -> Machine:
-    place = Place(str(path))
-    try:
-        document = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(str(error), help=_EXAMPLE, place=place) from None
-    written = _validated(document, place)
-    gpus = tuple(_gpu(entry, position, place) for position, entry in enumerate(written.gpus))
+    document = parse_json(read_source(path, "machine file"))
+
+    def place(*parts: str | int) -> Place:
+        """Of a field, or of the nearest one around it that the file has."""
+        keys = (".".join(map(str, parts[:length])) for length in range(len(parts), 0, -1))
+        return next((document.places[key] for key in keys if key in document.places), Place(str(path)))
+
+    written = _validated(document.values, place)
+    gpus = tuple(_gpu(entry, position, place("gpus", position, "name")) for position, entry in enumerate(written.gpus))
     if repeated := [index for index, count in Counter(gpu.index for gpu in gpus).items() if count > 1]:
-        raise InputError(f"two GPUs have the index {repeated[0]}", help="give each its own, or none", place=place)
+        raise InputError(
+            f"two GPUs have the index {repeated[0]}", help="give each its own, or none", place=place("gpus")
+        )
     packages = _packages(written.packages or {}, place)
     return Machine(
         gpus=gpus,
@@ -88,20 +94,18 @@ def read(path: Path) -> Machine:
     )
 
 
-def _validated(document: Any, place: Place) -> _File:
-    if not isinstance(document, dict):
-        raise InputError("a machine file is one JSON object", help=_EXAMPLE, place=place)
+def _validated(document: dict[str, Any], place: Callable[..., Place]) -> _File:
     version = document.get("format_version")
     if isinstance(version, int) and version > MACHINE_FILE_VERSION:
         message = f"its format_version is {version}, and this grpo-launch reads {MACHINE_FILE_VERSION}"
-        raise InputError(message, help="upgrade grpo-launch, or write the file with this release", place=place)
+        raise InputError(message, help="upgrade grpo-launch, or write the file with this release", place=place())
     try:
         return _File.model_validate(document)
     except ValidationError as error:
         problem = error.errors()[0]
         field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"]).lstrip(".")
         reason = "Input should be an object" if problem["type"].endswith(("model_type", "class_type")) else None
-        raise InputError(f"{field}: {reason or problem['msg']}", help=_EXAMPLE, place=place) from None
+        raise InputError(f"{field}: {reason or problem['msg']}", help=_EXAMPLE, place=place(*problem["loc"])) from None
 
 
 def _gpu(entry: _Gpu, position: int, place: Place) -> Gpu:
@@ -133,12 +137,14 @@ def _gpu(entry: _Gpu, position: int, place: Place) -> Gpu:
     )
 
 
-def _packages(written: dict[str, str], place: Place) -> dict[str, str]:
+def _packages(written: dict[str, str], place: Callable[..., Place]) -> dict[str, str]:
     packages: dict[str, str] = {canonicalize_name(name): version for name, version in written.items()}
-    for name in filter(packages.__contains__, _PLANNED_BY_RELEASE):
+    for name in filter(packages.__contains__, PACKAGES):
         try:
             Version(packages[name])
         except InvalidVersion:
             message = f"packages.{name}: {packages[name]!r} is not a version"
-            raise InputError(message, help=f"give what `pip show {name}` prints", place=place) from None
+            raise InputError(
+                message, help=f"give what `pip show {name}` prints", place=place("packages", name)
+            ) from None
     return packages

@@ -1,0 +1,186 @@
+"""Whether these GPUs can run the job at all: their generation, their likeness and their links."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from grpo_launch.checks.registry import Outcome, Situation, check
+from grpo_launch.facts.machine import Gpu, Machine, MajorMinor, dotted
+from grpo_launch.findings import Change, Finding, Kind, Premise, Severity, Skipped, Workaround
+from grpo_launch.memory.placement import GpuRole
+from grpo_launch.recipe.engine import EngineMode
+from grpo_launch.recipe.job import Job
+from grpo_launch.stack import hardware
+
+GPU_TOO_OLD = Kind(
+    "gpu-too-old",
+    Severity.ERROR,
+    cause="bf16, tf32, FlashAttention and some quantized formats need a newer generation of GPU than this one.",
+    fix="Use fp16 and `attn_implementation: sdpa`, or a GPU of compute capability 8.0 or later.",
+    premises=(Premise.SETTINGS, Premise.MODEL),
+)
+MIXED_GPUS = Kind(
+    "mixed-gpus",
+    Severity.WARNING,
+    cause="Ranks wait for each other at every step, so unlike cards all work at the pace and size of the weakest.",
+    fix="Pick like cards with CUDA_VISIBLE_DEVICES.",
+)
+MIG_SLICE = Kind(
+    "mig-slice",
+    Severity.ERROR,
+    cause="NCCL cannot join MIG slices, and older vLLM fails on the UUID that selects one.",
+    fix="Run one process on one slice, or turn MIG off (`nvidia-smi -mig 0`, as root).",
+)
+PEER_TO_PEER_BROKEN = Kind(
+    "peer-to-peer-broken",
+    Severity.WARNING,
+    cause="The GPUs claim a direct link that does not work, so NCCL hangs or accelerate refuses to start.",
+    fix="Set NCCL_P2P_DISABLE=1 and NCCL_IB_DISABLE=1, or update the driver.",
+)
+
+_NO_DIRECT_LINKS = {"NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "1"}
+
+
+def gpus_in_use(situation: Situation, *roles: GpuRole) -> list[Gpu]:
+    """One GPU for each set of like ones, where the budget has grouped them: a job may have thousands."""
+    roles = roles or tuple(GpuRole)
+    if situation.budget:
+        return [group.gpu for group in situation.budget.gpus if group.role in roles]
+    engine, placement = situation.job.engine, situation.placement
+    trainer_role = GpuRole.COLOCATED if engine and engine.mode is EngineMode.COLOCATE else GpuRole.TRAINER
+    by_role = {trainer_role: placement.trainer_gpus, GpuRole.ENGINE: placement.engine_gpus}
+    return [gpu for role in roles for gpu in by_role.get(role, ())]
+
+
+def oldest(gpus: Sequence[Gpu]) -> tuple[str, MajorMinor] | None:
+    """The oldest card whose generation is known: how to speak of it, and its compute capability."""
+    known = [(gpu.compute_capability, gpu.name) for gpu in gpus if gpu.compute_capability]
+    if not known:
+        return None
+    capability, name = min(known)
+    return f"the {name} has {dotted(capability)}", capability
+
+
+@check
+def check_trainer_generation(situation: Situation) -> Iterator[Outcome]:
+    job, gpus = situation.job, gpus_in_use(situation, GpuRole.TRAINER, GpuRole.COLOCATED)
+    if unknown := next((gpu for gpu in gpus if gpu.compute_capability is None), None):
+        yield Skipped("GPU generation", f"the compute capability of {unknown.name} is not known")
+    if not (card := oldest(gpus)):
+        return
+    has, capability = card
+    key, attention = requested_attention(job)
+    if capability < (needed := hardware.FLASH_ATTENTION_NEEDS.get(attention, capability)):
+        yield GPU_TOO_OLD.found(
+            f"{attention} needs compute capability {dotted(needed)}, and {has}",
+            help=f"set {key}: sdpa",
+            keys=[key],
+            suggestion=Change("FlashAttention does not run on this GPU", sets={key: "sdpa"}),
+        )
+    if capability >= hardware.AMPERE:
+        return
+    if job.value("tf32"):
+        yield GPU_TOO_OLD.found(
+            f"tf32 needs compute capability 8.0, and {has}",
+            help="remove tf32",
+            keys=["tf32"],
+            suggestion=Change("this GPU has no tf32", removes=("tf32",)),
+        )
+    if job.settings.bf16:
+        yield GPU_TOO_OLD.found(
+            f"bf16 needs compute capability 8.0, and {has}: torch emulates it slowly, and Triton kernels may refuse it",
+            help="set bf16: false and fp16: true, and keep the trained weights in float32",
+            keys=["bf16"],
+            notes=[] if "bf16" in job.recipe else ["bf16 is on by default in this release of TRL"],
+            severity=Severity.WARNING,
+        )
+
+
+@check
+def check_engine_generation(situation: Situation) -> Iterator[Outcome]:
+    job, model = situation.job, situation.facts.model
+    card = oldest(gpus_in_use(situation, GpuRole.ENGINE, GpuRole.COLOCATED))
+    if not job.engine or not model or not card or card[1] >= hardware.AMPERE:
+        return
+    has, capability = card
+    arguments = job.engine.arguments
+    keeps_bf16 = model.checkpoint_dtype == "bfloat16" and job.stack.has(hardware.AUTO_DTYPE_KEEPS_UNSUPPORTED_BF16)
+    if arguments.dtype == "bfloat16" or (arguments.dtype == "auto" and keeps_bf16):
+        key = _engine_dtype_key(job)
+        yield GPU_TOO_OLD.found(
+            f"vLLM would load the model in bfloat16, which needs compute capability 8.0, and {has}",
+            help=f"set {key}: float16" if key else "upgrade to vllm 0.9 or later, which falls back to float16",
+            keys=[key or "model_name_or_path"],
+            suggestion=Change("this GPU has no bfloat16", sets={key: "float16"}) if key else None,
+        )
+    quantization = arguments.quantization or model.quantization
+    on_turing = quantization == "fp8" and not job.stack.has(hardware.FP8_NEEDS_AMPERE)
+    needed = hardware.TURING if on_turing else hardware.AMPERE
+    if quantization in ("fp8", "mxfp4") and capability < needed:
+        yield GPU_TOO_OLD.found(
+            f"vLLM's {quantization} kernels need compute capability {dotted(needed)}, and {has}",
+            help="use the model's unquantized checkpoint, or a newer GPU",
+            keys=["model_name_or_path"],
+        )
+
+
+@check
+def check_like_cards(situation: Situation) -> Iterator[Outcome]:
+    yield from mixed_cards(gpus_in_use(situation, GpuRole.TRAINER, GpuRole.COLOCATED))
+
+
+@check
+def check_mig(situation: Situation) -> Iterator[Outcome]:
+    job, placement = situation.job, situation.placement
+    piece = next((gpu for gpu in gpus_in_use(situation) if gpu.is_mig), None)
+    if piece is None:
+        return
+    if job.ranks > 1 or (job.engine and job.engine.mode is EngineMode.SERVER) or placement.engine_gpus:
+        yield MIG_SLICE.found(
+            f"this job joins several GPUs, but {piece.name} is a MIG slice, which NCCL cannot join to another",
+            keys=["launch.num_processes" if job.ranks > 1 else "vllm_mode"],
+        )
+    elif job.engine and piece.needs_uuid and job.stack.has(hardware.DEVICE_IDS_MUST_BE_INTEGERS):
+        yield MIG_SLICE.found(
+            f"{job.stack.label('vllm')} reads CUDA_VISIBLE_DEVICES as numbers, and fails on {piece.uuid}",
+            help=f"set CUDA_VISIBLE_DEVICES={piece.index} if it is that card's first slice, or use vllm 0.32 or later",
+            keys=["use_vllm"],
+        )
+
+
+@check
+def check_peer_to_peer(situation: Situation) -> Iterator[Outcome]:
+    """`accelerate launch` sets the variables itself. Under any other launcher accelerate raises without them."""
+    if situation.job.inherited.launcher_is_fixed:
+        yield from broken_peer_to_peer(situation.facts.machine)
+
+
+def mixed_cards(gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    """Cards of one name may differ by what ECC takes, and cards of one kind by their name, so both must differ."""
+    kinds = {(gpu.compute_capability, round(gpu.total_bytes / gpus[0].total_bytes, 1)) for gpu in gpus}
+    if len(kinds) > 1 and len(names := dict.fromkeys(gpu.name for gpu in gpus)) > 1:
+        yield MIXED_GPUS.found(f"the GPUs are unlike ({', '.join(names)}), so every rank waits for the slowest")
+
+
+def broken_peer_to_peer(machine: Machine) -> Iterator[Finding]:
+    driver = tuple(map(int, re.findall(r"[0-9]{1,9}", machine.driver.version or "")))
+    if not driver or driver >= hardware.FIRST_DRIVER_THAT_KNOWS_IT or _NO_DIRECT_LINKS.keys() <= machine.env.keys():
+        return
+    cards = (gpu.name for gpu in machine.gpus if hardware.CARDS_WITHOUT_PEER_TO_PEER in gpu.name.replace(" ", ""))
+    if len(machine.gpus) > 1 and (name := next(cards, None)):
+        yield PEER_TO_PEER_BROKEN.found(
+            f"driver {machine.driver.version} claims a peer-to-peer link that the {name} does not have",
+            workaround=Workaround("NCCL goes through host memory", env=_NO_DIRECT_LINKS),
+        )
+
+
+def requested_attention(job: Job) -> tuple[str, str]:
+    """The key that picks the attention implementation, and its value."""
+    if nested := (job.settings.model_init_kwargs or {}).get("attn_implementation"):
+        return "model_init_kwargs.attn_implementation", str(nested)
+    return "attn_implementation", job.settings.attn_implementation or ""
+
+
+def _engine_dtype_key(job: Job) -> str | None:
+    if job.engine and job.engine.mode is EngineMode.SERVER:
+        return "launch.server.dtype"
+    return "vllm_dtype" if "vllm_dtype" in job.keys else None
