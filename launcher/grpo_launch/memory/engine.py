@@ -17,7 +17,7 @@ from grpo_launch.stack.releases import Stack
 
 @dataclass(frozen=True)
 class EngineMemory:
-    share: float  # gpu_memory_utilization, with vLLM's default filled in
+    share: float  # gpu_memory_utilization, with TRL's default filled in
     max_model_len: int  # with vLLM's default filled in
     max_num_seqs: int  # likewise; it never runs more requests at once
     weights_bytes: int

@@ -81,11 +81,11 @@ def _elements_per_token(model: Model, setup: Setup, stack: Stack) -> int:
 
 
 def _state_bytes(model: Model, setup: Setup) -> int:
-    """A gated delta net's convolution and recurrent state. An unknown linear layer gets that of one attention head's."""
+    """A gated delta net's convolution and recurrent state. An unknown linear layer is assumed to be like one."""
     config = model.config
     heads = config.get("linear_num_value_heads")
     if not heads:
-        return model.hidden_size * model.head_dim * 4 // setup.tensor_parallel + 1
+        return ceil_div(model.hidden_size * model.head_dim * 4, setup.tensor_parallel)
     key_dim, value_dim = config["linear_key_head_dim"], config["linear_value_head_dim"]
     channels = 2 * config["linear_num_key_heads"] * key_dim + heads * value_dim
     convolution = channels * (config["linear_conv_kernel_dim"] - 1) * setup.dtype_bytes

@@ -10,6 +10,8 @@ from grpo_launch.stack import vllm
 from grpo_launch.stack.releases import Stack
 
 _FLOAT32 = 4
+_MULTIPROCESSORS = 132  # an H100's
+_GEMMA_IMAGE_TOKENS = 256
 _QWEN_LARGEST_IMAGE_TOKENS = 16384  # its processor's max_pixels
 
 
@@ -77,11 +79,12 @@ def _encoder_bytes(model: Model, setup: Setup) -> int:
     if not mlp:
         return 0
     width, inner = sorted(mlp[0].shape)
-    tokens, patches_per_token = setup.batched_tokens, 4
+    tokens, patches_per_token = setup.batched_tokens, 2 * 2
     if model.model_type.startswith("qwen"):
         tokens = max(tokens, _QWEN_LARGEST_IMAGE_TOKENS)
     elif model.model_type == "gemma3":
-        patches_per_token = (model.vision_config["image_size"] // model.vision_config["patch_size"]) ** 2 // 256
+        patches = (model.vision_config["image_size"] // model.vision_config["patch_size"]) ** 2
+        patches_per_token = patches // _GEMMA_IMAGE_TOKENS
     # As in the decoder, but not compiled: the norm's output and the attention's are still there.
     patch_elements = len(mlp) * inner // setup.tensor_parallel + 6 * width
     return tokens * patches_per_token * patch_elements * setup.dtype_bytes
@@ -108,8 +111,12 @@ def _sampling_bytes(model: Model, setup: Setup, stack: Stack, *, with_parameters
 
 
 def _top_k_bytes(model: Model, setup: Setup, stack: Stack) -> int:
-    """The Triton kernel's scratch: a row for each multiprocessor in use, of which an H100 has 132."""
-    return min(setup.sequences, 132) * model.vocab_size * _FLOAT32 if stack.has(vllm.SAMPLES_WITHOUT_SORTING) else 0
+    """The Triton kernel's scratch: a row for each multiprocessor in use."""
+    return (
+        min(setup.sequences, _MULTIPROCESSORS) * model.vocab_size * _FLOAT32
+        if stack.has(vllm.SAMPLES_WITHOUT_SORTING)
+        else 0
+    )
 
 
 def _compile_bytes(model: Model, setup: Setup, stack: Stack) -> int:
@@ -147,5 +154,7 @@ def _non_torch_bytes(setup: Setup, stack: Stack) -> int:
     alone = constants.ENGINE_LARGER_NON_TORCH_BYTES if is_larger else constants.ENGINE_NON_TORCH_BYTES
     if setup.tensor_parallel == 1:
         return alone
+    if not setup.has_nvlink:
+        return alone + constants.ENGINE_PCIE_COMMUNICATOR_BYTES
     is_larger = stack.has(vllm.LARGER_COMMUNICATORS)
     return alone + (constants.ENGINE_LARGER_COMMUNICATOR_BYTES if is_larger else constants.ENGINE_COMMUNICATOR_BYTES)

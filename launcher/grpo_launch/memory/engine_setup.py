@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from grpo_launch.facts.machine import Gpu
 from grpo_launch.facts.model import Mixer, Model
 from grpo_launch.recipe.engine import Engine, EngineArguments, EngineMode
-from grpo_launch.stack import vllm, vllm_faults
+from grpo_launch.stack import launching, vllm, vllm_faults
 from grpo_launch.stack.releases import Stack
 
 _V0_SEQUENCES = 256
+_WITHOUT_NVLINK = {(7, 5), (8, 6), (8, 9), (12, 0)}  # compute capabilities of cards that talk over PCIe
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Setup:
     fixed_cache_bytes: int | None  # kv_cache_memory_bytes, where the release has it
     quantization: str | None  # asked of vLLM, for a checkpoint that is not quantized
     is_eager: bool
+    has_nvlink: bool
     is_v0: bool
     is_extensible: bool
     uses_second_runner: bool
@@ -52,7 +54,7 @@ def setup_of(engine: Engine, model: Model, gpu: Gpu, stack: Stack) -> Setup:
     dtype_bytes = 4 if arguments.dtype in ("float32", "float") else 2  # "auto" lowers a float32 checkpoint
     share = arguments.gpu_memory_utilization
     return Setup(
-        share=vllm.default_share(stack, is_extensible=is_extensible) if share is None else share,
+        share=launching.SERVER_DEFAULT_SHARE if share is None else share,
         tensor_parallel=max(1, arguments.tensor_parallel_size),
         data_parallel=max(1, arguments.data_parallel_size),
         max_model_len=max_model_len,
@@ -64,6 +66,7 @@ def setup_of(engine: Engine, model: Model, gpu: Gpu, stack: Stack) -> Setup:
         fixed_cache_bytes=fixed_cache_bytes,
         quantization=None if model.quantization else arguments.quantization,
         is_eager=arguments.enforce_eager,
+        has_nvlink=gpu.compute_capability is None or gpu.compute_capability not in _WITHOUT_NVLINK,
         is_v0=is_v0,
         is_extensible=is_extensible,
         uses_second_runner=_uses_second_runner(model, stack),
@@ -115,10 +118,9 @@ def _v1_batch(engine: Engine, gpu: Gpu, stack: Stack, max_model_len: int) -> vll
 
 
 def _uses_second_runner(model: Model, stack: Stack) -> bool:
-    if stack.has(vllm.SECOND_RUNNER_FOR_ALL):
-        return True
-    if stack.has(vllm.SECOND_RUNNER_FOR_DENSE):
-        is_plain = not model.experts and all(layer.mixer is not Mixer.LINEAR for layer in model.layers)
-        return is_plain or model.model_type in vllm.SECOND_RUNNER_EXPERT_MODEL_TYPES
-    is_listed = model.model_type in vllm.SECOND_RUNNER_MODEL_TYPES and not model.quantization
-    return is_listed and stack.has(vllm.SECOND_RUNNER_FOR_LISTED)
+    is_dense = not model.experts and all(layer.mixer is not Mixer.LINEAR for layer in model.layers)
+    spans = (
+        vllm.SECOND_RUNNER_BY_MODEL_TYPE.get(model.model_type),
+        vllm.SECOND_RUNNER_FOR_DENSE if is_dense else vllm.SECOND_RUNNER_FOR_ALL,
+    )
+    return any(span and stack.has(span) for span in spans)

@@ -11,8 +11,10 @@ from grpo_launch.units import MIB
 
 _PACKINGS = {"bitsandbytes": BITSANDBYTES_4BIT, "fp8": Packing(8)}
 # Projections that vLLM loads into one tensor.
-_FUSED = {"q_proj": "qkv_proj", "k_proj": "qkv_proj", "v_proj": "qkv_proj", "gate_proj": "gate_up_proj"}
-_FUSED["up_proj"] = "gate_up_proj"
+_FUSED = {
+    **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
+    **dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj"),
+}
 _REPLICATED = ("q_a_proj", "kv_a_proj_with_mqa")
 _WITHOUT_ROTARY = ("gpt2", "opt")
 
@@ -50,6 +52,8 @@ def _parameter_bytes(
         elements = _elements_per_gpu(tensor, model, tensor_parallel, data_parallel)
         name = ".".join(_FUSED.get(part, part) for part in tensor.name.split("."))
         allocations[name, tensor.count] += int(elements * bits / 8)
+        if packing and packing.covers(tensor) and "kv_b_proj" in name:  # MLA decodes with an unpacked copy
+            allocations[f"{name}.unpacked", tensor.count] += int(elements * dtype_bytes)
     return sum(_allocated(size, splits_blocks) * count for (_, count), size in allocations.items())
 
 

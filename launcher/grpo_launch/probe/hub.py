@@ -32,12 +32,19 @@ class Repository:
     """A folder, or a Hub id at a revision. `key` is the recipe key that names it, for messages."""
 
     def __init__(
-        self, name: str, revision: str | None = None, *, kind: str = "model", key: str = "model_name_or_path"
+        self,
+        name: str,
+        revision: str | None = None,
+        *,
+        kind: str = "model",
+        key: str = "model_name_or_path",
+        token: str | None = None,
     ) -> None:
         self.name = name
         self.revision = revision or "main"
         self.kind = kind
         self.key = key
+        self.token = token  # None: the user's own, as huggingface_hub finds it
         self.folder = Path(name) if name and os.path.isdir(name) else None  # noqa: PTH112  Path.is_dir() can raise
         self.reached_hub = False
         self._failure: InputError | None = None
@@ -128,7 +135,7 @@ class Repository:
 
         try:
             # Asked first because hf_hub_download retries a dead connection for half a minute.
-            get_hf_file_metadata(self.url(name), timeout=TIMEOUT_SECONDS)
+            get_hf_file_metadata(self.url(name), token=self.token, timeout=TIMEOUT_SECONDS)
             self.reached_hub = True
             path = hf_hub_download(
                 self.name,
@@ -136,6 +143,7 @@ class Repository:
                 repo_type=self.kind,
                 revision=self._commit() or self.revision,  # the files of one plan come from one commit
                 cache_dir=hub_cache(),
+                token=self.token,
                 etag_timeout=TIMEOUT_SECONDS,
             )
         except Exception as error:  # the types differ between the releases on requests and those on httpx

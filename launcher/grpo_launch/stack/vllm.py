@@ -35,10 +35,14 @@ SAMPLES_WITHOUT_SORTING = Span("vllm", since="0.17")
 EXPERT_WORKSPACE_STAYS = Span("vllm", since="0.13")
 SECOND_RUNNER_PROFILES_SAMPLING = Span("vllm", since="0.33")
 # config/vllm.py: the models that get the second model runner.
-SECOND_RUNNER_FOR_LISTED = Span("vllm", since="0.23")
-SECOND_RUNNER_MODEL_TYPES = frozenset({"llama", "mistral", "qwen3"})
+SECOND_RUNNER_BY_MODEL_TYPE = {
+    "qwen3": Span("vllm", since="0.22"),
+    "llama": Span("vllm", since="0.23"),
+    "mistral": Span("vllm", since="0.23"),
+    "deepseek_v2": Span("vllm", since="0.24"),
+    "qwen2_moe": Span("vllm", since="0.24"),
+}
 SECOND_RUNNER_FOR_DENSE = Span("vllm", since="0.25")
-SECOND_RUNNER_EXPERT_MODEL_TYPES = frozenset({"deepseek_v2", "qwen2_moe"})
 SECOND_RUNNER_FOR_ALL = Span("vllm", since="0.29")
 
 # v1/core/kv_cache_utils.py and kv_cache_planning.py, config/cache.py, platforms/cuda.py
@@ -50,14 +54,13 @@ CACHES_LINEAR_PREFIXES = Span("vllm", since="0.28")
 LARGER_BLOCKS = Span("vllm", since="0.34")
 
 # config/model.py, engine/arg_utils.py
-YARN_EXTENDS_THE_CONTEXT = Span("vllm", before="0.29")
+YARN_EXTENDS_THE_CONTEXT = Span("vllm", before="0.30")
 DEFAULT_CONTEXT_TOKENS = 2048  # for a config that names none
 V0_BATCHED_TOKENS = 2048
 V0_SWAP_BYTES = 4 * GIB
 BATCHED_TOKENS_FIT_THE_BATCH = Span("vllm", since="0.11.1")
-_LARGER_DEFAULT_SHARE = Span("vllm", since="0.20")
 _A100_COUNTS_AS_SMALL = Span("vllm", since="0.9.1")
-_LARGEST_GPUS_BATCH_MORE = Span("vllm", since="0.26")
+_LARGEST_GPUS_BATCH_MORE = Span("vllm", since="0.28")
 
 # How TRL drives it.
 TRL_SERVES_THROUGH_THE_LLM_CLASS = Span("trl", before="1.11")
@@ -70,12 +73,6 @@ TRL_COLOCATES_WITHOUT_EXTENSIBLE_CACHE = Span("trl", since="1.20")
 class BatchDefaults:
     sequences: int
     tokens: int
-
-
-def default_share(stack: Stack, *, is_extensible: bool) -> float:
-    if is_extensible:
-        return 1.0
-    return 0.92 if stack.has(_LARGER_DEFAULT_SHARE) else 0.9
 
 
 def batch_defaults(stack: Stack, gpu_name: str, gpu_bytes: int, *, is_api_server: bool) -> BatchDefaults:

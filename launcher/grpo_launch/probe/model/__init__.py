@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from grpo_launch.errors import InputError
 from grpo_launch.facts.model import Model
 from grpo_launch.probe.hub import Repository, is_offline
 from grpo_launch.probe.model.checkpoint import with_checkpoint
@@ -14,9 +15,11 @@ from grpo_launch.probe.model.headers import read_headers
 __all__ = ["model_from_config", "probe_model"]
 
 
-def probe_model(name: str, revision: str | None = None, *, key: str = "model_name_or_path") -> Model:
+def probe_model(
+    name: str, revision: str | None = None, *, key: str = "model_name_or_path", token: str | None = None
+) -> Model:
     """`key` is the recipe key that names the model. Raises InputError."""
-    repository = Repository(name, revision, key=key)
+    repository = Repository(name, revision, key=key, token=token)
     if path := repository.file("config.json"):
         return _whole_model(repository, path)
     if path := repository.file("adapter_config.json"):
@@ -39,7 +42,9 @@ def _adapted_model(repository: Repository, path: Path) -> Model:
         raise repository.error(
             "is a PEFT adapter that names no base model", "set base_model_name_or_path in its adapter_config.json"
         )
-    base = Repository(base_name, revision if isinstance(revision, str) else None, kind="model", key=repository.key)
+    base = Repository(
+        base_name, revision if isinstance(revision, str) else None, key=repository.key, token=repository.token
+    )
     config = base.file("config.json")
     if not config:
         raise _without_config(base)
@@ -48,7 +53,7 @@ def _adapted_model(repository: Repository, path: Path) -> Model:
     return replace(model, name=repository.name, adapter_of=base_name, estimate_reason=model.estimate_reason or reason)
 
 
-def _without_config(repository: Repository) -> Exception:
+def _without_config(repository: Repository) -> InputError:
     if repository.folder:
         found = sorted(str(path.parent) for path in repository.folder.glob("*/config.json"))
         hint = f"did you mean {found[-1]}?" if found else "name a folder written by save_pretrained()"

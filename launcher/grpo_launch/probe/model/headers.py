@@ -97,7 +97,7 @@ def _fetch(repository: Repository, shard: str) -> bytes | None:
     from huggingface_hub import get_token
 
     request = Request(repository.url(shard), headers={"Range": f"bytes=0-{_LARGEST_HEADER_BYTES}"})
-    if token := get_token():
+    if token := repository.token or get_token():
         request.add_unredirected_header("Authorization", f"Bearer {token}")
     try:
         with urlopen(request, timeout=TIMEOUT_SECONDS) as response:
