@@ -122,12 +122,14 @@ def _at_stage(config: Mapping[str, Any], strategy: Strategy) -> dict[str, Any]:
         # Without the gather, the saved model has no weights.
         zero = {**_OUR_STAGE_3_BUCKETS, **zero, "stage3_gather_16bit_weights_on_model_save": True}
     else:  # below stage 3 nothing fills in their "auto"
-        zero = {name: value for name, value in zero.items() if not name.startswith("stage3_")}
+        zero = {name: value for name, value in zero.items() if not str(name).startswith("stage3_")}
     return {**(config or _OUR_DEEPSPEED), "zero_optimization": zero}
 
 
 def _with_offload(config: Mapping[str, Any], offload: Offload) -> dict[str, Any]:
-    zero = {name: value for name, value in config["zero_optimization"].items() if not name.startswith("cpu_offload")}
+    zero = {
+        name: value for name, value in config["zero_optimization"].items() if not str(name).startswith("cpu_offload")
+    }
     for part, is_wanted in (("optimizer", offload != "none"), ("param", offload == "all")):
         if not is_wanted:
             zero.pop(f"offload_{part}", None)

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from grpo_launch.facts.machine import Gpu
 from grpo_launch.findings import Premise
 from grpo_launch.planner.plan import Plan
 from grpo_launch.recipe.engine import EngineMode
@@ -16,7 +17,7 @@ from grpo_launch.recipe.launchers import Launcher
 from grpo_launch.run.command import Command, Invocation, Ports
 from grpo_launch.run.invocation_launcher import DEEPSPEED_FILE, launcher_for
 from grpo_launch.run.invocation_script import RECIPE_FILE, delivery_of
-from grpo_launch.run.invocation_server import server_address, server_command, server_keys
+from grpo_launch.run.invocation_server import server_command, server_keys, server_port
 from grpo_launch.worker.environment import worker_environment
 
 
@@ -24,7 +25,7 @@ def invocation_for(plan: Plan, folder: Path, ports: Ports) -> Invocation:
     """Reads nothing but PYTHONPATH, which it extends, and writes nothing."""
     job = plan.job
     folder = folder.absolute()  # a script may change directory
-    recipe = _running_recipe(plan, folder)
+    recipe = _running_recipe(job, folder)
     recipe_env = {name: value for name, value in job.env.items() if name != "CUDA_VISIBLE_DEVICES"}
     env = dict(job.inherited.command.env)
     for workaround in plan.workarounds:
@@ -32,7 +33,7 @@ def invocation_for(plan: Plan, folder: Path, ports: Ports) -> Invocation:
 
     commands = []
     if job.engine and job.engine.mode is EngineMode.SERVER and plan.placement.engine_gpus:
-        port = server_address(job, ports)
+        port = server_port(job, ports)
         recipe |= server_keys(job, port, ports)
         devices = _selecting([gpu.cuda_id for gpu in plan.placement.engine_gpus])
         commands.append(server_command(job, port, env | recipe_env | devices))
@@ -45,7 +46,7 @@ def invocation_for(plan: Plan, folder: Path, ports: Ports) -> Invocation:
         files[RECIPE_FILE] = _as_yaml({**delivery.recipe, **({"env": recipe_env} if recipe_env else {})})
     if job.sharding.deepspeed:
         files[DEEPSPEED_FILE] = json.dumps(job.sharding.deepspeed, indent=2) + "\n"
-    launcher = launcher_for(job, recipe, folder, ports)
+    launcher = launcher_for(plan, recipe, folder, ports)
     files |= {name: _as_yaml(values) for name, values in launcher.files.items()}
 
     patches = [workaround.patch for workaround in plan.workarounds if workaround.patch]
@@ -56,9 +57,8 @@ def invocation_for(plan: Plan, folder: Path, ports: Ports) -> Invocation:
     return Invocation(folder, files, tuple(commands))
 
 
-def _running_recipe(plan: Plan, folder: Path) -> dict[str, Any]:
-    """The script's own keys, pointing at the files and devices of this attempt."""
-    job = plan.job
+def _running_recipe(job: Job, folder: Path) -> dict[str, Any]:
+    """The script's own keys, pointing at the files of this attempt."""
     recipe = {name: value for name, value in job.recipe.items() if name not in ("launch", "env")}
     if recipe.get("deepspeed") and "deepspeed" in job.keys:
         recipe["deepspeed"] = str(folder / DEEPSPEED_FILE)
@@ -66,8 +66,6 @@ def _running_recipe(plan: Plan, folder: Path) -> dict[str, Any]:
             del recipe["deepspeed"]
     if recipe.get("fsdp") and not _runs_its_own_fsdp(job):
         recipe = {name: value for name, value in recipe.items() if name not in ("fsdp", "fsdp_config")}
-    if _has_a_spare_gpu(plan) and recipe.get("vllm_device", "auto") != "auto":
-        recipe["vllm_device"] = f"cuda:{len(plan.placement.trainer_gpus)}"  # it is listed after the trainer's
     return recipe
 
 
@@ -75,25 +73,32 @@ def _runs_its_own_fsdp(job: Job) -> bool:
     return job.sharding.strategy.is_fsdp and job.sharding == job.inherited.sharding
 
 
-def _has_a_spare_gpu(plan: Plan) -> bool:
-    engine = plan.job.engine
-    return engine is not None and engine.mode is EngineMode.RANK_ZERO and bool(plan.placement.engine_gpus)
-
-
 def _trainer_devices(plan: Plan) -> dict[str, str]:
-    if plan.job.settings.use_cpu:
+    job, placement = plan.job, plan.placement
+    if job.settings.use_cpu:
         return {"CUDA_VISIBLE_DEVICES": ""}
-    gpus = (*plan.placement.trainer_gpus, *(plan.placement.engine_gpus if _has_a_spare_gpu(plan) else ()))
-    if not gpus or plan.job.inherited.command.launcher is Launcher.OPAQUE:
+    if job.inherited.command.launcher is Launcher.OPAQUE or not placement.trainer_gpus:
         return {}
-    if Premise.ENGINE in plan.job.script.doubts:  # it may put an engine of its own on a GPU that no rank has
-        taken = {*gpus, *plan.placement.engine_gpus, *plan.placement.busy_gpus}
-        is_bound = plan.job.inherited.gpu_ids is not None or plan.job.ranks == 1  # a lone rank spreads over all it sees
-        spare = [
-            gpu for gpu in plan.facts.machine.gpus if gpu not in taken and gpu.index not in plan.facts.claimed_gpus
-        ]
-        gpus += () if is_bound else tuple(spare)
-    return _selecting(list(dict.fromkeys(gpu.cuda_id for gpu in gpus)))
+    holds_the_engine = job.engine is not None and job.engine.mode is EngineMode.RANK_ZERO
+    gpus = [*(placement.visible_gpus if holds_the_engine else placement.trainer_gpus), *_gpus_for_the_script(plan)]
+    return _selecting([gpu.cuda_id for gpu in gpus])
+
+
+def _gpus_for_the_script(plan: Plan) -> list[Gpu]:
+    """A script that builds an engine of its own may put it on a GPU that no rank has, so those stay in sight."""
+    job = plan.job
+    # A lone rank would spread over every GPU that it sees, and DeepSpeed's launcher would start a rank on each.
+    if (
+        Premise.ENGINE not in job.script.doubts
+        or job.ranks == 1
+        or job.inherited.command.launcher is Launcher.DEEPSPEED
+    ):
+        return []
+    taken = {gpu.index for gpu in (*plan.placement.visible_gpus, *plan.placement.busy_gpus)} | plan.facts.claimed_gpus
+    allowed = job.inherited.gpu_ids
+    return [
+        gpu for gpu in plan.facts.machine.gpus if gpu.index not in taken and (not allowed or gpu.cuda_id in allowed)
+    ]
 
 
 def _selecting(cuda_ids: list[str]) -> dict[str, str]:

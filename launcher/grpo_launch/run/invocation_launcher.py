@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from grpo_launch.findings import Premise
+from grpo_launch.planner.plan import Plan
 from grpo_launch.recipe.accelerate import FILE_KEYS, shapes_sharding
 from grpo_launch.recipe.deepspeed import INLINE_KEYS
 from grpo_launch.recipe.flags import Flag, flag_for, last_flag
@@ -31,16 +33,19 @@ class LauncherPart:
     files: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # YAML, by file name
 
 
-def launcher_for(job: Job, recipe: Mapping[str, Any], folder: Path, ports: Ports) -> LauncherPart:
+def launcher_for(plan: Plan, recipe: Mapping[str, Any], folder: Path, ports: Ports) -> LauncherPart:
+    job = plan.job
     # Where the recipe's own key switches sharding on, the launcher must not do so too.
     is_the_recipes = any(recipe.get(name) and name in job.keys for name in ("deepspeed", "fsdp"))
     sharding = Sharding() if is_the_recipes else job.sharding
     if job.inherited.command.launcher is Launcher.ACCELERATE:
-        return _accelerate(job, sharding, folder, ports)
+        named = job.inherited.port
+        is_taken = job.num_machines == 1 and named in (plan.facts.machine.host.listening_ports or ())
+        return _accelerate(job, sharding, folder, None if named and not is_taken else ports.rendezvous)
     return _users_launcher(job, sharding, folder, ports)
 
 
-def accelerate_file(job: Job, sharding: Sharding, deepspeed_file: str) -> dict[str, Any]:
+def _accelerate_file(job: Job, sharding: Sharding, deepspeed_file: str) -> dict[str, Any]:
     """The user's accelerate file, with what the plan decides written over it."""
     written = job.inherited.accelerate
     is_alone = job.ranks == 1 and not (job.sharding.deepspeed or job.sharding.strategy.is_fsdp)
@@ -67,20 +72,21 @@ def accelerate_file(job: Job, sharding: Sharding, deepspeed_file: str) -> dict[s
     return file
 
 
-def _accelerate(job: Job, sharding: Sharding, folder: Path, ports: Ports) -> LauncherPart:
-    command, inherited = job.inherited.command, job.inherited
-    file = accelerate_file(job, sharding, str(folder / DEEPSPEED_FILE))
+def _accelerate(job: Job, sharding: Sharding, folder: Path, port: int | None) -> LauncherPart:
+    """`port` replaces the user's, unless it is None."""
+    command = job.inherited.command
+    file = _accelerate_file(job, sharding, str(folder / DEEPSPEED_FILE))
     flags = [flag_for("config_file", str(folder / ACCELERATE_FILE)), flag_for("num_processes", job.ranks)]
     if job.num_machines > 1:
         flags.append(flag_for("num_machines", job.num_machines))
-    if inherited.mixed_precision:  # as a flag, since accelerate rejects it in a file that names a DeepSpeed JSON
-        flags.append(flag_for("mixed_precision", inherited.mixed_precision))
+    if precision := _mixed_precision(job, sharding):  # accelerate rejects it in a file that names a DeepSpeed JSON
+        flags.append(flag_for("mixed_precision", precision))
     flags += [flag for flag in command.flags if flag.name not in _REPLACED_FLAGS and not shapes_sharding(flag)]
     if last_flag(command.flags, "gradient_accumulation_steps") and "gradient_accumulation_steps" in job.recipe:
         flags.append(flag_for("gradient_accumulation_steps", job.settings.gradient_accumulation_steps))
-    if inherited.port is None:
-        flags = [flag for flag in flags if flag.name != "main_process_port"]  # 0, with which accelerate would choose
-        file["main_process_port"] = ports.rendezvous
+    if port is not None:
+        flags = [flag for flag in flags if flag.name != "main_process_port"]
+        file["main_process_port"] = port
 
     names_its_script = bool(command.program) and command.target is None  # `trl grpo`
     script = () if names_its_script else ("-m",) * job.script.is_module + (job.script.target,)
@@ -103,11 +109,21 @@ def _users_launcher(job: Job, sharding: Sharding, folder: Path, ports: Ports) ->
         flags.insert(0, flag_for("master_port", ports.rendezvous))
 
     env = _sharding_variables(sharding, folder)
+    if sharding.deepspeed and (precision := _mixed_precision(job, sharding)):
+        env["ACCELERATE_MIXED_PRECISION"] = precision
     if command.launcher is Launcher.PYTHON and (job.sharding.deepspeed or job.sharding.strategy.is_fsdp):
         # Without a launcher's variables, DeepSpeed looks for MPI.
         env |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
         env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(ports.rendezvous)}
     return LauncherPart((*command.program, *_words(flags), *([command.target] if command.target else [])), env)
+
+
+def _mixed_precision(job: Job, sharding: Sharding) -> str | None:
+    """transformers 4 fills DeepSpeed's "auto" from the launcher's precision, so that must be the recipe's."""
+    written = job.inherited.mixed_precision
+    if not sharding.deepspeed or (written and Premise.SETTINGS in job.script.doubts) or written == "fp8":
+        return written
+    return "fp16" if job.settings.fp16 else "bf16" if job.settings.bf16 else written
 
 
 def _sharding_variables(sharding: Sharding, folder: Path) -> dict[str, str]:

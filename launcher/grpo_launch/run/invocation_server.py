@@ -3,12 +3,11 @@
 import json
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
-from urllib.parse import urlsplit
 
 from grpo_launch.recipe.flags import flag_for
 from grpo_launch.recipe.job import Job
+from grpo_launch.recipe.server_port import named_server_port
 from grpo_launch.run.command import Command, Ports
 from grpo_launch.stack import launching
 
@@ -17,15 +16,9 @@ LOOPBACK = "127.0.0.1"
 _NOT_THE_USERS = ("model", "host", "port")
 
 
-def server_address(job: Job, ports: Ports) -> int:
-    """The port that the user named, else a free one."""
-    with suppress(ValueError):
-        if (url := job.value("vllm_server_base_url")) and (port := urlsplit(str(url)).port):
-            return port
-    if "vllm_server_port" in job.recipe or not _can_be_told(job):
-        return int(job.value("vllm_server_port") or Ports.server)
-    port = job.written("launch.server.port")
-    return port if isinstance(port, int) else ports.server
+def server_port(job: Job, ports: Ports) -> int:
+    named = named_server_port(job)
+    return named[1] if named else ports.server
 
 
 def server_keys(job: Job, port: int, ports: Ports) -> dict[str, Any]:
@@ -53,10 +46,6 @@ def server_command(job: Job, port: int, env: Mapping[str, str]) -> Command:
         return Command("server", argv, env, f"http://{LOOPBACK}:{port}/health", secrets)
     argv = (sys.executable, "-m", "trl.scripts.vllm_serve", "--model", model, *address, *_trls_flags(job, arguments))
     return Command("server", argv, env, f"http://{LOOPBACK}:{port}/health/", secrets)
-
-
-def _can_be_told(job: Job) -> bool:
-    return "vllm_server_port" in job.keys and (job.script.takes_config or job.script.takes_flags)
 
 
 def _from_the_recipe(job: Job) -> dict[str, Any]:

@@ -1,0 +1,156 @@
+"""The DeepSpeed JSON against the recipe. Source: transformers' integrations/deepspeed.py, accelerate's plugin."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from grpo_launch.checks.registry import Outcome, Situation, check
+from grpo_launch.findings import Change, Finding, Kind, Place, Premise, Severity, Skipped
+from grpo_launch.recipe.flags import near_miss
+from grpo_launch.recipe.job import Job
+from grpo_launch.recipe.json_file import value_at
+from grpo_launch.recipe.sharding import AUTO, Strategy
+from grpo_launch.stack.key import show
+
+DEEPSPEED_DISAGREES = Kind(
+    "deepspeed-disagrees",
+    Severity.ERROR,
+    cause="The DeepSpeed settings fix a value that the recipe sets differently. transformers stops on that, but only "
+    "after the model and vLLM have loaded.",
+    fix='Write "auto" for it in the DeepSpeed settings, or make the two agree.',
+    premises=(Premise.SETTINGS,),
+)
+WEIGHTS_NOT_SAVED = Kind(
+    "zero3-saves-no-weights",
+    Severity.WARNING,
+    cause="ZeRO-3 saves only its own shards unless it is told to gather the weights, so no loadable model results.",
+    fix="Set zero3_save_16bit_model: true in the accelerate file, or stage3_gather_16bit_weights_on_model_save in the "
+    "DeepSpeed JSON. Shards that are already saved convert with zero_to_fp32.py.",
+)
+
+MISSPELT_ZERO_KEY = Kind(
+    "misspelt-deepspeed-key",
+    Severity.ERROR,
+    cause="zero_optimization holds a misspelt key. DeepSpeed rejects it, but only once the model has loaded.",
+    fix="Correct its spelling.",
+)
+
+# DeepSpeed's runtime/zero/config.py. Releases add to these, so only a near miss of one is reported.
+_ZERO_KEYS = frozenset(
+    """allgather_bucket_size allgather_partitions allgather_sequential contiguous_gradients cpu_offload
+    cpu_offload_param cpu_offload_use_pin_memory elastic_checkpoint gather_16bit_weights_on_model_save
+    ignore_unused_parameters load_from_fp32_weights max_live_parameters max_reuse_distance memory_efficient_linear
+    model_persistence_threshold module_granularity_threshold offload_optimizer offload_param overlap_comm
+    param_persistence_threshold prefetch_bucket_size reduce_bucket_size reduce_scatter round_robin_gradients stage
+    stage3_allgather_sequential stage3_gather_16bit_weights_on_model_save stage3_gather_fp16_weights_on_model_save
+    stage3_max_live_parameters stage3_max_reuse_distance stage3_model_persistence_threshold
+    stage3_module_granularity_threshold stage3_param_persistence_threshold stage3_prefetch_bucket_size sub_group_size
+    zero_hpz_partition_size zero_quantized_gradients zero_quantized_nontrainable_weights
+    zero_quantized_weights""".split()  # noqa: SIM905
+)
+_ACCUMULATION = "gradient_accumulation_steps"
+_SAME_AS = {
+    "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
+    _ACCUMULATION: _ACCUMULATION,
+    "gradient_clipping": "max_grad_norm",
+    "optimizer.params.lr": "learning_rate",
+    "optimizer.params.eps": "adam_epsilon",
+    "optimizer.params.weight_decay": "weight_decay",
+    "scheduler.params.warmup_max_lr": "learning_rate",
+}
+_DERIVED = {"train_batch_size": "batch over all ranks and accumulation", "optimizer.params.betas": "pair of Adam betas"}
+
+
+@check
+def deepspeed_values(situation: Situation) -> Iterator[Outcome]:
+    job = situation.job
+    if not job.sharding.deepspeed or job.settings.use_cpu:
+        return
+    for dotted_key, expected, keys in _what_the_recipe_sets(job):
+        literal = value_at(job.sharding.deepspeed, dotted_key)
+        if expected is None or literal in (None, AUTO, expected):
+            continue
+        source = _DERIVED.get(dotted_key, keys[0])
+        yield DEEPSPEED_DISAGREES.found(
+            f"DeepSpeed's {dotted_key} is {show(literal)}, but the recipe's {source} is {show(expected)}",
+            keys=keys,
+            place=_place(job, dotted_key),
+            suggestion=_follow_the_recipe(dotted_key),
+        )
+    yield from _missing_accumulation(job)
+    yield from _precision_of_the_launcher(job)
+
+
+@check
+def deepspeed_stage(situation: Situation) -> Iterator[Outcome]:
+    job = situation.job
+    zero = job.sharding.deepspeed.get("zero_optimization", {})
+    if job.sharding.deepspeed and job.sharding.strategy is Strategy.DDP:
+        yield Skipped("memory", "DeepSpeed at stage 0 is budgeted as plain data parallel, without its master weights")
+    for name in map(str, zero):
+        if name not in _ZERO_KEYS and (meant := near_miss(name, _ZERO_KEYS)):
+            place = _place(job, f"zero_optimization.{name}")
+            message = f"DeepSpeed has no zero_optimization.{name}"
+            yield MISSPELT_ZERO_KEY.found(message, help=f"Did you mean {meant}?", keys=[name], place=place)
+    gathers = any(value is True for name, value in zero.items() if str(name).endswith("weights_on_model_save"))
+    if job.sharding.strategy is Strategy.ZERO3 and not gathers and not job.settings.use_cpu:
+        yield WEIGHTS_NOT_SAVED.found(
+            "ZeRO-3 is not told to gather the weights when it saves, so output_dir will hold shards and no model",
+            place=_place(job, "zero_optimization.stage"),
+        )
+
+
+def _what_the_recipe_sets(job: Job) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
+    for dotted_key, name in _SAME_AS.items():
+        yield dotted_key, job.value(name), (name,)
+    batch_keys = ("per_device_train_batch_size", _ACCUMULATION)
+    settings = job.settings
+    yield (
+        "train_batch_size",
+        settings.per_device_train_batch_size * settings.gradient_accumulation_steps * job.ranks,
+        batch_keys,
+    )
+    betas = ("adam_beta1", "adam_beta2")
+    if all(name in job.keys for name in betas):
+        yield "optimizer.params.betas", [job.value(name) for name in betas], betas
+    for name in ("bf16", "fp16"):
+        if name in job.keys:
+            yield f"{name}.enabled", getattr(settings, name) or bool(job.value(f"{name}_full_eval")), (name,)
+
+
+def _missing_accumulation(job: Job) -> Iterator[Finding]:
+    steps = job.settings.gradient_accumulation_steps
+    if _ACCUMULATION not in job.sharding.deepspeed and steps != 1:
+        change = _follow_the_recipe(_ACCUMULATION)
+        yield DEEPSPEED_DISAGREES.found(
+            f"the DeepSpeed JSON has no {_ACCUMULATION}, so accelerate gives it 1, but the recipe's is {steps}",
+            help=f'Add "{_ACCUMULATION}": "auto" to the DeepSpeed JSON.',
+            keys=[_ACCUMULATION],
+            correction=change,
+        )
+
+
+def _precision_of_the_launcher(job: Job) -> Iterator[Finding]:
+    """accelerate writes its mixed_precision into the JSON, where it then counts as a literal."""
+    precision = job.inherited.mixed_precision
+    is_left_open = value_at(job.sharding.deepspeed, f"{precision}.enabled") in (None, AUTO)
+    if precision not in ("bf16", "fp16") or precision not in job.keys or job.value("deepspeed") or not is_left_open:
+        return
+    if not (job.settings.bf16 or job.settings.fp16 or job.value(f"{precision}_full_eval")):
+        change = Change(f"as accelerate's mixed_precision: {precision} says", {precision: True})
+        is_written = precision in job.recipe
+        yield DEEPSPEED_DISAGREES.found(
+            f"accelerate's mixed_precision turns {precision} on in DeepSpeed, but the recipe's {precision} is false",
+            help=f"Set {precision}: true in the recipe, or mixed_precision: 'no' for accelerate.",
+            keys=[precision],
+            place=job.inherited.places.get("mixed_precision"),
+            correction=None if is_written else change,
+            suggestion=change if is_written else None,
+        )
+
+
+def _follow_the_recipe(dotted_key: str) -> Change:
+    return Change(f"DeepSpeed takes {dotted_key} from the recipe", {f"launch.deepspeed.{dotted_key}": AUTO})
+
+
+def _place(job: Job, dotted_key: str) -> Place | None:
+    return job.places.get(f"launch.deepspeed.{dotted_key}") or job.inherited.places.get(f"deepspeed.{dotted_key}")
