@@ -2,15 +2,18 @@
 """Make launcher/grpo_launch/stack/tables/ from the released wheels. Nothing that is downloaded is run."""
 
 import argparse
+import ast
 import json
 import subprocess
 import sys
 import tempfile
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from email import message_from_bytes
+from functools import partial
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +23,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from grpo_launch.stack.compatibility import PACKAGES
+from grpo_launch.stack.declarations import literal
 from grpo_launch.stack.key import Key
 from grpo_launch.stack.tables import FOLDER
 from grpo_launch.stack.upstream import read_classes
@@ -35,6 +39,7 @@ OLDEST = {
 # Each of TRL's optional packages is bounded by the extra that installs it, and by no other.
 EXTRAS = {"deepspeed": "deepspeed", "liger-kernel": "liger", "peft": "peft", "vllm": "vllm"}
 PLATFORM = {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64"}
+GENERATING_MODELS = ("_TEXT_GENERATION_MODELS", "_MULTIMODAL_MODELS", "_TRANSFORMERS_SUPPORTED_MODELS")
 WHEELS_ONLY = ("--quiet", "--no-deps", "--ignore-requires-python", "--only-binary=:all:")
 
 Entries = dict[str, Any]
@@ -88,6 +93,21 @@ def vllm_requirements(version: Version, cache: Path) -> Entries:
     return bounds_in(metadata["requires_dist"], {})
 
 
+def vllm_architectures(version: Version, cache: Path) -> Entries:
+    """Each architecture that generates text, and whether vLLM's own code or transformers builds it."""
+    registry = cache / f"vllm-{version}-registry.py"
+    if not registry.exists():
+        with tempfile.TemporaryDirectory() as folder, wheel("vllm", version, Path(folder)) as archive:
+            registry.write_bytes(archive.read("vllm/model_executor/models/registry.py"))
+    found = {}
+    for node in ast.parse(registry.read_bytes()).body:
+        match node:
+            case ast.Assign(targets=[ast.Name(id=name)], value=ast.Dict() as models) if name in GENERATING_MODELS:
+                for architecture, place in zip(models.keys, models.values, strict=True):
+                    found[literal(architecture)] = "transformers" if literal(place)[0] == "transformers" else "vllm"
+    return found
+
+
 def bounds_in(lines: Iterable[str], extras: Mapping[str, str]) -> Entries:
     bounds: dict[str, SpecifierSet] = {}
     for requirement in map(Requirement, lines):
@@ -111,26 +131,34 @@ def table_text(entries_by_release: Mapping[Version, Entries]) -> str:
 
 def make_tables(cache: Path) -> dict[str, dict[Version, Entries]]:
     releases = {package: published(package) for package in OLDEST}
-    # The last patch release stands for its minor release of transformers.
-    minors = {Version(f"{version.major}.{version.minor}"): version for version in releases["transformers"]}
-    with ThreadPoolExecutor(4) as pool:
-        jobs = {
-            "trl-keys": {version: pool.submit(keys_of, "trl", version, cache) for version in releases["trl"]},
-            "transformers-keys": {
-                minor: pool.submit(keys_of, "transformers", version, cache) for minor, version in minors.items()
-            },
-            "vllm-requires": {version: pool.submit(vllm_requirements, version, cache) for version in releases["vllm"]},
-        }
-    tables = {name: {version: job.result() for version, job in table.items()} for name, table in jobs.items()}
-    tables["trl-requires"] = {version: trl_requirements(version, cache) for version in releases["trl"]}
-    for package, versions in releases.items():  # of the others, only which releases there are
-        tables.setdefault(f"{package}-requires", {version: {} for version in versions})
-    return tables
+
+    def every(package: str) -> dict[Version, Version]:
+        return {version: version for version in releases[package]}
+
+    def minors(package: str) -> dict[Version, Version]:
+        """The last patch release stands for its minor release."""
+        return {Version(f"{version.major}.{version.minor}"): version for version in releases[package]}
+
+    def table(rows: Mapping[Version, Version], read: Callable[[Version, Path], Entries]) -> dict[Version, Entries]:
+        with ThreadPoolExecutor(4) as pool:
+            return dict(zip(rows, pool.map(read, rows.values(), repeat(cache)), strict=True))
+
+    return {
+        # Of most packages, only which releases there are.
+        **{f"{package}-requires": {version: {} for version in versions} for package, versions in releases.items()},
+        "trl-requires": table(every("trl"), trl_requirements),
+        "vllm-requires": table(every("vllm"), vllm_requirements),
+        "trl-keys": table(every("trl"), partial(keys_of, "trl")),
+        "transformers-keys": table(minors("transformers"), partial(keys_of, "transformers")),
+        "vllm-architectures": table(minors("vllm"), vllm_architectures),
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cache", type=Path, help="keep the downloads (500 MB) in this folder for the next run")
+    parser.add_argument(
+        "--cache", type=Path, help="keep what was downloaded here, so that the next run fetches only new releases"
+    )
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         cache = options.cache or Path(scratch)

@@ -11,20 +11,21 @@ from grpo_launch.probe.script_doubts import doubts_about, engine_constructions, 
 from grpo_launch.probe.script_keys import interface_of
 from grpo_launch.probe.script_source import Project, UnreadableSourceError, find_module, search_roots
 from grpo_launch.recipe.script import Script
-from grpo_launch.stack.keys import classes_for, keys_of_trls_script
+from grpo_launch.stack.compatibility import is_newer_than_tables
+from grpo_launch.stack.keys import KEYED_PACKAGES, classes_for, keys_of_trls_script
 from grpo_launch.stack.releases import Stack
 from grpo_launch.stack.upstream import Classes
 
 
 def examine_script(script: Script, stack: Stack, *, installed: bool) -> Script:
     """`installed` says that the stack is the one in this environment, so that its source can be read."""
-    classes: Classes | None = classes_for(stack)
-    if packages_to_read(stack):
-        classes = installed_classes(stack) if installed else None
-    elif script.is_trls_own:
-        return script
-    knows_upstream = classes is not None
-    classes = classes or classes_for(stack)
+    read = installed_classes(stack) if installed and packages_to_read(stack) else None
+    knows_upstream = read is not None or not any(
+        is_newer_than_tables(name, stack.versions[name]) for name in KEYED_PACKAGES
+    )
+    if script.is_trls_own and read is None:
+        return replace(script, keys_are_complete=knows_upstream)
+    classes = read or classes_for(stack)
     if script.is_trls_own:
         return replace(script, keys=keys_of_trls_script(classes), keys_are_complete=knows_upstream)
     try:

@@ -1,7 +1,7 @@
 """How a script takes its settings, and which keys it declares."""
 
 import ast
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from grpo_launch.probe.script_code import Call, Code
@@ -28,10 +28,9 @@ class Interface:
 def interface_of(code: Code, classes: Classes) -> Interface:
     parsers = code.constructions_of(*_PARSERS)
     borrows_trls_parser = any(call.callee == _TRLS_OWN_PARSER for call in code.calls)
-    added = {key.name: key for call in code.calls_to("add_argument") for key in _added_key(call)}
-    reads_config_itself = "config" in added or (
-        not code.calls_to("parse_args_and_config") and "--config" in code.mentions
-    )
+    added_flags = [literal(argument) for call in code.calls_to("add_argument") for argument in call.node.args]
+    uses_trls_method = bool(code.calls_to("parse_args_and_config"))
+    reads_config_itself = "--config" in (added_flags if uses_trls_method else code.mentions)
     if not parsers and not borrows_trls_parser:
         # Whatever it does with a recipe, TRL's meaning of each key is the best guess.
         return Interface(keys_of_trls_script(classes), False, reads_config_itself, False, False)
@@ -40,16 +39,15 @@ def interface_of(code: Code, classes: Classes) -> Interface:
     keys = keys_of_trls_script(classes) if borrows_trls_parser else {}
     for parser in parsers:
         keys |= reader.keys_of_argument(parser)
-    # A parser of its own making, or a second reading of the file, may give any key a use.
-    is_plain = all(isinstance(parser.callee, str) for parser in parsers) and not reads_config_itself
+    # A parser of its own making, flags added by hand or a second reading of the file, may give any key a use.
+    is_plain = all(isinstance(parser.callee, str) for parser in parsers) and not (added_flags or reads_config_itself)
     is_complete = reader.found_all and is_plain and not _keeps_leftovers(code)
     if not reader.found_all:
         keys = keys_of_trls_script(classes) | keys
-    added.pop("config", None)
     return Interface(
-        keys=added | keys,
+        keys=keys,
         is_complete=is_complete,
-        takes_config=reads_config_itself or bool(code.calls_to("parse_args_and_config")),
+        takes_config=reads_config_itself or uses_trls_method,
         takes_flags=bool(code.calls_to("parse_args_and_config", "parse_args_into_dataclasses")),
         parses_grpo_config=borrows_trls_parser or reader.found_grpo_config,
     )
@@ -97,13 +95,6 @@ def _own_keys(definition: Definition) -> dict[str, Key]:
     if isinstance(node, ast.ClassDef) and is_dataclass(node):
         return keys_declared(node, enums_in(definition.module.tree))
     return {}
-
-
-def _added_key(call: Call) -> Iterator[Key]:
-    flags = [flag for flag in map(literal, call.node.args) if isinstance(flag, str) and flag.startswith("--")]
-    for flag in flags[:1]:
-        name = literal(call.argument("dest")) or flag[2:].replace("-", "_")
-        yield Key(str(name), "argparse", literal(call.argument("default")))
 
 
 def _keeps_leftovers(code: Code) -> bool:

@@ -189,7 +189,7 @@ def _installed_roots(top_name: str) -> list[Path]:
         spec = find_spec(top_name)  # for a name without dots, this imports nothing
     except (ImportError, ValueError):
         return []
-    locations = (spec.submodule_search_locations or [spec.origin]) if spec else []
+    locations = (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
     return [Path(location).parent for location in locations if location]
 
 

@@ -10,6 +10,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from grpo_launch.errors import InputError
+from grpo_launch.stack.faults import BREAKS
 from grpo_launch.stack.releases import Stack
 from grpo_launch.stack.tables import entries_at, releases_in
 
@@ -28,25 +29,28 @@ class Conflict:
     dependency: str
     allowed: SpecifierSet
 
+    def is_too_old(self, version: Version) -> bool:
+        floors = [Version(bound.version) for bound in self.allowed if bound.operator in (">=", "==")]
+        return any(Version(version.base_version) < floor for floor in floors)
+
 
 def resolve_stack(named: Mapping[str, str]) -> Stack:
     """The named releases, and for each package left out the newest release that their metadata allows."""
     versions = dict(_release(name, text) for name, text in named.items())
-    return Stack(completed(versions), frozenset(versions))
+    return Stack(_completed(versions), frozenset(versions))
 
 
-def completed(versions: Mapping[str, Version]) -> dict[str, Version]:
+def _completed(versions: Mapping[str, Version]) -> dict[str, Version]:
     chosen = dict(versions)
     for package in CORE_PACKAGES:
         if package not in chosen:
-            chosen[package] = best_release(package, chosen)
+            chosen[package] = _best_release(package, chosen)
     return {package: chosen[package] for package in PACKAGES if package in chosen}
 
 
-def best_release(package: str, others: Mapping[str, Version]) -> Version:
+def _best_release(package: str, others: Mapping[str, Version]) -> Version:
     """The newest release that agrees with the others; failing that, with the foremost of them."""
     others = {name: min(others[name], newest_known(name, others[name])) for name in PACKAGES if name in others}
-    others.pop(package, None)
 
     def disagreements(release: Version) -> list[bool]:
         return [not _agree(package, release, name, version) for name, version in others.items()]
@@ -57,9 +61,28 @@ def best_release(package: str, others: Mapping[str, Version]) -> Version:
 
 def conflicts_in(versions: Mapping[str, Version]) -> Iterator[Conflict]:
     for package, version in versions.items():
+        if is_newer_than_tables(package, version):
+            continue  # its bounds will have moved
         for dependency, allowed in requirements_of(package, version).items():
             if dependency in versions and not _allows(allowed, versions[dependency]):
                 yield Conflict(package, dependency, allowed)
+
+
+def mended(versions: Mapping[str, Version]) -> dict[str, Version]:
+    """The nearest set with no conflict and no known break. TRL is kept, and then as much else as can be."""
+    chosen: dict[str, Version] = {}
+    for package in CORE_PACKAGES:
+        if package in versions:
+            candidates = [versions[package], *known_releases(package)[::-1]]
+            chosen[package] = next((one for one in candidates if _fits(package, one, chosen)), versions[package])
+    return chosen
+
+
+def _fits(package: str, release: Version, others: Mapping[str, Version]) -> bool:
+    versions = {**others, package: release}
+    conflicts = (one for one in conflicts_in(versions) if package in (one.package, one.dependency))
+    breaks = (one for one in BREAKS if package in one.packages and Stack(versions).has(*one.spans))
+    return not any(conflicts) and not any(breaks)
 
 
 def known_releases(package: str) -> tuple[Version, ...]:

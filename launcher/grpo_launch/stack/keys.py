@@ -1,7 +1,7 @@
 """The recipe keys that a release accepts."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from types import MappingProxyType
 from typing import Any
@@ -10,10 +10,19 @@ from packaging.version import Version
 
 from grpo_launch.stack.key import Key
 from grpo_launch.stack.releases import Stack
-from grpo_launch.stack.tables import entries_at, releases_in
+from grpo_launch.stack.tables import changes_in, entries_at, releases_in
 from grpo_launch.stack.upstream import Classes
 
-__all__ = ["Key", "classes_for", "keys_for", "keys_of_class", "keys_of_trls_script", "releases_with"]
+__all__ = [
+    "KEYED_PACKAGES",
+    "Absence",
+    "Key",
+    "absence_of",
+    "classes_for",
+    "keys_for",
+    "keys_of_class",
+    "keys_of_trls_script",
+]
 
 KEYED_PACKAGES = ("transformers", "trl")
 
@@ -24,10 +33,12 @@ _LOG_LEVELS = ("debug", "detail", "info", "warning", "error", "critical", "passi
 _DTYPES = ("auto", "bfloat16", "float16", "float32", "half", "float")  # TRL looks the name up in torch
 # Where upstream's code takes more, or less, than its annotation says.
 _ALSO_ACCEPTS = {
-    "datasets": ("none",),
     "debug": ("none",),
+    "deepspeed": ("dict",),
+    "accelerator_config": ("dict",),
     "fsdp": ("bool", "list[str]"),
     "lora_target_modules": ("str",),  # "all-linear", or a pattern
+    "report_to": ("str", "list[str]"),
     "resume_from_checkpoint": ("bool",),
     "scale_rewards": ("bool",),
 }
@@ -40,6 +51,17 @@ _CHOICES = {
 }
 # Decided in code rather than in the declaration, which says None.
 _DEFAULTS = {("GRPOConfig", "gradient_checkpointing"): True, ("TrainingArguments", "optim"): "adamw_torch"}
+
+
+@dataclass(frozen=True)
+class Absence:
+    package: str
+    release: Version  # the first that has the key, or the first that no longer has it
+    key: Key  # as the nearest release declares it
+    is_newer: bool
+
+    def __str__(self) -> str:
+        return f"{'arrived' if self.is_newer else 'was removed'} in {self.package} {self.release}"
 
 
 def keys_for(stack: Stack) -> Mapping[str, Key]:
@@ -62,19 +84,36 @@ def keys_of_trls_script(classes: Classes) -> dict[str, Key]:
     return {key.name: key for name in _PARSED_BY_TRLS_SCRIPT for key in keys_of_class(name, classes).values()}
 
 
+def absence_of(name: str, stack: Stack) -> Absence | None:
+    """Why this stack lacks a key that another known release declares for TRL's own script."""
+    for package in KEYED_PACKAGES:
+        table = f"{package}-keys"
+        declared, version = _declarations(table).get(name), stack.versions[package]
+        if not declared or name in keys_for(stack):
+            continue
+        first, last = min(declared), max(declared)
+        if version < first:
+            return Absence(package, first, declared[first], is_newer=True)
+        if following := [release for release in releases_in(table) if last < release <= version]:
+            return Absence(package, following[0], declared[last], is_newer=False)
+    return None
+
+
 @cache
-def releases_with(name: str) -> Mapping[str, tuple[Version, ...]]:
-    """The known releases of each package that declare a key for TRL's own script, oldest first."""
-    owners = (*_PARSED_BY_TRLS_SCRIPT, *_BASES.values())
-    found = {
-        package: tuple(
-            release
-            for release in releases_in(f"{package}-keys")
-            if any(f"{owner}.{name}" in entries_at(f"{package}-keys", release) for owner in owners)
-        )
-        for package in KEYED_PACKAGES
-    }
-    return {package: releases for package, releases in found.items() if releases}
+def _declarations(table: str) -> Mapping[str, Mapping[Version, Key]]:
+    owners = {*_PARSED_BY_TRLS_SCRIPT, *_BASES.values()}
+    found: dict[str, dict[Version, Key]] = {}
+    latest: dict[str, Key] = {}
+    for release, changes in changes_in(table):
+        for dotted_name, entry in changes.items():
+            owner, name = dotted_name.split(".")
+            if entry is None:
+                latest.pop(dotted_name, None)
+            elif owner in owners:
+                latest[dotted_name] = _key(name, owner, entry)
+        for key in latest.values():
+            found.setdefault(key.name, {})[release] = key
+    return found
 
 
 @cache

@@ -5,7 +5,7 @@ Each maps a release to what changed since the release before it; null marks what
 
 import json
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,10 @@ FOLDER = Path(__file__).parent
 def releases_in(table: str) -> tuple[Version, ...]:
     """Oldest first."""
     return tuple(Version(release) for release in _changes(table))
+
+
+def changes_in(table: str) -> Iterator[tuple[Version, Mapping[str, Any]]]:
+    return zip(releases_in(table), _changes(table).values(), strict=True)
 
 
 def entries_at(table: str, version: Version) -> Mapping[str, Any]:

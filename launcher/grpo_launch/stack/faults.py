@@ -1,0 +1,103 @@
+"""Releases that do not work together although their metadata may allow it, and settings on which a release fails."""
+
+from dataclasses import dataclass
+
+from grpo_launch.stack.releases import Span, Stack
+from grpo_launch.stack.tables import entries_at
+
+
+@dataclass(frozen=True)
+class Break:
+    """Two releases, of which the first uses something that the second does not have."""
+
+    spans: tuple[Span, Span]
+    cause: str
+    on_import: bool = False  # it is enough that both are installed
+
+    @property
+    def packages(self) -> tuple[str, ...]:
+        return tuple(span.package for span in self.spans)
+
+
+BREAKS = (
+    Break(
+        (Span("trl", before="0.16"), Span("vllm", since="0.10")),
+        "TRL gives vLLM a `device`, which it no longer takes",
+    ),
+    Break(
+        (Span("trl", since="0.16", before="0.17"), Span("vllm", since="0.11")),
+        "TRL's server imports vllm.worker, which went with the V0 engine",
+    ),
+    Break(
+        (Span("trl", since="0.17", before="0.18"), Span("vllm", since="0.12")),
+        "TRL's server imports GuidedDecodingParams, which vLLM has removed",
+    ),
+    Break(
+        (Span("trl", since="0.18", before="0.27"), Span("vllm", since="0.12")),
+        "GRPOTrainer imports GuidedDecodingParams, which vLLM has removed",
+        on_import=True,
+    ),
+    Break(
+        (Span("trl", since="0.17"), Span("vllm", before="0.8")),
+        "TRL needs worker_extension_cls and the external launcher of a later vLLM",
+    ),
+    Break(
+        (Span("trl", since="1.1"), Span("vllm", before="0.11")),
+        "GRPOTrainer imports StructuredOutputsParams, which this vLLM lacks",
+        on_import=True,
+    ),
+    Break(
+        (Span("vllm", since="0.9", before="0.10"), Span("transformers", since="4.54")),
+        "vLLM registers a config named aimv2, which transformers now has itself",
+    ),
+    Break(
+        (Span("vllm", before="0.12"), Span("transformers", since="5.0")),
+        "vLLM reads the tokenizer's all_special_tokens_extended, which transformers has removed",
+    ),
+    Break(
+        (Span("trl", since="0.15", before="0.17"), Span("transformers", since="4.52")),
+        "Trainer passes the dataset to _get_train_sampler, which GRPOTrainer's does not take",
+    ),
+    Break(
+        (Span("trl", before="0.27.2"), Span("transformers", since="5.1")),
+        "GRPOTrainer writes to the model's warnings_issued, which transformers has removed",
+    ),
+)
+
+HAS_NO_GRPO = Span("trl", before="0.14")
+# Earlier, the lowest vLLM in the metadata was only the one last tested. Since, TRL drops the code for older ones.
+OLDEST_VLLM_IS_BINDING = Span("trl", since="0.24")
+
+# The V1 engine starts a process of its own, which inherits torchrun's TORCHELASTIC_USE_AGENT_STORE and so waits for a
+# store that nobody serves. TRL's colocated engine runs in the rank, and is immune.
+ENGINE_STARTS_A_PROCESS = Span("vllm", since="0.8")
+# Trainer enters no_sync for all but the last micro-batch, and DeepSpeed asserts that gradients are not sharded.
+NO_SYNC_ASSERTS = (
+    Span("deepspeed", since="0.16"),
+    Span("transformers", since="4.46", before="4.47.1"),
+    Span("accelerate", before="1.9"),
+)
+
+VLLM_SYNC_LACKS_FSDP = Span("trl", before="0.18")
+VLLM_SYNC_LACKS_FSDP2 = Span("trl", before="0.20")
+REWARD_MODEL_IS_LEFT_SHARDED = Span("trl", before="0.17")
+ADAPTERS_GET_NO_INPUT_GRADIENTS = Span("trl", before="0.16")
+CHECKPOINTING_IS_NOT_REENTRANT = (Span("trl", since="0.27"), Span("transformers", since="5.0"))  # either, by default
+ZERO3_ADAPTERS_NEED_REENTRANT = Span("deepspeed", before="0.19.3")
+TRAINER_FORCES_REENTRANT = Span("trl", since="1.9")
+ADAPTERS_RACE_WITH_TENSOR_PARALLEL = Span("trl", before="1.7.1")
+SYNC_SENDS_PACKED_WEIGHTS = Span("trl", before="1.18")
+HEAD_TAKES_NO_ADAPTER = Span("trl", since="1.15")
+LIGER_SKIPS_A_HEAD_ADAPTER = Span("trl", since="1.7")
+SAMPLING_MASK = (Span("trl", since="1.17"), Span("vllm", since="0.28"))
+ENGINE_RETURNS_RAW_LOGPROBS = Span("trl", before="0.24")
+
+
+def is_a_bad_guess(stack: Stack, package: str) -> bool:
+    """Old wheels set no upper bound, so the release that was assumed may be one that nobody could be using."""
+    return package not in stack.stated and any(package == one.packages[1] and stack.has(*one.spans) for one in BREAKS)
+
+
+def builder_of(architecture: str, stack: Stack) -> str | None:
+    """Whose model code vLLM's registry names for an architecture: "vllm", "transformers", or None if it has none."""
+    return entries_at("vllm-architectures", stack.versions["vllm"]).get(architecture)

@@ -1,0 +1,327 @@
+"""What upstream's constructors reject, by release.
+
+Sources: GRPOConfig, ModelConfig and GRPOTrainer in TRL; TrainingArguments and optimization.py in transformers; torch's
+Adam and DataLoader; vLLM's SamplingParams.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from packaging.version import Version
+
+from grpo_launch.stack.releases import Span
+
+Lookup = Callable[[str], Any]  # the value that the script will see for a key; None if it has no such key
+_ALWAYS = Span("trl")
+
+
+@dataclass(frozen=True)
+class Range:
+    low: float
+    high: float = math.inf
+    excludes_low: bool = False
+    excludes_high: bool = False
+    only_with: str | None = None  # a switch without which the key is not read
+
+    def __contains__(self, value: float) -> bool:
+        at_an_open_end = (self.excludes_low and value == self.low) or (self.excludes_high and value == self.high)
+        return self.low <= value <= self.high and not at_an_open_end
+
+    def __str__(self) -> str:
+        lower = f"above {self.low}" if self.excludes_low else f"at least {self.low}"
+        return (
+            lower
+            if self.high == math.inf
+            else f"{lower} and {'below' if self.excludes_high else 'at most'} {self.high}"
+        )
+
+
+_COUNTS = (
+    "generation_batch_size", "gradient_accumulation_steps", "max_completion_length", "max_prompt_length",
+    "num_generations_eval", "num_iterations", "per_device_eval_batch_size", "per_device_train_batch_size",
+    "steps_per_generation", "torch_empty_cache_steps",
+)  # fmt: skip
+_AMOUNTS = (
+    "adam_epsilon", "beta", "dataloader_num_workers", "epsilon", "epsilon_high", "eval_steps", "learning_rate",
+    "logging_steps", "num_train_epochs", "save_steps", "warmup_steps", "weight_decay",
+)  # fmt: skip
+RANGES: Mapping[str, Range] = {
+    **dict.fromkeys(_COUNTS, Range(1)),
+    **dict.fromkeys(_AMOUNTS, Range(0)),
+    **dict.fromkeys(("min_p", "top_entropy_quantile", "warmup_ratio"), Range(0, 1)),
+    **dict.fromkeys(("adam_beta1", "adam_beta2"), Range(0, 1, excludes_high=True)),
+    **dict.fromkeys(("repetition_penalty", "temperature"), Range(0, excludes_low=True)),
+    **dict.fromkeys(("vllm_group_port", "vllm_server_port"), Range(1, 65535, only_with="use_vllm")),
+    **dict.fromkeys(("vllm_max_model_len", "vllm_max_model_length"), Range(1, only_with="use_vllm")),
+    "lora_dropout": Range(0, 1, only_with="use_peft"),
+    "lora_r": Range(1, only_with="use_peft"),
+    "ref_model_mixup_alpha": Range(0, 1, only_with="sync_ref_model"),
+    "ref_model_sync_steps": Range(1, only_with="sync_ref_model"),
+    "seed": Range(0, 2**32 - 1),
+    "top_k": Range(-1),
+    "top_p": Range(0, 1, excludes_low=True),
+    "vllm_gpu_memory_utilization": Range(0, 1, excludes_low=True, only_with="use_vllm"),
+    "vllm_tensor_parallel_size": Range(1, only_with="use_vllm"),
+}
+
+
+@dataclass(frozen=True)
+class Rule:
+    keys: tuple[str, ...]  # it can only be broken if the first of them is written
+    is_broken: Callable[[Lookup], object]
+    message: str
+    help: str
+    span: Span = _ALWAYS
+    suggests: Mapping[str, Any] = field(default_factory=dict)
+
+
+_ACCELERATOR_KEYS = {
+    "dispatch_batches", "even_batches", "gradient_accumulation_kwargs", "non_blocking", "split_batches",
+    "use_configured_state", "use_seedable_sampler",
+}  # fmt: skip
+_DEBUG_OPTIONS = {"tpu_metrics_debug", "underflow_overflow"}
+_CANDIDATES = 512  # TRL's own example of a top_k that leaves sampling all but unchanged
+
+
+def corrects_sampling(value: Lookup) -> bool:
+    return bool(value("use_vllm") and value("vllm_importance_sampling_correction"))
+
+
+def mapping_of(value: Lookup, name: str) -> Mapping[str, Any]:
+    found = value(name)
+    return found if isinstance(found, Mapping) else {}
+
+
+def _both(first: str, second: str) -> Rule:
+    return Rule((first, second), lambda v: v(first) and v(second), f"{first} and {second} are both on", "Keep one.")
+
+
+def _whole_steps(name: str) -> Rule:
+    steps, strategy = f"{name}_steps", f"{name}_strategy"
+    return Rule(
+        (steps,),
+        lambda v: v(strategy) == "steps" and (v(steps) or 0) > 1 and v(steps) % 1,
+        f"{steps} is neither a whole number nor a ratio below 1",
+        "Write one or the other.",
+    )
+
+
+def _saves_between_evaluations(value: Lookup) -> bool:
+    save, evaluate = value("save_steps"), value("eval_steps") or value("logging_steps")
+    if not (evaluate and value("save_strategy") == value("eval_strategy") == "steps" and save % evaluate):
+        return False
+    return not (save < 1 and evaluate < 1) or bool(save * 1_000_000 % (evaluate * 1_000_000))
+
+
+def _clip_bounds(value: Lookup) -> tuple[Any, Any]:
+    cap = value("vllm_importance_sampling_cap")
+    return value("vllm_importance_sampling_clip_min"), value(
+        "vllm_importance_sampling_clip_max"
+    ) if cap is None else cap
+
+
+def _needs_top_k(key: str, is_on: Callable[[Lookup], object], since: str) -> Rule:
+    return Rule(
+        (key, "top_k"),
+        lambda v: corrects_sampling(v) and v("top_k") == 0 and is_on(v),
+        f"with vLLM's importance sampling correction, {key} needs a top_k",
+        f"Set top_k: {_CANDIDATES}, or vllm_importance_sampling_correction: false.",
+        Span("trl", since=since),
+        {"top_k": _CANDIDATES},
+    )
+
+
+def _without_liger(key: str, is_on: Callable[[Lookup], object], since: str, before: str) -> list[Rule]:
+    """The fused loss is chosen by use_liger_loss until 0.25, and by use_liger_kernel too from then on."""
+
+    def rule(switch: str, span: Span) -> Rule:
+        message = f"Liger's fused loss does not support this {key}"
+        advice = f"Turn {switch} off, or use trl {before} or later."
+        return Rule((switch, key), lambda v: v(switch) and is_on(v), message, advice, span, {switch: False})
+
+    return [
+        rule("use_liger_loss", Span("trl", since, before)),
+        rule("use_liger_kernel", Span("trl", max(since, "0.25", key=Version), before)),
+    ]
+
+
+RULES = (
+    _both("fp16", "bf16"),
+    _both("fp16_full_eval", "bf16_full_eval"),
+    _both("load_in_8bit", "load_in_4bit"),
+    *map(_whole_steps, ("logging", "eval", "save")),
+    Rule(
+        ("logging_steps",),
+        lambda v: (
+            v("logging_steps") == 0
+            and (v("logging_strategy") == "steps" or (v("eval_strategy") == "steps" and not v("eval_steps")))
+        ),
+        "logging_steps is 0, so a strategy of `steps` has no interval",
+        'Set it above 0. To log nothing, write logging_strategy: "no".',
+    ),
+    Rule(
+        ("load_best_model_at_end", "save_strategy", "eval_strategy"),
+        lambda v: v("load_best_model_at_end") and v("save_strategy") not in ("best", v("eval_strategy")),
+        "load_best_model_at_end needs the same save_strategy and eval_strategy",
+        "Make them the same.",
+        suggests={"load_best_model_at_end": False},
+    ),
+    Rule(
+        ("load_best_model_at_end", "save_steps", "eval_steps"),
+        lambda v: v("load_best_model_at_end") and _saves_between_evaluations(v),
+        "load_best_model_at_end needs save_steps to be a multiple of eval_steps",
+        "Make it one, with both as steps or both as ratios.",
+    ),
+    Rule(
+        ("lr_scheduler_type", "eval_strategy"),
+        lambda v: v("lr_scheduler_type") in ("reduce_lr_on_plateau", "greedy") and v("eval_strategy") == "no",
+        "this lr_scheduler_type follows an evaluation metric, but nothing is evaluated",
+        "Set eval_strategy, or take another scheduler.",
+    ),
+    Rule(
+        ("lr_scheduler_type", "lr_scheduler_kwargs"),
+        lambda v: (
+            str(v("lr_scheduler_type")).endswith("with_min_lr")
+            and sum(mapping_of(v, "lr_scheduler_kwargs").get(name) is not None for name in ("min_lr", "min_lr_rate"))
+            != 1
+        ),
+        "this lr_scheduler_type needs exactly one of min_lr and min_lr_rate in lr_scheduler_kwargs",
+        "Write, for example, lr_scheduler_kwargs: {min_lr_rate: 0.1}.",
+    ),
+    Rule(
+        ("num_train_epochs", "max_steps"),
+        lambda v: v("num_train_epochs") == 0 and v("max_steps") <= 0,
+        "with no epochs and no max_steps, no step would be taken",
+        "Set one of them above 0.",
+    ),
+    Rule(
+        ("dataloader_prefetch_factor", "dataloader_num_workers"),
+        lambda v: v("dataloader_prefetch_factor") is not None and not v("dataloader_num_workers"),
+        "dataloader_prefetch_factor needs worker processes",
+        "Set dataloader_num_workers, or remove it.",
+        suggests={"dataloader_prefetch_factor": None},
+    ),
+    Rule(
+        ("dataloader_persistent_workers", "dataloader_num_workers"),
+        lambda v: v("dataloader_persistent_workers") and not v("dataloader_num_workers"),
+        "dataloader_persistent_workers needs worker processes",
+        "Set dataloader_num_workers, or remove it.",
+        suggests={"dataloader_persistent_workers": False},
+    ),
+    Rule(
+        ("accelerator_config",),
+        lambda v: mapping_of(v, "accelerator_config").keys() - _ACCELERATOR_KEYS,
+        "accelerator_config has a key that transformers does not know",
+        f"It takes {', '.join(sorted(_ACCELERATOR_KEYS))}. An accelerate file goes in launch.config_file.",
+    ),
+    Rule(
+        ("debug",),
+        lambda v: isinstance(v("debug"), str) and set(v("debug").split()) - _DEBUG_OPTIONS,
+        "debug is not a switch, but a list of transformers' debugging aids",
+        f"It takes {' and '.join(sorted(_DEBUG_OPTIONS))}.",
+    ),
+    Rule(
+        ("num_generations",),
+        lambda v: v("num_generations") is None,
+        "num_generations has no value",
+        "Set it to 2 or more.",
+    ),
+    Rule(
+        ("pad_to_multiple_of",),
+        lambda v: isinstance(v("pad_to_multiple_of"), str) and v("pad_to_multiple_of") not in ("auto", "none", "null"),
+        "pad_to_multiple_of is neither a number nor auto",
+        "Write one of those, or null.",
+    ),
+    Rule(
+        ("auto_find_batch_size",),
+        lambda v: v("auto_find_batch_size"),
+        "GRPO rejects auto_find_batch_size, since halving the batch would break up its groups",
+        "Remove it: grpo-launch fits the micro-batch before the run.",
+        Span("trl", since="1.9"),
+        {"auto_find_batch_size": False},
+    ),
+    Rule(
+        ("log_completions_hub_repo", "log_completions"),
+        lambda v: v("log_completions_hub_repo") is not None and not v("log_completions"),
+        "log_completions_hub_repo is set, but no completions are logged",
+        "Set log_completions: true, or remove it.",
+    ),
+    Rule(
+        ("parallelism_config",),
+        lambda v: v("parallelism_config") is not None,
+        "parallelism_config is a Python object, which a recipe cannot express",
+        "Remove it, and choose the sharding with launch.strategy.",
+    ),
+    Rule(
+        ("sync_ref_model", "beta"),
+        lambda v: v("sync_ref_model") and v("beta") == 0,
+        "sync_ref_model is on, but with beta 0 there is no reference model",
+        "Set beta, or turn it off.",
+        Span("trl", since="0.16"),
+        {"sync_ref_model": False},
+    ),
+    Rule(
+        ("sync_ref_model", "use_peft"),
+        lambda v: v("sync_ref_model") and v("use_peft"),
+        "sync_ref_model is on, but with PEFT there is no separate reference model",
+        "Turn one of them off.",
+        Span("trl", since="0.19"),
+        {"sync_ref_model": False},
+    ),
+    Rule(
+        ("vllm_importance_sampling_clip_min", "vllm_importance_sampling_clip_max"),
+        lambda v: None not in _clip_bounds(v) and _clip_bounds(v)[0] >= _clip_bounds(v)[1],
+        "vllm_importance_sampling_clip_min is not below the upper bound",
+        "Lower it, or raise vllm_importance_sampling_clip_max.",
+    ),
+    Rule(
+        ("vllm_importance_sampling_mode", "vllm_importance_sampling_clip_max"),
+        lambda v: (
+            v("vllm_importance_sampling_correction")
+            and str(v("vllm_importance_sampling_mode")).endswith("truncate")
+            and _clip_bounds(v) == (None, None)
+        ),
+        "this vllm_importance_sampling_mode truncates, but has no bound",
+        "Set vllm_importance_sampling_clip_max.",
+        Span("trl", since="1.6"),
+    ),
+    Rule(
+        ("loss_type", "vllm_importance_sampling_mode"),
+        lambda v: (
+            v("loss_type") == "vespo"
+            and corrects_sampling(v)
+            and v("vllm_importance_sampling_mode").startswith("sequence")
+        ),
+        "the vespo loss needs importance sampling by token",
+        "Set vllm_importance_sampling_mode to token_mask or token_truncate.",
+        suggests={"vllm_importance_sampling_mode": "token_mask"},
+    ),
+    _needs_top_k("top_p", lambda v: v("top_p") < 1, "1.17"),
+    _needs_top_k("min_p", lambda v: (v("min_p") or 0) > 0, "1.17"),
+    _needs_top_k("vllm_structured_outputs_regex", lambda v: v("vllm_structured_outputs_regex") is not None, "1.18"),
+    _needs_top_k("generation_kwargs", lambda v: "structured_outputs" in mapping_of(v, "generation_kwargs"), "1.18"),
+    Rule(
+        ("repetition_penalty", "vllm_importance_sampling_correction"),
+        lambda v: corrects_sampling(v) and v("repetition_penalty") != 1,
+        "vLLM applies repetition_penalty to the log-probabilities that the importance sampling correction compares",
+        "Remove it, or set vllm_importance_sampling_correction: false.",
+        Span("trl", since="1.18"),
+        {"vllm_importance_sampling_correction": False},
+    ),
+    *_without_liger("use_peft", lambda v: v("use_peft"), "0.17", "0.18"),
+    *_without_liger("loss_type", lambda v: v("loss_type") != "bnpo", "0.17", "0.18"),
+    *_without_liger("delta", lambda v: v("delta") is not None, "0.18", "1.4"),
+    *_without_liger("importance_sampling_level", lambda v: v("importance_sampling_level") != "token", "0.20", "1.0"),
+    *_without_liger("top_entropy_quantile", lambda v: v("top_entropy_quantile") < 1, "0.20", "1.14"),
+    *_without_liger("off_policy_mask_threshold", lambda v: v("off_policy_mask_threshold") is not None, "0.27", "1.14"),
+    *_without_liger("entropy_coef", lambda v: v("entropy_coef") or v("use_adaptive_entropy"), "1.8", "1.14"),
+    Rule(
+        ("liger_kernel_config", "use_liger_kernel"),
+        lambda v: v("use_liger_kernel") and mapping_of(v, "liger_kernel_config").get("fused_linear_cross_entropy"),
+        "Liger's fused_linear_cross_entropy would replace the fused head of GRPOTrainer",
+        "Remove it from liger_kernel_config.",
+        Span("trl", since="1.15"),
+    ),
+)
