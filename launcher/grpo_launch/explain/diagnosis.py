@@ -1,0 +1,124 @@
+"""From what a log showed to findings, the root cause first."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from grpo_launch.explain.kinds import COLLECTIVE_TIMEOUT, KILLED, NO_FAILURE_SHOWN, RENDEZVOUS_FAILED, UNKNOWN_FAILURE
+from grpo_launch.explain.lines import Line, lines_of, quotable
+from grpo_launch.explain.scan import TAIL_BYTES, Evidence
+from grpo_launch.explain.signature import Clue, Role, Sighting
+from grpo_launch.explain.signatures import UNKNOWN, signature_of
+from grpo_launch.explain.start_hang import start_hang
+from grpo_launch.explain.tracebacks import Raised, last_exception
+from grpo_launch.findings import Finding, Place, Severity
+from grpo_launch.secrets import redact
+
+_ENDS_OF_A_WAIT = (COLLECTIVE_TIMEOUT, KILLED, RENDEZVOUS_FAILED)
+_MOST_FAILURES = 3  # beyond these, they follow from the first
+
+
+def diagnose(evidence: Evidence, source: str) -> list[Finding]:
+    def shown(sighting: Sighting, severity: Severity | None, *notes: str) -> Finding:
+        finding = _finding(sighting, evidence)
+        place = Place(source, sighting.line_number, quotable(sighting.text))
+        return replace(finding, severity=severity or finding.severity, place=place, notes=(*finding.notes, *notes))
+
+    failures = failures_in(evidence)
+    findings = [shown(sighting, Severity.ERROR) for sighting in failures]
+    if all(each.role is Role.ECHO or each.signature.kind in _ENDS_OF_A_WAIT for each in failures):
+        findings[:0] = start_hang(evidence.clues, source)
+    findings = findings or list(_refusal(evidence.tail, source))
+    for sighting in evidence.overcome.values():
+        if sighting.role is Role.CAUSE:
+            findings.append(shown(sighting, Severity.WARNING, "training went on after this, and finished"))
+    findings += [shown(sighting, None) for sighting in evidence.risks.values()]
+    if not findings and Clue.FINISH not in evidence.clues:
+        what = (
+            "no failure that is known, no fatal exception and no end of training" if evidence.size_bytes else "nothing"
+        )
+        findings.append(NO_FAILURE_SHOWN.found(f"the log shows {what}", place=Place(source)))
+    first_of_each = {finding.code: finding for finding in reversed(findings)}
+    kept = [finding for finding in findings if first_of_each[finding.code] is finding]
+    return sorted(kept, key=lambda finding: finding.severity is not Severity.ERROR)
+
+
+def failures_in(evidence: Evidence) -> list[Sighting]:
+    """What ended the run: a known cause before a mere ending, the latest attempt's first, then in the log's order."""
+    seen = sorted(evidence.recent.values(), key=_order) + sorted(evidence.earlier.values(), key=_order)
+    seen.sort(key=lambda sighting: sighting.role)
+    if not seen or seen[0].role is Role.CAUGHT:
+        # Nothing says that the run failed, unless a launcher does or the log stops there.
+        has_echo = any(sighting.role is Role.ECHO for sighting in seen)
+        last = [each for each in seen if each in evidence.recent.values() and (has_echo or _ends_log(each, evidence))]
+        seen = last or [each for each in seen if each.role is Role.ECHO]
+    if not seen or seen[0].role is Role.ECHO:
+        return _bare_exception(evidence, has_echo=bool(seen)) or seen[:1]
+    first, *others = seen
+    # An exception that nothing explains is worth seeing if it came before the cause; all else after it is its effect.
+    kept = [
+        each for each in others if each.role is Role.CAUSE or (each.role is Role.ENDING and each.offset < first.offset)
+    ]
+    return [first, *kept][:_MOST_FAILURES]
+
+
+def _order(sighting: Sighting) -> tuple[Role, int]:
+    return sighting.role, sighting.offset
+
+
+def _ends_log(sighting: Sighting, evidence: Evidence) -> bool:
+    last_lines = [line for line in lines_of(evidence.tail) if line.strip()][-3:]
+    is_last = any(sighting.chain[-1].text[:80] in line for line in last_lines)
+    return is_last and Clue.FINISH not in evidence.clues
+
+
+def _bare_exception(evidence: Evidence, *, has_echo: bool) -> list[Sighting]:
+    """The last lines of an excerpt that has no traceback."""
+    sightings = (*evidence.recent.values(), *evidence.earlier.values(), *evidence.overcome.values())
+    if Clue.FINISH in evidence.clues or b"Traceback" in evidence.tail or any(each.chain for each in sightings):
+        return []
+    after_last_step = evidence.tail.rpartition(Clue.STEP.value[0].encode())[2]
+    text = last_exception(after_last_step)
+    if text is None:
+        return []
+    signature, _ = signature_of([Raised(text, ())])
+    if has_echo and signature.role is Role.ECHO:
+        return []
+    lines_after = evidence.tail.rpartition(text[:40].encode())[2].count(b"\n")
+    offset, line_number = evidence.size_bytes - TAIL_BYTES, evidence.line_count + 1 - lines_after
+    return [Sighting(signature, signature.role, Line("", text), offset, line_number, text)]
+
+
+def _refusal(tail: bytes, source: str) -> Iterator[Finding]:
+    """grpo-launch's own last word."""
+    if verdict := next((line for line in lines_of(tail) if line.startswith("refused: ")), None):
+        yield UNKNOWN_FAILURE.found(
+            "grpo-launch refused this run before it started",
+            help="its errors are in the log, each with its fix",
+            place=Place(source, text=quotable(verdict)),
+        )
+
+
+def _finding(sighting: Sighting, evidence: Evidence) -> Finding:
+    signature = sighting.signature
+    if signature.describe:
+        finding = signature.describe(sighting, evidence.clues)
+    elif signature is UNKNOWN:
+        finding = _unknown(sighting)
+    else:
+        figures = re.search(signature.figures, sighting.text)
+        message = signature.says.format(**figures.groupdict()) if signature.says and figures else sighting.text
+        finding = signature.kind.found(quotable(message), help=signature.help, keys=signature.keys)
+    # A check may rest on an estimate, and be overruled. This happened.
+    return replace(finding, kind=replace(finding.kind, estimated=False), message=redact(finding.message))
+
+
+def _unknown(sighting: Sighting) -> Finding:
+    rank = "" if sighting.line.rank is None else f", on rank {sighting.line.rank},"
+    notes = []
+    if sighting.chain and (frame := sighting.chain[0].origin):
+        notes.append(f"raised at {frame.path}:{frame.line}, in {frame.function}")
+    message = f"the cause is not a known one; the first exception{rank} is {quotable(sighting.text)}"
+    if len(sighting.chain) > 1:
+        message += f", which led to {quotable(sighting.chain[-1].text)}"
+    return UNKNOWN_FAILURE.found(message, notes=map(quotable, notes))

@@ -1,0 +1,137 @@
+"""One pass over a log, keeping a bounded amount: the first sighting of each signature since training last moved."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from grpo_launch.explain.lines import Line
+from grpo_launch.explain.needles import NeedleFilter
+from grpo_launch.explain.reading import Block
+from grpo_launch.explain.signature import Clue, ClueLine, Role, Sighting, Signature
+from grpo_launch.explain.signatures import SIGNATURES, signature_of
+from grpo_launch.explain.tracebacks import HEADER, traceback_at
+
+TAIL_BYTES = 4096
+_BEFORE_BYTES = 48 * 1024
+# Of a phrase that fills a stretch of log, only the first and the last few are read. A fatal one is among the last.
+_TRIES_AT_EACH_END = 8
+_RANK_HEADER = b"]: " + HEADER
+
+Sightings = dict[tuple[Signature, Role], Sighting]
+
+
+@dataclass
+class Evidence:
+    recent: Sightings = field(default_factory=dict)  # since the last training step
+    earlier: Sightings = field(default_factory=dict)  # a step came after these, though buffers may reorder a log
+    overcome: Sightings = field(default_factory=dict)  # training finished after these
+    risks: dict[Signature, Sighting] = field(default_factory=dict)
+    clues: dict[Clue, ClueLine] = field(default_factory=dict)
+    tail: bytes = b""
+    size_bytes: int = 0
+    line_count: int = 0
+
+
+def scan(blocks: Iterable[Block]) -> Evidence:
+    searched = [signature for signature in SIGNATURES if not signature.only_raised]
+    phrases = [needle for signature in searched for needle in signature.needles]
+    phrases += [needle for clue in Clue for needle in clue.value]
+    needles = NeedleFilter([HEADER, _RANK_HEADER, *(phrase.encode() for phrase in phrases)])
+    evidence = Evidence()
+    for block in blocks:
+        _BlockScan(block, needles.possible_in(block.data), evidence).run(searched)
+        evidence.tail, evidence.size_bytes = block.data[-TAIL_BYTES:], block.offset + block.end
+    return evidence
+
+
+class _BlockScan:
+    def __init__(self, block: Block, possible: set[bytes], evidence: Evidence) -> None:
+        self._block, self._data, self._possible, self._evidence = block, block.data, possible, evidence
+        self._start = self._end = block.start  # of the stretch in hand
+
+    def run(self, signatures: Sequence[Signature]) -> None:
+        evidence = self._evidence
+        last = {clue: self._note(clue) for clue in Clue}
+        if last[Clue.FINISH] >= 0:
+            self._scan_to(last[Clue.FINISH], signatures)
+            evidence.overcome |= evidence.earlier | evidence.recent
+            evidence.earlier, evidence.recent = {}, {}
+        if last[Clue.STEP] > last[Clue.FINISH]:
+            self._scan_to(last[Clue.STEP], signatures)
+            evidence.earlier |= evidence.recent
+            evidence.recent = {}
+        self._scan_to(self._block.end, signatures)
+
+    def _note(self, clue: Clue) -> int:
+        block = self._block
+        found = (self._data.rfind(each, block.start, block.end + len(each) - 1) for each in self._needles(clue.value))
+        position = max(found, default=-1)
+        if position >= 0:
+            self._evidence.clues[clue] = ClueLine(Line.at(self._data, position).whole, block.offset + position)
+        return position
+
+    def _scan_to(self, end: int, signatures: Sequence[Signature]) -> None:
+        self._start, self._end = self._end, end
+        for signature in signatures:
+            if signature.role is Role.RISK:
+                self._count(signature)
+            elif (signature, signature.role) not in self._evidence.recent:
+                self._look_for(signature)
+        self._read_tracebacks()
+        self._evidence.line_count += self._data.count(b"\n", self._start, end)
+
+    def _look_for(self, signature: Signature) -> None:
+        for position in self._positions(self._needles(signature.needles)):
+            line = Line.at(self._data, position)
+            if not line.only_mentions and signature.fits(line.whole):
+                self._evidence.recent[signature, signature.role] = self._sighting(signature, position, line)
+                return
+
+    def _count(self, signature: Signature) -> None:
+        needles, risks = self._needles(signature.needles), self._evidence.risks
+        if signature not in risks:
+            lines = ((position, Line.at(self._data, position)) for position in self._positions(needles))
+            first = next(((position, line) for position, line in lines if signature.fits(line.whole)), None)
+            if first is None:
+                return
+            risks[signature] = replace(self._sighting(signature, *first), count=0)
+        count = sum(self._data.count(needle, self._start, self._end + len(needle) - 1) for needle in needles)
+        risks[signature] = replace(risks[signature], count=risks[signature].count + count)
+
+    def _read_tracebacks(self) -> None:
+        recent = self._evidence.recent
+        headers = set(self._positions(self._possible & {HEADER}))
+        headers |= {position + 3 for position in self._positions(self._possible & {_RANK_HEADER})}
+        for position in sorted(headers):
+            if any(role <= Role.ENDING and sighting.chain for (_, role), sighting in recent.items()):
+                return  # every later one follows from it
+            if traceback := traceback_at(self._data, position):
+                signature, text = signature_of(traceback.chain)
+                role = signature.role if traceback.was_fatal else max(signature.role, Role.CAUGHT)
+                if (signature, role) in recent:
+                    recent[signature, role] = replace(recent[signature, role], chain=traceback.chain)
+                elif traceback.was_fatal or role is Role.CAUGHT:
+                    sighting = self._sighting(signature, position, Line.at(self._data, position))
+                    recent[signature, role] = replace(sighting, role=role, text=text, chain=traceback.chain)
+
+    def _sighting(self, signature: Signature, position: int, line: Line) -> Sighting:
+        number = self._evidence.line_count + self._data.count(b"\n", self._start, position) + 1
+        before = self._data[max(0, position - _BEFORE_BYTES) : position] if signature.describe else b""
+        return Sighting(signature, signature.role, line, self._block.offset + position, number, line.message, before)
+
+    def _needles(self, phrases: Iterable[str]) -> list[bytes]:
+        return [needle for phrase in phrases if (needle := phrase.encode()) in self._possible]
+
+    def _positions(self, needles: Iterable[bytes]) -> list[int]:
+        return sorted({position for needle in needles for position in self._ends_of(needle)})
+
+    def _ends_of(self, needle: bytes) -> Iterator[int]:
+        start, end = self._start, self._end + len(needle) - 1
+        for _ in range(_TRIES_AT_EACH_END):
+            if (position := self._data.find(needle, start, end)) < 0:
+                return
+            yield position
+            start = position + len(needle)
+        for _ in range(_TRIES_AT_EACH_END):
+            if (end := self._data.rfind(needle, start, end)) < 0:
+                return
+            yield end

@@ -1,0 +1,23 @@
+"""Every failure that `explain` knows. To add one, add a `Signature` to one of these modules, and a log to its test."""
+
+from collections.abc import Sequence
+
+from grpo_launch.explain.kinds import UNKNOWN_FAILURE
+from grpo_launch.explain.signature import Role, Signature
+from grpo_launch.explain.signatures import engine, machine, processes, recipe
+from grpo_launch.explain.tracebacks import Raised
+
+SIGNATURES = (*engine.SIGNATURES, *recipe.SIGNATURES, *machine.SIGNATURES, *processes.SIGNATURES)
+UNKNOWN = Signature(UNKNOWN_FAILURE, (), role=Role.ENDING)
+
+
+def signature_of(chain: Sequence[Raised]) -> tuple[Signature, str]:
+    """What a chain of exceptions shows, and the one that shows it. Only the first can make it an echo."""
+    known = [
+        (signature, raised.text)
+        for position, raised in enumerate(chain)
+        for signature in SIGNATURES
+        if signature.role < Role.RISK and (position == 0 or signature.role < Role.ECHO)
+        if signature.fits(raised.text, raised.frames)
+    ]
+    return min(known, key=lambda match: match[0].role, default=(UNKNOWN, chain[0].text))

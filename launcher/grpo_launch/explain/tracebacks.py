@@ -1,0 +1,119 @@
+"""Python's tracebacks, picked out from among the lines of other processes."""
+
+import re
+from dataclasses import dataclass
+
+from grpo_launch.explain.lines import Line, lines_of
+from grpo_launch.explain.reading import CONTEXT_BYTES
+
+HEADER = b"Traceback (most recent call last)"
+
+_USUAL_BYTES = 8192
+_MOST_LINES = 600
+_FRAME = re.compile(r'File "([^"]{1,500})", line (\d{1,9}), in (\S{1,200})')
+_EXCEPTION = re.compile(r"(?:[A-Za-z_]\w*\.)*_?[A-Z]\w*(?::(?: |$)|$)")
+_WELL_NAMED = re.compile(r"(?<![\w.])(?:\w{1,60}\.){0,9}\w{0,60}(?:Error|Exception|Interrupt)(?::(?: |$)|$)")
+_CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
+# Python prints these and carries on.
+_IGNORED_AFTER = re.compile(r"Exception ignored|failed to import|--- Logging error ---")
+_IGNORED_FRAMES = ("_exitfunc", "__del__")
+_OUTERMOST_FRAMES = ("<module>", "_run_module_as_main", "_bootstrap")
+
+
+@dataclass(frozen=True)
+class Frame:
+    path: str
+    line: int
+    function: str
+
+    @property
+    def is_library(self) -> bool:
+        return "-packages/" in self.path or "/lib/python3" in self.path or self.path.startswith("<")
+
+
+@dataclass(frozen=True)
+class Raised:
+    text: str  # "KeyError: 'solution'"
+    frames: tuple[Frame, ...]
+
+    @property
+    def origin(self) -> Frame | None:
+        """The innermost frame of the user's own code, if it did more than start the trainer; else the innermost."""
+        own = [frame for frame in self.frames[len(self.frames) // 2 :] if not frame.is_library]
+        return own[-1] if own else self.frames[-1] if self.frames else None
+
+
+@dataclass(frozen=True)
+class Traceback:
+    chain: tuple[Raised, ...]  # the first that was raised, then what it led to
+    was_fatal: bool  # it ended its process, or was logged as an error
+
+
+def traceback_at(data: bytes, position: int) -> Traceback | None:
+    """The one whose header is at `position`. None if it has no exception, or Python or a library went on after it."""
+    header = Line.at(data, position)
+    earlier = lines_of(data[max(0, position - 1024) : position], header.writer)[-2:]
+    if _IGNORED_AFTER.search("".join(earlier)) or header.only_mentions:
+        return None
+    for window_bytes in (_USUAL_BYTES, CONTEXT_BYTES):
+        window = data[position : position + window_bytes]
+        chain, has_ended = _chain(lines_of(window.partition(b"\n")[2], header.writer)[:_MOST_LINES], header)
+        if has_ended or len(window) < window_bytes or b'File "' not in window:
+            break
+    if not chain:
+        return None
+    outermost = chain[-1].frames[0].function if chain[-1].frames else "<module>"
+    if outermost in _IGNORED_FRAMES:
+        return None
+    # A traceback that was caught and printed starts at the frame that caught it. torch marks only uncaught ones.
+    return Traceback(chain, outermost in _OUTERMOST_FRAMES or header.rank is not None or "ERROR" in header.lead)
+
+
+def last_exception(tail: bytes) -> str | None:
+    """For an excerpt that has lost its traceback."""
+    return next(filter(None, map(_well_named_in, reversed(lines_of(tail)))), None)
+
+
+def _chain(lines: list[str], header: Line) -> tuple[tuple[Raised, ...], bool]:
+    """The exceptions, and whether the lines reached past the last of them."""
+    chain: list[Raised] = []
+    frames: list[Frame] = []
+    lines_since_exception: int | None = None
+    for line in lines:
+        if lines_since_exception is not None:
+            lines_since_exception += 1
+            if any(phrase in line for phrase in _CHAINED):
+                frames, lines_since_exception = [], None
+            elif lines_since_exception > 3:
+                return tuple(chain), True
+            elif lines_since_exception == 1 and chain[-1].text.endswith(":"):  # its message starts on the next line
+                chain[-1] = Raised(f"{chain[-1].text} {line[len(header.lead) :].strip()}", chain[-1].frames)
+        elif frame := _FRAME.search(line):
+            frames.append(Frame(frame[1], int(frame[2]), frame[3]))
+        elif text := _exception_in(line, header, has_frames=bool(frames)):
+            chain.append(Raised(text.strip(), tuple(frames)))
+            lines_since_exception = 0
+    return tuple(chain), False
+
+
+def _exception_in(line: str, header: Line, *, has_frames: bool) -> str | None:
+    """The exception stands in the header's column, and source code is indented from there."""
+    line = line[max(0, line.rfind(header.writer)) :] if header.rank is not None else line
+    body = line[len(header.lead) :]
+    if has_frames and _EXCEPTION.match(body) and (":" in body or _WELL_NAMED.match(body)) and not _is_log_level(body):
+        return body
+    # A progress bar or a box before the header puts the column out.
+    return _well_named_in(line)
+
+
+def _well_named_in(line: str) -> str | None:
+    match = _WELL_NAMED.search(line[:1024]) if "Error" in line or "Exception" in line or "Interrupt" in line else None
+    if match is None:
+        return None
+    lead = line[: match.start()]
+    is_code = lead.endswith(("  ", "except ", "raise "))
+    return None if is_code or Line(lead, "").only_mentions else line[match.start() :]
+
+
+def _is_log_level(text: str) -> bool:
+    return text.partition(":")[0].lower() in ("info", "debug", "warning", "error", "note", "hint")
