@@ -50,7 +50,7 @@ class Accelerate:
     def __init__(self, file: Document, command: LaunchCommand) -> None:
         self._file = file
         self._command = command
-        self.values: dict[str, Any] = dict(file.values)
+        self.values: dict[str, Any] = {name: value for name, value in file.values.items() if name in FILE_KEYS}
         self.places: dict[str, Place] = dict(file.places)
         self.findings: tuple[Finding, ...] = file.findings
         for section in _SECTIONS:
