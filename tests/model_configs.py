@@ -94,6 +94,7 @@ CONFIGS = {
         "max_position_embeddings": 128000, "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
         "vision_config": {"hidden_size": 1280, "out_hidden_size": 3584},
     },
+    "llama-4-scout-text": decoder("llama4_text", "Llama4", 202048, 5120, 8192, 48, 40, 8, 10485760),
     "llama-4-scout": wrapper(
         "llama4", "Llama4",
         {"model_type": "llama4_text", "max_position_embeddings": 10485760},

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from grpo_launch.facts.model import Model, Role
+from grpo_launch.facts.model import Mixer, Model, Role
 from grpo_launch.memory import constants
 from grpo_launch.memory.engine_setup import Setup
 from grpo_launch.memory.engine_weights import padded_vocab
@@ -11,8 +11,7 @@ from grpo_launch.stack.releases import Stack
 
 _FLOAT32 = 4
 _MULTIPROCESSORS = 132  # an H100's
-_GEMMA_IMAGE_TOKENS = 256
-_QWEN_LARGEST_IMAGE_TOKENS = 16384  # its processor's max_pixels
+_PATCHES_PER_TOKEN = 2 * 2
 
 
 @dataclass(frozen=True)
@@ -45,19 +44,21 @@ def _hidden_bytes(model: Model, setup: Setup) -> int:
 
 
 def _forward_bytes(model: Model, setup: Setup, expert_bytes: int) -> int:
-    """At an MLP's down projection: gate, up and their product, beside the embeddings, residual, input and output."""
-    width = max(
-        (tensor.shape[1] for tensor in model.tensors if _is_down_projection(tensor.name, tensor.role)), default=0
-    )
-    if not width and not model.experts:
-        width = model.intermediate_size
-    mlp = 3 * setup.batched_tokens * width * setup.dtype_bytes // setup.tensor_parallel
+    """A layer's widest moment, beside the embeddings, the residual, and its input and output."""
+    widths = [tensor.shape[-1] for tensor in model.tensors if tensor.is_linear and "down_proj" in tensor.name]
+    width = max(widths, default=0 if model.experts else model.intermediate_size)
+    mlp = 3 * setup.batched_tokens * width * setup.dtype_bytes // setup.tensor_parallel  # gate, up and their product
     all_reduce = setup.tensor_parallel > 1
-    return max(mlp, expert_bytes) + (4 + all_reduce) * _hidden_bytes(model, setup)
+    return max(mlp, expert_bytes, _latent_bytes(model, setup)) + (4 + all_reduce) * _hidden_bytes(model, setup)
 
 
-def _is_down_projection(name: str, role: Role) -> bool:
-    return role is Role.MLP and name.endswith("down_proj.weight")
+def _latent_bytes(model: Model, setup: Setup) -> int:
+    """MLA's prefill expands a chunk of cached latents into keys and values."""
+    if model.layers[0].mixer is not Mixer.LATENT:
+        return 0
+    tokens = min(max(8 * setup.max_model_len, 4 * setup.sequences * setup.block_tokens), vllm.LATENT_CHUNK_TOKENS)
+    head_elements = int(model.config["qk_nope_head_dim"] + model.config["v_head_dim"])
+    return tokens * model.attention_heads * head_elements * setup.dtype_bytes // setup.tensor_parallel
 
 
 def _expert_bytes(model: Model, setup: Setup) -> int:
@@ -70,53 +71,43 @@ def _expert_bytes(model: Model, setup: Setup) -> int:
 
 
 def _encoder_bytes(model: Model, setup: Setup) -> int:
-    """vLLM profiles a vision tower on a batch of the largest images, even if none will ever be sent."""
-    blocks = [tensor for tensor in model.tensors if tensor.role is Role.VISION and len(tensor.shape) == 2]
-    if not blocks:
-        return 0
-    depth = max(tensor.count for tensor in blocks)
-    mlp = [tensor for tensor in blocks if tensor.count == depth and (".mlp." in tensor.name or "feed" in tensor.name)]
+    """vLLM profiles a vision tower on its largest input, even if no image will ever be sent."""
+    matrices = [tensor for tensor in model.tensors if tensor.role is Role.VISION and len(tensor.shape) == 2]
+    depth = max((tensor.count for tensor in matrices), default=0)
+    mlp = [each for each in matrices if each.count == depth and (".mlp." in each.name or "feed_forward" in each.name)]
     if not mlp:
         return 0
     width, inner = sorted(mlp[0].shape)
-    tokens, patches_per_token = setup.batched_tokens, 2 * 2
-    if model.model_type.startswith("qwen"):
-        tokens = max(tokens, _QWEN_LARGEST_IMAGE_TOKENS)
-    elif model.model_type == "gemma3":
-        patches = (model.vision_config["image_size"] // model.vision_config["patch_size"]) ** 2
-        patches_per_token = patches // _GEMMA_IMAGE_TOKENS
-    # As in the decoder, but not compiled: the norm's output and the attention's are still there.
-    patch_elements = len(mlp) * inner // setup.tensor_parallel + 6 * width
-    return tokens * patches_per_token * patch_elements * setup.dtype_bytes
+    # As in the decoder, but not compiled, so the pixels and the outputs of the norm and of attention are still there.
+    patch_elements = len(mlp) * inner // setup.tensor_parallel + 7 * width
+    return _encoder_patches(model, setup) * patch_elements * setup.dtype_bytes
+
+
+def _encoder_patches(model: Model, setup: Setup) -> int:
+    if model.model_type == "gemma3":
+        patches = int(model.vision_config["image_size"] // model.vision_config["patch_size"]) ** 2
+        return max(1, setup.batched_tokens // vllm.GEMMA_IMAGE_TOKENS) * patches
+    item_tokens = vllm.QWEN_IMAGE_TOKENS if model.model_type.startswith("qwen") else 0
+    if model.model_type in ("qwen2_vl", "qwen2_5_vl"):  # a video of such frames, as long as max_model_len allows
+        item_tokens *= min(max(1, setup.max_model_len // item_tokens), vllm.QWEN_VIDEO_FRAME_PAIRS)
+    return max(setup.batched_tokens, item_tokens) * _PATCHES_PER_TOKEN
 
 
 def _sampling_bytes(model: Model, setup: Setup, stack: Stack, *, with_parameters: bool) -> int:
     """One row of logits for each of max_num_seqs, whole on every GPU, beside the batch's hidden states."""
-    per_logit = setup.dtype_bytes
+    rows, vocab = setup.sequences, padded_vocab(model)
+    logits = rows * vocab * setup.dtype_bytes
+    float32_logits = rows * vocab * _FLOAT32
+    upcast = float32_logits if setup.dtype_bytes != _FLOAT32 else 0
     if not with_parameters:
-        per_logit *= 3 if setup.tensor_parallel > 1 else 1  # gathered, then put in order
+        working = logits if setup.tensor_parallel > 1 else 0  # gathered, then put in order
+    elif stack.has(vllm.SAMPLES_WITHOUT_SORTING):
+        top_k_scratch = min(rows, _MULTIPROCESSORS) * vocab * _FLOAT32
+        probabilities_and_noise = 2 * float32_logits
+        working = upcast + top_k_scratch + probabilities_and_noise + float32_logits * setup.returns_processed_logprobs
     else:
-        per_logit += _FLOAT32 if setup.dtype_bytes != _FLOAT32 else 0
-        if stack.has(vllm.SAMPLES_WITHOUT_SORTING):
-            per_logit += _FLOAT32 * (2 + setup.returns_processed_logprobs)  # probabilities and their noise
-        else:
-            per_logit += constants.SORT_BYTES_PER_LOGIT
-    logits = setup.sequences * padded_vocab(model) * per_logit
-    return (
-        logits
-        + _top_k_bytes(model, setup, stack) * with_parameters
-        + _hidden_bytes(model, setup)
-        + constants.CUBLAS_WORKSPACE_BYTES
-    )
-
-
-def _top_k_bytes(model: Model, setup: Setup, stack: Stack) -> int:
-    """The Triton kernel's scratch: a row for each multiprocessor in use."""
-    return (
-        min(setup.sequences, _MULTIPROCESSORS) * model.vocab_size * _FLOAT32
-        if stack.has(vllm.SAMPLES_WITHOUT_SORTING)
-        else 0
-    )
+        working = upcast + rows * vocab * constants.SORT_BYTES_PER_LOGIT
+    return logits + working + _hidden_bytes(model, setup) + constants.CUBLAS_WORKSPACE_BYTES
 
 
 def _compile_bytes(model: Model, setup: Setup, stack: Stack) -> int:

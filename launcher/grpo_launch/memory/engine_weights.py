@@ -51,7 +51,8 @@ def _parameter_bytes(
         bits = packing.bits if packing and packing.covers(tensor) else 8 * dtype_bytes
         elements = _elements_per_gpu(tensor, model, tensor_parallel, data_parallel)
         name = ".".join(_FUSED.get(part, part) for part in tensor.name.split("."))
-        allocations[name, tensor.count] += int(elements * bits / 8)
+        allocations[name, tensor.count] += int(elements * int(bits) / 8)
+        allocations[f"{name}.scales", tensor.count] += int(elements * (bits % 1) / 8)
         if packing and packing.covers(tensor) and "kv_b_proj" in name:  # MLA decodes with an unpacked copy
             allocations[f"{name}.unpacked", tensor.count] += int(elements * dtype_bytes)
     return sum(_allocated(size, splits_blocks) * count for (_, count), size in allocations.items())

@@ -45,6 +45,12 @@ SECOND_RUNNER_BY_MODEL_TYPE = {
 SECOND_RUNNER_FOR_DENSE = Span("vllm", since="0.25")
 SECOND_RUNNER_FOR_ALL = Span("vllm", since="0.29")
 
+# mla_attention.py, models/qwen2_vl.py, models/gemma3_mm.py: the largest inputs, which the profiling run uses.
+LATENT_CHUNK_TOKENS = 64 * 1024
+GEMMA_IMAGE_TOKENS = 256
+QWEN_IMAGE_TOKENS = 16384  # from its processor's max_pixels
+QWEN_VIDEO_FRAME_PAIRS = 7
+
 # v1/core/kv_cache_utils.py and kv_cache_planning.py, config/cache.py, platforms/cuda.py
 GROUPS_MIXED_LAYERS = Span("vllm", since="0.9.1")
 GROUPS_CHUNKED_LAYERS = Span("vllm", since="0.14")
