@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from grpo_launch.checks.registry import all_kinds
 from grpo_launch.errors import InputError
@@ -29,17 +29,19 @@ class Planning:
         require_known_codes(self.ignore, job)
         return job
 
-    def plan(self, circumstances: Circumstances = Circumstances()) -> Plan:  # noqa: B008 (frozen)
+    def plan(self, circumstances: Circumstances = Circumstances()) -> Plan:
         """Looks at the machine afresh each time."""
         job = self.job.changed(*circumstances.changes)
+        fix = "safe" if circumstances.failed and self.fix == "all" else self.fix  # a retry keeps the experiment
+        plan_for = partial(make_plan, self.job, fix=fix, ignore=self.ignore, circumstances=circumstances)
         facts = with_models(gather_machine(job, self.target), job)
         if not self.target.is_dry_run:
             # Reading the data can take minutes, and no answer from it would lift this refusal.
-            early = make_plan(self.job, facts, fix=self.fix, ignore=self.ignore, circumstances=circumstances)
+            early = plan_for(facts)
             if early.verdict is Verdict.REFUSED and any(f.blocks and not f.kind.estimated for f in early.findings):
                 return early
         facts = with_text(facts, job, self.progress)
-        return make_plan(self.job, facts, fix=self.fix, ignore=self.ignore, circumstances=circumstances)
+        return plan_for(facts)
 
 
 def require_known_codes(codes: Collection[str], job: Job) -> None:

@@ -60,7 +60,7 @@ def enough_gpus(situation: Situation) -> Iterator[Finding]:
             help="Plan for other hardware with `--gpus 8xH100`, or train on the CPU with `use_cpu: true`. "
             "`grpo-launch doctor` shows what was found.",
             keys=["launch.num_processes"],
-            notes=taken,
+            notes=[*taken, *filter(None, [situation.facts.machine.driver.problem])],
         )
     elif present < job.ranks_per_machine:
         yield NOT_ENOUGH_GPUS.found(

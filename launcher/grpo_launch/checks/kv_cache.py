@@ -52,7 +52,8 @@ def kv_cache(situation: Situation) -> Iterator[Finding]:
         return
     if not engine.kv_tokens:
         yield KV_CACHE_TOO_SMALL.found(
-            f"vLLM's share of {engine.share:g} leaves no room for a KV cache beside {gib(engine.weights_bytes)} of weights",
+            f"vLLM's share of {engine.share:g} leaves no room for a KV cache "
+            f"beside {gib(engine.weights_bytes)} of weights",
             help=f"Raise {share_key}, or the tensor parallel size.",
             keys=[share_key],
         )

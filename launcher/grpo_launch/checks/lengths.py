@@ -1,11 +1,12 @@
 """Prompts and completions against the engine's limit and the model's context."""
 
+import math
 from collections.abc import Iterator
 
 from grpo_launch.checks.registry import Outcome, Situation, check
 from grpo_launch.facts.model import Model
 from grpo_launch.findings import Change, Finding, Kind, Premise, Severity, Skipped
-from grpo_launch.memory.lengths import ASSUMED_PROMPT_TOKENS, engine_prompt_tokens, rounded_length
+from grpo_launch.memory.lengths import ASSUMED_PROMPT_TOKENS, context_tokens, engine_prompt_tokens, rounded_length
 from grpo_launch.recipe.job import Job
 from grpo_launch.stack import vllm_faults
 
@@ -49,20 +50,21 @@ def needed_length(situation: Situation) -> Change | None:
     if not (job.engine and job.engine.length_key and model and prompt and completion):
         return None
     reason = f"longest prompt {prompt:,} + max_completion_length {completion:,}, rounded up"
-    return Change(reason, {job.engine.length_key: rounded_length(prompt + completion, model)})
+    return Change(reason, {job.engine.length_key: rounded_length(prompt + completion, job, model)})
 
 
 @check
 def engine_length_within_context(situation: Situation) -> Iterator[Finding]:
     job, model = situation.job, situation.facts.model
-    if not (job.engine and model and model.context_tokens) or _allows_long_lengths(situation):
+    context = context_tokens(job, model) if model else None
+    if not (job.engine and context) or _allows_long_lengths(situation):
         return
     length, key = job.engine.arguments.max_model_len, job.engine.length_key
-    if length and length > model.context_tokens:
+    if length and length > context:
         yield LENGTH_EXCEEDS_CONTEXT.found(
-            f"vLLM is given a length of {length:,} tokens, but the model's context is {model.context_tokens:,}",
+            f"vLLM is given a length of {length:,} tokens, but the model's context is {context:,}",
             keys=_length_keys(job),
-            correction=Change("the model's context", {key: model.context_tokens}) if key else None,
+            correction=Change("the model's context", {key: context}) if key else None,
         )
 
 
@@ -74,20 +76,21 @@ def sequences_fit(situation: Situation) -> Iterator[Outcome]:
     prompt = engine_prompt_tokens(job, situation.facts.text) if job.engine else _trainer_prompt_tokens(situation)
     completion = job.settings.max_completion_length or 1
     limit = job.engine.arguments.max_model_len if job.engine else None
+    context = context_tokens(job, model)
     if prompt is None:
         yield Skipped("prompt lengths", "the prompts were not read, so the budget assumes their length")
-    if limit and limit < (model.context_tokens or limit + 1):
+    if limit and max(limit, prompt or 0) < (context or math.inf):
         if (prompt or 1) + completion > limit:
             yield _past_the_engine(situation, model, prompt, completion, limit)
-    elif model.context_tokens and (prompt or 1) + completion > max(model.context_tokens, limit or 0):
-        yield _past_the_context(job, prompt or 1, completion, model.context_tokens)
+    elif context and (prompt or 1) + completion > max(context, limit or 0):
+        yield _past_the_context(job, prompt or 1, completion, context)
 
 
 def _past_the_engine(situation: Situation, model: Model, prompt: int | None, completion: int, limit: int) -> Finding:
     job = situation.job
     assert job.engine is not None
     key = job.engine.length_key
-    length = rounded_length((prompt or ASSUMED_PROMPT_TOKENS) + completion, model)
+    length = rounded_length((prompt or ASSUMED_PROMPT_TOKENS) + completion, job, model)
     if key is None:  # the length is the sum of the two limits, and a longer prompt limit changes what is trained on
         correction = None
         suggestion = Change("the longest prompt", {"max_prompt_length": prompt}) if prompt else None

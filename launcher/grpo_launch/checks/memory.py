@@ -32,8 +32,8 @@ TIGHT_MEMORY = Kind(
 ENGINE_SHARE_NOT_FREE = Kind(
     "engine-share-not-free",
     Severity.ERROR,
-    cause="vLLM's share is a fraction of the GPU's total memory, and it refuses to start unless that much is free after "
-    "the trainer has loaded.",
+    cause="vLLM's share is a fraction of the GPU's total memory, and it refuses to start unless that much is free "
+    "after the trainer has loaded.",
     fix="The share is lowered.",
     premises=MEMORY_PREMISES,
     estimated=True,
@@ -103,7 +103,8 @@ def _fullest_gpu(situation: Situation, budget: Budget, gpus: GpuBudget) -> Itera
     elif gpus.engine and not gpus.engine_can_start:
         free_bytes = gpus.gpu.free_bytes - gpus.used_at_engine_start_bytes
         yield ENGINE_SHARE_NOT_FREE.found(
-            f"vLLM asks for {gib(gpus.engine.required_free_bytes)} of {name}, but {gib(free_bytes)} is free when it starts",
+            f"vLLM asks for {gib(gpus.engine.required_free_bytes)} of {name}, "
+            f"but {gib(free_bytes)} is free when it starts",
             keys=keys[:1],
         )
     elif gpus.spare_bytes < gpus.margin_bytes:
@@ -150,8 +151,8 @@ def limits_of_the_estimate(situation: Situation) -> Iterator[Outcome]:
         if model and model.estimate_reason:
             key = "model_name_or_path" if model is facts.model else "reward_model_name_or_path"
             yield ESTIMATED_MODEL.found(f"{model.name}'s memory is an estimate: {model.estimate_reason}", keys=[key])
-    if facts.text.has_images:
-        yield Skipped("image memory", "the data has images, and the memory that they take was not counted")
+    if facts.text.has_images or (facts.model and facts.model.has_vision and facts.text.data is None):
+        yield Skipped("image memory", "the memory that images take was not counted")
 
 
 @check

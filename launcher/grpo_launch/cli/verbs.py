@@ -24,7 +24,9 @@ def launch(arguments: Arguments) -> int:
     planning = _planning(arguments, is_dry_run=arguments.dry_run)
     if not arguments.dry_run:
         output = sys.stderr if arguments.json else sys.stdout
-        return attempts.launch(planning.plan, _Presenter(arguments), resume=arguments.resume, output=output, ignored=arguments.ignore)
+        return attempts.launch(
+            planning.plan, _Presenter(arguments), resume=arguments.resume, output=output, ignored=arguments.ignore
+        )
     plan = attempts.plan_to_run(planning.plan, resume=arguments.resume)
     is_refused = plan.verdict is Verdict.REFUSED
     _Presenter(arguments)(plan, None if is_refused else attempts.preview(plan))

@@ -12,7 +12,8 @@ from grpo_launch.memory.engine import EngineMemory, engine_memory
 from grpo_launch.memory.lengths import Lengths, lengths_of
 from grpo_launch.memory.phases import Phase, Usage
 from grpo_launch.memory.placement import GpuRole, Placement
-from grpo_launch.memory.trainer import TrainerMemory, trainer_memory
+from grpo_launch.memory.trainer import TrainerMemory
+from grpo_launch.memory.trainer_cache import remembered_trainer_memory
 from grpo_launch.recipe.engine import EngineMode
 from grpo_launch.recipe.job import Job
 from grpo_launch.units import GIB
@@ -70,11 +71,17 @@ class Budget:
     engine: EngineMemory | None  # the one with the smallest pool, which every rank then takes
     host: Usage  # RAM on one machine
     lengths: Lengths
-    engine_sequences: int  # what one engine is asked for in one generation
+    engine_sequences: int  # what one engine would generate at once, if its pool held them
 
     @property
     def keeps_margin(self) -> bool:
         return all(budget.keeps_margin for budget in self.gpus)
+
+    @property
+    def trainer_alone_overflows(self) -> bool:
+        """Then no change to the engine can make it fit."""
+        trainers = (budget for budget in self.gpus if budget.role is not GpuRole.ENGINE)
+        return any(self.trainer.peak_bytes + budget.margin_bytes > budget.gpu.free_bytes for budget in trainers)
 
     @property
     def concurrent_sequences(self) -> int:
@@ -85,14 +92,11 @@ class Budget:
         return min(self.engine_sequences, self.engine.concurrent_requests(tokens))
 
 
-def budget_for(job: Job, facts: Facts, placement: Placement, trainer: TrainerMemory | None = None) -> Budget:
-    """`trainer` saves working it out again for a job that differs only in the engine's share."""
+def budget_for(job: Job, facts: Facts, placement: Placement) -> Budget:
     model = facts.model
     assert model is not None
     lengths = lengths_of(job, model, facts.text)
-    trainer = trainer or trainer_memory(
-        job, model, facts.reward_models, lengths.prompt_tokens, lengths.completion_tokens
-    )
+    trainer = remembered_trainer_memory(job, model, facts.reward_models, lengths)
     colocated = job.engine is not None and job.engine.mode is EngineMode.COLOCATE
 
     budgets = [_trainer_gpu(job, facts, model, trainer, gpus, colocated) for gpus in placement.trainer_groups]
@@ -101,17 +105,19 @@ def budget_for(job: Job, facts: Facts, placement: Placement, trainer: TrainerMem
     budgets += [_engine_gpu(job, model, gpus) for gpus in placement.engine_groups]
 
     engines = [budget.engine for budget in budgets if budget.engine]
-    host = {name: size * job.ranks_per_machine for name, size in trainer.host.items()}
+    on_host = max(trainer.phases.values(), key=lambda usage: sum(usage.values())) if job.settings.use_cpu else {}
+    host = {name: size * job.ranks_per_machine for name, size in {**trainer.host, **on_host}.items()}
     host["engine"] = sum(budget.engine.host_bytes * len(budget.gpus) for budget in budgets if budget.engine)
     if job.engine and placement.missing_gpus and placement.trainer_gpus and not engines:
         engines = [engine_memory(job.engine, model, placement.trainer_gpus[0], job.stack, 0)]  # as on one GPU more
+    engine = min(engines, key=lambda engine: engine.kv_cache_bytes, default=None)
     return Budget(
         gpus=tuple(budgets),
         trainer=trainer,
-        engine=min(engines, key=lambda engine: engine.kv_cache_bytes, default=None),
+        engine=engine,
         host=_without_zeros(host),
         lengths=lengths,
-        engine_sequences=_engine_sequences(job),
+        engine_sequences=_engine_sequences(job, engine),
     )
 
 
@@ -132,7 +138,7 @@ def _trainer_gpu(
     gpu = gpus[0]
     resident_bytes = sum(phases[Phase.ENGINE_START].values())
     others_bytes = resident_bytes + gpu.total_bytes - gpu.free_bytes
-    engine = engine_memory(job.engine, model, gpu, job.stack, others_bytes)
+    engine = engine_memory(job.engine, model, gpu, job.stack, others_bytes, beside_trainer=True)
     together = {phase: _without_zeros({**usage, **_engine_usage(engine, phase)}) for phase, usage in phases.items()}
     return GpuBudget(gpus, GpuRole.COLOCATED, together, margin_bytes, engine, resident_bytes)
 
@@ -177,13 +183,13 @@ def _engine_usage(engine: EngineMemory, phase: Phase) -> Usage:
     return engine.syncing if phase is Phase.WEIGHT_SYNC else engine.idle
 
 
-def _engine_sequences(job: Job) -> int:
-    if job.engine is None:
+def _engine_sequences(job: Job, engine: EngineMemory | None) -> int:
+    if job.engine is None or engine is None:
         return job.batch.sequences_per_rank
     arguments = job.engine.arguments
     if job.engine.mode is EngineMode.COLOCATE:
         return job.batch.sequences_per_rank * arguments.tensor_parallel_size
-    return -(-job.batch.completions_per_generation // arguments.data_parallel_size)
+    return min(engine.max_num_seqs, -(-job.batch.completions_per_generation // arguments.data_parallel_size))
 
 
 def _is_estimated(facts: Facts) -> bool:

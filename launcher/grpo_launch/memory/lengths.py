@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from grpo_launch.facts.model import Model
 from grpo_launch.facts.text import Text
+from grpo_launch.memory.engine_setup import default_max_model_len
 from grpo_launch.recipe.job import Job
 from grpo_launch.stack import trl
 
@@ -29,7 +30,7 @@ def lengths_of(job: Job, model: Model, text: Text) -> Lengths:
     cap = job.settings.max_prompt_length if job.stack.has(trl.TRUNCATES_PROMPTS) else None
     longest = text.longest_prompt_tokens or cap or ASSUMED_PROMPT_TOKENS
     prompt_tokens = min(longest, cap or longest)
-    limit = (job.engine and job.engine.arguments.max_model_len) or model.context_tokens or 2 * prompt_tokens
+    limit = (job.engine and job.engine.arguments.max_model_len) or context_tokens(job, model) or 2 * prompt_tokens
     return Lengths(
         prompt_tokens=prompt_tokens,
         mean_prompt_tokens=min(text.mean_prompt_tokens or prompt_tokens, prompt_tokens),
@@ -45,7 +46,12 @@ def engine_prompt_tokens(job: Job, text: Text) -> int | None:
     return min(longest, cap) if longest and cap else longest
 
 
-def rounded_length(tokens: int, model: Model) -> int:
+def context_tokens(job: Job, model: Model) -> int | None:
+    """The longest sequence that the model takes. vLLM works that out its own way, from the RoPE scaling."""
+    return default_max_model_len(model, job.stack) if job.engine else model.context_tokens
+
+
+def rounded_length(tokens: int, job: Job, model: Model) -> int:
     """An engine length that holds `tokens`, in whole KV blocks, within the model's context."""
     rounded = -(-tokens // _LENGTH_STEP_TOKENS) * _LENGTH_STEP_TOKENS
-    return min(rounded, model.context_tokens or rounded)
+    return min(rounded, context_tokens(job, model) or rounded)

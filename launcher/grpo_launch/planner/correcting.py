@@ -7,10 +7,10 @@ from grpo_launch.checks.host import HOST_MEMORY
 from grpo_launch.checks.kv_cache import KV_CACHE_CRAWLS, KV_CACHE_TOO_SMALL
 from grpo_launch.checks.memory import ENGINE_SHARE_NOT_FREE, OUT_OF_MEMORY, TIGHT_MEMORY
 from grpo_launch.findings import Change, Finding, Severity
-from grpo_launch.planner.assessment import Assessment, Assessor, identity
+from grpo_launch.planner.assessment import Assessment, Assessor
 from grpo_launch.planner.search import Changes, Search
 from grpo_launch.planner.share import fit_engine, shorter_engine
-from grpo_launch.planner.suggestions import what_would_work
+from grpo_launch.planner.suggestions import describe_edits, what_would_work
 
 SHORTAGES = (OUT_OF_MEMORY, ENGINE_SHARE_NOT_FREE, KV_CACHE_TOO_SMALL, HOST_MEMORY)
 _MOST_STEPS = 200  # far above any recipe's keys; it only stops two corrections that undo each other
@@ -30,7 +30,7 @@ class Corrector:
 
     def steps(self, assessment: Assessment) -> Iterator[Step]:
         for _ in range(_MOST_STEPS):
-            step = self._direct(assessment) or self._searched(assessment) or self._tuned(assessment)
+            step = self._direct(assessment) or self.make_fit(assessment) or self._tuned(assessment)
             step = step or (self._suggested(assessment) if self.takes_suggestions else None)
             if step is None:
                 return
@@ -47,7 +47,7 @@ class Corrector:
                 return step
         return None
 
-    def _searched(self, assessment: Assessment) -> Step | None:
+    def make_fit(self, assessment: Assessment) -> Step | None:
         if not shortages(assessment) or assessment.situation.placement.missing_gpus:
             return None
         for changes in self._remedies(assessment):
@@ -100,10 +100,14 @@ def shortages(assessment: Assessment) -> list[Finding]:
 
 
 def with_advice(assessor: Assessor, assessment: Assessment) -> list[Finding]:
-    """The findings of a job that no safe change could make fit, the first shortage saying what would work."""
+    """The findings, with each lack of memory saying what would work."""
     short = shortages(assessment)
     if not short or assessment.situation.placement.missing_gpus:
         return list(assessment.findings)
-    advice, suggestion = what_would_work(assessor, assessment.situation)
-    advised = replace(short[0], help=advice, suggestion=suggestion)
-    return [advised if identity(finding) == identity(advised) else finding for finding in assessment.findings]
+    if step := Corrector(assessor, takes_suggestions=False).make_fit(assessment):  # left untaken by `--fix none`
+        advice, suggestion = f"It would fit with {describe_edits(step.changes)}.", None
+    else:
+        advice, suggestion = what_would_work(assessor, assessment.situation)
+    return [
+        replace(each, help=advice, suggestion=suggestion) if each in short else each for each in assessment.findings
+    ]

@@ -12,7 +12,7 @@ from grpo_launch.facts import Facts
 from grpo_launch.facts.machine import Gpu, Machine
 from grpo_launch.findings import Change, Finding
 from grpo_launch.memory.budget import budget_for
-from grpo_launch.memory.lengths import rounded_length
+from grpo_launch.memory.lengths import context_tokens, rounded_length
 from grpo_launch.planner.assessment import Assessor
 from grpo_launch.planner.devices import default_ranks, place
 from grpo_launch.planner.plan import Plan
@@ -59,10 +59,10 @@ def longest_completion(plan: Plan) -> int | None:
     def lengthened(tokens: int) -> Job:
         sets = {"max_completion_length": tokens}
         if job.engine and job.engine.length_key and job.engine.arguments.max_model_len:
-            sets[job.engine.length_key] = rounded_length(prompt_tokens + tokens, model)
+            sets[job.engine.length_key] = rounded_length(prompt_tokens + tokens, job, model)
         return job.changed(Change("", sets))
 
-    lengths = range(1, (model.context_tokens or _LONGEST_CONSIDERED_TOKENS) - prompt_tokens + 1)
+    lengths = range(1, (context_tokens(job, model) or _LONGEST_CONSIDERED_TOKENS) - prompt_tokens + 1)
     return bisect_left(lengths, True, key=lambda tokens: not _fits(plan, lengthened(tokens))) or None
 
 

@@ -25,7 +25,7 @@ def make_plan(
     *,
     fix: Fix = "safe",
     ignore: Collection[str] = (),
-    circumstances: Circumstances = Circumstances(),  # noqa: B008 (frozen)
+    circumstances: Circumstances = Circumstances(),
 ) -> Plan:
     facts = replace(
         facts,
@@ -39,7 +39,7 @@ def make_plan(
     first = assessor.assess(job)
     steps = [] if fix == "none" else list(Corrector(assessor, takes_suggestions=fix == "all").steps(first))
     last = steps[-1].after if steps else first
-    remaining = last.findings if fix == "none" else with_advice(assessor, last)
+    remaining = with_advice(assessor, last)
     findings = [*_fixed(steps, remaining), *remaining]
     findings.sort(key=lambda finding: (_SEVERITY_ORDER.index(finding.severity), not finding.blocks))
     return Plan(

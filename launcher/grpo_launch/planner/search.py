@@ -1,6 +1,6 @@
 """The search for the safe change that fits and trains fastest.
 
-Candidates are ranked by, in order: an unchanged loss; no new offload; a KV cache that does not crawl; the written
+Candidates are ranked by, in order: no new offload; an unchanged loss; a KV cache that does not crawl; the written
 strategy, then less sharding; a KV cache that holds what it held before; no more tensor parallelism; no new
 checkpointing; the largest micro-batch; no sleep mode.
 """
@@ -13,7 +13,7 @@ from itertools import product
 from grpo_launch.checks.kv_cache import crawls
 from grpo_launch.checks.registry import Situation
 from grpo_launch.findings import Change
-from grpo_launch.memory.budget import Budget
+from grpo_launch.memory.budget import Budget, budget_for
 from grpo_launch.memory.split import loss_depends_on_split, micro_batch_splits
 from grpo_launch.planner import levers
 from grpo_launch.planner.assessment import Assessor
@@ -49,9 +49,10 @@ class Search:
     def _rounds(self) -> Iterator[tuple[list[Changes], list[Changes]]]:
         job, model = self.situation.job, self.situation.facts.model
         splits = self._positions(micro_batch_splits(job, model))
-        for allowed_splits in [splits[:1], splits] if loss_depends_on_split(job, model) else [splits]:
-            yield [(), *self._shardings(offloaded=False)], allowed_splits
-            yield self._shardings(offloaded=True), allowed_splits
+        for shardings in [(), *self._shardings(offloaded=False)], self._shardings(offloaded=True):
+            if loss_depends_on_split(job, model):
+                yield shardings, splits[:1]
+            yield shardings, splits
 
     def _shardings(self, *, offloaded: bool) -> list[Changes]:
         job = self.situation.job
@@ -73,6 +74,9 @@ class Search:
     def _most_frugal(self, sharding: Changes, splits: list[Changes]) -> Iterator[Fitted]:
         sizes, *others = self._minor_levers
         frugal = sum((lever[-1] for lever in others), sharding + splits[-1])
+        budget = budget_for(self.situation.job.changed(*frugal), self.situation.facts, self.situation.placement)
+        if budget.trainer_alone_overflows:
+            return iter(())
         # Tensor parallelism costs NCCL buffers, so for a small model the largest size is not the most frugal.
         return filter(None, (self._fit(frugal + size) for size in sizes))
 

@@ -32,16 +32,19 @@ def fit_engine(
         return Fitted((), budget)
     if not (job.engine and budget.engine and may_change(job.engine.share_key)):
         return Fitted((), budget) if _works(budget) else None
+    if budget.trainer_alone_overflows:
+        return None
     key = job.engine.share_key
 
     @cache
     def at(percent: int) -> Budget:
         shared = job.changed(Change("", {key: percent / 100}))
-        return budget_for(shared, situation.facts, situation.placement, budget.trainer)
+        return budget_for(shared, situation.facts, situation.placement)
 
-    # Below the share that holds its weights, vLLM's use no longer falls, so both searches are over monotone predicates.
+    if not at(_PERCENTS[0]).keeps_margin:
+        return None
     largest = bisect_left(_PERCENTS, True, key=lambda percent: not at(percent).keeps_margin)
-    if not (largest and _works(at(largest))):
+    if not _works(at(largest)):
         return None
     if not budget.keeps_margin:
         return Fitted((Change("the largest share that leaves the trainer room", {key: largest / 100}),), at(largest))
@@ -58,7 +61,9 @@ def shorter_engine(situation: Situation) -> Change | None:
         return None
     lengths = budget.lengths
     # Half the pool, so that the length survives a share that the search then lowers.
-    length = rounded_length(max(budget.engine.kv_tokens // 2, lengths.prompt_tokens + lengths.completion_tokens), model)
+    length = rounded_length(
+        max(budget.engine.kv_tokens // 2, lengths.prompt_tokens + lengths.completion_tokens), job, model
+    )
     if not lengths.prompt_is_assumed or length >= budget.engine.max_model_len:
         return None
     reason = f"leaves {length - lengths.completion_tokens:,} tokens for prompts, which were not read"

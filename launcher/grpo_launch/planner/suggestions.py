@@ -1,6 +1,6 @@
 """What would work when no safe change does. These change the experiment, so only `--fix all` takes one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from grpo_launch.checks.registry import Situation
@@ -26,11 +26,12 @@ def what_would_work(assessor: Assessor, situation: Situation) -> tuple[str, Chan
             offload = f" --launch.offload {sharding.offload}" if sharding.offload != "none" else ""
             options.append(f"a new launch with `grpo-launch --launch.strategy {sharding.strategy.value}{offload}`")
 
+    needs_only_a_new_launch = bool(options)
     unsafe = (change for change in _unsafe_changes(situation) if assessor.allows(change, job))
     best = next((change for change in unsafe if _fits(assessor, situation, job.changed(change)) is not None), None)
     if best:
-        options.append(" with ".join(f"{key}: {str(value).lower()}" for key, value in best.sets.items()))
-    if situation.placement.trainer_gpus:
+        options.append(describe_edits([best]))
+    if situation.placement.trainer_gpus and not needs_only_a_new_launch:
         gpu = situation.placement.trainer_gpus[0]
         needed = fewest_gpus(job, situation.facts, gpu, at_least=len(situation.placement.visible_gpus) + 1)
         if needed:
@@ -39,6 +40,10 @@ def what_would_work(assessor: Assessor, situation: Situation) -> tuple[str, Chan
         f"It would fit with {', or with '.join(options)}." if options else "It needs a smaller model or larger GPUs."
     )
     return f"No safe change makes this fit. {advice}", best
+
+
+def describe_edits(changes: Iterable[Change]) -> str:
+    return ", ".join(f"{key}: {str(value).lower()}" for change in changes for key, value in change.sets.items())
 
 
 def _unsafe_changes(situation: Situation) -> Iterator[Change]:

@@ -81,7 +81,7 @@ def _model(job: Job, key: str, revision: str | None) -> tuple[Model | None, list
     if not name:
         return None, []
     try:
-        return probe_model(str(name), revision, key=key), []
+        return probe_model(str(name), revision, key=key, token=job.inherited.secret_env.get("HF_TOKEN")), []
     except InputError as error:
         if key in job.script.assigns or job.script.doubts.keys() & {Premise.MODEL, Premise.SETTINGS}:
             return None, [Skipped(key, error.finding.message)]

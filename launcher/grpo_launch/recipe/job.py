@@ -18,6 +18,8 @@ from grpo_launch.recipe.sharding import Sharding, resolve_sharding
 from grpo_launch.stack.keys import Key, keys_for
 from grpo_launch.stack.releases import Stack
 
+_SETTING_NAMES = tuple(Settings.model_fields)
+
 
 @dataclass(frozen=True)
 class Job:
@@ -39,7 +41,7 @@ class Job:
 
     @cached_property
     def settings(self) -> Settings:
-        values = {name: value for name in Settings.model_fields if (value := self.value(name)) is not None}
+        values = {name: value for name in _SETTING_NAMES if (value := self.value(name)) is not None}
         if (renamed := self.value("activation_checkpointing")) is not None:
             values["gradient_checkpointing"] = renamed
         if "bf16" in self.keys and self.value("bf16") is None:

@@ -1,12 +1,10 @@
 """One stacked bar for each phase, against the GPU's free memory."""
 
-from itertools import accumulate
-
 from rich.text import Text
 
 from grpo_launch.memory.budget import GpuBudget
 from grpo_launch.memory.phases import Usage
-from grpo_launch.report.parts import PARTS, bytes_by_part
+from grpo_launch.report.parts import OVERHEADS, PARTS, bytes_by_part
 from grpo_launch.report.screen import Screen
 from grpo_launch.report.wording import describe_gpus
 from grpo_launch.units import GIB, gib
@@ -33,11 +31,12 @@ def gpu_lines(screen: Screen, budget: GpuBudget) -> list[Text]:
 
 
 def _bar(usage: Usage, bytes_per_column: float, columns: int) -> Text:
-    sizes = bytes_by_part(usage)
     bar = Text()
-    # Rounding the running total keeps the bar's length true, however many small parts it has.
-    for part, end_bytes in zip(sizes, accumulate(sizes.values()), strict=True):
-        bar.append(part.letter * (round(end_bytes / bytes_per_column) - len(bar)), f"black on {part.colour}")
+    length = round(sum(usage.values()) / bytes_per_column)
+    for part, size_bytes in bytes_by_part(usage).items():
+        # The last part takes up the rounding, so that the others keep their width from one phase to the next.
+        width = length if part is OVERHEADS else round(size_bytes / bytes_per_column)
+        bar.append(part.letter * min(width, length - len(bar)), f"black on {part.colour}")
     bar.pad_right(columns - len(bar))
     return bar
 

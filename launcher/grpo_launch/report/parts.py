@@ -21,7 +21,7 @@ PARTS = (
     Part("other models", "R", "#cc79a7", ("reference_model", "reward_models")),
     Part("activations", "A", "#e69f00", ("activations",)),
     Part("logits", "L", "#d55e00", ("logits",)),
-    Part("vLLM", "V", "#008f6b", ("engine_weights", "engine_activations", "cuda_graphs", "engine_overhead")),
+    Part("vLLM", "V", "#008f6b", ("engine_weights", "engine_activations", "engine_graphs", "engine_runtime")),
     Part("KV cache", "K", "#6cc794", ("kv_cache", "generation_cache")),
     OVERHEADS,
 )

@@ -1,0 +1,39 @@
+"""The model's files against each other, and against what vLLM can load."""
+
+from collections.abc import Iterator
+
+from grpo_launch.checks.registry import Situation, check
+from grpo_launch.findings import Finding, Kind, Premise, Severity
+
+EMBEDDING_MISMATCH = Kind(
+    "embedding-mismatch",
+    Severity.ERROR,
+    cause="config.json and the checkpoint disagree on the vocabulary, usually because the embedding was resized and "
+    "the config was not saved again. The trainer and vLLM both fail to load it.",
+    fix="Set vocab_size in config.json to the checkpoint's rows.",
+    premises=(Premise.MODEL,),
+)
+ADAPTER_AS_MODEL = Kind(
+    "adapter-as-model",
+    Severity.ERROR,
+    cause="The folder holds only a LoRA adapter. TRL reads the model's config from it, and vLLM needs all the weights.",
+    fix="Merge the adapter into its base model, and train from that.",
+    premises=(Premise.SETTINGS, Premise.MODEL, Premise.ENGINE),
+)
+
+
+@check
+def model_files(situation: Situation) -> Iterator[Finding]:
+    model, job = situation.facts.model, situation.job
+    if model is None:
+        return
+    if model.embedding_rows not in (None, model.vocab_size):
+        yield EMBEDDING_MISMATCH.found(
+            f"config.json has vocab_size {model.vocab_size:,}, but the checkpoint's embedding has "
+            f"{model.embedding_rows:,} rows",
+            keys=["model_name_or_path"],
+        )
+    if model.adapter_of and job.script.is_trls_own:
+        yield ADAPTER_AS_MODEL.found(
+            f"{model.name} is only an adapter for {model.adapter_of}", keys=["model_name_or_path"]
+        )

@@ -1,0 +1,51 @@
+from grpo_launch.planner.fit import fewest_gpus, largest_micro_batch, longest_completion
+from grpo_launch.planner.plan import Verdict
+from tests.builders import make_job
+from tests.planning import make_facts, plan_of
+
+FACTS = make_facts("qwen3-1.7b", "1xA100-40GB")
+
+
+def test_the_longest_completion_fits_and_one_token_more_does_not():
+    tokens = longest_completion(plan_of(FACTS))
+
+    def keeps_margin(tokens):
+        return plan_of(
+            FACTS, fix="none", max_completion_length=tokens, vllm_max_model_length=tokens + 100
+        ).budget.keeps_margin
+
+    assert keeps_margin(tokens)
+    assert not keeps_margin(tokens + 1)
+
+
+def test_the_longest_completion_stops_at_the_context():
+    assert longest_completion(plan_of(make_facts("smollm2-135m"))) == 8192 - 100
+
+
+def test_the_largest_micro_batch_fits_and_one_more_does_not():
+    size = largest_micro_batch(plan_of(FACTS))
+
+    def keeps_margin(size):
+        return plan_of(
+            FACTS, fix="none", per_device_train_batch_size=size, gradient_accumulation_steps=1
+        ).budget.keeps_margin
+
+    assert keeps_margin(size)
+    assert not keeps_margin(size + 1)
+
+
+def test_nothing_fits_a_card_that_cannot_hold_the_model():
+    plan = plan_of(make_facts("qwen2.5-32b", "1xL4"))
+    assert (longest_completion(plan), largest_micro_batch(plan)) == (None, None)
+
+
+def test_the_fewest_gpus_plan_without_offload_and_one_fewer_do_not():
+    facts = make_facts("qwen3-8b", "1xA100-40GB")
+    needed = fewest_gpus(make_job(), facts, facts.machine.gpus[0])
+
+    def fits_without_offload(count):
+        plan = plan_of(make_facts("qwen3-8b", f"{count}xA100-40GB"))
+        return plan.verdict is not Verdict.REFUSED and plan.job.sharding.offload == "none"
+
+    assert fits_without_offload(needed.count)
+    assert not fits_without_offload(needed.count - 1)

@@ -1,0 +1,134 @@
+from dataclasses import replace
+
+import pytest
+
+from grpo_launch.findings import Premise
+from grpo_launch.memory.phases import Phase
+from grpo_launch.planner.circumstances import Circumstances
+from grpo_launch.planner.plan import Verdict
+from grpo_launch.planner.planning import make_plan
+from grpo_launch.recipe.inherited import Inherited
+from grpo_launch.recipe.script import Script
+from tests.builders import make_job
+from tests.planning import corrections, make_facts, plan_of, problems, stack_of
+
+FULL_LOGITS = stack_of(trl="1.9.2", vllm="0.23.0")
+LONG = {
+    "per_device_train_batch_size": 16,
+    "gradient_accumulation_steps": 1,
+    "max_completion_length": 4096,
+    "vllm_max_model_length": 4352,
+}
+
+
+def test_a_share_that_is_too_large_is_the_only_thing_changed():
+    plan = plan_of(vllm_gpu_memory_utilization=0.95)
+    assert list(corrections(plan)) == ["vllm_gpu_memory_utilization"]
+    one_more = plan_of(fix="none", vllm_gpu_memory_utilization=corrections(plan)["vllm_gpu_memory_utilization"] + 0.01)
+    assert plan.budget.keeps_margin
+    assert not one_more.budget.keeps_margin
+
+
+def test_a_corrected_error_stays_listed_with_its_change():
+    finding = problems(plan_of(vllm_gpu_memory_utilization=0.95))["out-of-memory"]
+    assert not finding.blocks
+    assert "vllm_gpu_memory_utilization" in finding.fixed_by[0].sets
+
+
+def test_a_split_keeps_the_completions_per_step_and_per_generation():
+    plan = plan_of(stack=FULL_LOGITS, steps_per_generation=2, **LONG)
+    assert plan.job.batch.micro_sequences < 16
+    assert (plan.job.batch.completions_per_step, plan.job.batch.completions_per_generation) == (16, 32)
+
+
+def test_a_split_that_changes_the_loss_says_so():
+    plan = plan_of(stack=FULL_LOGITS, loss_type="bnpo", **LONG)
+    assert any("bnpo" in correction.reason for correction in plan.corrections)
+
+
+def test_sleep_is_never_turned_on_where_it_is_unsound():
+    facts = make_facts("qwen3-4b", "1xA100-40GB")
+    keys = {
+        "use_peft": True,
+        "per_device_train_batch_size": 8,
+        "max_completion_length": 4096,
+        "vllm_max_model_length": 4352,
+    }
+    assert "vllm_enable_sleep_mode" not in corrections(plan_of(facts, FULL_LOGITS, **keys))
+
+
+@pytest.mark.parametrize(
+    ("model", "gpus", "sharding"), [("qwen3-8b", 8, ("zero1", "none")), ("qwen2.5-32b", 16, ("zero3", "none"))]
+)
+def test_the_least_sharding_that_fits_is_chosen(model, gpus, sharding):
+    plan = plan_of(make_facts(model, f"{gpus}xH100"), dtype="float32")
+    assert plan.verdict is Verdict.CORRECTED
+    assert (plan.job.sharding.strategy.value, plan.job.sharding.offload) == sharding
+
+
+def test_offload_is_the_last_resort():
+    assert plan_of(make_facts("qwen3-8b"), dtype="float32").job.sharding.offload == "optimizer"
+
+
+def test_master_weights_are_never_given_up():
+    assert plan_of(make_facts("qwen3-4b")).verdict is Verdict.READY  # in bfloat16, without them
+    plan = plan_of(make_facts("qwen3-4b"), launch={"strategy": "zero2"})
+    assert plan.corrections
+    assert plan.budget.trainer.has_master_weights
+
+
+def test_gaining_master_weights_is_said():
+    plan = plan_of(make_facts("qwen3-14b", "8xH100"))
+    assert "master weights" in next(each.reason for each in plan.corrections if each.key == "launch.strategy")
+
+
+def test_a_refusal_says_what_would_work_and_fix_all_takes_it():
+    facts = make_facts("qwen3-8b", "1xA100-40GB")
+    job = replace(make_job(), inherited=Inherited(launcher_is_fixed=True))
+    help = problems(make_plan(job, facts))["out-of-memory"].help
+    assert "use_peft: true" in help
+    assert "GPUs of this kind" in help
+    taken = make_plan(job, facts, fix="all")
+    assert (taken.verdict, corrections(taken)["use_peft"]) == (Verdict.CORRECTED, True)
+
+
+def test_a_strategy_that_only_a_new_launch_can_change_comes_as_advice():
+    job = replace(make_job(), inherited=Inherited(launcher_is_fixed=True))
+    plan = make_plan(job, make_facts("qwen3-14b", "8xH100"))
+    assert plan.verdict is Verdict.REFUSED
+    assert "--launch.strategy zero" in problems(plan)["out-of-memory"].help
+
+
+def test_ignore_turns_an_error_into_a_warning_and_leaves_it_uncorrected():
+    plan = plan_of(vllm_gpu_memory_utilization=0.95, ignore=["out-of-memory"])
+    assert plan.verdict is Verdict.READY
+    assert "out-of-memory" in problems(plan)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        Script("train.py", False, doubts={Premise.LORA: "it builds a LoraConfig"}),
+        Script("train.py", False, assigns=frozenset({"vllm_gpu_memory_utilization"})),
+    ],
+)
+def test_a_doubt_neither_refuses_nor_corrects(script):
+    plan = make_plan(replace(make_job(vllm_gpu_memory_utilization=0.95), script=script), make_facts())
+    assert plan.verdict is Verdict.READY
+    assert "may not apply" in problems(plan)["out-of-memory"].notes[-1]
+
+
+def test_running_out_while_training_splits_the_micro_batch():
+    failed = plan_of()
+    plan = make_plan(failed.job, failed.facts, circumstances=Circumstances(failed=failed, failed_phase=Phase.BACKWARD))
+    assert corrections(plan) == {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 8}
+
+
+def test_running_out_elsewhere_frees_at_least_the_margin_and_keeps_locked_keys():
+    failed = plan_of(make_facts(gpus="2xH100"))
+    circumstances = Circumstances(
+        failed=failed, failed_phase=Phase.GENERATE, locked_keys=frozenset({"launch.strategy"})
+    )
+    plan = make_plan(failed.job, failed.facts, circumstances=circumstances)
+    assert list(corrections(plan)) == ["vllm_gpu_memory_utilization"]
+    assert plan.budget.engine.share < failed.budget.engine.share

@@ -1,0 +1,65 @@
+import io
+from dataclasses import replace
+
+from grpo_launch.findings import Place
+from grpo_launch.planner.planning import make_plan
+from grpo_launch.report.parts import OVERHEADS, PARTS, bytes_by_part
+from grpo_launch.report.terminal import print_plan
+from tests.builders import make_job
+from tests.planning import make_facts, plan_of
+
+
+def shown(plan):
+    file = io.StringIO()
+    print_plan(plan, None, file)
+    return file.getvalue()
+
+
+def bars(text):
+    return [line for line in text.splitlines() if line.count("|") == 2]
+
+
+def test_a_healthy_plan_is_one_screen_of_plain_ascii_in_80_columns():
+    text = shown(plan_of(make_facts("qwen3-8b", "8xH100"), launch={"strategy": "zero3"}))
+    assert text.isascii()
+    assert "\x1b" not in text
+    assert max(map(len, text.splitlines())) <= 80
+    assert len(text.splitlines()) <= 30
+    assert len(bars(text)) == 8
+    assert sum(line.endswith("peak") for line in bars(text)) == 1
+
+
+def test_a_bar_is_as_long_as_its_share_of_the_card():
+    plan = plan_of()
+    [gpu] = plan.budget.gpus
+    inside = next(line for line in bars(shown(plan)) if line.endswith("peak")).split("|")[1]
+    assert len(inside.rstrip()) == round(len(inside) * gpu.peak_bytes / gpu.gpu.free_bytes)
+
+
+def test_an_overflow_runs_past_the_cards_edge():
+    text = shown(plan_of(make_facts("qwen3-14b"), fix="none"))
+    assert next(line for line in bars(text) if line.endswith("peak")).split("|")[2][0] != " "
+    assert "--ignore out-of-memory" in " ".join(text.split())
+
+
+def test_a_finding_points_at_its_line_which_cannot_steer_the_terminal():
+    key = "vllm_gpu_memory_utilization"
+    job = replace(make_job(**{key: 0.95}), places={key: Place("r.yaml", 14, f"{key}: 0.95  # [red]\x1b[2J")})
+    text = shown(make_plan(job, make_facts()))
+    assert f"  --> r.yaml:14\n   |  {key}: 0.95  # [red] [2J\n" in text
+    assert f"   = fixed: {key}: 0." in text
+
+
+def test_only_overheads_are_drawn_as_overheads():
+    plans = [
+        plan_of(make_facts(gpus="2xH100"), beta=0.1, dtype=None, launch={"strategy": strategy}, use_vllm=use_vllm)
+        for strategy in ("ddp", "zero3")
+        for use_vllm in (True, False)
+    ]
+    components = {name for plan in plans for usage in plan.budget.gpus[0].phases.values() for name in usage}
+    assert {name for name in components if OVERHEADS in bytes_by_part({name: 1})} == {
+        "allocator_slack",
+        "cuda_context",
+        "nccl",
+    }
+    assert len({part.letter for part in PARTS}) == len(PARTS)
