@@ -20,7 +20,7 @@ override RECIPE := $(value RECIPE)
 override GPUS := $(value GPUS)
 export RECIPE GPUS
 
-.PHONY: help demo plan launch test test-quick lint format clean has-recipe
+.PHONY: help demo plan launch test test-quick chaos lint format clean has-recipe
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-11s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -57,6 +57,9 @@ test: $(STACK)/.test $(STACK)/.2025 ## Run ruff, mypy and every test, real train
 
 test-quick: $(PLAIN)/.dev ## Run the tests that need neither torch nor the network
 	$(PLAIN)/bin/pytest -m 'not stack and not network' $(ARGS)
+
+chaos: $(PLAIN)/.dev ## Inject 100 seeded faults into supervised runs: [ARGS='--faults 9 --seed 200']
+	$(PLAIN)/bin/python -m scripts.chaos $(ARGS)
 
 lint: $(PLAIN)/.dev ## Run ruff and mypy
 	$(call lint,$(PLAIN))

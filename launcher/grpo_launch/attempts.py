@@ -1,5 +1,6 @@
 """The only loop: plan, run, and plan again after running out of memory."""
 
+import io
 import sys
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import TextIO
 
 from grpo_launch.checks.memory import OUT_OF_MEMORY
-from grpo_launch.errors import ExitStatus, LaunchError
+from grpo_launch.errors import ExitStatus
 from grpo_launch.facts.checkpoint import Checkpoint
 from grpo_launch.facts.machine import Gpu
 from grpo_launch.findings import Change, Finding, Severity
@@ -27,8 +28,10 @@ from grpo_launch.run.invocation import invocation_for
 from grpo_launch.run.record import Record
 from grpo_launch.worker.resume import LAST
 
+_OUR_SERVERS_PORT = 18000  # not TRL's default, where the next launch would take our server for the user's
+
 Replan = Callable[[Circumstances], Plan]
-Show = Callable[[Plan, Invocation], None]
+Show = Callable[[Plan, Invocation | None], None]
 
 
 def preview(plan: Plan) -> Invocation:
@@ -47,7 +50,7 @@ def launch(replan: Replan, show: Show, *, resume: bool, output: TextIO, ignored:
     from grpo_launch.run.attempt import Attempt
 
     plan, circumstances, resume_from = _first_plan(replan, resume)
-    console = Console(output, sys.stderr)
+    console = Console(output, sys.stderr, _rendered)
     failures: list[Record] = []
     while True:
         with Claims() as claims:
@@ -55,7 +58,7 @@ def launch(replan: Replan, show: Show, *, resume: bool, output: TextIO, ignored:
                 circumstances = replace(circumstances, claimed_gpus=circumstances.claimed_gpus | {taken.index})
                 plan, circumstances = _around_other_launches(replan, circumstances)
             if plan.verdict is Verdict.REFUSED:
-                show(plan, preview(plan))
+                show(plan, None)
                 return ExitStatus.REFUSED
 
             invocation = invocation_for(plan, create_folder(plan.job), _ports(plan, claims))
@@ -65,7 +68,7 @@ def launch(replan: Replan, show: Show, *, resume: bool, output: TextIO, ignored:
             elif resume or failures:
                 console.say("there is no complete checkpoint to resume from, so training starts from the beginning")
             text = dumps(plan_json(plan, invocation)) + "\n"
-            record = Attempt(plan, invocation, text, resume_from, claims.descriptors, ignored).run(console, _explain)
+            record = Attempt(plan, invocation, text, resume_from, claims, ignored).run(console, _explain)
 
         assert record.exit_status is not None
         failures.append(record)
@@ -120,16 +123,21 @@ def _ports(plan: Plan, claims: Claims) -> Ports:
     if plan.job.engine is None or plan.job.engine.mode is not EngineMode.SERVER:
         return ports
     ports = replace(ports, weight_sync=claims.take_port(ports.weight_sync))
-    return replace(ports, server=claims.take_port(ports.server)) if plan.placement.engine_gpus else ports
+    return replace(ports, server=claims.take_port(_OUR_SERVERS_PORT)) if plan.placement.engine_gpus else ports
+
+
+def _rendered(finding: Finding) -> str:
+    from grpo_launch.report.terminal import print_findings
+
+    text = io.StringIO()
+    print_findings([finding], text)
+    return text.getvalue()
 
 
 def _explain(log: Path) -> list[Finding]:
     from grpo_launch.explain import explain_log
 
-    try:
-        return list(explain_log(log))
-    except (LaunchError, OSError):  # a full disk may have left no log, and the run's own status must stand
-        return []
+    return list(explain_log(str(log)))
 
 
 def _may_retry(plan: Plan, failures: list[Record], console: Console) -> bool:

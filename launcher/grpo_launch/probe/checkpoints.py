@@ -16,7 +16,9 @@ def checkpoint_to_resume(job: Job) -> Checkpoint | None:
     """A checkpoint that the recipe names is returned even if it is unusable, with its defect."""
     written = job.recipe.get(RESUME_KEY) if RESUME_KEY in job.keys else None
     if written and str(written).lower() not in ("true", "false", "none"):
-        return read_checkpoint(Path(str(written)))
+        named = Path(str(written))
+        last = last_complete(named.parent)  # which knows what was passed over for it
+        return last if last and last.path == named else read_checkpoint(named)
     wants_the_last = str(written).lower() == "true" or _RESUMES_BY_ITSELF.search(script_source(job))
     return last_complete(Path(job.settings.output_dir)) if wants_the_last and job.settings.output_dir else None
 

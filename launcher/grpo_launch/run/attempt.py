@@ -9,6 +9,7 @@ from grpo_launch.errors import ExitStatus
 from grpo_launch.findings import Finding
 from grpo_launch.planner.plan import Plan, Verdict
 from grpo_launch.probe import nvml
+from grpo_launch.run.claims import Claims
 from grpo_launch.run.command import Invocation
 from grpo_launch.run.console import Console
 from grpo_launch.run.door import door_verdict
@@ -26,7 +27,7 @@ class Attempt:
     invocation: Invocation
     plan_text: str  # as JSON
     resume_from: str | None  # a value of RESUME_VARIABLE
-    claims: Sequence[int]  # descriptors
+    claims: Claims
     ignored_codes: Collection[str]
 
     def run(self, console: Console, explain: Callable[[Path], Sequence[Finding]]) -> Record:
@@ -42,9 +43,12 @@ class Attempt:
 
         # Reading a long log takes time and may be interrupted, so the outcome is on record before.
         if outcome.failed_log:
-            outcome = replace(outcome, findings=(*explain(outcome.failed_log), *outcome.findings))
-        if error := self._record(recorder, outcome, supervisor.warnings):
-            console.say(f"the run's record could not be written: {error.strerror}")
+            try:
+                outcome = replace(outcome, findings=(*explain(outcome.failed_log), *outcome.findings))
+            except Exception as error:  # a full disk may have left no log; the run's own status must stand
+                console.say(f"{outcome.failed_log} could not be explained: {error}")
+        if failure := self._record(recorder, outcome, supervisor.warnings):
+            console.say(f"the run's record could not be written: {failure.strerror}")
         self._sum_up(console, outcome, recorder.record)
         return recorder.record
 

@@ -1,4 +1,4 @@
-"""Keeping launches on one machine off each other's GPUs and ports.
+"""Keeping launches on one machine off each other's GPUs, ports and servers.
 
 A GPU looks idle, and a port free, until a run has imported its libraries. A claim covers that time. It is a name in
 Linux's abstract socket namespace: only one process can hold it, whoever the user is, it needs no file, and the kernel
@@ -6,6 +6,7 @@ drops it when its last holder dies.
 """
 
 import errno
+import hashlib
 import socket
 from collections.abc import Iterable
 from contextlib import suppress
@@ -51,6 +52,11 @@ class Claims:
             if is_free(port) and self._take(f"port/{port}"):
                 return port
         raise InputError("no TCP port can be opened on this machine", help="The ranks of a run meet over TCP.")
+
+    def take_server(self, url: str) -> bool:
+        """Two trainers on one vLLM server would overwrite each other's weights."""
+        address = url.replace("//localhost", "//127.0.0.1")
+        return self._take(f"server/{hashlib.sha256(address.encode()).hexdigest()}")  # a name has at most 107 bytes
 
     def _take(self, name: str) -> bool:
         claim = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)

@@ -4,6 +4,7 @@ import codecs
 import os
 import select
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
@@ -51,18 +52,15 @@ class Stream:
 
 
 class Console:
-    def __init__(self, output: TextIO, errors: TextIO) -> None:
+    def __init__(self, output: TextIO, errors: TextIO, render: Callable[[Finding], str]) -> None:
+        self._render = render
         self.output, self.errors = Stream(output), Stream(errors)
 
     def say(self, message: str) -> None:
         self._write(f"grpo-launch: {message}\n")
 
     def report(self, finding: Finding) -> None:
-        lines = [f"{finding.severity.value}[{finding.code}]: {finding.message}"]
-        lines += [f"  --> {finding.place}"] if finding.place else []
-        lines += [f"   |  {finding.place.text}"] if finding.place and finding.place.text else []
-        lines += [f"   = note: {note}" for note in finding.notes]
-        self._write("\n".join(["", *lines, f"   = help: {finding.help}", ""]))
+        self._write(f"\n{self._render(finding)}")
 
     def _write(self, text: str) -> None:
         # From a thread, so that a stalled reader cannot keep the launcher from supervising.

@@ -27,7 +27,9 @@ _FRAMES_THAT_WAIT = 6  # how near the top of the stack a collective must be
 def diagnose(folder: Path, trees: Sequence[Tree], beats: Mapping[int, Beat], seconds: float) -> Finding:
     """Saves every rank's stack in `folder`."""
     stopped = stopped_processes(trees)
-    ranks = of_ranks(dict(beats))
+    alive = {process.pid for tree in trees for process in tree.processes()}
+    # Ranks may have ended or been restarted. In a container of their own, none has an id that we know.
+    ranks = of_ranks({pid: beat for pid, beat in beats.items() if pid in alive} or dict(beats))
     notes = [f"{_name(beat)}: {_position(beat)}, at{_innermost(beat)}" for beat in _one_of_each(ranks)]
     path = next(path for number in range(1, 10**6) if not (path := folder / f"stacks-{number}.txt").exists())
     with suppress(OSError):

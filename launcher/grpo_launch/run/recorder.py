@@ -73,11 +73,8 @@ class Recorder:
 def peaks_beside_the_plan(record: Record) -> Iterator[str]:
     for gpu in record.gpus:
         if gpu.measured_peak_bytes is not None:
-            error = gpu.measured_peak_bytes / max(1, gpu.planned_peak_bytes) - 1
-            yield (
-                f"GPU {gpu.index} ({gpu.role}): measured peak {gib(gpu.measured_peak_bytes)}, "
-                f"planned {gib(gpu.planned_peak_bytes)} ({error:+.0%})"
-            )
+            measured, planned = gib(gpu.measured_peak_bytes), gib(gpu.planned_peak_bytes)
+            yield f"GPU {gpu.index} ({gpu.role}): measured peak {measured}, planned {planned}"
 
 
 def _planned_gpus(plan: Plan) -> Iterator[GpuRecord]:

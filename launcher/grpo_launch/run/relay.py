@@ -1,6 +1,7 @@
 """Passing a command's output on as it comes, and keeping it in a log without its secrets."""
 
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import IO
 from grpo_launch.run.console import Stream
 from grpo_launch.secrets import redact
 
+_STALL_SECONDS = 1.0
 _CHUNK_BYTES = 2**16
 _LONGEST_LINE_BYTES = 2**20
 
@@ -20,7 +22,8 @@ class Relay:
         """`observe` is given all of the output, in whole lines, from other threads."""
         self.log = log
         self.log_error: OSError | None = None  # why the log has gaps
-        self.is_stalled = False  # whoever reads the launcher's output is not reading, and so holds up the run
+        self._chunks = 0
+        self._writing_since: dict[IO[bytes], float] = {}
         self._secrets, self._observe = secrets, observe
         self._lock = threading.Lock()
         self._file: IO[bytes] | None = None
@@ -29,16 +32,23 @@ class Relay:
         for thread in self._threads:
             thread.start()
 
-    def finish(self, seconds: float) -> bool:
-        """Wait for the end of the output, and tell whether it came."""
+    @property
+    def is_stalled(self) -> bool:
+        """Whoever reads the launcher's output is not reading, and so holds up the run."""
+        return any(time.monotonic() - since > _STALL_SECONDS for since in self._writing_since.copy().values())
+
+    def drain(self, gives_up: Callable[[], bool]) -> None:
+        """Wait for the end of the output, however slowly it is read, but not for a pipe that a stranger holds open."""
         for thread in self._threads:
-            thread.join(seconds)
-            if thread.is_alive():
-                return False
-        if self._file:
-            with suppress(OSError):
+            while thread.is_alive():
+                chunks_before = self._chunks
+                thread.join(_STALL_SECONDS)
+                if gives_up() or (self._chunks == chunks_before and not self._writing_since):
+                    break
+        with self._lock, suppress(OSError):
+            if self._file:
                 self._file.close()
-        return True
+            self._file = None
 
     def _pump(self, source: IO[bytes], destination: Stream) -> None:
         unfinished = b""  # a secret may arrive in two pieces, so only whole lines are redacted
@@ -50,9 +60,10 @@ class Relay:
                     end = text.rfind(b" ", end) + 1 or len(text)
                 unfinished = text[end:]
                 self._keep(text[:end])
-                self.is_stalled = True
+                self._writing_since[source] = time.monotonic()
                 destination.write(chunk)
-                self.is_stalled = False
+                self._chunks += 1
+                del self._writing_since[source]
         self._keep(unfinished + b"\n" if unfinished else b"")
 
     def _keep(self, lines: bytes) -> None:

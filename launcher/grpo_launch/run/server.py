@@ -20,6 +20,12 @@ WRONG_MODEL = Kind(
     cause="The server holds another model than the one that is trained.",
     fix="Restart the server with the recipe's model, or point the recipe at the right server.",
 )
+SERVER_IN_USE = Kind(
+    "server-in-use",
+    Severity.ERROR,
+    cause="Two runs that send their weights to one vLLM server would each sample from the other's model.",
+    fix="Give this run another vllm_server_port, or leave the port unset so that a free one is taken.",
+)
 NO_SERVER = Kind(
     "server-does-not-answer",
     Severity.ERROR,
@@ -40,10 +46,13 @@ def _kind(job: Job, url: str) -> Finding | None:
     reply = get(f"{url}{path}")
     if reply is not None and reply.status == 404:
         return WRONG_SERVER.found(f"the server at {url} has no {path}, which {job.stack.label('trl')} calls")
-    if not job.stack.has(releases.IS_VLLMS_OWN):
+    needs_vllms_own, models = job.stack.has(releases.IS_VLLMS_OWN), get(f"{url}/v1/models")
+    if models is not None and models.status == (404 if needs_vllms_own else 200):
+        kinds = ("vLLM's own server", "TRL's older server")
+        needed, found = kinds if needs_vllms_own else reversed(kinds)
+        return WRONG_SERVER.found(f"{job.stack.label('trl')} needs {needed}, but {url} is {found}")
+    if not needs_vllms_own:
         return None
-    if (models := get(f"{url}/v1/models")) is not None and models.status == 404:
-        return WRONG_SERVER.found(f"the server at {url} is an older TRL's; {job.stack.label('trl')} needs vLLM's own")
     reply = get(f"{url}/server_info?config_format=json", timeout_seconds=10)
     info = reply.json() if reply else None
     config = info.get("vllm_config") if isinstance(info, dict) else None

@@ -5,7 +5,7 @@ import select
 import signal
 import threading
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,6 +17,7 @@ from grpo_launch.recipe.engine import EngineMode
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.server import server_url
 from grpo_launch.run import hang, server
+from grpo_launch.run.claims import Claims
 from grpo_launch.run.command import Command, Invocation
 from grpo_launch.run.console import Console
 from grpo_launch.run.guardian import GRACE_SECONDS, STOP_SIGNALS
@@ -26,7 +27,7 @@ from grpo_launch.run.relay import Relay
 from grpo_launch.run.stragglers import Stragglers
 from grpo_launch.run.tree import Tree
 from grpo_launch.run.watchdog import DEFAULT_HANG_SECONDS, Watchdog, heartbeat_seconds
-from grpo_launch.secrets import is_secret_key, is_secret_variable
+from grpo_launch.secrets import is_secret_variable
 from grpo_launch.worker.beat import INTERVAL_VARIABLE
 
 SERVER_DIED = Kind(
@@ -55,11 +56,9 @@ class _EndedError(Exception):
 
 
 class Supervisor:
-    def __init__(
-        self, job: Job, invocation: Invocation, console: Console, recorder: Recorder, holds: Sequence[int]
-    ) -> None:
+    def __init__(self, job: Job, invocation: Invocation, console: Console, recorder: Recorder, claims: Claims) -> None:
         self.warnings: list[Finding] = []  # already reported
-        self._job, self._folder, self._holds = job, invocation.folder, holds
+        self._job, self._folder, self._claims = job, invocation.folder, claims
         self._console, self._recorder = console, recorder
         self._commands = {command.role: command for command in invocation.commands}
         self._trees: dict[str, Tree] = {}
@@ -67,7 +66,7 @@ class Supervisor:
         self._stragglers = Stragglers()
         self._signal: int | None = None
         self._signalled_at = 0.0
-        self._hang_is_reported = False
+        self._chores = [self._recorder.measure, self._watch]
 
         self._server_url = _server_url(job, self._commands.get("server"))
         peers = self._folder.with_name("progress") if job.num_machines > 1 else None
@@ -89,10 +88,8 @@ class Supervisor:
 
     def run(self, trainer_env: Mapping[str, str], ignored: Collection[str]) -> Outcome:
         try:
-            if "server" in self._commands:
-                self._start_our_server()
-            elif self._server_url and Premise.ENGINE not in self._job.script.doubts:
-                self._await_the_users_server(self._server_url, ignored)
+            if self._server_url:
+                self._provide_the_server(self._server_url, ignored)
             outcome = self._train(trainer_env)
         except _EndedError as ended:
             outcome = ended.outcome
@@ -111,15 +108,33 @@ class Supervisor:
         for tree in self._trees.values():
             tree.stop(number)
 
-    def _start_our_server(self) -> None:
-        self._console.say(f"starting the vLLM server at {self._server_url}")
+    def _provide_the_server(self, url: str, ignored: Collection[str]) -> None:
+        is_ours = "server" in self._commands
+        if not is_ours and Premise.ENGINE in self._job.script.doubts:
+            return  # the script may never call it
+        is_shared = self._job.num_machines == 1 and not self._claims.take_server(url)
+        if is_shared or (is_ours and probe.answers(url)):
+            self._refuse_or_warn(server.SERVER_IN_USE.found(f"the vLLM server at {url} is another run's"), ignored)
+        if is_ours:
+            self._start_our_server(url)
+        else:
+            self._await_the_users_server(url)
+            for finding in server.examine(self._job, url):
+                self._refuse_or_warn(finding, ignored)
+
+    def _refuse_or_warn(self, finding: Finding, ignored: Collection[str]) -> None:
+        if finding.blocks and finding.code not in ignored:
+            raise _EndedError(Outcome(Ending.REFUSED, ExitStatus.REFUSED, (finding,)))
+        self._warn(replace(finding, severity=Severity.WARNING))
+
+    def _start_our_server(self, url: str) -> None:
+        self._console.say(f"starting the vLLM server at {url}")
         self._start(self._commands["server"], {})
-        while self._server_url and not probe.answers(self._server_url):
+        while not probe.answers(url):
             self._tick()
-        self._tick(0)  # what answered may be another program, on the port that ours died for lack of
         self._console.say("the vLLM server is ready")
 
-    def _await_the_users_server(self, url: str, ignored: Collection[str]) -> None:
+    def _await_the_users_server(self, url: str) -> None:
         written = self._job.value("vllm_server_timeout")
         timeout_seconds = _DEFAULT_SERVER_TIMEOUT_SECONDS if written is None else float(written)
         deadline = time.monotonic() + timeout_seconds
@@ -130,10 +145,6 @@ class Supervisor:
                     silence = server.NO_SERVER.found(f"no vLLM server answered at {url} in {timeout_seconds:,.0f} s")
                     raise _EndedError(Outcome(Ending.NO_SERVER, ExitStatus.STOPPED, (silence,)))
                 self._tick()
-        for finding in server.examine(self._job, url):
-            if finding.blocks and finding.code not in ignored:
-                raise _EndedError(Outcome(Ending.REFUSED, ExitStatus.REFUSED, (finding,)))
-            self._warn(replace(finding, severity=Severity.WARNING))
 
     def _train(self, env: Mapping[str, str]) -> Outcome:
         self._tick(0)
@@ -154,8 +165,9 @@ class Supervisor:
         columns = self._console.errors.columns
         defaults = {"PYTHONUNBUFFERED": "1", **({"COLUMNS": str(columns), "LINES": "24"} if columns else {})}
         trains = command.role == "trainer"
-        full_env = {**defaults, **os.environ, **command.env, **env}
-        tree = self._trees[command.role] = Tree(command.argv, full_env, reads_input=trains, holds=self._holds)
+        full_env = {**defaults, **os.environ, **command.real_env, **env}
+        tree = Tree(command.real_argv, full_env, reads_input=trains, holds=self._claims.descriptors)
+        self._trees[command.role] = tree
         routes = [(tree.stdout, self._console.output if trains else self._console.errors)]
         routes.append((tree.stderr, self._console.errors))
         self._relays[command.role] = Relay(
@@ -174,14 +186,19 @@ class Supervisor:
         if self._signal is not None:
             self._console.say(f"stopping on {signal.Signals(self._signal).name}")
             raise _EndedError(Outcome(Ending.SIGNALLED, 128 + self._signal))
-        self._recorder.measure()
         statuses = {role: tree.status for role, tree in self._trees.items()}
         if statuses.get("server") is not None and statuses.get("trainer") != 0:
             log = self._relays["server"].log
             death = SERVER_DIED.found(f"the vLLM server ended with status {statuses['server']}", help=f"See {log}.")
             raise _EndedError(Outcome(Ending.SERVER_DIED, ExitStatus.STOPPED, (death,), log))
-        if statuses and statuses.get("trainer") is None:
-            self._watch()
+        for chore in list(self._chores):
+            try:
+                chore()
+            except _EndedError:
+                raise
+            except Exception as error:  # a fault of ours must not end the user's run
+                self._chores.remove(chore)
+                self._console.say(f"warning: the run goes on without {chore.__qualname__}, which failed: {error!r}")
 
     def _wait(self, seconds: float) -> None:
         poller = select.poll()
@@ -194,12 +211,11 @@ class Supervisor:
 
     def _watch(self) -> None:
         trees, watchdog = list(self._trees.values()), self._watchdog
+        if not trees or trees[-1].status is not None:
+            return
         if any(relay.is_stalled for relay in self._relays.values()):
             watchdog.note_progress()  # a pager that is left open holds the run up, and that is no fault of the run's
-        if not watchdog.is_hung(trees):
-            self._hang_is_reported &= watchdog.silent_seconds >= watchdog.hang_seconds
-            return
-        if self._hang_is_reported:
+        if not watchdog.finds_a_hang(trees[-1]):  # a server that is ready spins whether or not it has work
             return
         finding = hang.diagnose(self._folder, trees, watchdog.beats, watchdog.silent_seconds)
         if watchdog.may_be_generating and not hang.stopped_processes(trees):
@@ -207,7 +223,6 @@ class Supervisor:
             finding = replace(finding, notes=(*finding.notes, doubt))
         elif self._job.launch.on_hang == "stop":
             raise _EndedError(Outcome(Ending.HUNG, ExitStatus.STOPPED, (replace(finding, severity=Severity.ERROR),)))
-        self._hang_is_reported = True
         self._warn(finding)
 
     def _warn(self, finding: Finding) -> None:
@@ -225,8 +240,7 @@ class Supervisor:
             if not tree.is_gone:
                 left = ", ".join(str(process.pid) for process in tree.processes())
                 self._console.say(f"SIGKILL has not ended these processes, which the kernel or a driver holds: {left}")
-            while not relay.finish(_TICK_SECONDS) and relay.is_stalled and self._signal is None:
-                pass  # a slow reader still gets all of the output
+            relay.drain(gives_up=lambda: self._signal is not None)
             if relay.log_error:
                 self._console.say(f"{relay.log} is incomplete: {relay.log_error.strerror}")
 
@@ -240,4 +254,4 @@ def _server_url(job: Job, ours: Command | None) -> str | None:
 def _secrets(job: Job, env: Mapping[str, str]) -> list[str]:
     """The values that a run knows, and so might print."""
     variables = [value for name, value in (*env.items(), *job.env.items()) if is_secret_variable(name, value)]
-    return variables + [value for key, value in job.recipe.items() if is_secret_key(key, value)]
+    return [*variables, *job.inherited.secret_env.values()]

@@ -2,7 +2,6 @@
 
 import re
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from grpo_launch.worker.beat import Beat, of_ranks, read_beats
 
 DEFAULT_HANG_SECONDS = 600.0
 
+_SUSPENDED_SECONDS = 10.0
 _STARTING_PHASES = ("load", "engine_start")
 # Only a bar that moves is progress. A stuck run may well keep printing, and a stalled bar keeps its clock going.
 _BAR_COUNT = re.compile(r"(\d[\d.]*[kMGT]?)(?:/[\d.]+[kMGT]?|[A-Za-z]{1,8}| examples) \[\d+:")
@@ -32,7 +32,7 @@ class Watchdog:
         self._activity = Activity()
         self._signs: dict[str, object] = {}
         self._bar_counts: set[str] = set()
-        self._output_progressed = False
+        self._output_progressed = self._has_told = False
         self._progressed_at = self._looked_at = time.monotonic()
 
     @property
@@ -52,29 +52,35 @@ class Watchdog:
             self._output_progressed = True
 
     def note_progress(self) -> None:
-        self._progressed_at = time.monotonic()
+        self._progressed_at = self._looked_at = time.monotonic()
+        self._has_told = False
 
-    def is_hung(self, trees: Sequence[Tree]) -> bool:
-        """Call this often. It looks ten times in a timeout, and at the processes only if the ranks report nothing."""
-        if time.monotonic() - self._looked_at < self.hang_seconds / 10:
+    def finds_a_hang(self, tree: Tree) -> bool:
+        """True once for each silence. Call it often: it looks only ten times in a timeout."""
+        now = time.monotonic()
+        overdue_seconds = now - self._looked_at - self.hang_seconds / 10
+        if overdue_seconds < 0:
             return False
-        self._looked_at = time.monotonic()
+        self._looked_at = now
+        if overdue_seconds > _SUSPENDED_SECONDS:  # as by a scheduler, and then the ranks were too
+            self._progressed_at += overdue_seconds
         self.beats.update(read_beats(self._folder))
         if self._changed("ranks", sum(beat.progress for beat in self.beats.values())):
             self._bar_counts = set()
             self._activity.forget()
             self._progress_here()
-        elif self._others_work(trees) or self._output_progressed:
+        elif self._others_work(tree) or self._output_progressed:
             self._progress_here()
         elif self._peers and self._changed("peers", _modified(self._peers)):
             self.note_progress()
-        return self.silent_seconds >= self.hang_seconds
+        is_new = self.silent_seconds >= self.hang_seconds and not self._has_told
+        self._has_told |= is_new
+        return is_new
 
-    def _others_work(self, trees: Sequence[Tree]) -> bool:
+    def _others_work(self, tree: Tree) -> bool:
         ranks = of_ranks(self.beats)
         starting = all(beat.phase in _STARTING_PHASES for beat in ranks)
-        processes = [process for tree in trees for process in tree.processes()]
-        if self._activity.is_working(processes, starting=starting, ranks=self.beats):
+        if self._activity.is_working(tree.processes(), starting=starting, ranks=self.beats):
             return True
         if self._server_url is None or not any(beat.phase == "generate" for beat in ranks):
             return False

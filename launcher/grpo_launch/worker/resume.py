@@ -29,9 +29,10 @@ def _wrap_train(module: ModuleType) -> None:
             if _trains_by_grpo(trainer):
                 with Harmless("choosing the checkpoint to resume from"):
                     resume_from_checkpoint = _checkpoint(trainer.args, resume_from_checkpoint)
-                    patches.enter_context(_rotation_without(trainer, _half_written(trainer.args.output_dir)))
                     if resume_from_checkpoint and not trainer.args.auto_find_batch_size:
                         patches.enter_context(_planned_micro_batch(module.TrainerState, trainer.args))
+                    if trainer.args.save_total_limit and trainer.args.should_save:
+                        patches.enter_context(_rotation_without(trainer, _half_written(trainer.args.output_dir)))
             return train(trainer, resume_from_checkpoint, *args, **kwargs)
 
     module.Trainer.train = train_resuming
@@ -47,6 +48,8 @@ def _checkpoint(arguments: Any, passed: Any) -> Any:
     from grpo_launch.probe.checkpoint_files import checkpoint_folders, last_complete, read_checkpoint
 
     ordered = os.environ.pop(RESUME_VARIABLE, None)  # it holds for the first training only
+    if ordered and ordered != LAST:
+        return ordered
     wanted = ordered or passed
     if not wanted and passed is None and str(arguments.resume_from_checkpoint).lower() not in ("none", "false", ""):
         wanted = arguments.resume_from_checkpoint

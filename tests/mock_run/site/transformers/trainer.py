@@ -1,0 +1,51 @@
+"""A trainer that only keeps in step with the other ranks, prints and saves, until it is told to finish."""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import stage
+from checkpoints import write_checkpoint
+
+RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+SAVE_STEPS = 3
+
+
+class TrainerState(SimpleNamespace):
+    @classmethod
+    def load_from_json(cls, json_path):
+        return cls(**json.loads(Path(json_path).read_text()))
+
+
+class Trainer:
+    def __init__(self, args):
+        self.args, self.state = args, TrainerState(global_step=0)
+
+    def train(self, resume_from_checkpoint=None):
+        if resume_from_checkpoint:
+            self.state = TrainerState.load_from_json(Path(resume_from_checkpoint, "trainer_state.json"))
+        print(f"rank {RANK} starts at step {self.state.global_step} with micro-batch {self.args.train_batch_size}")
+        while self.state.global_step < (stage.told("last-step") or self.args.max_steps):
+            self.training_step()
+            self.state.global_step += 1
+            if RANK == 0 and self.state.global_step % SAVE_STEPS == 0:
+                self._save_checkpoint()
+            self._wait_for_the_others()
+
+    def training_step(self):
+        time.sleep(0.05)
+        print(f"rank {RANK} step {self.state.global_step}")
+        print(f"\r{self.state.global_step}/{self.args.max_steps} [00:00", end="", file=sys.stderr)
+        exec(stage.told("in-each-step") or "", {"rank": RANK, "step": self.state.global_step, "args": self.args})
+
+    def _save_checkpoint(self):
+        folder = write_checkpoint(Path(self.args.output_dir), self.state.global_step, ranks=RANKS)
+        stage.tell(f"saved-{self.state.global_step}", str(folder))
+
+    def _wait_for_the_others(self):
+        stage.tell(f"step-of-{RANK}", self.state.global_step)
+        while any((stage.told(f"step-of-{rank}") or 0) < self.state.global_step for rank in range(RANKS)):
+            time.sleep(0.02)

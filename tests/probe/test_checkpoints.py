@@ -1,0 +1,96 @@
+import json
+import os
+from dataclasses import replace
+
+import pytest
+
+from grpo_launch.probe.checkpoint_files import last_complete, read_checkpoint
+from grpo_launch.probe.checkpoints import checkpoint_to_resume
+from grpo_launch.recipe.script import Script
+from grpo_launch.recipe.sharding import Strategy
+from tests.builders import make_job
+from tests.checkpoints import cut_short, write_checkpoint
+
+LAYOUTS = [("ddp", 1), ("ddp", 4), ("zero2", 2), ("zero3", 3), ("fsdp2", 2)]
+
+
+@pytest.mark.parametrize(("strategy", "ranks"), LAYOUTS)
+def test_the_files_tell_strategy_and_ranks(tmp_path, strategy, ranks):
+    checkpoint = read_checkpoint(write_checkpoint(tmp_path, 7, strategy, ranks))
+    assert (checkpoint.defect, checkpoint.step, checkpoint.ranks) == (None, 7, ranks)
+    assert checkpoint.strategies[0] is Strategy(strategy)
+
+
+def test_weights_alone_bind_nothing(tmp_path):
+    checkpoint = read_checkpoint(write_checkpoint(tmp_path, 7, strategy=None))
+    assert (checkpoint.defect, checkpoint.strategies, checkpoint.ranks) == (None, (), None)
+
+
+@pytest.mark.parametrize(("strategy", "ranks"), LAYOUTS)
+@pytest.mark.parametrize("damage", [cut_short, lambda file: file.write_bytes(b"")])
+def test_any_one_file_cut_short_is_a_defect(tmp_path, strategy, ranks, damage):
+    folder = write_checkpoint(tmp_path, 7, strategy, ranks)
+    for file in [file for file in folder.rglob("*") if file.is_file()]:
+        whole = file.read_bytes()
+        damage(file)
+        assert read_checkpoint(folder).defect == f"{file.name} is cut short"
+        file.write_bytes(whole)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "missing"),
+    [
+        ("ddp", "trainer_state.json"),
+        ("ddp", "model.safetensors"),
+        ("ddp", "optimizer.pt"),
+        ("ddp", "rng_state_1.pth"),
+        ("zero3", "global_step7/bf16_zero_pp_rank_2_mp_rank_00_optim_states.pt"),
+    ],
+)
+def test_a_missing_file_is_a_defect(tmp_path, strategy, missing):
+    folder = write_checkpoint(tmp_path, 7, strategy, ranks=3)
+    (folder / missing).unlink()
+    assert read_checkpoint(folder).defect
+
+
+def test_a_missing_shard_of_the_weights_is_a_defect(tmp_path):
+    folder = write_checkpoint(tmp_path, 7)
+    index = {"weight_map": {"a": "model.safetensors", "b": "model-2.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert read_checkpoint(folder).defect == "model-2.safetensors is missing"
+
+
+def test_the_last_complete_one_goes_by_step_and_passes_over_half_written_ones(tmp_path):
+    for step in (9, 10, 100):
+        write_checkpoint(tmp_path, step)
+    cut_short(tmp_path / "checkpoint-100/optimizer.pt")
+    checkpoint = last_complete(tmp_path)
+    assert checkpoint.step == 10
+    assert [later.path.name for later in checkpoint.passed_over] == ["checkpoint-100"]
+
+
+def test_an_earlier_experiments_checkpoint_can_be_left_out(tmp_path):
+    write_checkpoint(tmp_path, 2)
+    os.utime(write_checkpoint(tmp_path, 500) / "trainer_state.json", (1000, 1000))
+    assert last_complete(tmp_path, saved_after=2000).step == 2
+
+
+@pytest.mark.parametrize(
+    ("written", "source", "step"),
+    [
+        (None, "trainer.train()", None),
+        (False, "trainer.train()", None),
+        (None, "# trainer.train(resume_from_checkpoint=True)", None),
+        (True, "trainer.train()", 2),
+        ("out/checkpoint-1", "trainer.train()", 1),
+        (None, "last = get_last_checkpoint(args.output_dir)", 2),
+        (None, "trainer.train(resume_from_checkpoint=True)", 2),
+    ],
+)
+def test_a_run_resumes_by_its_recipe_or_by_its_script(tmp_path, monkeypatch, written, source, step):
+    monkeypatch.chdir(tmp_path)
+    write_checkpoint(tmp_path / "out", 1)
+    write_checkpoint(tmp_path / "out", 2)
+    (tmp_path / "train.py").write_text(source)
+    job = replace(make_job(resume_from_checkpoint=written), script=Script("train.py", is_module=False))
+    assert getattr(checkpoint_to_resume(job), "step", None) == step
