@@ -10,7 +10,8 @@ reward_funcs:
 
 use_vllm: true
 vllm_mode: colocate
-vllm_gpu_memory_utilization: 0.9 # right for a GPU that vLLM has to itself, but here the trainer needs room too
+# Right for a GPU that vLLM has to itself, but here the trainer needs room too.
+vllm_gpu_memory_utilization: 0.9
 
 per_device_train_batch_size: 32
 gradient_accumulation_steps: 2

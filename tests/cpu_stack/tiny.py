@@ -26,6 +26,7 @@ CONFIG = {
     "eos_token_id": SPECIAL_TOKENS.index(END),
 }
 PROMPT_TOKENS = 33  # of every row of the dataset, with the chat template applied
+IN_SYNC_LOGP_DIFFERENCE = 0.02  # between engine and trainer: bf16 rounding gives 0.005, weights one step old 0.8
 
 # It differs between random completions, so advantages and gradients are not zero.
 REWARDS = """\
