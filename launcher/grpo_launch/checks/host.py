@@ -42,6 +42,7 @@ OUTPUT_NOT_WRITABLE = Kind(
 
 _ADVISED_SHM_BYTES = GIB  # NCCL's troubleshooting guide
 _NO_ROOM = "free some space or move output_dir; save_only_model: true leaves out the optimizer, but cannot resume"
+_NO_OFFLOAD = Change("the host has too little RAM to offload to", sets={"launch.offload": "none"})
 _TIGHT_FRACTION = 0.9  # the system, the data and the rewards need the rest
 
 
@@ -67,6 +68,7 @@ def check_host_memory(situation: Situation) -> Iterator[Outcome]:
         keys=["launch.offload" if offloads else "model_name_or_path"],
         notes=[", ".join(f"{name.replace('_', ' ')} {gib(size)}" for name, size in parts[:3])],
         severity=Severity.ERROR if needed_bytes > host.memory_bytes else Severity.WARNING,
+        correction=_NO_OFFLOAD if offloads and needed_bytes > host.memory_bytes else None,
     )
 
 
@@ -165,7 +167,8 @@ def _saves(situation: Situation) -> int | None:
         return None
     if not steps or not interval or not 0 < interval < math.inf or not 0 < steps < math.inf:
         return None
-    return math.ceil(steps / (math.ceil(steps * interval) if interval < 1 else interval))  # below 1 it is a fraction
+    every: float = math.ceil(steps * interval) if interval < 1 else interval  # below 1 it is a fraction of the run
+    return math.ceil(float(steps) / every)
 
 
 def _steps_per_epoch(situation: Situation) -> int | None:

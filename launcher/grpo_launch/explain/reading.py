@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 from grpo_launch.units import MIB
 
-BLOCK_BYTES = 2 * MIB
+BLOCK_BYTES = 3 * MIB
 CONTEXT_BYTES = 128 * 1024  # one traceback, among those of seven other ranks
 
 _GZIP_MAGIC = b"\x1f\x8b"

@@ -13,7 +13,7 @@ from grpo_launch.explain.tracebacks import HEADER, traceback_at
 TAIL_BYTES = 4096
 _BEFORE_BYTES = 48 * 1024
 # Of a phrase that fills a stretch of log, only the first and the last few are read. A fatal one is among the last.
-_TRIES_AT_EACH_END = 8
+_TRIES_AT_EACH_END = 6
 _RANK_HEADER = b"]: " + HEADER
 
 Sightings = dict[tuple[Signature, Role], Sighting]
