@@ -88,6 +88,7 @@ def test_mxfp4_packs_only_the_experts():
     ("changes", "named"),
     [
         ({"model_type": "novel"}, "novel"),
+        ({"model_type": "uneven", "intermediate_size": [64, 14336], "num_attention_heads": None}, "uneven"),
         ({"quantization_config": {"quant_method": "ternary"}}, "ternary"),
         ({"model_type": "seeing", "text_config": CONFIGS["llama-3.1-8b"], "vision_config": {"depth": 2}}, "seeing"),
     ],

@@ -12,6 +12,14 @@ from grpo_launch.probe.model.quantization import method_of, packing_of
 from grpo_launch.probe.model.vision import TOWERS, estimated_tower
 
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
+_SIZES_BY_LAYER = (
+    "intermediate_size",
+    "moe_intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "num_experts",
+    "sliding_window",
+)
 
 
 def model_from_config(name: str, config: Mapping[str, Any]) -> Model:
@@ -73,9 +81,20 @@ def _text_model(whole: Fields) -> tuple[Fields, Family | None]:
     if "tie_word_embeddings" in whole.values or whole.text("model_type") == "mistral3":
         values["tie_word_embeddings"] = whole.values.get("tie_word_embeddings", values.get("tie_word_embeddings", True))
     text = Fields(whole.model_name, values, text.prefix).with_defaults(family.defaults if family else {})
+    if family is None:
+        _make_uniform(text)
     _fill_in_sizes(text)
     _fill_in_rotary(text)
     return text, family
+
+
+def _make_uniform(text: Fields) -> None:
+    """An unknown architecture may give a size for each layer, or have no attention heads at all."""
+    for key in _SIZES_BY_LAYER:
+        if isinstance(sizes := text.values.get(key), list):
+            text.values[key] = max((size for size in sizes if isinstance(size, int)), default=None)
+    text.size("num_attention_heads", max(1, text.size("hidden_size") // 128))
+    text.depth("num_hidden_layers", len(text.items("layer_types") or text.items("layers_block_type")) or None)
 
 
 def _fill_in_sizes(text: Fields) -> None:
