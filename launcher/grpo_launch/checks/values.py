@@ -69,7 +69,7 @@ def environment(situation: Situation) -> Iterator[Finding]:
 
 def _misread(name: str, value: Any, meant: Any) -> Finding:
     subject = name
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and isinstance(meant, Mapping):
         inner = next(inner for inner in value if value[inner] != meant[inner])
         subject, shown, wanted = f"{name}.{inner}", value[inner], meant[inner]
     else:

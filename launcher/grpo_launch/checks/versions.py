@@ -75,7 +75,7 @@ def engine_start_hang(situation: Situation) -> Iterator[Finding]:
     job, env = situation.job, situation.env
     in_rank_zero = job.engine is not None and job.engine.mode is EngineMode.RANK_ZERO
     builds_one = in_rank_zero or (job.script.builds_engine and job.settings.use_vllm)
-    if not builds_one or not job.stack.has(faults.ENGINE_STARTS_A_PROCESS):
+    if not builds_one or not job.stack.has(faults.ENGINE_STARTS_A_PROCESS) or faults.is_a_bad_guess(job.stack, "vllm"):
         return
     has_v0 = job.stack.has(HAS_V0_ENGINE)
     if env.get("VLLM_ENABLE_V1_MULTIPROCESSING") == "0" or (has_v0 and env.get("VLLM_USE_V1") == "0"):

@@ -139,8 +139,10 @@ def _preference(kind: str, value: Any) -> int:
 def _convert(kind: str, value: Any) -> Any:
     """The value as this type. Raises TypeError if it is none."""
     if kind.startswith("list["):
-        items = value if isinstance(value, list | tuple) else [value]
-        return [_convert(kind[5:-1], item) for item in items]
+        item_kind = kind[5:-1]
+        if isinstance(value, list | tuple):
+            return [_convert(item_kind, item) for item in value]
+        return [_convert("dict" if item_kind == ANY else item_kind, value)]
     return _CONVERTERS[kind](value)
 
 
