@@ -84,6 +84,7 @@ def test_curly_quotes_round_prose_are_a_warning():
         ("a: !!int x\n", 1, "not a valid int"),
         ("a: 1\n\x1a", 2, "U\\+001A"),
         (b"a: 1\nb: caf\xe9 x\n", 2, "not UTF-8"),
+        ("```yaml\na: 1\n```\n", 1, "Markdown fence"),
         ("- a\n", 1, "not a YAML mapping"),
         ("# nothing\n", None, "empty"),
     ],

@@ -91,6 +91,15 @@ def test_inline_settings_keep_deepspeeds_large_buckets_until_the_stage_changes()
     assert "offload_param" not in zero
 
 
+def test_numbers_that_yaml_reads_as_text():
+    write_accelerate(deepspeed_config={"zero_stage": "3", "zero3_save_16bit_model": "True"})
+    job = read("r.yaml --config_file a.yaml")
+    assert job.sharding.strategy is Strategy.ZERO3
+    assert job.sharding.deepspeed["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] is True
+    write("r.yaml", "deepspeed: {zero_optimization: {stage: 2, reduce_bucket_size: 5e8}}")
+    assert read("r.yaml").sharding.deepspeed["zero_optimization"]["reduce_bucket_size"] == 5e8
+
+
 def test_fsdp1_becomes_fsdp2_with_its_wrapping():
     fsdp = {"fsdp_sharding_strategy": "FULL_SHARD", "fsdp_transformer_layer_cls_to_wrap": "Block"}
     write_accelerate(distributed_type="FSDP", fsdp_config=fsdp)

@@ -7,7 +7,7 @@ from grpo_launch.checks.launch_files import PORT_IN_USE
 from grpo_launch.facts.machine import Host
 from grpo_launch.findings import Workaround
 from tests.builders import make_machine, make_recipe
-from tests.reading import enter_project, file_of, invoke, read, trainer_line, write, write_accelerate
+from tests.reading import SCRIPT, enter_project, file_of, invoke, read, trainer_line, write, write_accelerate
 
 ACCELERATE = f"{sys.executable} -m accelerate.commands.launch --config_file run/accelerate.yaml"
 
@@ -82,6 +82,21 @@ def test_the_users_launcher_is_kept(command, runs):
     invocation = invoke(read(f"-- {command} --config r.yaml"))
     assert trainer_line(invocation) == f"{runs} --config run/recipe.yaml"
     assert invocation.commands[0].env.get("A") == ("1" if "A=1" in command else None)
+
+
+def test_torchrun_is_given_the_recipes_ranks_unless_it_names_its_own():
+    write("r.yaml", make_recipe(launch={"num_processes": 3}))
+    assert "--nproc_per_node 3 --standalone" in trainer_line(
+        invoke(read("-- torchrun --standalone train.py --config r.yaml"))
+    )
+    assert read("-- torchrun --nproc_per_node 2 train.py --config r.yaml").ranks == 2
+
+
+def test_flags_that_a_script_may_declare_out_of_sight_pass_untouched():
+    write("train.py", SCRIPT.replace("Arguments(ScriptArguments)", "Arguments(elsewhere.Base)"))
+    job = read("-- python train.py --num_iter 3 --judge.name x")
+    assert "num_iterations" not in job.recipe
+    assert trainer_line(invoke(job)) == "python train.py --num_iter 3 --judge.name x"
 
 
 def test_an_old_trl_command_cannot_pass_flags_so_accelerate_is_started():

@@ -68,7 +68,7 @@ class Accelerate:
     @property
     def is_on_cpu(self) -> bool:
         return self.distributed_type == "MULTI_CPU" or (
-            self.distributed_type == "NO" and self.values.get("use_cpu") is True
+            self.distributed_type == "NO" and str(self.values.get("use_cpu")).lower() == "true"
         )
 
     def inherited(self) -> Inherited:

@@ -1,5 +1,6 @@
 """A DeepSpeed JSON, from a file, from the recipe or from an accelerate file's own keys."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -7,10 +8,12 @@ from typing import Any
 from grpo_launch.errors import BadValueError
 from grpo_launch.findings import Kind, Place, Severity
 from grpo_launch.recipe.files import locate_config
+from grpo_launch.recipe.flags import guess_value
 from grpo_launch.recipe.json_file import leaves, parse_json, value_at, with_value
 from grpo_launch.recipe.launch import Offload
 from grpo_launch.recipe.sharding import AUTO, ZERO_STAGES, Sharding, Strategy, is_offloaded
 from grpo_launch.recipe.text import Document, Source, read_source
+from grpo_launch.stack.key import show
 
 BAD_LAUNCH_SETTING = Kind(
     "bad-launch-setting",
@@ -30,7 +33,7 @@ INLINE_KEYS: Mapping[str, tuple[str, Any]] = {
     "offload_param_nvme_path": ("zero_optimization.offload_param.nvme_path", None),
     "zero3_save_16bit_model": ("zero_optimization.stage3_gather_16bit_weights_on_model_save", False),
 }
-_DEVICES = ("none", "cpu", "nvme")
+_DEVICES = ("none", "cpu", "nvme", None)
 
 
 def bad_setting(message: str, *, help: str, key: str, place: Place | None) -> BadValueError:
@@ -40,7 +43,7 @@ def bad_setting(message: str, *, help: str, key: str, place: Place | None) -> Ba
 def read_deepspeed(value: Any, named_at: Place | None) -> Document:
     """transformers takes a path, JSON text or a mapping."""
     if isinstance(value, Mapping):
-        return Document(dict(value), {key: named_at for key, _ in leaves(value) if named_at})
+        return Document(with_numbers(value), {key: named_at for key, _ in leaves(value) if named_at})
     if not isinstance(value, str):
         help = "Give the path of a JSON file."
         raise bad_setting(f"{value!r} is no DeepSpeed configuration", help=help, key="deepspeed", place=named_at)
@@ -49,16 +52,28 @@ def read_deepspeed(value: Any, named_at: Place | None) -> Document:
     return parse_json(read_source(locate_config(value), "DeepSpeed file", named_at))
 
 
+def with_numbers(config: Mapping[str, Any]) -> dict[str, Any]:
+    """For settings written in YAML, which reads DeepSpeed's customary `5e8` as text."""
+
+    def meant(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return with_numbers(value)
+        return number if isinstance(value, str) and isinstance(number := guess_value(value), float) else value
+
+    return {name: meant(value) for name, value in config.items()}
+
+
 def with_inline_keys(document: Document | None, inline: Mapping[str, Any], places: Mapping[str, Place]) -> Document:
     """What accelerate makes of its own keys: a whole JSON, or the values for the "auto" of the user's."""
     config = document.values if document else {"train_batch_size": AUTO, "train_micro_batch_size_per_gpu": AUTO}
     config_places = dict(document.places) if document else {}
     for name, (dotted_key, default) in INLINE_KEYS.items():
-        value = default if inline.get(name) is None else inline[name]
+        value = inline.get(name)
+        if isinstance(value, str) and not name.endswith("path"):  # they travel as text, so quotes change nothing
+            value = guess_value(value.lower())
+        value = default if value is None else value
         if value is not None and (document is None or value_at(config, dotted_key) == AUTO):
-            config = with_value(
-                config, dotted_key, value.lower() if name.endswith("device") and isinstance(value, str) else value
-            )
+            config = with_value(config, dotted_key, value)
             if name in places:
                 config_places[dotted_key] = places[name]
     return replace(document or Document(), values=config, places=config_places)
@@ -92,8 +107,8 @@ def _offload(config: Mapping[str, Any], strategy: Strategy) -> Offload:
 
 def _one_of(document: Document, dotted_key: str, choices: tuple[Any, ...]) -> Any:
     value = value_at(document.values, dotted_key)
-    if value is not None and value not in choices:
-        help = f"Write one of {', '.join(map(str, choices))}."
-        message = f"DeepSpeed's {dotted_key} cannot be {value!r}"
+    if value not in choices and (value is not None or dotted_key in document.places):
+        help = f"Write one of {', '.join(map(json.dumps, choices))}."
+        message = f"DeepSpeed's {dotted_key} cannot be {show(value)}"
         raise bad_setting(message, help=help, key=dotted_key, place=document.places.get(dotted_key))
     return value

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from grpo_launch.errors import InputError
 from grpo_launch.findings import Finding, Place
-from grpo_launch.recipe.deepspeed import bad_setting
+from grpo_launch.recipe.deepspeed import bad_setting, with_numbers
 from grpo_launch.recipe.engine import EngineArguments
 from grpo_launch.recipe.flags import did_you_mean
 from grpo_launch.recipe.json_file import leaves, parse_json, value_at, with_value
@@ -62,6 +62,8 @@ class Draft:
             server = {name.lstrip("-").replace("-", "_"): value for name, value in launch.server.items()}
             typed = self._validated(EngineArguments, server, "launch.server").model_dump(exclude_unset=True)
             launch = launch.model_copy(update={"server": server | typed})
+        if launch.deepspeed:
+            launch = launch.model_copy(update={"deepspeed": with_numbers(launch.deepspeed)})
         for dotted_key, _ in leaves(launch.deepspeed or {}):
             if dotted_key.endswith(_STRATEGYS_OWN):
                 key, help = f"launch.deepspeed.{dotted_key}", "Set launch.strategy and launch.offload instead."

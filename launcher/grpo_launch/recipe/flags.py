@@ -89,7 +89,7 @@ def flag_for(name: str, value: Any) -> Flag:
     return Flag((f"--{name}", *texts))
 
 
-def key_of(flag: Flag, keys: Mapping[str, Key]) -> str:
+def key_of(flag: Flag, keys: Mapping[str, Key], *, are_complete: bool) -> str:
     """The key that a flag sets: `--no_KEY` and an unambiguous beginning of a key's name count, as for argparse."""
     name = flag.name
     if name in keys:
@@ -97,7 +97,7 @@ def key_of(flag: Flag, keys: Mapping[str, Key]) -> str:
     if name.startswith("no_") and name[3:] in keys and not flag.values:
         return name[3:]
     longer = [key for key in keys if key.startswith(name)]
-    return longer[0] if len(longer) == 1 else name
+    return longer[0] if len(longer) == 1 and are_complete else name  # else it may be the whole name of another key
 
 
 def value_of(flag: Flag, key: Key | None) -> Any:

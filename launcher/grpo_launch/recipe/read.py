@@ -49,9 +49,9 @@ def read_job(request: Request, stack: Stack, examine: Callable[[Script], Script]
     keys = keys_for(stack) if script.keys is None else script.keys
     if command.launcher is Launcher.TRL:
         command = resolve_trl_command(command, draft, keys, stack)
-    if script.takes_flags:
-        _override(draft, [flag for flag in command.arguments if flag.name not in ("", "config")], keys)
-    _override(draft, [flag for flag in request.overrides if flag not in own_overrides], keys)
+    flags = [flag for flag in command.arguments if script.takes_flags and flag.name not in ("", "config")]
+    flags += [flag for flag in request.overrides if flag not in own_overrides]
+    _override(draft, flags, keys, are_complete=script.keys_are_complete)
     _gather_launch_keys(draft, keys)
     draft.launch()
 
@@ -101,9 +101,9 @@ def _name_script(draft: Draft, script: Script) -> None:
         draft.pop("launch.script")
 
 
-def _override(draft: Draft, flags: list[Flag], keys: Mapping[str, Key]) -> None:
+def _override(draft: Draft, flags: list[Flag], keys: Mapping[str, Key], *, are_complete: bool = False) -> None:
     for flag in flags:
-        name = key_of(flag, keys)
+        name = key_of(flag, keys, are_complete=are_complete)
         is_text = name.startswith("env.") or name in ("launch.script", "launch.config_file")
         draft.set(name, flag.value if is_text else value_of(flag, keys.get(name)), flag.place)
 
@@ -127,10 +127,11 @@ def _inherit(draft: Draft, command: LaunchCommand, keys: Mapping[str, Key], *, i
         of_file = _inherit_from_accelerate(draft, LaunchCommand(), keys, reads_default=False)
         places = {**of_file.places, **inherited.places}
         inherited = replace(inherited, sharding=of_file.sharding, accelerate=of_file.accelerate, places=places)
-    if command.flags or command.launcher is Launcher.PYTHON:
-        for name in ("num_processes", "num_machines"):
-            if (count := getattr(inherited, name)) and (name == "num_processes" or count > 1):
-                draft.set(f"launch.{name}", count, COMMAND_LINE)
+    is_torchruns_default = command.launcher is Launcher.TORCHRUN and not last_flag(command.flags, "nproc_per_node")
+    if inherited.num_processes and not (is_torchruns_default and draft.get("launch.num_processes")):
+        draft.set("launch.num_processes", inherited.num_processes, COMMAND_LINE)
+    if (inherited.num_machines or 1) > 1:
+        draft.set("launch.num_machines", inherited.num_machines, COMMAND_LINE)
     return inherited
 
 

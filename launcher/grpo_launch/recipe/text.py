@@ -1,6 +1,7 @@
 """The text of a settings file, however it was saved."""
 
 import json
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ MAX_FILE_BYTES = MIB
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
 _QUOTED_CHARACTERS = 160
+_FENCE = re.compile(r"\s*```")
 
 DUPLICATE_KEY = Kind(
     "duplicate-key",
@@ -66,7 +68,15 @@ def read_source(path: str | Path, what: str, named_at: Place | None = None) -> S
     if len(data) > MAX_FILE_BYTES:
         message = f"the {what} is larger than the limit of {MAX_FILE_BYTES // MIB} MiB"
         raise InputError(message, help="Check that this is the file you meant.", place=Place(str(path)))
-    return Source(str(path), _decode(data, str(path), what))
+    source = Source(str(path), _decode(data, str(path), what))
+    if not source.text.strip():
+        raise InputError(f"the {what} is empty", help="Check that it was saved.", place=Place(source.name))
+    if fence := _FENCE.match(source.text):
+        help = "Delete the ``` lines at its start and end."
+        raise InputError(
+            f"the {what} was pasted with its Markdown fence", help=help, place=source.place_at(fence.end())
+        )
+    return source
 
 
 def _decode(data: bytes, name: str, what: str) -> str:

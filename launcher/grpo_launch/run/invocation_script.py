@@ -37,7 +37,7 @@ def delivery_of(plan: Plan, recipe: Mapping[str, Any], folder: Path) -> Delivery
         else:
             flags.append(flag)
 
-    given = {key_of(flag, job.keys) for flag in flags}
+    given = {_key_of(flag, job).partition(".")[0] for flag in flags}
     file = {}
     for name, value in recipe.items():
         is_declared = name in job.keys
@@ -52,7 +52,7 @@ def delivery_of(plan: Plan, recipe: Mapping[str, Any], folder: Path) -> Delivery
 
 
 def _rewritten(flag: Flag, plan: Plan, recipe: Mapping[str, Any]) -> list[Flag]:
-    name = key_of(flag, plan.job.keys)
+    name = _key_of(flag, plan.job)
     if "." in name and name.partition(".")[0] in plan.job.keys:  # our spelling of a nested key: the whole is passed
         return []
     if name not in plan.written.recipe:  # a token or a launcher's key, which has been taken to where it belongs
@@ -60,6 +60,10 @@ def _rewritten(flag: Flag, plan: Plan, recipe: Mapping[str, Any]) -> list[Flag]:
     if name not in recipe or recipe[name] in (None, []):
         return [] if name in plan.job.keys or name not in recipe else [flag]
     return [flag] if recipe[name] == value_of(flag, plan.job.keys.get(name)) else [flag_for(name, recipe[name])]
+
+
+def _key_of(flag: Flag, job: Job) -> str:
+    return key_of(flag, job.keys, are_complete=job.script.keys_are_complete)
 
 
 def _holds_a_secret(job: Job, value: Any) -> bool:
