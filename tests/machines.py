@@ -9,7 +9,7 @@ from tests.planning import make_facts, plan_of, problems
 
 PACKAGES = {**NEWEST, "datasets": "5.2.0"}
 HOST = Host(
-    1000 * GIB, 64 * GIB, 10_000 * GIB, listening_ports=frozenset(), toolchain=Toolchain("/usr/bin/c++", (13, 0))
+    1000 * GIB, 64 * GIB, 10_000 * GIB, listening_ports=frozenset(), toolchain=Toolchain("c++", "nvcc", (13, 0))
 )
 SOUND = {
     "host": HOST,

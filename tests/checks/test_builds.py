@@ -53,7 +53,7 @@ def test_offload_needs_a_compiler_unless_its_optimizer_was_built():
 
 
 def test_older_deepspeed_needs_the_cuda_toolkit_of_torchs_major_release():
-    missing, other = (with_host(toolchain=Toolchain("c++", nvcc)) for nvcc in (None, (12, 4)))
+    missing, other = (with_host(toolchain=Toolchain("c++", *nvcc)) for nvcc in ((), ("nvcc", (12, 4))))
     assert found("offload-compiler", missing, OLD_DEEPSPEED, launch={"strategy": "zero2"}).blocks
     assert found("offload-compiler", other, OLD_DEEPSPEED, launch=OFFLOAD).blocks
     assert not found("offload-compiler", other, OLD_DEEPSPEED, launch=OFFLOAD, env={"DS_SKIP_CUDA_CHECK": 1})

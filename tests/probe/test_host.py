@@ -43,11 +43,10 @@ def test_the_output_folder_is_judged_without_creating_it(tmp_path):
 def test_the_toolkit_is_the_one_that_cuda_home_names(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
     monkeypatch.setenv("CXX", str(tmp_path / "absent"))
-    assert (this_host(None).toolchain.cxx, this_host(None).toolchain.nvcc_cuda) == (None, None)
-    write(tmp_path / "bin/nvcc", "#!/bin/sh\necho 'Cuda compilation tools, release 12.4, V12.4.131'").chmod(0o755)
+    assert (this_host(None).toolchain.cxx, this_host(None).toolchain.nvcc) == (None, None)
+    write(tmp_path / "bin/nvcc").chmod(0o755)
+    write(tmp_path / "targets/x86_64-linux/include/cuda.h", "#define CUDA_VERSION 12040\n")
     assert this_host(None).toolchain.nvcc_cuda == (12, 4)
-    write(tmp_path / "version.json", '{"cuda": {"version": "12.8.1"}}')
-    assert this_host(None).toolchain.nvcc_cuda == (12, 8)
 
 
 def test_a_port_with_a_listener_is_passed_over():

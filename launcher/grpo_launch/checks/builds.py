@@ -118,7 +118,7 @@ def compiler_faults(machine: Machine, stack: Stack, env: Mapping[str, str], *, o
     if torch_cuda is None or not machine.gpus or not stack.has(hardware.DEEPSPEED_NEEDS_CUDA_TOOLKIT):
         return
     toolkit = f"install the CUDA {dotted(torch_cuda)} toolkit and point CUDA_HOME at it"
-    if tools.nvcc_cuda is None and not env.get("DS_IGNORE_CUDA_DETECTION"):
+    if tools.nvcc is None and not env.get("DS_IGNORE_CUDA_DETECTION"):
         message = f"{stack.label('deepspeed')} runs nvcc when it is imported, and there is none"
         yield OFFLOAD_COMPILER.found(message, help=toolkit, keys=["launch.strategy"])
     elif compiles and tools.nvcc_cuda and tools.nvcc_cuda[0] != torch_cuda[0] and env.get("DS_SKIP_CUDA_CHECK") != "1":

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from grpo_launch.explain.lines import Line
 from grpo_launch.explain.needles import NeedleFilter
-from grpo_launch.explain.reading import Block
+from grpo_launch.explain.reading import CONTEXT_BYTES, Block
 from grpo_launch.explain.signature import Clue, ClueLine, Role, Sighting, Signature
 from grpo_launch.explain.signatures import SIGNATURES, signature_of
 from grpo_launch.explain.tracebacks import HEADER, traceback_at
@@ -110,7 +110,8 @@ class _BlockScan:
                 if (signature, role) in recent:
                     recent[signature, role] = replace(recent[signature, role], chain=traceback.chain)
                 elif traceback.was_fatal or role is Role.CAUGHT:
-                    sighting = self._sighting(signature, position, Line.at(self._data, position))
+                    raised_at = self._data.find(text[:80].encode(), position, position + CONTEXT_BYTES)
+                    sighting = self._sighting(signature, max(position, raised_at), Line.at(self._data, position))
                     recent[signature, role] = replace(sighting, role=role, text=text, chain=traceback.chain)
 
     def _sighting(self, signature: Signature, position: int, line: Line) -> Sighting:

@@ -12,6 +12,11 @@ def dotted(version: MajorMinor) -> str:
     return f"{version[0]}.{version[1]}"
 
 
+def cuda_release(number: int) -> MajorMinor:
+    """(12, 4) for 12040, as NVIDIA writes it."""
+    return number // 1000, number % 1000 // 10
+
+
 @dataclass(frozen=True)
 class Gpu:
     index: int  # NVML's, which is PCI bus order
@@ -39,9 +44,10 @@ class Driver:
 
 @dataclass(frozen=True)
 class Toolchain:
-    """What DeepSpeed builds its extensions with. Here `None` means that there is none."""
+    """What DeepSpeed builds its extensions with."""
 
-    cxx: str | None = None
+    cxx: str | None = None  # paths; here None means that there is none
+    nvcc: str | None = None
     nvcc_cuda: MajorMinor | None = None
     has_prebuilt_cpu_adam: bool = False
 

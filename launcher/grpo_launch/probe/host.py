@@ -1,17 +1,14 @@
 """The host's memory, disk and compilers."""
 
-import json
 import os
 import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from grpo_launch.facts.machine import Host, MajorMinor, Toolchain
+from grpo_launch.facts.machine import Host, MajorMinor, Toolchain, cuda_release
 from grpo_launch.probe.packages import package_folder
 from grpo_launch.probe.ports import listening_ports
-
-_NVCC_TIMEOUT_SECONDS = 5
 
 
 def this_host(output_dir: Path | None) -> Host:
@@ -73,39 +70,31 @@ def _write_problem(existing: Path) -> str | None:
 
 
 def _toolchain() -> Toolchain:
-    deepspeed = package_folder("deepspeed")
+    deepspeed, cuda_home = package_folder("deepspeed"), _cuda_home()
     compiler = next(iter(os.environ.get("CXX", "").split()), "c++")  # torch's choice, which DeepSpeed builds through
+    nvcc = shutil.which(str(cuda_home / "bin" / "nvcc"))
     return Toolchain(
         cxx=shutil.which(compiler),
-        nvcc_cuda=_nvcc_cuda(),
+        nvcc=nvcc,
+        nvcc_cuda=_toolkit_release(cuda_home) if nvcc else None,
         has_prebuilt_cpu_adam=deepspeed is not None and any(deepspeed.glob("ops/adam/cpu_adam_op*.so")),
     )
 
 
-def _nvcc_cuda() -> MajorMinor | None:
-    """The toolkit that torch would find. Its version file saves starting nvcc."""
+def _cuda_home() -> Path:
+    """Where torch looks for the toolkit."""
+    if named := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
+        return Path(named)
     on_path = shutil.which("nvcc")
-    named = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    home = Path(named) if named else Path(on_path).parent.parent if on_path else Path("/usr/local/cuda")
-    nvcc = shutil.which(home / "bin" / "nvcc")
-    if nvcc is None:
-        return None
-    try:
-        text = f"release {json.loads(_read(home / 'version.json'))['cuda']['version']}"
-    except (ValueError, LookupError, TypeError):
-        text = _nvcc_banner(nvcc)
-    release = re.search(r"release (\d+)\.(\d+)", text)
-    return (int(release[1]), int(release[2])) if release else None
+    return Path(on_path).parent.parent if on_path else Path("/usr/local/cuda")
 
 
-def _nvcc_banner(nvcc: str | Path) -> str:
-    import subprocess
-
-    try:
-        done = subprocess.run([nvcc, "-V"], capture_output=True, timeout=_NVCC_TIMEOUT_SECONDS, check=False)
-    except (OSError, subprocess.TimeoutExpired):
-        return ""
-    return done.stdout.decode(errors="replace")
+def _toolkit_release(home: Path) -> MajorMinor | None:
+    """From its header, which conda keeps under targets/. Planning starts no process, so nvcc is not asked."""
+    for header in (home / "include/cuda.h", *home.glob("targets/*/include/cuda.h")):
+        if version := re.search(r"#define CUDA_VERSION +([0-9]{4,5})\b", _read(header)):
+            return cuda_release(int(version[1]))
+    return None
 
 
 def _read(path: Path) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from grpo_launch.facts.machine import Driver, Gpu
+from grpo_launch.facts.machine import Driver, Gpu, cuda_release
 
 _LIBRARY = "libnvidia-ml.so.1"
 _KERNEL_DRIVER = Path("/proc/driver/nvidia/version")
@@ -41,7 +41,7 @@ def read_inventory(host_memory_bytes: int) -> Inventory:
                     problem = f"GPU {index} cannot be read: {error}"
             cuda = _optional(nvml, nvml.nvmlSystemGetCudaDriverVersion)
             version = _optional(nvml, nvml.nvmlSystemGetDriverVersion)
-            driver = Driver(version and _text(version), cuda and (cuda // 1000, cuda % 1000 // 10), problem=problem)
+            driver = Driver(version and _text(version), cuda and cuda_release(cuda), problem=problem)
             return Inventory(tuple(devices), driver)
     except _UnavailableError as error:
         return Inventory((), Driver(problem=str(error) or None))

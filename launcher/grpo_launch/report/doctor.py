@@ -61,7 +61,7 @@ def _rows(machine: Machine) -> Iterator[tuple[str, str]]:
     yield "/dev/shm", _size(host.shm_bytes, " free")
     yield "disk", _size(host.disk_free_bytes, " free in the working directory")
     if tools := host.toolchain:
-        nvcc = f"nvcc of CUDA {dotted(tools.nvcc_cuda)}" if tools.nvcc_cuda else "no nvcc"
+        nvcc = f"nvcc of CUDA {dotted(tools.nvcc_cuda)}" if tools.nvcc_cuda else tools.nvcc or "no nvcc"
         yield "compilers", f"{tools.cxx or 'no C++ compiler'}, {nvcc}"
     installed = [f"{name}=={machine.packages[name]}" for name in PACKAGES if name in machine.packages]
     missing = [name for name in CORE_PACKAGES if name not in machine.packages and machine.packages_are_complete]

@@ -1,0 +1,148 @@
+# ruff: noqa: E501 - upstream's messages stand whole, one to a line
+import pytest
+
+from grpo_launch.explain import gpu_overflow
+from grpo_launch.explain.signatures import SIGNATURES
+from grpo_launch.findings import Severity
+from grpo_launch.memory.phases import Phase
+from grpo_launch.units import GIB
+from tests.explain.logs import FINISH, OVERFLOW, STEP, errors, explained, torchrun_ends, traceback
+
+# Upstream's words, the code that they mean, and a figure of theirs that the message must keep.
+RAISED = [
+    (OVERFLOW, "out-of-memory", "4.50 GiB"),
+    ("ValueError: The model's max seq len (32768) is larger than the maximum number of tokens that can be stored in KV cache (9120).", "kv-cache-too-small", "holds 9120"),
+    ("ValueError: To serve at least one request with the model's max seq len (40960), (4.38 GiB KV cache is needed, which is larger than the available KV cache memory (1.20 GiB).", "kv-cache-too-small", "has 1.20 GiB"),
+    ("ValueError: No available memory for the cache blocks.", "kv-cache-too-small", "nothing"),
+    ("ValueError: Free memory on device cuda:0 (20.1/79.19 GiB) on startup is less than desired GPU memory utilization (0.9, 71.27 GiB).", "engine-share-not-free", "only 20.1"),
+    ("ValueError: The decoder prompt (length 1300) is longer than the maximum model length of 1024.", "prompt-too-long", "1300 tokens"),
+    ("ValueError: Prompt length of 1300 is longer than the maximum model length of 1024.", "prompt-too-long", "limit of 1024"),
+    ("ValueError: User-specified max_model_len (9000) is greater than the derived max_model_len (8192)", "length-exceeds-context", "9000"),
+    ("ValueError: Token id 151700 is out of vocabulary", "token-id-out-of-vocabulary", "151700"),
+    ("ValueError: Total number of attention heads (14) must be divisible by tensor parallel size (4).", "tensor-parallel-indivisible", "14"),
+    ("ValueError: invalid literal for int() with base 10: 'MIG-4f2c'", "mig-slice", "UUID"),
+    ("ValueError: Model architectures ['NovelForCausalLM'] are not supported for now.", "architecture-unsupported", "Novel"),
+    ("ConnectionError: The vLLM server can't be reached at 0.0.0.0:8000 after 240.0 seconds.", "server-does-not-answer", "0.0.0.0:8000"),
+    ("ValueError: generation_batch_size (28) must be divisible by num_generations (8).", "batch-not-divisible", "28"),
+    ("ValueError: The global train batch size (3 x 2) must be evenly divisible by the number of generations per prompt (4).", "batch-not-divisible", "3 x 2"),
+    ("ValueError: The global eval batch size (2 * 3) must be divisible by num_generations (8).", "eval-batch-not-divisible", "2 * 3"),
+    ("TypeError: GRPOConfig.__init__() got an unexpected keyword argument 'vllm_device'", "unknown-key", "vllm_device"),
+    ("AssertionError: no_sync context manager is incompatible with gradient partitioning logic", "deepspeed-no-sync", "no_sync"),
+    ("KeyError: 'prompt'", "prompt-column-missing", "prompt"),
+    ("IndexError: index out of range in self", "tokenizer-exceeds-embedding", "token id"),
+    ("ModuleNotFoundError: No module named 'peft'", "missing-package", "peft"),
+    ("ModuleNotFoundError: No module named 'vllm.worker'", "unsupported-versions", "vllm.worker"),
+    ("ImportError: cannot import name 'GuidedDecodingParams' from 'vllm.sampling_params'", "unsupported-versions", "Guided"),
+    ("ImportError: /env/flash_attn_2_cuda.cpython-311-x86_64-linux-gnu.so: undefined symbol: _ZN3c105ErrorC2", "flash-attn-abi", "_ZN3c10"),
+    ("RuntimeError: FlashAttention only supports Ampere GPUs or newer.", "gpu-too-old", "Ampere"),
+    ("RuntimeError: The NVIDIA driver on your system is too old (found version 12040).", "driver-too-old", "12040"),
+    ("RuntimeError: CUDA error: no kernel image is available for execution on the device", "gpu-not-in-build", "kernel image"),
+    ("RuntimeError: CUDA error: invalid device ordinal", "not-enough-gpus", "not there"),
+    ("RuntimeError: Error building extension 'cpu_adam'", "offload-compiler", "cpu_adam"),
+    ("OSError: [Errno 28] No space left on device", "disk-too-small", "No space"),
+    ("RuntimeError: [enforce fail at inline_container.cc:603] . unexpected pos 704 vs 598", "disk-too-small", "full disk"),
+    ("RuntimeError: DefaultCPUAllocator: can't allocate memory: you tried to allocate 8000000000 bytes.", "host-memory", "8000000000"),
+    ("torch.distributed.DistNetworkError: The server socket has failed to listen. port: 29500, useIpv6: false, code: -98, name: EADDRINUSE", "port-in-use", "port 29500"),
+    ("torch.distributed.DistNetworkError: The client socket has timed out after 600000ms while trying to connect to (node1, 29500).", "rendezvous-failed", "node1"),
+    ("RuntimeError: probability tensor contains either `inf`, `nan` or element < 0", "diverged", "nan"),
+    ("KeyboardInterrupt", "killed", "Ctrl-C"),
+]  # fmt: skip
+PRINTED = [
+    ("[rank2]:[E102 ProcessGroupNCCL.cpp:616] [Rank 2] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9, OpType=ALLREDUCE, NumelIn=1, NumelOut=1, Timeout(ms)=1800000) ran for 1800042 milliseconds", "collective-timeout", "rank 2 waited 1800000 ms"),
+    ("slurmstepd: error: Detected 1 oom_kill event in StepId=7.0. Some of the step tasks have been OOM Killed.", "host-memory", "RAM"),
+    ("run.sh: line 4: 4242 Killed                  python train.py", "host-memory", "SIGKILL"),
+    ("slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-02T10:00:00 DUE TO TIME LIMIT ***", "killed", "time limit"),
+    ("n1:7:9 [0] misc/shmutils.cc:72 NCCL WARN Error: failed to extend /dev/shm/nccl-x to 9637892 bytes", "shm-too-small", "9637892"),
+    ("Duplicate GPU detected : rank 1 and rank 0 both on CUDA device 1000", "shared-gpu", "rank 1"),
+    ("Fatal Python error: Segmentation fault", "native-crash", "Segmentation"),
+]  # fmt: skip
+ENGINE_START = "INFO [core.py:58] Initializing a V1 LLM engine (v0.9.1) with config: model='m', served_model_name=other, device_config=cuda:2\n"
+SPAWNED = "$ accelerate launch train.py\nWARNING We must use the `spawn` multiprocessing start method.\n"
+
+
+@pytest.mark.parametrize(("exception", "code", "figure"), RAISED, ids=[case[1] for case in RAISED])
+def test_a_known_exception_is_the_only_error_with_or_without_its_traceback(exception, code, figure):
+    for log in (STEP + traceback(exception, "train", prefix="[rank1]: ") + torchrun_ends(), exception):
+        [finding] = explained(log)
+        assert (finding.code, finding.severity) == (code, Severity.ERROR)
+        assert figure in finding.message
+
+
+@pytest.mark.parametrize(("line", "code", "figure"), PRINTED, ids=[case[1] for case in PRINTED])
+def test_a_known_line_is_the_only_error(line, code, figure):
+    [finding] = explained(f"{STEP}{line}\n{torchrun_ends(-6)}")
+    assert (finding.code, finding.severity, finding.place.line) == (code, Severity.ERROR, 2)
+    assert figure in finding.message
+
+
+def test_a_phrase_that_is_searched_for_is_long_enough_to_be_filtered():
+    searched = [needle for signature in SIGNATURES if not signature.only_raised for needle in signature.needles]
+    assert [needle for needle in searched if len(needle) < 15] == ["Killed"]
+
+
+@pytest.mark.parametrize(
+    ("functions", "phase", "advice"),
+    [
+        (("training_step", "backward"), Phase.BACKWARD, "halve per_device_train_batch_size"),
+        (("step", "_init_group"), Phase.OPTIMIZER_STEP, "a smaller batch will not help"),
+        (("_generate", "sync_weights", "wake_up"), Phase.WEIGHT_SYNC, "lower vllm_gpu_memory_utilization"),
+        (("other",), None, "zero3"),
+    ],
+)
+def test_the_advice_for_memory_follows_the_phase(tmp_path, functions, phase, advice):
+    (tmp_path / "log").write_text(traceback(OVERFLOW, *functions))
+    overflow, [finding] = gpu_overflow(tmp_path / "log"), explained(traceback(OVERFLOW, *functions))
+    assert (overflow.gpu, overflow.phase, overflow.needed_bytes) == (1, phase, 74.5 * GIB)
+    assert overflow.capacity_bytes == int(79.19 * GIB)
+    assert advice in finding.help
+    assert "other processes held 8.69 GiB" in finding.notes[0]
+
+
+def test_a_profile_that_saw_no_weights_is_named_as_the_cause():
+    profile = "INFO model weights take {}GiB; the rest of the memory reserved for KV Cache is 63.35GiB.\n"
+    failure = traceback(OVERFLOW, "_allocate_kv_cache")
+    assert "profiled the wrong GPU" in explained(profile.format("0.00") + failure)[0].message
+    assert "profiled the wrong GPU" not in explained(profile.format("14.25") + failure)[0].message
+
+
+@pytest.mark.parametrize(
+    ("exception", "functions", "package", "code"),
+    [
+        ("TypeError: f() missing 1 required positional argument: 'answer'", ["_calculate_rewards"], "trl", "reward-column-missing"),
+        ("TypeError: f() missing 1 required positional argument: 'answer'", ["_calculate_rewards", "f"], "trl", "unknown-failure"),
+        ("NotImplementedError: Cannot copy out of meta tensor; no data!", ["load_model"], "vllm", "zero3-engine-init"),
+        ("NotImplementedError: Cannot copy out of meta tensor; no data!", ["to"], "torch", "unknown-failure"),
+    ],
+)  # fmt: skip
+def test_common_words_count_only_in_the_right_frames(exception, functions, package, code):
+    assert errors(traceback(exception, *functions, package=package)) == [code]
+
+
+def test_a_log_that_stops_as_a_spawned_engine_starts_under_torchrun_is_a_hang():
+    assert errors(SPAWNED + ENGINE_START) == ["engine-start-hang"]
+    assert errors(SPAWNED + ENGINE_START + traceback("KeyboardInterrupt"))[0] == "engine-start-hang"
+    assert errors(SPAWNED + ENGINE_START + "INFO Starting to load model m...\n") == []
+    assert errors(SPAWNED.partition("\n")[2] + ENGINE_START) == []
+
+
+def test_a_foreign_token_points_at_the_name_that_the_model_is_served_under():
+    assert "under the name other" in explained(ENGINE_START + "Token id 9 is out of vocabulary")[0].message
+
+
+def test_retractions_are_a_warning_and_not_an_overflow():
+    line = "INFO GPU 0: decode out of memory happened, #retracted_reqs: 2, #new_token_ratio: 0.4 -> 0.5\n"
+    [finding] = explained("INFO max_total_num_tokens=9000, context_len=4096\n" + line * 40)
+    assert (finding.code, finding.severity) == ("kv-cache-crawls", Severity.WARNING)
+    assert "9000 tokens" in finding.message
+    assert "40 lines" in finding.message
+
+
+def test_the_cpu_backend_is_an_error_only_where_it_crawls():
+    log = "INFO Automatically detected platform cpu.\nINFO Avg generation throughput: 0.3 tokens/s, Running: 2 reqs\n"
+    assert errors(log) == ["cpu-build"]
+    assert errors(log + STEP + FINISH) == []
+
+
+def test_a_run_that_finished_without_a_step_is_an_error():
+    log = "There seems not to be a single sample in your epoch_iterator, stopping training at step 0!\n" + FINISH
+    assert errors(log) == ["dataset-smaller-than-batch"]
