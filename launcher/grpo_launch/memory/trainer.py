@@ -13,6 +13,7 @@ from grpo_launch.memory.training.layers import Layers
 from grpo_launch.memory.training.loading import Attention, scores_with_reference
 from grpo_launch.memory.training.passes import Moment
 from grpo_launch.memory.training.resident import Resident, Residents, residents_of
+from grpo_launch.memory.training.states import BACKWARD_POINTS, States, loads_onto_the_gpu
 from grpo_launch.memory.training.transfers import checkpoint_bytes, host_usage, saving_bytes, sync_bytes
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.sharding import Strategy
@@ -93,21 +94,23 @@ class _Step:
     @cached_property
     def during_rollout(self) -> _Sizes:
         """A generation that does not line up with the optimizer's steps finds gradients there."""
-        batch = self.job.batch
+        batch, states = self.job.batch, self.policy.states
         if batch.steps_per_generation * max(1, self.job.settings.num_iterations) % batch.accumulation_steps:
-            return {**self.between_steps, "gradients": self.policy.states.gradients}
+            return {**self.between_steps, "gradients": max(states.gradients, states.unreduced_gradients)}
         return self.between_steps
 
     def load(self) -> _Sizes:
         return {"policy_weights": self.policy.states.loading, **self._frozen_models()}
 
     def engine_start(self) -> _Sizes:
-        """Only ZeRO-3 has put the other models on the GPU by then."""
-        others = self._frozen_models() if self.job.sharding.strategy is Strategy.ZERO3 else {}
+        """The other models are on the GPU by then only if they were built there."""
+        others = dict(self._frozen_models())
+        if self.job.sharding.strategy is not Strategy.ZERO3:
+            others = {"reference_model": others["reference_model"]} if loads_onto_the_gpu(self.job) else {}
         return {"policy_weights": self.policy.states.at_engine_start, **others}
 
     def weight_sync(self) -> _Sizes:
-        return {**self.between_steps, "gathered_weights": sync_bytes(self.job, self.policy)}
+        return {**self.during_rollout, "gathered_weights": sync_bytes(self.job, self.policy)}
 
     def generate(self) -> _Sizes:
         if self.job.engine is not None:
@@ -116,7 +119,7 @@ class _Step:
         sequences = max(job.batch.sequences_per_rank, self._evaluation_sequences)
         moments = passes.generation_moments(self._layers(policy, sequences, self.prompt_tokens), self.completion_tokens)
         gathers = job.sharding.strategy is Strategy.ZERO3 and job.value("ds3_gather_for_generation") is not False
-        return self._peak(moments, policy.weights.total_bytes if gathers else policy.states.gathered)
+        return self._peak(moments, policy.weights.total_bytes if gathers else policy.states.most_gathered)
 
     def score(self) -> _Sizes:
         """The passes without gradients: old and reference log-probabilities, reward models and evaluation."""
@@ -130,11 +133,13 @@ class _Step:
         moments = passes.inference_moments(
             self._layers(self.policy, sequences, length), head, builds_cache=builds_cache
         )
-        peaks = [self._peak(moments, self.policy.states.gathered)]
+        peaks = [self._peak(moments, self.policy.states.most_gathered) if _scores_first(job) else self.during_rollout]
         for reward in self.residents.reward_models:  # each takes a rank's whole generation at once
             layers = self._layers(reward, max(batch.sequences_per_rank, self._evaluation_sequences), length)
             caches = not job.stack.has(trl_memory.REWARD_MODELS_BUILD_NO_CACHE)
-            peaks.append(self._peak(passes.inference_moments(layers, 0, builds_cache=caches), reward.states.gathered))
+            peaks.append(
+                self._peak(passes.inference_moments(layers, 0, builds_cache=caches), reward.states.most_gathered)
+            )
         return _largest(peaks)
 
     def backward(self) -> _Sizes:
@@ -147,24 +152,16 @@ class _Step:
             accumulates=accumulates or not states.gradients_come_one_by_one,
         )
 
-        def usage(moment: Moment) -> _Sizes:
-            gradients, finished = states.gradients, moment.finished_gradients
-            if not accumulates and not states.gradients_are_permanent:
-                if finished is None:
-                    gradients = 0
-                elif states.gradients_come_one_by_one:
-                    gradients *= finished / max(
-                        1, self.policy.weights.trainable_bytes - self.policy.weights.unused_bytes
-                    )
-            return {
+        return _largest(
+            {
                 **self.between_steps,
-                "gradients": gradients + moment.fresh_gradients,
-                "buckets": states.buckets + (0 if finished is None else states.backward_buffers),
-                "gathered_weights": states.gathered,
+                "gradients": _gradients_at(moment, states, accumulates=accumulates) + moment.fresh_gradients,
+                "buckets": states.buckets + states.reducing.get(moment.point, 0),
+                "gathered_weights": states.gathered.get(moment.point, 0),
                 **_transients(moment),
             }
-
-        return _largest(map(usage, moments))
+            for moment in moments
+        )
 
     def optimizer_step(self) -> _Sizes:
         states = self.policy.states
@@ -203,6 +200,26 @@ class _Step:
         return _largest(
             {**self.during_rollout, "gathered_weights": gathered, **_transients(moment)} for moment in moments
         )
+
+
+def _scores_first(job: Job) -> bool:
+    """Whether the policy or its reference makes a pass without gradients."""
+    batch = job.batch
+    is_off_policy = batch.accumulation_steps % (batch.steps_per_generation * max(1, job.settings.num_iterations))
+    corrects_sampling = (
+        job.settings.use_vllm
+        and job.value("vllm_importance_sampling_correction")
+        and job.stack.has(trl_memory.SAMPLING_CORRECTION_SCORES_FIRST)
+    )
+    return bool(scores_with_reference(job) or job.settings.evaluates or is_off_policy or corrects_sampling)
+
+
+def _gradients_at(moment: Moment, states: States, *, accumulates: bool) -> float:
+    if accumulates:
+        return max(states.gradients, states.unreduced_gradients)
+    if states.gradients_come_one_by_one:
+        return states.gradients * moment.finished_share
+    return states.gradients if states.gradients_are_permanent or moment.point in BACKWARD_POINTS else 0
 
 
 def _transients(moment: Moment) -> _Sizes:

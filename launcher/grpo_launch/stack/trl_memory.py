@@ -13,9 +13,12 @@ UNSET_DTYPE_IS_THE_CHECKPOINTS = Span("transformers", since="5.0")  # float32 be
 TRAINER_LOADS_THE_CHECKPOINTS_DTYPE = Span("trl", since="0.26", before="0.27")
 TRAINER_ALWAYS_PASSES_DTYPE = Span("trl", since="0.26")
 TRAINER_LOADS_FLOAT32 = Span("trl", since="0.27")
+LONE_PROCESS_LOADS_ONTO_THE_GPU = Span("trl", since="0.26")
 DEQUANTIZES_CHECKPOINTS = Span("trl", since="1.18")
 DEQUANTIZED_METHODS = ("fp8", "mxfp4")
 EXPERTS_ARE_GROUPED = Span("transformers", since="5.0")  # one grouped product instead of a loop over nn.Linear
+DEFAULT_ADAM_IS_FUSED = (Span("transformers", since="4.55"), Span("torch", since="2.8"))
+FSDP2_WRAPS_EMBEDDING_AND_HEAD = Span("accelerate", since="1.14")
 
 # The reference model.
 REFERENCE_IGNORES_BETA = Span("trl", before="0.16")
@@ -55,6 +58,7 @@ LIGER_KERNEL_FUSES_THE_LOSS = Span("trl", since="0.25", before="1.14")
 TILE_TOKENS = 4096
 TILE_VOCABULARY = 32768
 LIGER_TILE_VOCABULARY = 8192
+SAMPLING_CORRECTION_SCORES_FIRST = Span("trl", since="0.23", before="1.18")
 SCORING_BUILDS_A_KV_CACHE = Span("trl", before="0.22")
 SDPA_LENGTH_MULTIPLE = 128  # pad_to_multiple_of: auto
 

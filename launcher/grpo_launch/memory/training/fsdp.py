@@ -1,14 +1,13 @@
 """Model states under FSDP, wrapped by layer. Source: accelerate's utils/fsdp_utils.py, and torch.distributed.fsdp."""
 
-from grpo_launch.facts.model import Model, Role
+from grpo_launch.facts.model import Model
 from grpo_launch.memory.training.loading import FLOAT32, Loading
 from grpo_launch.memory.training.optimizers import Optimizer
-from grpo_launch.memory.training.states import States
-from grpo_launch.memory.training.weights import Weights
+from grpo_launch.memory.training.states import BACKWARD_POINTS, Point, States, host_copy_bytes
+from grpo_launch.memory.training.weights import OUTSIDE_THE_LAYERS, Weights
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.sharding import Strategy
-
-_OUTSIDE_THE_LAYERS = (Role.EMBEDDING, Role.HEAD, Role.VISION)
+from grpo_launch.stack import trl_memory
 
 
 def fsdp_states(job: Job, model: Model, weights: Weights, loading: Loading, optimizer: Optimizer) -> States:
@@ -19,32 +18,51 @@ def fsdp_states(job: Job, model: Model, weights: Weights, loading: Loading, opti
     gradients = trainable / shards
     optimizer_bytes = optimizer.state_bytes(weights.trainable_elements / shards, gradients)
 
-    root = sum(w.tensor.elements * w.tensor.count for w in weights.all if w.tensor.role in _OUTSIDE_THE_LAYERS)
+    root = sum(w.tensor.elements * w.tensor.count for w in weights.all if w.tensor.role in OUTSIDE_THE_LAYERS)
     layer = (weights.elements - root) / max(1, len(model.layers))
+    gathered, reducing = _units_in_flight(job, weights, root, layer)
+    if not reshards:
+        gathered = dict.fromkeys(Point, weights.elements)
     trained_share = min(1, weights.trainable_elements / weights.elements)
-    # The root stays gathered. Beside the running layer are the next one and, in FSDP2, the buffer it arrives in.
-    in_flight = 3 if job.sharding.strategy is Strategy.FSDP2 else 2
-    gathered = (root + in_flight * layer if reshards else weights.elements) * loading.stream_bytes
-    # A unit's whole gradient, and the buffer from which it is reduced. Trainer skips the reduction until the last
-    # micro-batch, so with accumulation every rank keeps whole gradients.
-    whole = weights.trainable_elements if job.batch.accumulation_steps > 1 else layer * trained_share
-    reducing = (whole + max(root, layer) * trained_share) * loading.stream_bytes
 
+    upcast = trainable if trainable > weights.trainable_bytes else 0  # on the host, before it is sharded
+    host_copy = max(host_copy_bytes(model, weights, loading), upcast)
+    loads_once = job.sharding.fsdp.get("fsdp_cpu_ram_efficient_loading")
     offloads = job.sharding.offload != "none"
     return States(
         weights=0 if offloads else shard,
         optimizer=0 if offloads else optimizer_bytes,
         gradients=0 if offloads else gradients,
         gradients_come_one_by_one=True,
-        backward_buffers=reducing,
-        gathered=gathered,
+        # Trainer puts the reduction off until the last micro-batch, so until then every rank keeps whole gradients.
+        unreduced_gradients=weights.trainable_elements * loading.stream_bytes,
+        reducing={point: size * trained_share * loading.stream_bytes for point, size in reducing.items()},
+        gathered={point: size * loading.stream_bytes for point, size in gathered.items()},
         step_buffers=0 if offloads else optimizer.step_bytes(gradients, weights.largest_trainable_elements / shards),
         at_engine_start=weights.total_bytes if loading.bnb_bits else 0,
         loading=(0 if offloads else shard) + max(root, layer) * loading.stored_bytes,
         has_master_weights=trainable >= FLOAT32 * weights.trainable_elements,
         host=shard + gradients + optimizer_bytes if offloads else 0,
-        host_loading=0 if loading.bnb_bits else weights.total_bytes,
+        host_loading=host_copy / (job.ranks_per_machine if loads_once else 1),
     )
+
+
+def _units_in_flight(
+    job: Job, weights: Weights, root: float, layer: float
+) -> tuple[dict[Point, float], dict[Point, float]]:
+    """Elements that are gathered (the running unit and the next), and those of the unit that is being reduced."""
+    if job.sharding.strategy is Strategy.FSDP1:  # the root's gradient is one flat tensor
+        return dict.fromkeys(Point, root + 2 * layer), dict.fromkeys(BACKWARD_POINTS, root + layer)
+    if weights.head_is_embedding or not job.stack.has(trl_memory.FSDP2_WRAPS_EMBEDDING_AND_HEAD):
+        held = 0 if weights.head_is_embedding else weights.head.tensor.elements  # its gradient waits for the root's
+        gathered = {**dict.fromkeys(Point, root + layer), Point.LAST_LAYER: root + 2 * layer}
+        reducing = {**dict.fromkeys(BACKWARD_POINTS, held + layer), Point.EMBEDDING: held + root}
+        # FSDP2 gathers into a buffer, and copies the weights out of it.
+        return {**gathered, Point.FORWARD: root + max(root, 3 * layer)}, reducing
+    end = weights.head.tensor.elements
+    gathered = {**dict.fromkeys(Point, end + layer), Point.LAST_LAYER: 2 * layer}
+    reducing = {Point.LAST_LAYER: end, Point.FIRST_LAYER: layer, Point.EMBEDDING: end}
+    return {**gathered, Point.FORWARD: max(2 * end, end + 2 * layer, 3 * layer)}, reducing
 
 
 def _sharding(job: Job) -> tuple[int, bool]:

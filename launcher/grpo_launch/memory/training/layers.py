@@ -4,8 +4,10 @@ Source: transformers' modeling files, integrations/sdpa_attention.py and integra
 Every size is in bytes for a whole batch.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from grpo_launch.facts.model import Layer, Mixer, Model, Role
 from grpo_launch.memory.training.loading import FLOAT32, Attention, Loading
@@ -13,6 +15,7 @@ from grpo_launch.memory.training.weights import Weight, Weights
 
 _OUTPUT_PROJECTIONS = ("o_proj", "out_proj", "down_proj", "c_proj", "dense", "dense_4h_to_h", "fc2", "w2")
 _LINEAR_MIXERS = ("linear_attn", "mamba", "mixer", "conv")
+_TANH_GELU_IN_PYTHON = ("gpt2", "gptj", "gpt_neo", "phi")
 _DELTA_RULE_CHUNK_TOKENS = 64
 
 
@@ -72,7 +75,7 @@ class Layers:
         """One copy of the hidden states."""
         return self.tokens * self.model.hidden_size * self.loading.stream_bytes
 
-    @property
+    @cached_property
     def shared(self) -> float:
         """What all layers are given: a mask for each kind of attention, and the rotary tables."""
         mask_bytes = {Attention.EAGER: self.loading.stream_bytes, Attention.SDPA: 1, Attention.FLASH: 0}
@@ -80,11 +83,22 @@ class Layers:
         masks = self.tokens * self.length * mask_bytes[self.loading.attention]
         return kinds * (masks + 2 * self.length * self.model.head_dim * self.loading.stream_bytes)
 
-    def cost(self, layer: Layer) -> LayerCost:
+    @cached_property
+    def costs(self) -> list[tuple[LayerCost, int]]:
+        """Of each kind of layer, with how many there are."""
+        return [(self._cost(layer), count) for layer, count in Counter(self.model.layers).items()]
+
+    @property
+    def cached_casts(self) -> float:
+        return sum(cost.cached_casts * count for cost, count in self.costs)
+
+    def _cost(self, layer: Layer) -> LayerCost:
         norm = self.norm(self.model.hidden_size, self.loading.stream_bytes)
         mixer = self._linear_mixer() if layer.mixer is Mixer.LINEAR else self._attention(layer.mixer)
         feed_forward = self._experts() if layer.has_experts else self._mlp(shared_expert=False)
         after = self.norm(self.model.hidden_size, self.loading.compute_bytes)
+        if self.model.model_type == "gpt2":  # the masks of its dropout on both residual branches
+            mixer.append(Operation(saved=2 * self.tokens * self.model.hidden_size))
         if self._has("post_feedforward_layernorm") and self._has("pre_feedforward_layernorm"):
             return LayerCost.of([norm, *mixer, after, norm, *feed_forward, after])
         return LayerCost.of([norm, *mixer, norm, *feed_forward])
@@ -92,7 +106,7 @@ class Layers:
     def norm(self, width: int, input_bytes: int) -> Operation:
         """RMSNorm works in float32. Its weight's gradient needs the normalized values."""
         size = self.tokens * width
-        if self.fused_kernels:
+        if self.fused_kernels or self._has("ln_f.bias") or self._has("layernorm.bias"):  # LayerNorm is one kernel
             return Operation(size * input_bytes, size * input_bytes, 2 * size * input_bytes, 2 * size * input_bytes)
         normalized_bytes = FLOAT32 if self.model.model_type.startswith(("gemma", "gpt_oss")) else input_bytes
         saved = size * (FLOAT32 + (normalized_bytes if self.weights.lora is None else 0))
@@ -109,7 +123,9 @@ class Layers:
             value = heads * self._setting("v_head_dim")
             own_kv = query + value + heads * self._setting("qk_nope_head_dim")
         # With a mask, which padding makes the rule, only flash attention shares keys between heads.
-        kv = own_kv if self.loading.attention is Attention.FLASH else max(own_kv, query + value)
+        # A single head is repeated as a view, unless it has to be cast.
+        is_view = model.kv_heads == 1 and self.loading.attention is Attention.SDPA and not self.loading.casts_weights
+        kv = own_kv if self.loading.attention is Attention.FLASH or is_view else max(own_kv, query + value)
         operands = self.tokens * (query + kv) * compute
         result = self.tokens * value * compute
         projected = self.tokens * (query + own_kv) * self.loading.stream_bytes
@@ -117,21 +133,10 @@ class Layers:
         operations = self._linears(inputs)
         if self._has("q_norm"):
             operations += [self.norm(query, compute), self.norm(own_kv // 2, compute)]
-        scores = self.tokens * self.length * heads
+        if mixer is Mixer.LATENT:
+            operations.append(self.norm(self._setting("kv_lora_rank") + self._setting("q_lora_rank"), compute))
         if self.loading.attention is Attention.EAGER:
-            # The softmax in float32, its 16-bit copy, and the tanh of a soft cap.
-            capped = compute if model.config.get("attn_logit_softcapping") else 0
-            kept = FLOAT32 + (compute if compute < FLOAT32 else 0) + capped
-            if self._has("sinks"):
-                kept = 2 * self.loading.stream_bytes + (compute if self.loading.casts_weights else 0)
-            passing = scores * (FLOAT32 + self.loading.stream_bytes)
-            core = Operation(
-                saved=operands + scores * kept,
-                forward=projected + passing,
-                inference=projected + operands + passing + scores * FLOAT32,
-                backward=scores * (2 * FLOAT32 - (compute if compute < FLOAT32 else 0)) + result,
-            )
-            return [*operations, core, *self._linears(outputs)]
+            return [*operations, self._eager_scores(operands, projected, result), *self._linears(outputs)]
         # The memory-efficient kernel turns the mask into a bias, in each layer anew.
         bias = self.tokens * self.length * compute if self.loading.attention is Attention.SDPA else 0
         core = Operation(
@@ -140,7 +145,23 @@ class Layers:
             inference=projected + operands + result + bias,
             backward=operands + result,
         )
-        return [*operations, core, *self._linears(outputs, input_is_saved=True)]
+        # Flash attention's result is padded again, so the output projection keeps a copy of its own.
+        is_saved = self.loading.attention is Attention.SDPA
+        return [*operations, core, *self._linears(outputs, input_is_saved=is_saved)]
+
+    def _eager_scores(self, operands: float, projected: float, result: float) -> Operation:
+        compute, masked = self.loading.compute_bytes, self.loading.stream_bytes
+        scores = self.tokens * self.length * self.model.attention_heads
+        softmax = masked if self._has("sinks") else FLOAT32
+        converted = compute if compute < softmax else 0
+        tanh = compute if self.model.config.get("attn_logit_softcapping") else 0
+        passing = scores * (masked + softmax - converted)
+        return Operation(
+            saved=operands + scores * (softmax + converted + tanh),
+            forward=projected + passing,
+            inference=projected + operands + passing + scores * (softmax + converted),
+            backward=scores * (2 * softmax - converted) + result,
+        )
 
     def _linear_mixer(self) -> list[Operation]:
         """Budgeted as PyTorch's own chunked gated delta rule, which runs in float32 unless kernels are installed."""
@@ -169,8 +190,12 @@ class Layers:
         projected = self.tokens * sum(weight.tensor.shape[0] for weight in inputs) * self.loading.compute_bytes
         # A gated MLP keeps both projections and the activation; its backward holds three gradients of that width.
         is_gated = projected >= 2 * wide
+        saved: float = projected + (wide if is_gated and not self.fused_kernels else 0)
+        if self.model.model_type in _TANH_GELU_IN_PYTHON:
+            # It starts from a power, which autocast takes in float32.
+            saved += 3 * wide * (FLOAT32 / self.loading.compute_bytes if self.loading.autocast else 1)
         activation = Operation(
-            saved=projected + (wide if is_gated and not self.fused_kernels else 0),
+            saved=saved,
             forward=wide,
             inference=projected + wide,
             backward=wide if self.fused_kernels else 3 * wide if is_gated else 2 * wide,
@@ -188,6 +213,9 @@ class Layers:
         down = [weight for weight in tensors if _is_output(weight)]
         up = [weight for weight in tensors if not _is_output(weight)]
         scores = self.tokens * model.experts * FLOAT32
+        # DeepSeek routes in float32. gpt-oss clamps both projections, and writes its activation out.
+        upcast = self.tokens * model.hidden_size * (FLOAT32 - loading.compute_bytes) if self._has("kv_b_proj") else 0
+        activation = (6 if model.model_type == "gpt_oss" else 3) * wide
 
         def product(group: list[Weight], source: float, result: float) -> Operation:
             learns = any(weight.trainable_elements for weight in group)
@@ -204,9 +232,9 @@ class Layers:
 
         return [
             *self._linears([weight for weight in self.weights.all if _is_matrix(weight, Role.ROUTER)]),
-            Operation(saved=scores, forward=scores, backward=2 * scores),
+            Operation(saved=scores + upcast, forward=scores, backward=2 * scores),
             product(up, narrow, 2 * wide),
-            Operation(saved=3 * wide, forward=wide, inference=narrow + 4 * wide, backward=3 * wide),
+            Operation(saved=activation, forward=wide, inference=narrow + activation + wide, backward=3 * wide),
             product(down, wide, narrow),
             Operation(saved=narrow, forward=2 * narrow, inference=4 * narrow, backward=3 * narrow),
             *self._mlp(shared_expert=True),
@@ -233,8 +261,9 @@ class Layers:
                 saved += source * operand if copies_input else 0
                 passing = max(source * adapter * (2 if lora.dropout else 1), 2 * result * operand)
                 if lora.dora:
-                    saved += 2 * result * operand
-                    passing += 3 * weight.tensor.elements * adapter
+                    # It keeps the base and the adapter's results, and after dropout applies the weight again.
+                    saved += (2 * result + (weight.tensor.elements if lora.dropout else 0)) * operand
+                    passing += (2 * weight.tensor.elements + columns**2) * adapter
             elif weight.trains and copies_input:
                 saved = source * compute
             if weight.trainable_elements and not copies_input and not input_is_saved:

@@ -43,11 +43,10 @@ def loading_of(job: Job, model: Model) -> Loading:
     arguments = _from_pretrained_arguments(job)
     dtype = _load_dtype(job, model, arguments)
     bnb_bits = 4 if arguments.get("load_in_4bit") else 8 if arguments.get("load_in_8bit") else None
-    strategy = job.sharding.strategy
     mixed = job.settings.bf16 or job.settings.fp16
 
     stored_bytes = DTYPE_BYTES[dtype]
-    if strategy.is_deepspeed:  # it casts the model, and runs without autocast
+    if job.sharding.deepspeed:  # it casts the model, and runs without autocast
         stored_bytes = HALF if mixed else FLOAT32
     elif bnb_bits and job.settings.use_peft and job.stack.has(trl_memory.KBIT_TRAINING_UPCASTS):
         stored_bytes = FLOAT32
@@ -55,9 +54,9 @@ def loading_of(job: Job, model: Model) -> Loading:
         dtype=dtype,
         attention=_attention(arguments.get("attn_implementation"), model),
         bnb_bits=bnb_bits,
-        autocast=mixed and not strategy.is_deepspeed,
+        autocast=mixed and not job.sharding.deepspeed,
         stored_bytes=stored_bytes,
-        stream_bytes=HALF if mixed and strategy is not Strategy.DDP else stored_bytes,
+        stream_bytes=HALF if mixed and job.sharding.strategy.is_fsdp else stored_bytes,
         compute_bytes=HALF if mixed else stored_bytes,
     )
 

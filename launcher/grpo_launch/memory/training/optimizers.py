@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from grpo_launch.memory.training.loading import FLOAT32
 from grpo_launch.recipe.job import Job
+from grpo_launch.stack import trl_memory
 
 _EIGHT_BIT = 1 + FLOAT32 / 256  # and a scale to each block
 _FOUR_BIT = 0.5 + FLOAT32 / 128
@@ -51,7 +52,9 @@ _BY_WORDS = (
 
 def optimizer_of(job: Job) -> Optimizer:
     """An optimizer that is not listed, such as a low-rank one, is budgeted as Adam, which none of them exceeds."""
-    if job.sharding.strategy.is_deepspeed and "optimizer" in job.sharding.deepspeed:
+    if "optimizer" in job.sharding.deepspeed:
+        return _FUSED_ADAM
+    if "optim" not in job.recipe and job.stack.has(*trl_memory.DEFAULT_ADAM_IS_FUSED):
         return _FUSED_ADAM
     name = str(job.value("optim"))
     return next((optimizer for words, optimizer in _BY_WORDS if all(word in name for word in words)), _FOREACH_ADAM)

@@ -7,73 +7,80 @@ from grpo_launch.facts.model import Mixer, Model
 from grpo_launch.memory.training.head import HeadCost
 from grpo_launch.memory.training.layers import Layers
 from grpo_launch.memory.training.loading import FLOAT32, Attention
+from grpo_launch.memory.training.states import Point
 
 _SAMPLING_COPIES = 4  # of one position's float32 logits: the original, the scaled and filtered ones, the softmax
 
 
 @dataclass(frozen=True)
 class Moment:
-    activations: float = 0
+    point: Point
+    activations: float
     logits: float = 0
     weight_casts: float = 0
     kv_cache: float = 0
     fresh_gradients: float = 0  # computed, and not yet added to the model's or reduced
-    finished_gradients: float | None = None  # bytes, as on one GPU; None before the backward pass reaches a weight
+    finished_share: float = 0  # of this pass's gradients
 
 
 def training_moments(layers: Layers, head: HeadCost, *, checkpointing: bool, accumulates: bool) -> list[Moment]:
-    """`accumulates`: the gradients of an earlier micro-batch are there already."""
+    """Between the first and the last layer memory changes linearly, so no other layer can hold the peak.
+
+    `accumulates`: a gradient is added to one that exists, and does not stay.
+    """
     model, weights, stream = layers.model, layers.weights, layers.stream
-    costs = [(layers.cost(layer), count) for layer, count in Counter(model.layers).items()]
-    cached_casts = sum(cost.cached_casts * count for cost, count in costs)
+    cached_casts = layers.cached_casts
     if checkpointing:
         stored, kept_casts = len(model.layers) * stream + layers.shared, 0.0
-        # In float32 the first norm keeps the very tensor that the checkpoint does.
-        overlap = stream if layers.loading.stream_bytes == FLOAT32 else 0
     else:
-        stored, kept_casts, overlap = sum(cost.saved * count for cost, count in costs), cached_casts, 0
+        stored, kept_casts = sum(cost.saved * count for cost, count in layers.costs), cached_casts
     final_norm = layers.norm(model.hidden_size, layers.loading.stream_bytes)
     at_head = stored + final_norm.saved + stream
 
-    head_gradient = weights.gradient_bytes(weights.head)
+    everything = max(1, weights.trainable_bytes - weights.unused_bytes)
+    head_gradient, embedding_gradient = map(weights.gradient_bytes, (weights.head, weights.embedding))
     # A tied head's gradient waits for the embedding's, so it is not yet the model's.
     waiting = head_gradient if weights.head_is_embedding else 0
-    everything = weights.trainable_bytes - weights.unused_bytes
-    embedding_gradient = weights.gradient_bytes(weights.embedding)
+
+    def backward(point: Point, activations: float, finished: float, casts: float = 0, fresh: float = 0) -> Moment:
+        return Moment(point, activations, 0, casts, 0, waiting + fresh, max(0, finished) / everything)
+
     moments = [
-        Moment(at_head, head.forward, cached_casts),
-        Moment(at_head, head.loss, kept_casts),
-        Moment(at_head, head.backward, kept_casts),
-        Moment(stored + final_norm.saved + final_norm.backward, 0, kept_casts, 0, waiting, head_gradient - waiting),
-        Moment(
-            stream,
-            fresh_gradients=waiting + embedding_gradient,
-            finished_gradients=everything - embedding_gradient,
-        ),
+        Moment(Point.HEAD, at_head, head.forward, cached_casts),
+        Moment(Point.HEAD, at_head, max(head.loss, head.backward), kept_casts),
+        backward(Point.LAST_LAYER, at_head + final_norm.backward, head_gradient - waiting, kept_casts),
+        backward(Point.EMBEDDING, stream, everything - embedding_gradient, fresh=embedding_gradient),
     ]
-    for cost, _ in costs:
-        working = (cost.backward if accumulates else cost.first_backward) + stream - overlap
+    for cost, _ in layers.costs:
+        working = (cost.backward if accumulates else cost.first_backward) + stream
         if checkpointing:
-            moments.append(Moment(stored + stream + cost.inference, 0, cached_casts))
-            working = max(working, cost.forward + cost.cached_casts + 2 * stream - overlap)
-            top, bottom = stored + working, stream + layers.shared + working
+            forward = stored + 3 * stream + cost.inference
+            # While a layer is run again, the residual, its normalized copy and the incoming gradient wait.
+            working = max(working, cost.forward + cost.cached_casts + 3 * stream)
+            if layers.loading.stream_bytes == FLOAT32:  # the first norm keeps the very tensor that was stored
+                working -= stream
+            last, first = stored + working, stream + layers.shared + working
         else:
-            moments.append(Moment(stored - cost.saved + cost.forward + layers.shared, 0, cached_casts))
-            top, bottom = stored - cost.saved - cost.cached_casts + working, working
-        moments.append(Moment(top, 0, kept_casts, 0, waiting, head_gradient - waiting))
-        moments.append(Moment(bottom, 0, 0, 0, waiting, everything - embedding_gradient - cost.gradients))
+            forward = stored - cost.saved + cost.forward + layers.shared + 2 * stream
+            last, first = stored - cost.saved - cost.cached_casts + working, working
+        moments += [
+            Moment(Point.FORWARD, forward, 0, cached_casts),
+            backward(Point.LAST_LAYER, last, head_gradient - waiting, kept_casts),
+            backward(Point.FIRST_LAYER, first, everything - embedding_gradient - cost.gradients),
+        ]
     return moments
 
 
 def inference_moments(layers: Layers, head_bytes: float, *, builds_cache: bool) -> list[Moment]:
     """A forward pass without gradients."""
-    costs = [(layers.cost(layer), count) for layer, count in Counter(layers.model.layers).items()]
-    cached_casts = sum(cost.cached_casts * count for cost, count in costs)
     cache = _cache_bytes(layers.model, layers.sequences, layers.length, layers.loading.stream_bytes)
     cache = cache if builds_cache else 0
     # The embeddings, the layer's input, the residual and the normalized input.
-    working = 4 * layers.stream + layers.shared + max((cost.inference for cost, _ in costs), default=0)
-    return [Moment(working, 0, cached_casts, cache), Moment(layers.stream, head_bytes, cached_casts, cache)]
+    working = 4 * layers.stream + layers.shared + max((cost.inference for cost, _ in layers.costs), default=0)
+    return [
+        Moment(Point.FORWARD, working, 0, layers.cached_casts, cache),
+        Moment(Point.HEAD, layers.stream, head_bytes, layers.cached_casts, cache),
+    ]
 
 
 def generation_moments(prefill: Layers, completion_tokens: int) -> list[Moment]:
@@ -87,7 +94,7 @@ def generation_moments(prefill: Layers, completion_tokens: int) -> list[Moment]:
     heads = model.kv_heads + (0 if loading.attention is Attention.FLASH else model.attention_heads)
     copies = 2 * sequences * length * heads * model.head_dim * loading.stream_bytes
     cache = _cache_bytes(model, sequences, length, loading.stream_bytes)
-    return [*moments, Moment(copies, sampling, moments[0].weight_casts + head_cast, cache)]
+    return [*moments, Moment(Point.FORWARD, copies, sampling, prefill.cached_casts + head_cast, cache)]
 
 
 def _cache_bytes(model: Model, sequences: int, length: int, element_bytes: int) -> float:

@@ -7,7 +7,7 @@ from grpo_launch.memory.training.fsdp import fsdp_states
 from grpo_launch.memory.training.loading import DTYPE_BYTES, HALF, Loading, has_reference_model, loading_of
 from grpo_launch.memory.training.lora import lora_of
 from grpo_launch.memory.training.optimizers import optimizer_of
-from grpo_launch.memory.training.states import States, replicated_states
+from grpo_launch.memory.training.states import States, host_copy_bytes, replicated_states
 from grpo_launch.memory.training.weights import Weights, weights_of
 from grpo_launch.memory.training.zero import zero_states
 from grpo_launch.recipe.job import Job
@@ -45,17 +45,19 @@ def residents_of(job: Job, model: Model, reward_models: tuple[Model, ...]) -> Re
 
 
 def _states(job: Job, model: Model, weights: Weights, loading: Loading) -> States:
-    if job.sharding.strategy.is_deepspeed:
+    if job.sharding.deepspeed:
         return zero_states(job, model, weights, loading, optimizer_of(job))
     if job.sharding.strategy.is_fsdp:
         return fsdp_states(job, model, weights, loading, optimizer_of(job))
-    return replicated_states(job, weights, loading, optimizer_of(job))
+    return replicated_states(job, model, weights, loading, optimizer_of(job))
 
 
 def _reference(job: Job, model: Model, loading: Loading) -> Resident:
     weights = weights_of(job, model, loading, None, trains=False)
     if job.sharding.strategy.is_fsdp and not job.stack.has(trl_memory.FSDP_SHARDS_THE_REFERENCE):
-        return Resident(model, loading, weights, States(weights.total_bytes, host_loading=weights.total_bytes))
+        return Resident(
+            model, loading, weights, States(weights.total_bytes, host_loading=host_copy_bytes(model, weights, loading))
+        )
     return Resident(model, loading, weights, _states(job, model, weights, loading))
 
 
@@ -64,7 +66,7 @@ def _reward_model(job: Job, model: Model) -> Resident:
     model = replace(model, tensors=tuple(tensor for tensor in model.tensors if tensor.role is not Role.HEAD))
     loading = replace(loading_of(job, model), bnb_bits=None)
     strategy = job.sharding.strategy
-    prepared = strategy.is_deepspeed and job.stack.has(trl_memory.DEEPSPEED_PREPARES_REWARD_MODELS)
+    prepared = job.sharding.deepspeed and job.stack.has(trl_memory.DEEPSPEED_PREPARES_REWARD_MODELS)
     if prepared or strategy is Strategy.ZERO3:
         weights = weights_of(job, model, loading, None, trains=False)
         return Resident(model, loading, weights, _states(job, model, weights, loading))
@@ -72,4 +74,6 @@ def _reward_model(job: Job, model: Model) -> Resident:
     loading = replace(loading, stored_bytes=size, stream_bytes=size, compute_bytes=HALF if loading.autocast else size)
     # Nothing freezes its parameters, so autocast caches their copies as it does the policy's.
     weights = weights_of(job, model, loading, None)
-    return Resident(model, loading, weights, States(weights.total_bytes, host_loading=weights.total_bytes))
+    return Resident(
+        model, loading, weights, States(weights.total_bytes, host_loading=host_copy_bytes(model, weights, loading))
+    )

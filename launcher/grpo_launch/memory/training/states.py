@@ -1,11 +1,28 @@
 """Weights, gradients and optimizer states on one rank, whatever the batch."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
 
-from grpo_launch.memory.training.loading import Loading
+from grpo_launch.facts.model import Model
+from grpo_launch.memory.training.loading import DTYPE_BYTES, FLOAT32, Loading
 from grpo_launch.memory.training.optimizers import Optimizer
 from grpo_launch.memory.training.weights import Weights
 from grpo_launch.recipe.job import Job
+from grpo_launch.stack import trl_memory
+
+
+class Point(Enum):
+    """Where a pass is, in the order in which it gets there."""
+
+    FORWARD = "forward"
+    HEAD = "head"
+    LAST_LAYER = "last layer"
+    FIRST_LAYER = "first layer"
+    EMBEDDING = "embedding"
+
+
+BACKWARD_POINTS = (Point.LAST_LAYER, Point.FIRST_LAYER, Point.EMBEDDING)
 
 
 @dataclass(frozen=True)
@@ -18,8 +35,9 @@ class States:
     gradients_are_permanent: bool = False
     gradients_come_one_by_one: bool = False  # otherwise in one buffer, as soon as there is any
     buckets: float = 0  # permanent
-    backward_buffers: float = 0
-    gathered: float = 0  # other ranks' shards during a pass
+    unreduced_gradients: float = 0  # in their place between micro-batches, where they are reduced only at the end
+    reducing: Mapping[Point, float] = field(default_factory=dict)  # buffers through which gradients are reduced
+    gathered: Mapping[Point, float] = field(default_factory=dict)  # weights that were collected from all ranks
     step_buffers: float = 0  # beside the gradients
     at_engine_start: float = 0  # of the weights
     loading: float = 0  # the peak while they are placed and sharded
@@ -27,8 +45,12 @@ class States:
     host: float = 0  # offloaded
     host_loading: float = 0
 
+    @property
+    def most_gathered(self) -> float:
+        return max(self.gathered.values(), default=0)
 
-def replicated_states(job: Job, weights: Weights, loading: Loading, optimizer: Optimizer) -> States:
+
+def replicated_states(job: Job, model: Model, weights: Weights, loading: Loading, optimizer: Optimizer) -> States:
     """One process, or DistributedDataParallel."""
     used_bytes = weights.trainable_bytes - weights.unused_bytes
     used_share = used_bytes / weights.trainable_bytes if used_bytes else 0
@@ -42,6 +64,18 @@ def replicated_states(job: Job, weights: Weights, loading: Loading, optimizer: O
         step_buffers=optimizer.step_bytes(used_bytes, weights.largest_trainable_elements),
         at_engine_start=weights.total_bytes,
         loading=weights.total_bytes,
-        has_master_weights=weights.trainable_bytes >= 4 * weights.trainable_elements,
-        host_loading=0 if loading.bnb_bits else weights.total_bytes,
+        has_master_weights=weights.trainable_bytes >= FLOAT32 * weights.trainable_elements,
+        host_loading=0 if loads_onto_the_gpu(job) else host_copy_bytes(model, weights, loading),
     )
+
+
+def loads_onto_the_gpu(job: Job) -> bool:
+    """A single process passes `device_map="auto"`."""
+    is_alone = job.ranks == 1 and not job.sharding.deepspeed
+    return is_alone and job.stack.has(trl_memory.LONE_PROCESS_LOADS_ONTO_THE_GPU)
+
+
+def host_copy_bytes(model: Model, weights: Weights, loading: Loading) -> float:
+    """Weights that keep the checkpoint's dtype stay mapped from its files, which the kernel can drop at will."""
+    is_converted = loading.dtype != model.checkpoint_dtype and not loading.bnb_bits
+    return weights.elements * DTYPE_BYTES[loading.dtype] if is_converted else 0

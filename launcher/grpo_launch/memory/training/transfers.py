@@ -1,6 +1,6 @@
 """What it takes to move weights: to vLLM, to disk, and through the host."""
 
-from grpo_launch.memory.training.loading import DTYPE_BYTES, FLOAT32
+from grpo_launch.memory.training.loading import FLOAT32
 from grpo_launch.memory.training.optimizers import optimizer_of
 from grpo_launch.memory.training.resident import Resident, Residents
 from grpo_launch.recipe.job import Job
@@ -22,7 +22,7 @@ def sync_bytes(job: Job, policy: Resident) -> float:
     if strategy.is_fsdp:  # gathered as they are stored, not as they are computed with
         scale = FLOAT32 / policy.loading.stream_bytes if policy.states.has_master_weights else 1
         if strategy is Strategy.FSDP1:
-            return policy.states.gathered * scale + merging
+            return policy.states.most_gathered * scale + merging
         return weights.largest_elements * policy.loading.stream_bytes * scale + merging
     return merging
 
@@ -34,21 +34,28 @@ def saving_bytes(job: Job, policy: Resident) -> float:
         return policy.weights.largest_elements * policy.loading.stored_bytes
     if strategy.is_fsdp:
         return policy.weights.largest_elements * FLOAT32 * (2 if strategy is Strategy.FSDP1 else 1)
-    if strategy is Strategy.DDP and job.value("resume_from_checkpoint") and job.ranks > 1:
-        return 0
     return 0
 
 
 def checkpoint_bytes(job: Job, policy: Resident) -> float:
-    weights, strategy = policy.weights, job.sharding.strategy
-    elements = weights.trainable_elements
-    trained = elements * FLOAT32 if strategy.is_fsdp and policy.states.has_master_weights else weights.trainable_bytes
-    model = trained if weights.lora else trained + weights.frozen_bytes
+    model = _trained_bytes(job, policy) + (0 if policy.weights.lora else policy.weights.frozen_bytes)
     if job.value("save_only_model"):
         return model
-    if strategy.is_deepspeed:  # its own copy of the weights, and the master weights, beside transformers' files
-        return 2 * model + elements * FLOAT32 + optimizer_of(job).state_bytes(elements, elements * FLOAT32)
-    return model * (2 if strategy.is_fsdp else 1) + optimizer_of(job).state_bytes(elements, trained)
+    # DeepSpeed and FSDP each write the weights once more, beside transformers' files.
+    copies = 2 if job.sharding.deepspeed or job.sharding.strategy.is_fsdp else 1
+    return copies * model + _optimizer_file_bytes(job, policy)
+
+
+def _trained_bytes(job: Job, policy: Resident) -> float:
+    is_upcast = job.sharding.strategy.is_fsdp and policy.states.has_master_weights
+    return policy.weights.trainable_elements * FLOAT32 if is_upcast else policy.weights.trainable_bytes
+
+
+def _optimizer_file_bytes(job: Job, policy: Resident) -> float:
+    elements = policy.weights.trainable_elements
+    if job.sharding.deepspeed:  # with the master weights
+        return elements * FLOAT32 + optimizer_of(job).state_bytes(elements, elements * FLOAT32)
+    return optimizer_of(job).state_bytes(elements, _trained_bytes(job, policy))
 
 
 def host_usage(job: Job, residents: Residents) -> dict[str, float]:
@@ -61,10 +68,12 @@ def host_usage(job: Job, residents: Residents) -> dict[str, float]:
     # The state dict that is written, whole. ZeRO-3 gathers frozen weights too.
     whole = policy.weights.total_bytes if strategy is Strategy.ZERO3 else policy.weights.trainable_bytes
     if strategy.is_fsdp:
-        whole = policy.weights.elements * max(DTYPE_BYTES[policy.loading.dtype], FLOAT32)
+        whole = policy.weights.frozen_bytes + policy.weights.trainable_elements * FLOAT32
+    # A rank reads its optimizer states whole before it takes them over. Several plain ranks read onto their GPUs.
     resuming = 0.0
-    if job.value("resume_from_checkpoint"):
-        resuming = checkpoint_bytes(job, policy) / (job.ranks if strategy.is_deepspeed else 1)
+    if job.value("resume_from_checkpoint") and (strategy is not Strategy.DDP or job.ranks == 1):
+        readers = job.ranks if strategy.is_deepspeed else job.ranks_per_machine
+        resuming = _optimizer_file_bytes(job, policy) / readers
     peaks = (
         {"loading": loading},
         {"offloaded_states": offloaded, "saving": whole / job.ranks_per_machine},

@@ -10,6 +10,7 @@ from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.sharding import Strategy
 from grpo_launch.stack import trl_memory
 
+OUTSIDE_THE_LAYERS = (Role.EMBEDDING, Role.HEAD, Role.VISION)
 _BNB_BLOCK = 64  # weights to a scale
 _BNB_NESTED_BLOCK = 256  # scales to a scale of scales
 
@@ -72,6 +73,11 @@ class Weights:
         return max(weight.tensor.elements for weight in self.all)
 
     @cached_property
+    def largest_layer_elements(self) -> int:
+        in_layers = (weight.tensor for weight in self.all if weight.tensor.role not in OUTSIDE_THE_LAYERS)
+        return max((tensor.elements for tensor in in_layers), default=0)
+
+    @cached_property
     def largest_trainable_elements(self) -> int:
         return max(weight.trainable_elements for weight in self.all)
 
@@ -82,7 +88,7 @@ class Weights:
 
 
 def weights_of(job: Job, model: Model, loading: Loading, lora: Lora | None, *, trains: bool = True) -> Weights:
-    float32_head = bool(job.value("cast_lm_head_to_fp32")) and not job.sharding.strategy.is_deepspeed
+    float32_head = bool(job.value("cast_lm_head_to_fp32")) and not job.sharding.deepspeed
     head_role = Role.HEAD if any(tensor.role is Role.HEAD for tensor in model.tensors) else Role.EMBEDDING
 
     def weight_of(tensor: Tensor) -> Weight:
@@ -112,7 +118,7 @@ def _largest(weights: list[Weight], role: Role) -> Weight:
 
 def _adapter_bytes(job: Job, loading: Loading) -> int:
     """PEFT keeps adapters in float32 over a 16-bit model, unless they are cast afterwards."""
-    if job.sharding.strategy.is_deepspeed:
+    if job.sharding.deepspeed:
         return loading.stored_bytes
     if job.sharding.strategy is Strategy.DDP and loading.bnb_bits:
         return HALF if job.settings.bf16 and job.stack.has(trl_memory.QUANTIZED_ADAPTERS_ARE_16_BIT) else FLOAT32

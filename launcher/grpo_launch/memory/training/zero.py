@@ -2,16 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from math import isfinite
+from math import ceil, isfinite
 from typing import Any
 
 from grpo_launch.facts.model import Model
 from grpo_launch.memory.training.loading import DTYPE_BYTES, FLOAT32, HALF, Loading
 from grpo_launch.memory.training.optimizers import Optimizer
-from grpo_launch.memory.training.states import States
+from grpo_launch.memory.training.states import BACKWARD_POINTS, Point, States, host_copy_bytes
 from grpo_launch.memory.training.weights import Weights
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.sharding import Strategy
+
+_FLOAT64 = 8
 
 
 @dataclass(frozen=True)
@@ -34,33 +36,40 @@ def zero_states(job: Job, model: Model, weights: Weights, loading: Loading, opti
     config = _config_of(job, model, loading)
     if job.sharding.strategy is Strategy.ZERO3:
         return _stage_3(job, weights, loading, optimizer, config)
-    return _stage_1_or_2(job, weights, loading, optimizer, config)
+    return _stage_1_or_2(job, model, weights, loading, optimizer, config)
 
 
-def _stage_1_or_2(job: Job, weights: Weights, loading: Loading, optimizer: Optimizer, config: _Config) -> States:
-    share = weights.trainable_elements / job.ranks
+def _stage_1_or_2(
+    job: Job, model: Model, weights: Weights, loading: Loading, optimizer: Optimizer, config: _Config
+) -> States:
+    """Stage 0 is taken as stage 1 with nothing to share, which is what DeepSpeed's 16-bit optimizers come to."""
+    share = weights.trainable_elements / (1 if job.sharding.strategy is Strategy.DDP else job.ranks)
     master = share * config.master_bytes
     optimizer_bytes = master + optimizer.state_bytes(share, share * config.moment_bytes)
     bucket = config.reduce_bucket * loading.stored_bytes * (2 if config.overlap_comm else 1)
-    host_loading = _unquantized_host_copy(weights, loading)
-    is_stage_1 = job.sharding.strategy is Strategy.ZERO1
+    # What trains is flattened in host memory.
+    host_loading = max(host_copy_bytes(model, weights, loading), weights.trainable_bytes)
+    is_stage_1 = job.sharding.strategy is not Strategy.ZERO2
     whole_gradients = weights.trainable_elements * config.gradient_bytes if is_stage_1 else 0
     if job.sharding.offload != "none":
         return States(
             weights=weights.total_bytes,
             gradients=whole_gradients,
             buckets=weights.largest_trainable_elements * loading.stored_bytes,
-            backward_buffers=bucket + weights.largest_trainable_elements * FLOAT32,
+            reducing=dict.fromkeys(BACKWARD_POINTS, bucket + weights.largest_trainable_elements * FLOAT32),
             at_engine_start=weights.total_bytes if loading.bnb_bits else 0,
             loading=weights.total_bytes,
             has_master_weights=config.master_bytes == FLOAT32,
             host=optimizer_bytes + master + share * (loading.stored_bytes + config.gradient_bytes),
             host_loading=host_loading,
         )
+    # A rank keeps the whole gradient of every tensor that reaches into its share, the embedding's too.
+    touched = min(weights.trainable_elements, share * ceil(weights.largest_trainable_elements / share) if share else 0)
     partition = share * config.gradient_bytes
-    gradients = whole_gradients or partition
+    gradients = whole_gradients or touched * config.gradient_bytes
     # Each micro-batch reduces into a fresh partition, which is then added to the running sum.
-    fresh_partition = share * loading.stored_bytes if job.batch.accumulation_steps > 1 and not is_stage_1 else 0
+    fresh_partition = touched * loading.stored_bytes if job.batch.accumulation_steps > 1 and not is_stage_1 else 0
+    norm = min(share, weights.largest_trainable_elements) * _FLOAT64  # taken one tensor at a time
     # The partition is flattened and then converted; the 16-bit gradients are freed before the optimizer runs.
     converting = partition + master if config.gradient_bytes != config.master_bytes else master
     stepping = master + optimizer.step_bytes(master, share) - gradients
@@ -68,8 +77,8 @@ def _stage_1_or_2(job: Job, weights: Weights, loading: Loading, optimizer: Optim
         weights=weights.total_bytes,
         optimizer=optimizer_bytes,
         gradients=gradients,
-        backward_buffers=bucket + fresh_partition,
-        step_buffers=max(converting, stepping),
+        reducing=dict.fromkeys(BACKWARD_POINTS, bucket + fresh_partition),
+        step_buffers=max(norm, converting, stepping),
         at_engine_start=weights.total_bytes if loading.bnb_bits else 0,
         loading=weights.total_bytes + 2 * master,
         has_master_weights=config.master_bytes == FLOAT32,
@@ -100,8 +109,8 @@ def _stage_3(job: Job, weights: Weights, loading: Loading, optimizer: Optimizer,
         gradients=0 if offloads_optimizer else gradients,
         gradients_are_permanent=True,
         buckets=config.reduce_bucket * loading.stored_bytes if trains else 0,
-        backward_buffers=weights.largest_trainable_elements * loading.stored_bytes,
-        gathered=_gathered_elements(weights, config) * loading.stored_bytes,
+        reducing=dict.fromkeys(BACKWARD_POINTS, weights.largest_trainable_elements * loading.stored_bytes),
+        gathered={point: _gathered_elements(weights, config, point) * loading.stored_bytes for point in Point},
         step_buffers=0 if offloads_optimizer else stepping,
         at_engine_start=loaded,
         loading=loaded + weights.largest_elements * DTYPE_BYTES[loading.dtype],
@@ -111,18 +120,18 @@ def _stage_3(job: Job, weights: Weights, loading: Loading, optimizer: Optimizer,
     )
 
 
-def _gathered_elements(weights: Weights, config: _Config) -> float:
+def _gathered_elements(weights: Weights, config: _Config, point: Point) -> float:
     """What is kept for reuse, what is prefetched, the tensor in use, and the small ones that are never released."""
     small = (weight.tensor for weight in weights.all if weight.tensor.elements <= config.persistence_threshold)
     persistent = sum(tensor.elements * tensor.count for tensor in small)
     # A tensor's next use, in the backward pass, is twice its distance from the model's end away.
     reused = config.max_reuse_distance / 2
-    prefetched = min(config.prefetch_bucket, config.max_live)
-    return min(weights.elements, reused + prefetched + weights.largest_elements + persistent)
-
-
-def _unquantized_host_copy(weights: Weights, loading: Loading) -> float:
-    return 0 if loading.bnb_bits else weights.elements * DTYPE_BYTES[loading.dtype]
+    # Every module prefetches another bucket, so the prefetcher runs ahead until it meets its limit.
+    prefetched = config.max_live if config.prefetch_bucket else 0
+    # It stops only past the limit, by a whole tensor: on the way to the head, by that one.
+    overshoot = weights.largest_elements if point is Point.FORWARD else weights.largest_layer_elements
+    in_use = weights.largest_elements if point in (Point.HEAD, Point.EMBEDDING) else weights.largest_layer_elements
+    return min(weights.elements, max(reused + in_use, prefetched + overshoot) + persistent)
 
 
 def _config_of(job: Job, model: Model, loading: Loading) -> _Config:

@@ -1,0 +1,146 @@
+"""The plan's tensor peak against a fake-tensor trace of TRL's own GRPO script, at full model size."""
+
+import json
+import os
+import sys
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+
+import yaml
+
+from grpo_launch.memory.trainer import trainer_memory
+from grpo_launch.recipe.job import Job
+from tests.builders import make_stack
+from tests.cpu_stack import tiny
+from tests.cpu_stack.workspace import Workspace
+from tests.model_configs import make_config, make_model
+
+REPOSITORY = Path(__file__).parents[2]
+EMPTY_CHECKPOINT = (lambda header: len(header).to_bytes(8, "little") + header)(b'{"__metadata__":{"format":"pt"}}')
+ENVIRONMENT = {
+    "MALLOC_MMAP_THRESHOLD_": str(2**16),  # fake tensors read as zeros
+    "HF_DEACTIVATE_ASYNC_LOAD": "1",  # a dispatch mode holds for one thread
+    "USE_HUB_KERNELS": "0",
+}
+RECIPE = {
+    "dtype": "bfloat16",
+    "bf16": True,
+    "reward_funcs": ["think_format_reward"],
+    "per_device_train_batch_size": 4,
+    "gradient_accumulation_steps": 2,
+    "num_generations": 2,
+    "max_completion_length": 1024,
+    "max_steps": 2,
+    "shuffle_dataset": False,
+    "save_strategy": "no",
+    "logging_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+}
+
+
+@dataclass(frozen=True)
+class Setting:
+    model: str
+    summary: str
+    keys: dict = field(default_factory=dict)  # laid over RECIPE
+    prompt_tokens: int = 256
+    reward_model: str | None = None
+    generates: bool = False  # transformers' `generate` really runs; otherwise the completions are given
+
+    @property
+    def name(self):
+        return f"{self.model}, {self.summary}"
+
+
+def rows(folder, settings, overlay=None):
+    """(name, planned bytes, traced bytes) of each setting's peak. `overlay` is a folder with another TRL."""
+    return [
+        (name, max(planned.values()), max(traced.values()))
+        for name, planned, traced in phase_rows(folder, settings, overlay)
+    ]
+
+
+def phase_rows(folder, settings, overlay=None):
+    """(name, planned bytes by phase, traced bytes by phase)."""
+    workspace = Workspace(folder, gpus=1, overlay=overlay)
+    workspace.env["PYTHONPATH"] += os.pathsep + str(REPOSITORY)
+    workspace.env |= ENVIRONMENT
+    stack = installed_stack(overlay)
+    folders = [folder / f"setting-{index}" for index in range(len(settings))]
+    jobs = [_prepare(*pair, stack) for pair in zip(folders, settings, strict=True)]
+    workspace.run(sys.executable, "-m", "tests.oracles.trace", *folders).check()
+    return [
+        (
+            f"{stack.label('trl')}, {setting.name}",
+            _planned(job, setting),
+            json.loads((place / "peaks.json").read_text()),
+        )
+        for place, setting, job in zip(folders, settings, jobs, strict=True)
+    ]
+
+
+def installed_stack(overlay=None):
+    path = [str(overlay), *sys.path] if overlay else sys.path
+    names = ("trl", "transformers", "accelerate", "deepspeed", "torch")
+    return make_stack(**{name: next(iter(metadata.distributions(name=name, path=path))).version for name in names})
+
+
+def _planned(job, setting):
+    rewards = (make_model(setting.reward_model),) if setting.reward_model else ()
+    completion_tokens = job.settings.max_completion_length
+    memory = trainer_memory(job, make_model(setting.model), rewards, setting.prompt_tokens, completion_tokens)
+    phases = ("generate",) * setting.generates + ("score", "backward", "optimizer_step")
+    return {phase: sum(memory.phases[phase].values()) for phase in phases}
+
+
+def _prepare(folder, setting, stack):
+    recipe = {
+        **RECIPE,
+        "model_name_or_path": str(_write_model(folder / "model", setting.model)),
+        "dataset_name": str(_write_prompts(folder.parent / f"prompts-{setting.prompt_tokens}", setting.prompt_tokens)),
+        "output_dir": str(folder / "out"),
+        **setting.keys,
+    }
+    if not setting.generates:
+        recipe["ds3_gather_for_generation"] = False
+    if setting.reward_model:
+        recipe["reward_model_name_or_path"] = str(_write_model(folder / "reward", setting.reward_model))
+    job = Job(recipe, stack)
+    (folder / "recipe.yaml").write_text(yaml.safe_dump({key: recipe[key] for key in recipe if key != "launch"}))
+    (folder / "options.json").write_text(json.dumps({"generates": setting.generates, "env": _rank_env(job, folder)}))
+    return job
+
+
+def _rank_env(job, folder):
+    """What `accelerate launch` gives the first rank. The others are imagined."""
+    if job.ranks == 1:
+        return {}
+    env = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(job.ranks), "LOCAL_WORLD_SIZE": str(job.ranks)}
+    env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "ACCELERATE_BYPASS_DEVICE_MAP": "true"}
+    if job.sharding.strategy.is_deepspeed:
+        (folder / "deepspeed.json").write_text(json.dumps(job.sharding.deepspeed))
+        env |= {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_CONFIG_FILE": str(folder / "deepspeed.json")}
+    if job.sharding.strategy.is_fsdp:
+        env |= {"ACCELERATE_USE_FSDP": "true", **{key.upper(): str(value) for key, value in job.sharding.fsdp.items()}}
+    return env
+
+
+def _write_model(folder, name):
+    """The real shape, with the tiny model's tokenizer. transformers initialises the weights that it finds missing."""
+    tiny.write_model(folder)
+    tokens = {key: value for key, value in tiny.CONFIG.items() if key.endswith("_token_id")}
+    config = {key: value for key, value in make_config(name).items() if key != "quantization_config"}
+    (folder / "config.json").write_text(json.dumps({**config, **tokens}))
+    (folder / "model.safetensors").write_bytes(EMPTY_CHECKPOINT)
+    return folder
+
+
+def _write_prompts(folder, tokens):
+    """A token to a letter. Every other prompt is a token short, so that batches are padded as real ones are."""
+    folder.mkdir(exist_ok=True)
+    template_tokens = tiny.PROMPT_TOKENS - len("What is 0 + 0?")
+    prompts = ([{"role": "user", "content": "a" * (tokens - template_tokens - row % 2)}] for row in range(512))
+    (folder / "train.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+    return folder
