@@ -14,7 +14,7 @@ _SEPARATORS = {";": "semicolons", "\t": "tabs", "|": "bars"}
 _FLAWS = {
     Flaw.NULL: "no prompt",
     Flaw.EMPTY: "an empty prompt",
-    Flaw.NOT_A_PROMPT: "a prompt that is neither text nor a list of messages with roles",
+    Flaw.NOT_A_PROMPT: "a prompt that is neither text nor messages with a role and content",
     Flaw.LAST_ROLE: "a last message that is neither the user's nor the assistant's",
 }
 
@@ -42,7 +42,7 @@ PROMPT_COLUMN_MISSING = Kind(
     "prompt-column-missing",
     Severity.ERROR,
     cause="GRPOTrainer reads its prompts from a column named prompt, which the dataset lacks.",
-    fix="Rename the column that holds the prompts to prompt, or build it in a script of your own.",
+    fix="Rename the column that holds the prompts, or build it in a script. A CSV file must start with its header.",
     premises=(Premise.DATA,),
 )
 UNUSABLE_PROMPTS = Kind(
@@ -50,6 +50,13 @@ UNUSABLE_PROMPTS = Kind(
     Severity.ERROR,
     cause="Some rows have no prompt that can be generated from. The run ends when it draws the first of them.",
     fix="Mend or remove those rows. A prompt is text, or a list of messages that each have a role and content.",
+    premises=(Premise.DATA,),
+)
+MISSPELT_ROLE = Kind(
+    "misspelt-role",
+    Severity.WARNING,
+    cause="A message's role differs from a usual one only in spelling. Many chat templates leave such a message out.",
+    fix="Write system, user and assistant in lower case, with nothing around them.",
     premises=(Premise.DATA,),
 )
 MIXED_PROMPTS = Kind(
@@ -125,8 +132,9 @@ def dataset_loads(situation: Situation) -> Iterator[Outcome]:
 @check
 def prompts_are_usable(situation: Situation) -> Iterator[Outcome]:
     data = situation.facts.text.data
-    for split in data.splits if data else ():
-        assert data is not None
+    if data is None:
+        return
+    for split in data.splits:
         if split.rows and "prompt" not in split.columns:
             yield _missing_prompt_column(data, split)
             return
@@ -219,7 +227,10 @@ def _missing_prompt_column(data: Data, split: Split) -> Finding:
 def _flaws(data: Data, split: Split) -> Iterator[Finding]:
     where = f"the {split.name} split of {data.name}"
     for rows in split.flawed:
-        if rows.flaw in _FLAWS:
+        if rows.flaw is Flaw.MISSPELT_ROLE:
+            message = f"{where} has {plural(rows.count, 'row')} with a role like {rows.detail!r}"
+            yield MISSPELT_ROLE.found(f"{message}, first row {rows.first_row:,}", keys=_keys(data))
+        elif rows.flaw in _FLAWS:
             yield UNUSABLE_PROMPTS.found(
                 f"{where} has {plural(rows.count, 'row')} with {_FLAWS[rows.flaw]}, first row {rows.first_row:,}",
                 keys=_keys(data),

@@ -108,8 +108,10 @@ def rewards_suit_the_data(situation: Situation) -> Iterator[Outcome]:
     text = situation.facts.text
     splits = [split for split in (text.data.splits if text.data else ()) if "prompt" in split.columns]
     for reward in text.rewards or ():
-        findings = (finding for split in splits for finding in _against_split(situation.job, reward, split))
-        yield from {finding.code: finding for finding in reversed(list(findings))}.values()
+        for split in splits:
+            if findings := list(_against_split(situation.job, reward, split)):
+                yield from findings
+                break  # the next split would only say the same
 
 
 @check

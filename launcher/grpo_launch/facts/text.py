@@ -28,12 +28,13 @@ class Tokenizer:
 
 
 class Flaw(str, Enum):
-    """Why a row cannot be trained on."""
+    """What is wrong with a row."""
 
     NULL = "null"
     EMPTY = "empty"
     NOT_A_PROMPT = "not-a-prompt"  # neither text nor a list of messages
     LAST_ROLE = "last-role"
+    MISSPELT_ROLE = "misspelt-role"
     TEMPLATE = "template"
 
 

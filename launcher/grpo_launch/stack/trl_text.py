@@ -17,6 +17,8 @@ COLOCATED_ENGINE_MISSES_TEMPLATE_KWARGS = Span("trl", since="0.25", before="0.26
 READS_IMAGE_COLUMNS = Span("trl", since="0.20")
 # Tokenizer classes build their own pipeline around the file's vocabulary.
 TOKENIZER_CLASS_OVERRIDES_ITS_FILE = Span("transformers", since="5.0.0.dev0")
+# In a folder from DatasetDict.save_to_disk, each split's state.json wins the tie with its one Arrow file.
+SAVED_SPLITS_ARE_MISREAD = Span("datasets", before="5.0")
 
 PAD_FALLS_BACK_TO_EOS = Span("trl", since="0.17")
 # Before, a completion counts as finished only if it ends on the tokenizer's own EOS token.

@@ -44,7 +44,8 @@ class _Probe:
         if not settings.model_name_or_path:
             self.skipped.append(Skipped("tokenizer", "the recipe names no model"))
             return None
-        repository = Repository(settings.model_name_or_path, settings.model_revision)
+        token = self.job.inherited.secret_env.get("HF_TOKEN")
+        repository = Repository(settings.model_name_or_path, settings.model_revision, token=token)
         return self._attempt("tokenizer", lambda: find_tokenizer(repository))
 
     def source(self) -> Source | None:

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 from typing import Any
@@ -27,9 +27,9 @@ LOADERS = {
 }
 
 _SPLIT_KEYWORDS = {
-    "train": "train|training",
-    "validation": "validation|valid|dev|val",
-    "test": "test|testing|eval|evaluation",
+    "train": ("train", "training"),
+    "validation": ("validation", "valid", "dev", "val"),
+    "test": ("test", "testing", "eval", "evaluation"),
 }
 _SEPARATOR = "[-._ 0-9]"
 _SHARD = re.compile(r"data/(?P<split>[^/]+)-\d{5}-of-\d{5}[^/]*\.[^/]*")
@@ -46,6 +46,7 @@ class Request:
     name: str | None = None
     data_dir: str | None = None
     data_files: Any = None
+    token: str | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,12 @@ def layout_of(request: Request, glob: Glob, readme: str = "", loader: str | None
     if loader:
         return Layout(loader, splits)
     loader = _likeliest_loader([file for files in splits.values() for file in files], request)
+    for split, files in splits.items():
+        if (others := set(map(loader_of, files)) - {None}) and loader not in others:
+            raise UnloadableError(
+                f"the {split} split of {request.path} is in another format than the rest, which is {loader}",
+                help="Save every split in the same format.",
+            )
     return Layout(loader, {split: [f for f in files if loader_of(f) == loader] for split, files in splits.items()})
 
 
@@ -163,15 +170,19 @@ def _splits_by_name(files: list[str], base: str) -> dict[str, list[str]]:
             shards.setdefault(shard["split"], []).append(file)
     folders = {file: "".join(f"{part}." for part in path.parts[:-1]) for file, path in inner.items()}
     names = {file: path.name for file, path in inner.items()}
+    shards = {split: shards[split] for split in (*_SPLIT_KEYWORDS, *shards) if split in shards}
     return shards or _by_keyword(folders) or _by_keyword(names) or {"train": files}
 
 
 def _by_keyword(texts: Mapping[str, str]) -> dict[str, list[str]]:
-    splits = {
-        split: [file for file, text in texts.items() if re.search(f"(^|{_SEPARATOR})({keywords}){_SEPARATOR}", text)]
-        for split, keywords in _SPLIT_KEYWORDS.items()
-    }
-    return {split: files for split, files in splits.items() if files}
+    """In upstream's order, since the first file decides the columns."""
+    splits = {}
+    for split, keywords in _SPLIT_KEYWORDS.items():
+        patterns = [f"{before}{keyword}{_SEPARATOR}" for keyword in keywords for before in ("^", _SEPARATOR)]
+        files = [file for pattern in patterns for file, text in texts.items() if re.search(pattern, text)]
+        if files:
+            splits[split] = list(dict.fromkeys(files))
+    return splits
 
 
 def _likeliest_loader(files: list[str], request: Request) -> str:
@@ -181,6 +192,10 @@ def _likeliest_loader(files: list[str], request: Request) -> str:
     likeliest = max(LOADERS, key=counts.__getitem__)
     if counts[likeliest]:
         return LOADERS[likeliest]
+    if capitalized := next((file for file in files if loader_of(file.lower())), None):
+        raise UnloadableError(
+            f"`datasets` does not recognize {capitalized} in {request.path}", help="Write its extension in lower case."
+        )
     if files:
         raise UnreadError(f"{request.path} holds no JSON, CSV, Parquet or Arrow files")
     raise AbsentError(f"the dataset {request.path} holds no data files")

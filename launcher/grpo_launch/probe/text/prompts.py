@@ -1,6 +1,7 @@
 """From rows to a `Split`: what its prompts are, and how long TRL would make them. It keeps no row."""
 
 import re
+import unicodedata
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,6 +22,7 @@ BATCH_CHARACTERS = 250_000  # a tokenizer needs about a hundred bytes for each t
 SAMPLE_ROWS = 1000  # enough to learn the columns and the format of data that cannot be read to its end
 IMAGE_COLUMNS = ("image", "images")
 
+_ROLES = ("system", "user", "assistant")
 _SPELLED_OUT_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:.*\}\s*\]\s*""", re.DOTALL)
 
 
@@ -215,7 +217,7 @@ class _Tally:
             self._flag(Flaw.NULL, self.rows)
         elif isinstance(prompt, list) and not prompt:
             self._flag(Flaw.EMPTY, self.rows)
-        elif isinstance(prompt, list) and all(isinstance(message, dict) and "role" in message for message in prompt):
+        elif isinstance(prompt, list) and all(map(_is_message, prompt)):
             return self._read_chat(prompt)
         else:
             self._flag(Flaw.NOT_A_PROMPT, self.rows, _shape(prompt))
@@ -224,12 +226,14 @@ class _Tally:
     def _read_chat(self, messages: list[dict[str, Any]]) -> Chat | None:
         self.chat_prompts += 1
         self.has_images = self.has_images or any(_shows_image(message.get("content")) for message in messages)
+        if misspelt := [message["role"] for message in messages if _is_misspelt(message["role"])]:
+            self._flag(Flaw.MISSPELT_ROLE, self.rows, misspelt[0])
         last_role = messages[-1]["role"]
         if not self.convention.last_role_decides or last_role == "user":
             return Chat(messages, Ending.OPEN)
         if last_role == "assistant":
             return Chat(messages, Ending.CONTINUE)
-        self._flag(Flaw.LAST_ROLE, self.rows, str(last_role)[:40])
+        self._flag(Flaw.LAST_ROLE, self.rows, f"the role {last_role[:40]!r} last")
         return None
 
     def _flag(self, flaw: Flaw, row: int, detail: str = "") -> None:
@@ -241,6 +245,16 @@ def _characters(content: str | Chat) -> int:
     if isinstance(content, str):
         return len(content)
     return sum(len(str(message.get("content"))) for message in content.messages)
+
+
+def _is_message(value: Any) -> bool:
+    if not isinstance(value, dict) or not isinstance(value.get("role"), str):
+        return False
+    return value["role"] != "user" or value.get("content") is not None  # an assistant may only call a tool
+
+
+def _is_misspelt(role: str) -> bool:
+    return role not in _ROLES and unicodedata.normalize("NFKC", role).strip(" .:").lower() in _ROLES
 
 
 def _shows_image(content: Any) -> bool:

@@ -201,7 +201,7 @@ def _too_many_fields(header: list[str], fields: list[str]) -> tuple[str, str]:
         if separator in header[0]:
             return f"is separated by {name}", "Save it with commas, which is what `datasets` expects of a .csv file."
     problem = f"has a row of {len(fields)} fields under a header of {len(header)}"
-    return problem, "Put quotes around a field that holds a comma."
+    return problem, "Start the file with its header, and put quotes around a field that holds a comma."
 
 
 def _text_rows(path: Path) -> Iterator[Row]:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -13,7 +14,7 @@ from grpo_launch.probe.text.errors import UnloadableError, UnreadError
 from grpo_launch.probe.text.layout import Request
 from grpo_launch.probe.text.prompts import SAMPLE_ROWS, Codec, Convention, Progress, Row, scan_split
 from grpo_launch.probe.text.rows import read_rows
-from grpo_launch.probe.text.stores import Store, open_store
+from grpo_launch.probe.text.stores import Store, misread_saved_splits, open_store
 from grpo_launch.recipe.job import Job
 from grpo_launch.stack import trl_text
 from grpo_launch.units import GIB
@@ -36,8 +37,9 @@ _SLICE = re.compile(r"\s*(?P<split>[\w.]+)(\[(?P<start>-?\d[\d_]*%?)?:(?P<stop>-
 class _Slice:
     loader: str
     files: tuple[Path, ...]
-    start: str | None = None  # as in `train[100:50%]`
+    start: str | None = None  # as in `train[-100:]`
     stop: str | None = None
+    in_percent: bool = False
 
     def rows(self) -> Iterator[Row]:
         return islice(self._all_rows(), self._index(self.start), self._index(self.stop))
@@ -46,11 +48,11 @@ class _Slice:
         return (row for file in self.files for row in read_rows(file, self.loader))
 
     def _index(self, bound: str | None) -> int | None:
-        if bound is None or bound.isdigit():
-            return None if bound is None else int(bound)
-        count = sum(1 for _ in self._all_rows())
+        if bound is None:
+            return None
         number = int(bound.replace("_", "").removesuffix("%"))
-        index = round(number * count / 100) if bound.endswith("%") else number
+        count = sum(1 for _ in self._all_rows()) if self.in_percent or number < 0 else 0
+        index = round(number * count / 100) if self.in_percent else min(number, sys.maxsize)
         return max(0, index + count if index < 0 else index)
 
 
@@ -63,8 +65,8 @@ class _Part:
     fraction: float | None = None
 
     def rows(self) -> Iterator[Row]:
-        for row in (row for piece in self.slices for row in piece.rows()):
-            yield row if self.columns is None else {name: row[name] for name in self.columns if name in row}
+        rows = (row for piece in self.slices for row in piece.rows())
+        return rows if self.columns is None else _selected(rows, self.columns)
 
 
 @dataclass(frozen=True)
@@ -75,13 +77,23 @@ class Source:
     train: tuple[str, tuple[_Part, ...]] | None = None
     evaluation: tuple[str, tuple[_Part, ...]] | None = None
     test_size: float | None = None
+    alike: _Slice | None = None  # files that are loaded together, whichever splits are used
 
     @property
     def files(self) -> list[Path]:
         parts = [part for split in (self.train, self.evaluation) if split for part in split[1]]
-        return [file for part in parts for piece in part.slices for file in piece.files]
+        slices = [*(piece for part in parts for piece in part.slices), *filter(None, [self.alike])]
+        return list(dict.fromkeys(file for piece in slices for file in piece.files))
 
     def read(self, codec: Codec | None, convention: Convention, progress: Progress | None) -> Data:
+        try:
+            if self.alike:
+                _require_no_new_columns(self.alike)
+            return self._scan(codec, convention, progress)
+        except UnloadableError as error:
+            return replace(self.outline, obstacle=error.obstacle)
+
+    def _scan(self, codec: Codec | None, convention: Convention, progress: Progress | None) -> Data:
         is_endless = self.outline.is_streamed and sum(file.stat().st_size for file in self.files) > STREAM_LIMIT_BYTES
         limit = SAMPLE_ROWS if is_endless else None
         train = evaluation = None
@@ -119,15 +131,24 @@ def _wanted_splits(job: Job) -> dict[str, str]:
 
 def _single(job: Job, outline: Data) -> Source:
     config = job.value("dataset_config")
-    store = open_store(Request(outline.name, None if config is None else str(config)))
+    store = open_store(Request(outline.name, None if config is None else str(config), token=_token(job)))
     found, missing = {}, {}
     for key, split in _wanted_splits(job).items():
         if piece := _slice_of(store, split):
             found[key] = (split, (_Part((piece,)),))
         else:
             missing[key] = split
-    outline = replace(outline, split_names=tuple(store.layout.splits), missing_splits=missing, obstacle=store.obstacle)
-    return Source(outline, found.get("dataset_train_split"), found.get("dataset_test_split"))
+    obstacle = store.obstacle
+    if "datasets" in job.stack.stated and job.stack.has(trl_text.SAVED_SPLITS_ARE_MISREAD):
+        obstacle = obstacle or misread_saved_splits(Path(outline.name), store)
+    outline = replace(outline, split_names=tuple(store.layout.splits), missing_splits=missing, obstacle=obstacle)
+    is_loaded_whole = len(store.inferred_from) > 1 and not outline.is_streamed
+    alike = _Slice(store.layout.loader, store.inferred_from) if is_loaded_whole else None
+    return Source(outline, found.get("dataset_train_split"), found.get("dataset_test_split"), alike=alike)
+
+
+def _token(job: Job) -> str | None:
+    return job.inherited.secret_env.get("HF_TOKEN")
 
 
 def _slice_of(store: Store, split: str) -> _Slice | None:
@@ -136,7 +157,9 @@ def _slice_of(store: Store, split: str) -> _Slice | None:
 
 
 def _mixture(job: Job, outline: Data, entries: Any) -> Source:
-    parts = tuple(_part(_checked(entry)) for entry in (entries if isinstance(entries, list) else [entries]))
+    parts = tuple(
+        _part(_checked(entry), _token(job)) for entry in (entries if isinstance(entries, list) else [entries])
+    )
     test_size = job.value("test_split_size")
     test_size = test_size if isinstance(test_size, int | float) and test_size > 0 else None
     names = ("train", "test") if test_size else ("train",)
@@ -169,8 +192,8 @@ def _checked(entry: Any) -> Mapping[str, Any]:
     return entry
 
 
-def _part(entry: Mapping[str, Any]) -> _Part:
-    store = open_store(Request(entry["path"], entry.get("name"), entry.get("data_dir"), entry.get("data_files")))
+def _part(entry: Mapping[str, Any], token: str | None) -> _Part:
+    store = open_store(Request(entry["path"], entry.get("name"), entry.get("data_dir"), entry.get("data_files"), token))
     if store.obstacle:
         raise UnloadableError(store.obstacle.message, help="Give the format as its path, and the files as data_files.")
     slices = []
@@ -184,9 +207,36 @@ def _part(entry: Mapping[str, Any]) -> _Part:
                 f"{entry['path']} in the mixture has no files for the split {match['split']}",
                 help=f"Check its data_files, or set its split to one of: {', '.join(store.layout.splits)}.",
             )
-        slices.append(replace(piece, start=match["start"], stop=match["stop"]))
+        slices.append(replace(piece, start=match["start"], stop=match["stop"], in_percent="%" in spec))
     columns = entry.get("columns")
     return _Part(tuple(slices), None if columns is None else tuple(map(str, columns)), entry.get("fraction"))
+
+
+def _selected(rows: Iterator[Row], columns: Sequence[str]) -> Iterator[Row]:
+    seen: dict[str, Any] = {}
+    for row in rows:
+        seen.update(row)
+        yield {name: row[name] for name in columns if name in row}
+    if seen and (missing := [name for name in columns if name not in seen]):
+        raise UnloadableError(
+            f"the mixture selects the column {missing[0]} from a dataset that has only {', '.join(seen)}",
+            help="Take it out of that entry's columns.",
+        )
+
+
+def _require_no_new_columns(together: _Slice) -> None:
+    """`datasets` takes the columns from the first file, and fails on a later one that has more."""
+    first, *others = together.files
+    first_rows, known = read_rows(first, together.loader), set[str]()
+    for file in others:
+        columns = next(read_rows(file, together.loader), {})
+        while not known.issuperset(columns) and (row := next(first_rows, None)) is not None:
+            known.update(row)
+        if known and (new := [name for name in columns if name not in known]):
+            raise UnloadableError(
+                f"{file} has the column {new[0]}, which {first} lacks",
+                help="Give all the files the same columns, or move those that are not data out of the folder.",
+            )
 
 
 def _mixed(parts: Sequence[_Part]) -> Iterator[Row]:

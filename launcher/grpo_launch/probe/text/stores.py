@@ -5,8 +5,9 @@ import json
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from grpo_launch.facts.text import Obstacle
 from grpo_launch.findings import Change
@@ -27,6 +28,7 @@ class Store:
     layout: Layout
     fetch: Callable[[Sequence[str]], list[Path]]  # the layout's files, on this disk
     obstacle: Obstacle | None = None
+    inferred_from: tuple[Path, ...] = ()  # every split's files, where no card states the columns
 
 
 def open_store(request: Request) -> Store:
@@ -39,7 +41,10 @@ def open_store(request: Request) -> Store:
         return _from_hub(request)
     if (root / "state.json").is_file():
         return _saved_to_disk(root)
-    return _folder(request, root)
+    store = _folder(request, root)
+    if (root / "README.md").exists():
+        return store
+    return replace(store, inferred_from=tuple(root / file for files in store.layout.splits.values() for file in files))
 
 
 def _local(root: Path, layout: Layout, obstacle: Obstacle | None = None) -> Store:
@@ -86,6 +91,16 @@ def _saved_to_disk(root: Path) -> Store:
     return _local(root, Layout("arrow", {"train": sorted(_glob_in(root)("data-*.arrow"))}), obstacle)
 
 
+def misread_saved_splits(root: Path, store: Store) -> Obstacle | None:
+    """What releases of `datasets` that prefer JSON to Arrow make of a folder from DatasetDict.save_to_disk."""
+    if not (root / "dataset_dict.json").is_file() or any(len(files) > 1 for files in store.layout.splits.values()):
+        return None
+    return Obstacle(
+        f"{root} was written by save_to_disk, and this release of `datasets` would load its state.json as the data",
+        help="Use datasets 5.0 or later, or export each split with to_parquet.",
+    )
+
+
 def _as_mixture(loader: str, pattern: str) -> Change:
     mixture = [{"path": loader, "data_files": pattern}]
     return Change("the same rows, in a form that load_dataset reads", {"datasets": mixture}, ("dataset_name",))
@@ -115,15 +130,16 @@ def _online(request: Request) -> Store:
     from huggingface_hub.errors import RepositoryNotFoundError
 
     try:
-        info = HfApi().dataset_info(request.path, files_metadata=True, timeout=TIMEOUT_SECONDS)
+        info = HfApi(token=request.token).dataset_info(request.path, files_metadata=True, timeout=TIMEOUT_SECONDS)
     except RepositoryNotFoundError:
         raise AbsentError(f"{request.path} is no folder, and no dataset on the Hub that you may read") from None
     except Exception as error:  # which HTTP library raises depends on the release of huggingface_hub
         raise UnreadError(f"the Hub did not answer ({type(error).__name__})") from None
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+    where: dict[str, Any] = {"repo_type": "dataset", "revision": info.sha, "cache_dir": hub_cache()}
 
     def is_cached(file: str) -> bool:
-        return isinstance(try_to_load_from_cache(request.path, file, revision=info.sha, repo_type="dataset"), str)
+        return isinstance(try_to_load_from_cache(request.path, file, **where), str)
 
     def fetch(files: Sequence[str]) -> list[Path]:
         if (size := sum(sizes[file] for file in files if not is_cached(file))) > DOWNLOAD_LIMIT_BYTES:
@@ -131,7 +147,7 @@ def _online(request: Request) -> Store:
                 f"it would take a download of {gib(size)}: hf download --repo-type dataset {request.path}"
             )
         try:
-            return [Path(hf_hub_download(request.path, file, repo_type="dataset", revision=info.sha)) for file in files]
+            return [Path(hf_hub_download(request.path, file, token=request.token, **where)) for file in files]
         except Exception as error:
             raise UnreadError(f"the files of {request.path} cannot be downloaded ({type(error).__name__})") from None
 
@@ -169,10 +185,10 @@ def _prepared(request: Request) -> Store | None:
 
 def _snapshot(request: Request) -> Store | None:
     """Files downloaded earlier. Nothing lists what is missing, so a split that is not there proves nothing."""
-    repository = hub_cache() / f"datasets--{request.path.replace('/', '--')}"
+    snapshots = hub_cache() / f"datasets--{request.path.replace('/', '--')}" / "snapshots"
     try:
-        root = repository / "snapshots" / (repository / "refs/main").read_text().strip()
-        store = _folder(request, root)
+        # Not refs/main, which a download by commit leaves unwritten.
+        store = _folder(request, max(snapshots.iterdir(), key=lambda path: path.stat().st_mtime))
     except (OSError, ValueError, AbsentError):
         return None
 

@@ -15,6 +15,7 @@ from grpo_launch.probe.text.errors import AbsentError, UnreadError
 from grpo_launch.probe.text.prompts import Codec
 from grpo_launch.probe.text.template import SandboxedTemplate
 from grpo_launch.probe.text.turns import with_turns
+from grpo_launch.probe.text.words import WordByWord, words_stand_alone
 
 TokenizerFiles = Mapping[str, Path]  # by name; those that the model has
 
@@ -91,7 +92,8 @@ def open_tokenizer(
             generation_eos_ids=token_ids(generation.get("eos_token_id")),
         )
         render = template.render if template else None
-        codec = Codec(vocabulary.encode, render, facts.bos.id if facts.bos else None, is_thread_safe=True)
+        encode = WordByWord(vocabulary.encode) if vocabulary.words_stand_alone else vocabulary.encode
+        codec = Codec(encode, render, facts.bos.id if facts.bos else None, is_thread_safe=True)
         added = {number: token.content for number, token in vocabulary.added.items()}
         return OpenTokenizer(with_turns(facts, codec, added), codec, template)
     except BaseException:
@@ -120,6 +122,7 @@ class _Vocabulary:
             self._add([token for number, token in declared if self.added.get(number) != token])
             known = {token.content for token in self.added.values()}
             self._add([tokenizers.AddedToken(text, special=True) for text in special if text not in known])
+            self.words_stand_alone = words_stand_alone(self.backend, self.added.values())
         except InputError:
             raise
         except Exception as error:  # tokenizers raises plain Exception
