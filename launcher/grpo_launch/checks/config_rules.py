@@ -7,7 +7,8 @@ from grpo_launch.findings import Change, Finding, Kind, Premise, Severity
 from grpo_launch.recipe.job import Job
 from grpo_launch.stack.key import show
 from grpo_launch.stack.keys import classes_for
-from grpo_launch.stack.rules import RANGES, RULES, Rule
+from grpo_launch.stack.ranges import RANGES
+from grpo_launch.stack.rules import RULES, Rule
 
 OUT_OF_RANGE = Kind(
     "out-of-range",

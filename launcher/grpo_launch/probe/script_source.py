@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -16,8 +17,11 @@ _MAX_HOPS = 16  # of re-exports; it also ends a cycle of imports
 
 # What these do is known or beside the point, so their source is not read.
 _LIBRARIES = frozenset(sys.stdlib_module_names) | {
-    "accelerate", "datasets", "deepspeed", "huggingface_hub", "numpy", "peft", "torch", "transformers", "trl", "vllm",
+    "accelerate", "datasets", "deepspeed", "huggingface_hub", "numpy", "peft", "torch", "transformers", "trl",
+    "unsloth", "vllm",
 }  # fmt: skip
+# The user's project may be installed too. Any other installed file is not worth the time that parsing takes.
+_TRAINING_WORDS = re.compile(rb"\btrl\b|GRPO")
 
 
 class UnreadableSourceError(Exception):
@@ -46,7 +50,7 @@ class Module:
 
     @property
     def is_library(self) -> bool:
-        return not {"site-packages", "dist-packages"}.isdisjoint(self.path.parts)
+        return _is_installed(self.path)
 
 
 @dataclass(frozen=True)
@@ -148,8 +152,9 @@ class Project:
         path = path.resolve()
         if path not in self._modules and len(self._modules) < MAX_MODULES:
             try:
-                self._modules[path] = read_module(path)
-            except UnreadableSourceError:
+                is_relevant = not _is_installed(path) or _TRAINING_WORDS.search(path.read_bytes())
+                self._modules[path] = read_module(path) if is_relevant else None
+            except (UnreadableSourceError, OSError):
                 self._modules[path] = None
         return self._modules.get(path)
 
@@ -182,6 +187,10 @@ def find_module(dotted_name: str, roots: list[Path]) -> Path | None:
         return None
     found = next(filter(None, (_module_file(root, parts) for root in roots)), None)
     return found or next(filter(None, (_module_file(root, parts) for root in _installed_roots(parts[0]))), None)
+
+
+def _is_installed(path: Path) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
 
 
 def _installed_roots(top_name: str) -> list[Path]:

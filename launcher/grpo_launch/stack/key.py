@@ -108,6 +108,8 @@ class Key:
             raise ValueError("the number is too large")
         if isinstance(value, str) and self.choices and value not in self.choices:
             raise ValueError(f"expected {self._expected()}, got {show(value)}")
+        if isinstance(value, str) and "dict" in self.types and self.name.endswith("_kwargs"):
+            raise ValueError(f"expected a mapping, got {show(value)}")  # text is allowed only for the sake of JSON
         if isinstance(value, dict) and self.name.endswith(("_kwargs", "accelerator_config")):
             return _unquoted(value, numbers=bool(_NESTED_NUMBERS.fullmatch(self.name)))
         return value

@@ -42,6 +42,7 @@ _ALSO_ACCEPTS = {
     "resume_from_checkpoint": ("bool",),
     "scale_rewards": ("bool",),
 }
+_ACCEPTS_ONLY = {"include_num_input_tokens_seen": ("bool",)}  # the parser makes `str | bool` a switch
 _CHOICES = {
     "dtype": _DTYPES,
     "torch_dtype": _DTYPES,
@@ -138,6 +139,8 @@ def _key(name: str, owner: str, entry: Mapping[str, Any]) -> Key:
 def _as_used(key: Key) -> Key:
     if key.default is None and (key.owner, key.name) in _DEFAULTS:
         key = replace(key, default=_DEFAULTS[key.owner, key.name])
+    if key.name in _ACCEPTS_ONLY:
+        key = replace(key, types=_ACCEPTS_ONLY[key.name])
     if key.name in _ALSO_ACCEPTS:
         key = replace(key, types=tuple(dict.fromkeys(key.types + _ALSO_ACCEPTS[key.name])))
     return replace(key, choices=_CHOICES[key.name]) if key.name in _CHOICES else key

@@ -1,10 +1,9 @@
 """What upstream's constructors reject, by release.
 
 Sources: GRPOConfig, ModelConfig and GRPOTrainer in TRL; TrainingArguments and optimization.py in transformers; torch's
-Adam and DataLoader; vLLM's SamplingParams.
+DataLoader.
 """
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,56 +14,6 @@ from grpo_launch.stack.releases import Span
 
 Lookup = Callable[[str], Any]  # the value that the script will see for a key; None if it has no such key
 _ALWAYS = Span("trl")
-
-
-@dataclass(frozen=True)
-class Range:
-    low: float
-    high: float = math.inf
-    excludes_low: bool = False
-    excludes_high: bool = False
-    only_with: str | None = None  # a switch without which the key is not read
-
-    def __contains__(self, value: float) -> bool:
-        at_an_open_end = (self.excludes_low and value == self.low) or (self.excludes_high and value == self.high)
-        return self.low <= value <= self.high and not at_an_open_end
-
-    def __str__(self) -> str:
-        lower = f"above {self.low}" if self.excludes_low else f"at least {self.low}"
-        return (
-            lower
-            if self.high == math.inf
-            else f"{lower} and {'below' if self.excludes_high else 'at most'} {self.high}"
-        )
-
-
-_COUNTS = (
-    "generation_batch_size", "gradient_accumulation_steps", "max_completion_length", "max_prompt_length",
-    "num_generations_eval", "num_iterations", "per_device_eval_batch_size", "per_device_train_batch_size",
-    "steps_per_generation", "torch_empty_cache_steps",
-)  # fmt: skip
-_AMOUNTS = (
-    "adam_epsilon", "beta", "dataloader_num_workers", "epsilon", "epsilon_high", "eval_steps", "learning_rate",
-    "logging_steps", "num_train_epochs", "save_steps", "warmup_steps", "weight_decay",
-)  # fmt: skip
-RANGES: Mapping[str, Range] = {
-    **dict.fromkeys(_COUNTS, Range(1)),
-    **dict.fromkeys(_AMOUNTS, Range(0)),
-    **dict.fromkeys(("min_p", "top_entropy_quantile", "warmup_ratio"), Range(0, 1)),
-    **dict.fromkeys(("adam_beta1", "adam_beta2"), Range(0, 1, excludes_high=True)),
-    **dict.fromkeys(("repetition_penalty", "temperature"), Range(0, excludes_low=True)),
-    **dict.fromkeys(("vllm_group_port", "vllm_server_port"), Range(1, 65535, only_with="use_vllm")),
-    **dict.fromkeys(("vllm_max_model_len", "vllm_max_model_length"), Range(1, only_with="use_vllm")),
-    "lora_dropout": Range(0, 1, only_with="use_peft"),
-    "lora_r": Range(1, only_with="use_peft"),
-    "ref_model_mixup_alpha": Range(0, 1, only_with="sync_ref_model"),
-    "ref_model_sync_steps": Range(1, only_with="sync_ref_model"),
-    "seed": Range(0, 2**32 - 1),
-    "top_k": Range(-1),
-    "top_p": Range(0, 1, excludes_low=True),
-    "vllm_gpu_memory_utilization": Range(0, 1, excludes_low=True, only_with="use_vllm"),
-    "vllm_tensor_parallel_size": Range(1, only_with="use_vllm"),
-}
 
 
 @dataclass(frozen=True)
@@ -80,6 +29,10 @@ class Rule:
 _ACCELERATOR_KEYS = {
     "dispatch_batches", "even_batches", "gradient_accumulation_kwargs", "non_blocking", "split_batches",
     "use_configured_state", "use_seedable_sampler",
+}  # fmt: skip
+_TRACKERS = {
+    "azure_ml", "clearml", "codecarbon", "comet_ml", "dagshub", "dvclive", "flyte", "kubeflow", "mlflow", "neptune",
+    "swanlab", "tensorboard", "trackio", "wandb",
 }  # fmt: skip
 _DEBUG_OPTIONS = {"tpu_metrics_debug", "underflow_overflow"}
 _CANDIDATES = 512  # TRL's own example of a top_k that leaves sampling all but unchanged
@@ -113,6 +66,12 @@ def _saves_between_evaluations(value: Lookup) -> bool:
     if not (evaluate and value("save_strategy") == value("eval_strategy") == "steps" and save % evaluate):
         return False
     return not (save < 1 and evaluate < 1) or bool(save * 1_000_000 % (evaluate * 1_000_000))
+
+
+def _names_no_tracker(value: Lookup) -> bool:
+    names = value("report_to")
+    names = [names] if isinstance(names, str) else names or []
+    return names not in (["all"], ["none"]) and not _TRACKERS.issuperset(names)
 
 
 def _clip_bounds(value: Lookup) -> tuple[Any, Any]:
@@ -215,6 +174,32 @@ RULES = (
         lambda v: mapping_of(v, "accelerator_config").keys() - _ACCELERATOR_KEYS,
         "accelerator_config has a key that transformers does not know",
         f"It takes {', '.join(sorted(_ACCELERATOR_KEYS))}. An accelerate file goes in launch.config_file.",
+    ),
+    Rule(
+        ("accelerator_config",),
+        lambda v: isinstance(v("accelerator_config"), str) and not v("accelerator_config").endswith(".json"),
+        "accelerator_config is neither a mapping nor a JSON file",
+        "An accelerate file goes in launch.config_file.",
+    ),
+    Rule(
+        ("half_precision_backend", "bf16"),
+        lambda v: v("half_precision_backend") == "apex" and not v("fp16"),
+        "apex supports only fp16",
+        "Remove half_precision_backend.",
+    ),
+    Rule(
+        ("report_to",),
+        _names_no_tracker,
+        "report_to names something that transformers has no tracker for",
+        f"Write none, or any of {', '.join(sorted(_TRACKERS))}.",
+    ),
+    Rule(
+        ("report_to",),
+        lambda v: v("report_to") is None,
+        "report_to has no value, which transformers takes for the name of a tracker",
+        "Write report_to: none.",
+        Span("transformers", since="5.0"),
+        {"report_to": "none"},
     ),
     Rule(
         ("debug",),

@@ -1,0 +1,43 @@
+from dataclasses import replace
+
+import pytest
+
+from grpo_launch.findings import Premise
+from grpo_launch.recipe.script import Script
+from tests.checks.judging import corrected, findings_for, job_on, only_finding
+
+
+@pytest.mark.parametrize(("release", "name"), [("0.22", "torch_dtype"), ("0.23", "dtype")])
+def test_a_dtype_that_the_script_drops_is_restored(release, name):
+    result = corrected(job_on(release, torch_dtype="bfloat16"), "ignored-key")
+    assert result["model_init_kwargs"] == {name: "bfloat16"}
+
+
+def test_without_a_way_to_restore_it_the_key_is_only_named():
+    finding = only_finding(job_on("0.18", torch_dtype="bfloat16", model_revision="main"), "ignored-key")
+    assert (finding.blocks, finding.correction) == (False, None)
+    assert only_finding(job_on("0.18", model_revision="step-100"), "ignored-key").blocks
+
+
+def test_model_init_kwargs_follows_the_release():
+    written = {"model_init_kwargs": {"dtype": "bfloat16"}}
+    assert only_finding(job_on("0.18", **written), "ignored-key").blocks
+    assert corrected(job_on("1.6", **written), "ignored-key") == {"dtype": "bfloat16"}
+    assert findings_for(job_on("0.23", **written)) == findings_for(job_on("1.20", **written)) == []
+
+
+def test_a_prompt_limit_without_effect_is_dropped():
+    assert corrected(job_on("0.26", max_prompt_length=256), "ignored-key") == {}
+    assert findings_for(job_on("0.23", max_prompt_length=256)) == []
+
+
+def test_a_server_is_not_given_the_keys_of_a_colocated_engine():
+    job = job_on(use_vllm=True, vllm_mode="server", vllm_gpu_memory_utilization=0.7)
+    assert "launch.server.gpu_memory_utilization" in only_finding(job, "ignored-key").help
+    assert findings_for(replace(job, script=Script("a.py", False, doubts={Premise.ENGINE: "its own"}))) == []
+
+
+def test_a_key_that_a_script_of_the_user_s_never_uses():
+    script = Script("a.py", False, ignores=frozenset({"use_peft"}))
+    assert only_finding(replace(job_on(use_peft=True), script=script), "ignored-key").keys == ("use_peft",)
+    assert findings_for(replace(job_on(use_peft=False), script=script)) == []

@@ -1,0 +1,197 @@
+from pathlib import Path
+from textwrap import dedent
+
+import pytest
+
+from grpo_launch.errors import InputError
+from grpo_launch.findings import Premise
+from grpo_launch.probe.script import examine_script
+from grpo_launch.recipe.script import Script
+from grpo_launch.stack.keys import keys_for
+from tests.builders import make_stack
+
+PLAIN = """\
+from trl import GRPOConfig, GRPOTrainer, ModelConfig, ScriptArguments, TrlParser, get_peft_config
+
+def main(data_args, config, model_args):
+    config.model_init_kwargs = dict(dtype=model_args.dtype, attn_implementation=model_args.attn_implementation)
+    pass
+    GRPOTrainer(model=model_args.model_name_or_path, args=config, peft_config=get_peft_config(model_args)).train()
+
+if __name__ == "__main__":
+    parser = TrlParser((ScriptArguments, GRPOConfig, ModelConfig))
+    main(*parser.parse_args_and_config())
+"""
+CONFIGS = """\
+from dataclasses import dataclass, field
+from typing import Literal, Optional
+import trl
+raise SystemExit("imported")
+
+@dataclass
+class GRPOConfig(trl.GRPOConfig):
+    system_prompt: Optional[str] = field(default=None, metadata={"help": "Put first. Always."})
+    benchmarks: "list[str]" = field(default_factory=lambda: ["math"])
+    scoring: Literal["sum", "mean"] = "sum"
+    beta: float = 0.5
+    derived: int = field(init=False)
+"""
+
+
+@pytest.fixture(autouse=True)
+def in_a_project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def write(files):
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(dedent(text))
+
+
+def examine(text, name="train.py", **versions):
+    write({name: text})
+    return examine_script(Script(name, is_module=False), make_stack(**versions), installed=False)
+
+
+def test_a_plain_script_leaves_only_its_data_in_doubt():
+    script = examine(PLAIN)
+    assert set(script.doubts) == {Premise.DATA}
+    assert script.keys_are_complete
+    assert script.takes_config
+    assert script.takes_flags
+    assert script.assigns == {"model_init_kwargs"}
+    assert script.ignores == {"load_in_4bit", "load_in_8bit"}
+    assert keys_for(make_stack()).keys() - script.keys.keys() >= {"reward_funcs", "datasets"}
+
+
+@pytest.mark.parametrize(
+    ("name", "import_line", "files"),
+    [
+        ("train.py", "from configs import GRPOConfig", {"configs.py": CONFIGS}),
+        ("train.py", "from configs import *", {"configs.py": CONFIGS}),
+        ("train.py", "import configs as c; GRPOConfig = c.GRPOConfig", {"configs.py": CONFIGS}),
+        ("src/r1/grpo.py", "from r1.configs import GRPOConfig", {"src/r1/configs.py": CONFIGS}),
+        ("r1/grpo.py", "from .configs import GRPOConfig", {"r1/configs.py": CONFIGS}),
+        (
+            "scripts/train.py",
+            "from r1 import GRPOConfig",
+            {"src/r1/__init__.py": "from .inner.configs import GRPOConfig", "src/r1/inner/configs.py": CONFIGS},
+        ),
+        (
+            "train.py",
+            CONFIGS.replace("trl.GRPOConfig", "Base").replace("import trl", "from trl import GRPOConfig as Base"),
+            {},
+        ),
+    ],
+)
+def test_keys_are_learned_from_the_project_s_dataclasses(name, import_line, files):
+    write(files)
+    script = examine(f"{import_line}\n{PLAIN.replace('import GRPOConfig, ', 'import ')}", name)
+    assert script.keys_are_complete
+    assert set(script.doubts) == {Premise.DATA}
+    assert script.keys["system_prompt"].help == "Put first."
+    assert script.keys["benchmarks"].default == ["math"]
+    assert script.keys["scoring"].choices == ("sum", "mean")
+    assert script.keys["beta"].default == 0.5
+    assert "learning_rate" in script.keys
+    assert "derived" not in script.keys
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("from trl import GRPOConfig, ", "from elsewhere import GRPOConfig\nfrom trl import "),
+        ("    main(*", "    parser.add_argument('--extra')\n    main(*"),
+        ("TrlParser((ScriptArguments, GRPOConfig, ModelConfig))", "TrlParser(choose())"),
+        (
+            "main(*parser.parse_args_and_config())",
+            "*a, rest = parser.parse_args_and_config(return_remaining_strings=True)",
+        ),
+    ],
+)
+def test_keys_are_incomplete_where_the_source_cannot_be_followed(old, new):
+    script = examine(PLAIN.replace(old, new))
+    assert not script.keys_are_complete
+    assert "learning_rate" in script.keys
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "doubts"),
+    [
+        ("pass", "config.per_device_train_batch_size = 1", {Premise.SETTINGS}),
+        ("pass", "config.run_name = 'a'", set()),
+        ("pass", "setattr(config, name, 1)", {Premise.SETTINGS}),
+        ("pass", "config = GRPOConfig(output_dir='a')", {Premise.SETTINGS}),
+        ("args=config, ", "", {Premise.SETTINGS}),
+        ("model=model_args.model_name_or_path", "model='gpt2'", {Premise.MODEL, Premise.TOKENIZER}),
+        ("pass", "m = AutoModelForCausalLM.from_pretrained(model_args.model_name_or_path)", set()),
+        (
+            "pass",
+            "m = AutoModelForCausalLM.from_pretrained(model_args.model_name_or_path, dtype=torch.bfloat16)",
+            {Premise.MODEL, Premise.TOKENIZER},
+        ),
+        ("pass", "tokenizer.chat_template = 'x'", {Premise.TOKENIZER}),
+        ("get_peft_config(model_args)", "LoraConfig(r=8)", {Premise.LORA}),
+        ("args=config", "args=config, rollout_func=roll", {Premise.ENGINE}),
+        ("    GRPOTrainer(", "    SFTTrainer(", set(Premise)),
+    ],
+)
+def test_each_doubt_rests_on_a_sign(old, new, doubts):
+    assert set(examine(PLAIN.replace(old, new)).doubts) == doubts | {Premise.DATA}
+
+
+def test_a_trainer_that_builds_its_own_engine():
+    trainer = """\
+        import trl, vllm
+        class OwnTrainer(trl.GRPOTrainer):
+            def __init__(self, model, args, peft_config):
+                model = get_peft_model(AutoModelForCausalLM.from_pretrained(model), peft_config)
+                self.llm = vllm.LLM(model.name_or_path, device=args.vllm_device)
+        """
+    write({"own.py": trainer})
+    script = examine("from own import OwnTrainer\n" + PLAIN.replace("    GRPOTrainer(", "    OwnTrainer("))
+    assert script.builds_engine
+    assert set(script.doubts) == {Premise.DATA, Premise.ENGINE}
+    assert "own.py:5" in script.doubts[Premise.ENGINE]
+
+
+def test_a_script_that_builds_its_config_in_code_takes_no_recipe():
+    script = examine("from trl import *\nGRPOTrainer('gpt2', [], GRPOConfig(output_dir='out')).train()")
+    assert (script.takes_config, script.takes_flags, script.keys_are_complete) == (False, False, False)
+    assert {Premise.SETTINGS, Premise.MODEL} <= set(script.doubts)
+
+
+@pytest.mark.parametrize("text", ["#!/bin/bash\nexec python a.py $@ )", "\0", "x = " + "1 + " * 20_000 + "1"], ids=len)
+def test_source_that_cannot_be_parsed_leaves_everything_in_doubt(text):
+    assert set(examine(text).doubts) == set(Premise)
+
+
+def test_a_cycle_of_imports_ends():
+    write({"a.py": "from b import GRPOConfig", "b.py": "from a import GRPOConfig"})
+    assert not examine("from a import GRPOConfig\n" + PLAIN.replace("import GRPOConfig, ", "import ")).keys_are_complete
+
+
+def test_a_module_is_found_as_python_would_find_it():
+    write({"r1/__init__.py": "raise SystemExit", "r1/grpo/__main__.py": PLAIN})
+    assert set(examine_script(Script("r1.grpo"), make_stack(), installed=False).doubts) == {Premise.DATA}
+
+
+@pytest.mark.parametrize(
+    "script", [Script("nowhere.py", False), Script("no.where"), Script("a b"), Script("\0", False)]
+)
+def test_a_missing_script_is_bad_input(script):
+    with pytest.raises(InputError, match="there is no"):
+        examine_script(script, make_stack(), installed=True)
+
+
+def test_an_installed_release_newer_than_the_tables_is_read_but_not_imported(tmp_path, monkeypatch):
+    config = "class GRPOConfig(TrainingArguments):\n    novel: int = 3"
+    write({"site/trl/__init__.py": "raise SystemExit", "site/trl/trainer/grpo_config.py": config})
+    monkeypatch.setattr("grpo_launch.probe.installed.package_folder", lambda name: tmp_path / "site" / name)
+    stack = make_stack(trl="9.0")
+    script = examine_script(Script(), stack, installed=True)
+    assert script.keys["novel"].default == 3
+    assert script.keys_are_complete
+    assert "num_generations" not in script.keys
+    assert not examine_script(Script(), stack, installed=False).keys_are_complete
