@@ -54,6 +54,8 @@ PRINTED = [
     ("slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-02T10:00:00 DUE TO TIME LIMIT ***", "killed", "time limit"),
     ("n1:7:9 [0] misc/shmutils.cc:72 NCCL WARN Error: failed to extend /dev/shm/nccl-x to 9637892 bytes", "shm-too-small", "9637892"),
     ("Duplicate GPU detected : rank 1 and rank 0 both on CUDA device 1000", "shared-gpu", "rank 1"),
+    ("grpo.py: error: argument --dtype: invalid choice: 'bf16'", "bad-value", "bf16"),
+    ("/env/bin/python3.11: can't open file '/home/me/trian.py': [Errno 2] No such file or directory", "unreadable-input", "trian.py"),
     ("Fatal Python error: Segmentation fault", "native-crash", "Segmentation"),
 ]  # fmt: skip
 ENGINE_START = "INFO [core.py:58] Initializing a V1 LLM engine (v0.9.1) with config: model='m', served_model_name=other, device_config=cuda:2\n"
@@ -141,6 +143,12 @@ def test_the_cpu_backend_is_an_error_only_where_it_crawls():
     log = "INFO Automatically detected platform cpu.\nINFO Avg generation throughput: 0.3 tokens/s, Running: 2 reqs\n"
     assert errors(log) == ["cpu-build"]
     assert errors(log + STEP + FINISH) == []
+
+
+def test_a_gradient_that_is_not_finite_matters_only_in_the_last_step():
+    overflowed = STEP.replace("0.4", "nan")
+    assert [finding.code for finding in explained(STEP + overflowed + FINISH)] == ["diverged"]
+    assert explained(overflowed + STEP + FINISH) == []
 
 
 def test_a_run_that_finished_without_a_step_is_an_error():

@@ -4,10 +4,17 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from grpo_launch.explain.kinds import COLLECTIVE_TIMEOUT, KILLED, NO_FAILURE_SHOWN, RENDEZVOUS_FAILED, UNKNOWN_FAILURE
+from grpo_launch.explain.kinds import (
+    COLLECTIVE_TIMEOUT,
+    DIVERGED,
+    KILLED,
+    NO_FAILURE_SHOWN,
+    RENDEZVOUS_FAILED,
+    UNKNOWN_FAILURE,
+)
 from grpo_launch.explain.lines import Line, lines_of, quotable
 from grpo_launch.explain.scan import TAIL_BYTES, Evidence
-from grpo_launch.explain.signature import Clue, Role, Sighting
+from grpo_launch.explain.signature import Clue, Clues, Role, Sighting, figure
 from grpo_launch.explain.signatures import UNKNOWN, signature_of
 from grpo_launch.explain.start_hang import start_hang
 from grpo_launch.explain.tracebacks import Raised, last_exception
@@ -33,6 +40,7 @@ def diagnose(evidence: Evidence, source: str) -> list[Finding]:
         if sighting.role is Role.CAUSE:
             findings.append(shown(sighting, Severity.WARNING, "training went on after this, and finished"))
     findings += [shown(sighting, None) for sighting in evidence.risks.values()]
+    findings += _divergence(evidence.clues, source)
     if not findings and Clue.FINISH not in evidence.clues:
         what = (
             "no failure that is known, no fatal exception and no end of training" if evidence.size_bytes else "nothing"
@@ -97,6 +105,13 @@ def _refusal(tail: bytes, source: str) -> Iterator[Finding]:
             help="its errors are in the log, each with its fix",
             place=Place(source, text=quotable(verdict)),
         )
+
+
+def _divergence(clues: Clues, source: str) -> Iterator[Finding]:
+    """Only the last step counts: under fp16 the first few overflow while the loss scale settles."""
+    if metric := figure(clues, Clue.STEP, r"'(loss|grad_norm)': '?(?:nan|-?inf)\b"):
+        place = Place(source, text=quotable(clues[Clue.STEP].text))
+        yield DIVERGED.found(f"the last step's {metric} is not finite", severity=Severity.WARNING, place=place)
 
 
 def _finding(sighting: Sighting, evidence: Evidence) -> Finding:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from grpo_launch.errors import InputError
 from grpo_launch.facts.machine import MACHINE_FILE_VERSION, Builds, Driver, Gpu, Host, Machine, MajorMinor, Toolchain
@@ -37,6 +37,8 @@ _Count = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0, lt=2**63)]
 
 
 class _Gpu(BaseModel):
+    model_config = ConfigDict(str_strip_whitespace=True)
+
     name: str = Field(min_length=1)
     index: _Count | None = None
     uuid: str | None = None

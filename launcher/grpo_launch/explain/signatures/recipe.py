@@ -18,7 +18,7 @@ from grpo_launch.checks.data import (
     STREAMING_WITHOUT_MAX_STEPS,
 )
 from grpo_launch.checks.deepspeed_file import DEEPSPEED_DISAGREES
-from grpo_launch.checks.keys import UNKNOWN_KEY
+from grpo_launch.checks.keys import MISSING_KEY, UNKNOWN_KEY
 from grpo_launch.checks.launch_files import ACCELERATE_CONFLICT
 from grpo_launch.checks.resume import CHECKPOINT_RANKS_DIFFER, UNUSABLE_CHECKPOINT
 from grpo_launch.checks.rewards import (
@@ -33,6 +33,7 @@ from grpo_launch.checks.tokenizer import (
     NO_PAD_TOKEN,
     TOKENIZER_EXCEEDS_EMBEDDING,
 )
+from grpo_launch.checks.values import BAD_VALUE
 from grpo_launch.checks.versions import DEEPSPEED_NO_SYNC, UNSUPPORTED_VERSIONS, ZERO3_ENGINE_INIT
 from grpo_launch.errors import UNREADABLE_INPUT
 from grpo_launch.explain.kinds import DIVERGED, TRAINER_SEES_SEVERAL_GPUS, WEIGHTS_DO_NOT_MATCH
@@ -70,7 +71,12 @@ SIGNATURES = (
     ),
     Signature(
         UNKNOWN_KEY,
-        ("Some specified arguments are not used by", "Some keys are not used by", "Unknown arguments from config file"),
+        (
+            "Some specified arguments are not used by",
+            "Some keys are not used by",
+            "Unknown arguments from config file",
+            "error: unrecognized arguments: ",
+        ),
         help=f"it is misspelt, or this release renamed or dropped it; {_PLAN} says which",
     ),
     Signature(
@@ -79,6 +85,14 @@ SIGNATURES = (
         only_where=r"(?:GRPOConfig|TrainingArguments)\.__init__",
         help=f"it is misspelt, or this release renamed or dropped it; {_PLAN} says which",
         only_raised=True,
+    ),
+    Signature(BAD_VALUE, (": error: argument -",), help="give it a value that the message allows"),
+    Signature(MISSING_KEY, ("error: the following arguments are required",), help="add it to the recipe"),
+    Signature(
+        UNREADABLE_INPUT,
+        (": can't open file '", ": No module named ", ": Error while finding module specification"),
+        only_where=r"python[\d.]*: (?:can't open|No module|Error while)",
+        help="check the script's path or module name, and the working directory",
     ),
     Signature(
         REJECTED_SETTINGS,
