@@ -34,6 +34,7 @@ def test_a_key_that_is_not_read_has_no_range():
         ("1.20", {"use_vllm": True, "top_p": 0.9}, {"top_k": 50}),
         ("1.20", {"use_vllm": True, "loss_type": "vespo"}, {"use_vllm": False}),
         ("1.20", {"report_to": ["wandb", "none"]}, {"report_to": ["none"]}),
+        ("0.23", {"fp16_backend": "apex"}, {"fp16_backend": "auto"}),
         ("1.20", {"sync_ref_model": True}, {"beta": 0.1}),
         ("1.20", {"lr_scheduler_type": "cosine_with_min_lr"}, {"lr_scheduler_kwargs": {"min_lr_rate": 0.1}}),
         ("1.20", {"datasets": [{"path": "a", "splt": "train"}]}, {"datasets": [{"path": "a", "split": "train"}]}),

@@ -23,6 +23,7 @@ class Script:
     assigns: frozenset[str] = frozenset()  # keys that it overwrites in code
     ignores: frozenset[str] = frozenset()  # keys of ModelConfig that it parses and, by all signs, never uses
     builds_engine: bool = False  # it constructs vLLM's `LLM` itself
+    words: tuple[str, ...] = ()  # at the trainer's door, which has no command: the words that started it
 
     @property
     def is_trls_own(self) -> bool:

@@ -51,6 +51,12 @@ def _both(first: str, second: str) -> Rule:
     return Rule((first, second), lambda v: v(first) and v(second), f"{first} and {second} are both on", "Keep one.")
 
 
+def _apex_needs_fp16(key: str) -> Rule:
+    return Rule(
+        (key, "bf16"), lambda v: v(key) == "apex" and not v("fp16"), "apex supports only fp16", f"Remove {key}."
+    )
+
+
 def _whole_steps(name: str) -> Rule:
     steps, strategy = f"{name}_steps", f"{name}_strategy"
     return Rule(
@@ -181,12 +187,7 @@ RULES = (
         "accelerator_config is neither a mapping nor a JSON file",
         "An accelerate file goes in launch.config_file.",
     ),
-    Rule(
-        ("half_precision_backend", "bf16"),
-        lambda v: v("half_precision_backend") == "apex" and not v("fp16"),
-        "apex supports only fp16",
-        "Remove half_precision_backend.",
-    ),
+    *map(_apex_needs_fp16, ("half_precision_backend", "fp16_backend")),
     Rule(
         ("report_to",),
         _names_no_tracker,
