@@ -7,8 +7,8 @@ from functools import cached_property, partial
 from grpo_launch.checks.registry import all_kinds
 from grpo_launch.errors import InputError
 from grpo_launch.planner.circumstances import Circumstances
-from grpo_launch.planner.plan import Plan, Verdict
-from grpo_launch.planner.planning import Fix, make_plan
+from grpo_launch.planner.plan import Fix, Plan, Verdict
+from grpo_launch.planner.planning import make_plan
 from grpo_launch.probe.gather import Target, gather_job, gather_machine, with_models, with_text
 from grpo_launch.recipe.flags import COMMAND_LINE, did_you_mean
 from grpo_launch.recipe.job import Job
@@ -47,8 +47,12 @@ class Planning:
 def require_known_codes(codes: Collection[str], job: Job) -> None:
     if not codes:
         return
-    known = sorted({kind.code for kind in all_kinds()} | {finding.code for finding in job.reading_findings})
+    known = {kind.code for kind in all_kinds()} | {finding.code for finding in job.reading_findings}
+    if not known.issuperset(codes):
+        from grpo_launch.catalog import every_kind
+
+        known |= {kind.code for kind in every_kind()}
     for code in codes:
         if code not in known:
-            help = did_you_mean(code, known, "A finding's code stands in brackets, as in error[out-of-memory].")
+            help = did_you_mean(code, sorted(known), "A finding's code stands in brackets, as in error[out-of-memory].")
             raise InputError(f"--ignore {code} names no finding", help=help, place=COMMAND_LINE)

@@ -7,29 +7,45 @@ from grpo_launch.cli.arguments import Arguments
 from grpo_launch.errors import ExitStatus, InputError
 
 if TYPE_CHECKING:
+    from grpo_launch.cli.outputs import Outputs
     from grpo_launch.planner.plan import Plan
     from grpo_launch.planning import Planning
+    from grpo_launch.recipe.job import Job
     from grpo_launch.run.command import Invocation
 
 
 def run(arguments: Arguments) -> int:
-    verbs = {"launch": launch, "fit": fit, "explain": explain, "doctor": doctor}
+    if arguments.verb != "launch" and (arguments.html or arguments.save_recipe):
+        raise InputError(
+            f"{arguments.verb} writes no file", help="--html and --save-recipe go with a launch or a plan."
+        )
+    verbs = {verb.__name__: verb for verb in (launch, fit, explain, doctor, schema, completion)}
     return verbs[arguments.verb](arguments)
 
 
 def launch(arguments: Arguments) -> int:
     from grpo_launch import attempts
+    from grpo_launch.cli.outputs import Outputs
     from grpo_launch.planner.plan import Verdict
 
     planning = _planning(arguments, is_dry_run=arguments.dry_run)
+    outputs = Outputs(arguments, planning.job)
+    present = _Presenter(arguments, outputs)
     if not arguments.dry_run:
         output = sys.stderr if arguments.json else sys.stdout
-        return attempts.launch(
-            planning.plan, _Presenter(arguments), resume=arguments.resume, output=output, ignored=arguments.ignore
+        status = attempts.launch(
+            planning.plan, present, resume=arguments.resume, output=output, ignored=arguments.ignore
         )
+        outputs.add_measurements()
+        return status
     plan = attempts.plan_to_run(planning.plan, resume=arguments.resume)
+    invocation = None if plan.verdict is Verdict.REFUSED else attempts.preview(plan)
+    if arguments.inspect and invocation:
+        from grpo_launch.run.inspection import inspect_script
+
+        plan = inspect_script(plan)
     is_refused = plan.verdict is Verdict.REFUSED
-    _Presenter(arguments)(plan, None if is_refused else attempts.preview(plan))
+    present(plan, None if is_refused else invocation)
     return ExitStatus.REFUSED if is_refused else ExitStatus.OK
 
 
@@ -89,6 +105,31 @@ def doctor(arguments: Arguments) -> int:
     return ExitStatus.OK
 
 
+def schema(arguments: Arguments) -> int:
+    from grpo_launch.report.json import dumps
+    from grpo_launch.report.schema import recipe_schema
+
+    job = _empty_job(arguments)
+    print(dumps(recipe_schema(job.keys, job.stack)))
+    return ExitStatus.OK
+
+
+def completion(arguments: Arguments) -> int:
+    from grpo_launch.cli.completion import completion_script
+
+    assert arguments.shell is not None
+    print(completion_script(arguments.shell, _empty_job(arguments).keys), end="")
+    return ExitStatus.OK
+
+
+def _empty_job(arguments: Arguments) -> "Job":
+    """It knows the releases that a plan would be made for, and their keys."""
+    from grpo_launch.probe.gather import Target, gather_job
+    from grpo_launch.recipe.request import Request
+
+    return gather_job(Request({}), Target(arguments.gpus, arguments.machine, arguments.stack))
+
+
 def _planning(arguments: Arguments, *, is_dry_run: bool) -> "Planning":
     from grpo_launch.cli.progress import Progress
     from grpo_launch.planning import Planning
@@ -101,11 +142,13 @@ def _planning(arguments: Arguments, *, is_dry_run: bool) -> "Planning":
 class _Presenter:
     """Shows each attempt's plan. Standard output gets one JSON object, so a later attempt's plan goes with the log."""
 
-    def __init__(self, arguments: Arguments) -> None:
+    def __init__(self, arguments: Arguments, outputs: "Outputs") -> None:
         self._arguments = arguments
+        self._outputs = outputs
         self._has_shown = False
 
     def __call__(self, plan: "Plan", invocation: "Invocation | None") -> None:
+        self._outputs.write(plan, invocation)  # first, so that a failure is the only JSON object
         if self._arguments.json and not self._has_shown:
             from grpo_launch.report.json import dumps, plan_json
 

@@ -6,8 +6,8 @@ from grpo_launch.memory.budget import GpuBudget
 from grpo_launch.memory.phases import Usage
 from grpo_launch.report.parts import OVERHEADS, PARTS, bytes_by_part
 from grpo_launch.report.screen import Screen
-from grpo_launch.report.wording import describe_gpus
-from grpo_launch.units import GIB, gib
+from grpo_launch.report.wording import describe_free, describe_gpus
+from grpo_launch.units import GIB
 
 _LABEL_COLUMNS = 17
 _FIGURE_COLUMNS = 14
@@ -17,9 +17,7 @@ def gpu_lines(screen: Screen, budget: GpuBudget) -> list[Text]:
     columns = screen.width - _LABEL_COLUMNS - _FIGURE_COLUMNS
     bytes_per_column = max(budget.peak_bytes, budget.gpu.free_bytes, 1) / columns
     capacity_column = round(budget.gpu.free_bytes / bytes_per_column)
-    free = gib(budget.gpu.free_bytes)
-    free += " free" if budget.gpu.free_bytes == budget.gpu.total_bytes else f" free of {gib(budget.gpu.total_bytes)}"
-    lines = screen.wrapped("", f"{describe_gpus(budget)}; {free}", style="bold")
+    lines = screen.wrapped("", f"{describe_gpus(budget)}; {describe_free(budget.gpu)}", style="bold")
     for phase, usage in budget.phases.items():
         total_bytes = sum(usage.values())
         bar = _bar(usage, bytes_per_column, columns)

@@ -6,7 +6,7 @@ from typing import TextIO
 
 from rich.text import Text
 
-from grpo_launch.findings import Change, Finding, Place, Severity, Skipped
+from grpo_launch.findings import Finding, Place, Severity
 from grpo_launch.planner.fit import Fit
 from grpo_launch.planner.plan import Plan, Verdict
 from grpo_launch.report import wording
@@ -16,7 +16,6 @@ from grpo_launch.run.command import Invocation
 
 _SEVERITY_STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.NOTE: "bold cyan"}
 _VERDICT_STYLES = {Verdict.READY: "bold green", Verdict.CORRECTED: "bold green", Verdict.REFUSED: "bold red"}
-_MOST_CHARTS = 4  # GPUs that differ only in what is free would otherwise fill the screen
 
 
 def print_findings(findings: Iterable[Finding], file: TextIO) -> None:
@@ -30,10 +29,12 @@ def print_plan(plan: Plan, invocation: Invocation | None, file: TextIO) -> None:
     lines = _findings(screen, plan.findings)
     for label, text in wording.summary(plan):
         lines += screen.wrapped(label.ljust(9), text, "dim")
-    fullest = sorted(plan.budget.gpus if plan.budget else (), key=lambda budget: budget.spare_bytes)[:_MOST_CHARTS]
-    for budget in sorted(fullest, key=lambda budget: budget.gpu.index):
+    for budget in wording.fullest_gpus(plan):
         lines += [Text(), *gpu_lines(screen, budget)]
-    lines += [Text(), *_skipped(screen, plan.skipped), *_verdict(screen, plan)]
+    lines.append(Text())
+    for text in wording.skipped_briefly(plan):
+        lines += screen.wrapped("skipped: ", text, "dim", "dim", indent=2)
+    lines += _verdict(screen, plan)
     for command in invocation.commands if invocation else ():
         lines.append(Text.assemble(("$ ", "dim"), screen.clean(shlex.join(command.argv))))
     screen.write(lines)
@@ -61,26 +62,14 @@ def print_fit(fit: Fit, file: TextIO) -> None:
 
 def _findings(screen: Screen, findings: Iterable[Finding]) -> list[Text]:
     lines: list[Text] = []
-    shown: list[Change] = []  # one change often mends several findings
-    for finding in findings:
+    for finding, remarks in wording.with_remarks(findings):
         lead = f"{finding.severity.value}[{finding.code}]: "
         lines += screen.wrapped(lead, finding.message, _SEVERITY_STYLES[finding.severity], "bold", indent=4)
         lines += _place(screen, finding.place)
-        for label, text in _remarks(finding, shown):
+        for label, text in remarks:
             lines += screen.wrapped(f"   = {label}: ", text, "green" if label == "fixed" else "dim", indent=5)
-        shown += finding.fixed_by
         lines.append(Text())
     return lines
-
-
-def _remarks(finding: Finding, shown: list[Change]) -> list[tuple[str, str]]:
-    remarks = [("note", note) for note in finding.notes]
-    if finding.fixed_by:
-        changes = [wording.describe_change(change) for change in finding.fixed_by if change not in shown]
-        return remarks + [("fixed", change) for change in changes or ["by the change above"]]
-    if finding.workaround:
-        return [*remarks, ("workaround", finding.workaround.description)]
-    return [*remarks, ("help", wording.help_of(finding))]
 
 
 def _place(screen: Screen, place: Place | None) -> list[Text]:
@@ -94,22 +83,10 @@ def _place(screen: Screen, place: Place | None) -> list[Text]:
     return lines
 
 
-def _skipped(screen: Screen, skipped: Iterable[Skipped]) -> list[Text]:
-    checks_by_reason: dict[str, list[str]] = {}
-    for each in skipped:
-        checks_by_reason.setdefault(each.reason, []).append(each.check)
-    return [
-        line
-        for reason, checks in checks_by_reason.items()
-        for line in screen.wrapped("skipped: ", f"{', '.join(checks)} ({reason})", "dim", "dim", indent=2)
-    ]
-
-
 def _verdict(screen: Screen, plan: Plan) -> list[Text]:
     lines = screen.wrapped(f"{plan.verdict.value}: ", wording.verdict_sentence(plan), _VERDICT_STYLES[plan.verdict])
     for each in plan.corrections:
-        before = wording.as_written(each.before) if each.before is not None else "unset"
-        after = wording.as_written(each.after) if each.after is not None else "dropped"
+        before, after = wording.before_and_after(each)
         lines += screen.wrapped("  ", f"{each.key}: {before} -> {after}", indent=4)
     if plan.budget and plan.budget.gpus:
         lines += screen.wrapped("", wording.TRUST, style="dim")

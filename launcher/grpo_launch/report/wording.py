@@ -1,12 +1,14 @@
 """Sentences that the terminal, the page and the JSON share."""
 
 import json
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from grpo_launch.facts.machine import Gpu
 from grpo_launch.findings import Change, Finding
 from grpo_launch.memory.budget import Budget, GpuBudget
 from grpo_launch.memory.placement import GpuRole
-from grpo_launch.planner.plan import Plan, Verdict
+from grpo_launch.planner.plan import Correction, Plan, Verdict
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.sharding import Strategy
 from grpo_launch.units import gib, index_ranges, plural
@@ -23,12 +25,58 @@ _STRATEGIES = {
     Strategy.FSDP2: "FSDP2",
 }
 _OFFLOADS = {"none": "", "optimizer": ", optimizer offloaded", "all": ", optimizer and weights offloaded"}
+_MOST_CHARTS = 4  # GPUs that differ only in what is free would otherwise fill the screen
+# What `--gpus` never states and a machine file need not. Each is skipped for that one reason.
+_CHECKS_OF_THE_MACHINE = frozenset(
+    {
+        "/dev/shm",
+        "GPU generation",
+        "compiler for offload",
+        "disk space",
+        "driver and CUDA build",
+        "host memory",
+        "installed packages",
+        "port-in-use",
+    }
+)
 
 
 def help_of(finding: Finding) -> str:
     if finding.blocks and finding.kind.estimated:
         return f"{finding.help} This rests on an estimate: `--ignore {finding.code}` overrules it."
     return finding.help
+
+
+def with_remarks(findings: Iterable[Finding]) -> Iterator[tuple[Finding, list[tuple[str, str]]]]:
+    """Each finding with its labelled lines: its notes, then what was done or what to do."""
+    shown: list[Change] = []  # one change often mends several findings
+    for finding in findings:
+        remarks = [("note", note) for note in finding.notes]
+        if finding.fixed_by:
+            changes = [describe_change(change) for change in finding.fixed_by if change not in shown]
+            remarks += [("fixed", change) for change in changes or ["by the change above"]]
+        elif finding.workaround:
+            remarks.append(("workaround", finding.workaround.description))
+        else:
+            remarks.append(("help", help_of(finding)))
+        shown += finding.fixed_by
+        yield finding, remarks
+
+
+def skipped_briefly(plan: Plan) -> list[str]:
+    """One entry for each reason."""
+    checks_by_reason: dict[str, list[str]] = {}
+    for each in plan.skipped:
+        is_unstated = not plan.facts.machine.is_here and each.check in _CHECKS_OF_THE_MACHINE
+        checks_by_reason.setdefault("not stated for that machine" if is_unstated else each.reason, []).append(
+            each.check
+        )
+    return [f"{', '.join(dict.fromkeys(checks))} ({reason})" for reason, checks in checks_by_reason.items()]
+
+
+def before_and_after(correction: Correction) -> tuple[str, str]:
+    before, after = correction.before, correction.after
+    return "unset" if before is None else as_written(before), "dropped" if after is None else as_written(after)
 
 
 def as_written(value: Any) -> str:
@@ -47,6 +95,16 @@ def describe_gpus(budget: GpuBudget) -> str:
     return f"GPU {index_ranges(gpu.index for gpu in budget.gpus)}: {budget.gpu.name}, {_ROLES[budget.role]}"
 
 
+def describe_free(gpu: Gpu) -> str:
+    return f"{gib(gpu.free_bytes)} free" + f" of {gib(gpu.total_bytes)}" * (gpu.free_bytes != gpu.total_bytes)
+
+
+def fullest_gpus(plan: Plan) -> list[GpuBudget]:
+    """Those that get a chart."""
+    fullest = sorted(plan.budget.gpus if plan.budget else (), key=lambda budget: budget.spare_bytes)[:_MOST_CHARTS]
+    return sorted(fullest, key=lambda budget: budget.gpu.index)
+
+
 def strategy_name(strategy: Strategy) -> str:
     return _STRATEGIES[strategy]
 
@@ -62,8 +120,7 @@ def summary(plan: Plan) -> list[tuple[str, str]]:
             ("model", f"{model.name}, {_count(model.parameters)} parameters in {budget.trainer.load_dtype}, {method}"),
         )
         rows += [("batch", _batch(job, budget)), *_engine(job, budget)]
-        if plan.job.settings.use_cpu:
-            rows.append(("memory", f"{gib(sum(budget.host.values()))} of host RAM"))
+        rows.append(("host", f"{gib(sum(budget.host.values()))} of RAM"))
     packages = ["trl", *(["vllm"] if job.engine else []), "transformers"]
     return [*rows, ("stack", ", ".join(map(job.stack.label, packages)))]
 
@@ -72,7 +129,7 @@ def verdict_sentence(plan: Plan) -> str:
     if plan.verdict is Verdict.REFUSED:
         return f"{plural(sum(finding.blocks for finding in plan.findings), 'error')} would spoil the run."
     if plan.verdict is Verdict.CORRECTED:
-        return f"it runs with {plural(len(plan.corrections), 'key')} changed; your files are untouched."
+        return f"it runs with {plural(len(plan.corrections), 'key')} changed."
     return "it runs as written."
 
 
@@ -103,8 +160,8 @@ def _engine(job: Job, budget: Budget) -> list[tuple[str, str]]:
     traits = [job.engine.mode.value, f"share {budget.engine.share:g}"]
     traits += [f"tensor parallel {arguments.tensor_parallel_size}"] * (arguments.tensor_parallel_size > 1)
     traits += ["sleeps"] * arguments.enable_sleep_mode
-    held = f"{budget.concurrent_sequences:,} of {plural(budget.engine_sequences, 'sequence')} at once"
-    return [("vLLM", f"{', '.join(traits)}; KV cache of {budget.engine.kv_tokens:,} tokens, {held}")]
+    held = f"{budget.concurrent_sequences:,} of {plural(budget.engine_sequences, 'sequence')}"
+    return [("vLLM", f"{', '.join(traits)}; caches {budget.engine.kv_tokens:,} tokens, {held}")]
 
 
 def _count(parameters: int) -> str:

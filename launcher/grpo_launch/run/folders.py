@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import socket
 from contextlib import suppress
 from pathlib import Path
@@ -49,6 +50,10 @@ def create_folder(job: Job) -> Path:
         raise cannot_write(job, error) from error
 
 
+def log_path(folder: Path, role: str) -> Path:
+    return folder / f"{role}.log"
+
+
 def cannot_write(job: Job, error: OSError) -> InputError:
     return InputError(
         f"cannot write the run's files to {attempts_root(job)}: {error.strerror}",
@@ -63,6 +68,8 @@ def write_atomically(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            with suppress(OSError):  # a private file stays private
+                shutil.copymode(path, partial)
             file.write(text)
             file.flush()
             os.fsync(file.fileno())

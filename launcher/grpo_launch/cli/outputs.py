@@ -1,0 +1,132 @@
+"""The files that --html and --save-recipe ask for."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from grpo_launch.cli.arguments import Arguments
+from grpo_launch.errors import InputError
+from grpo_launch.planner.plan import Plan, Verdict
+from grpo_launch.recipe.flags import COMMAND_LINE, last_flag
+from grpo_launch.recipe.job import Job
+from grpo_launch.run.command import Invocation
+from grpo_launch.run.folders import write_atomically
+from grpo_launch.secrets import REDACTED
+
+_HTML, _SAVE_RECIPE = "--html", "--save-recipe"
+
+
+class Outputs:
+    def __init__(self, arguments: Arguments, job: Job) -> None:
+        """Raises InputError for a file that cannot or must not be written, before any time is spent on the plan."""
+        self._page, self._recipe = arguments.html, arguments.save_recipe
+        self._last: tuple[Plan, Invocation] | None = None
+        source = _recipe_file(arguments, job)
+        inputs = [arguments.machine, *_other_inputs(job)]
+        if self._page is not None:
+            _require_writable(_HTML, self._page, [source, self._recipe, *inputs])
+        if self._recipe is not None:
+            _require_writable(_SAVE_RECIPE, self._recipe, inputs)
+        self._original = _text_of(source) if source and self._recipe else ""
+        self._replaces_original = _is_same_file(source, self._recipe)
+
+    def write(self, plan: Plan, invocation: Invocation | None) -> None:
+        if plan.job.inherited.machine_rank:
+            return  # the machines of one job would race for the same files
+        self._last = (plan, invocation) if invocation else self._last
+        if self._recipe:
+            self._save_recipe(self._recipe, plan)
+        if self._page:
+            from grpo_launch.report.html import plan_page
+
+            _write(_HTML, self._page, plan_page(plan, invocation))
+            _say(f"the plan's page is in {self._page}")
+
+    def add_measurements(self) -> None:
+        """Once the run has ended. Its exit status stands, whatever happens to the page."""
+        if not (self._page and self._last):
+            return
+        from grpo_launch.report.html import plan_page
+        from grpo_launch.run.record import read_record
+
+        plan, invocation = self._last
+        try:
+            _write(_HTML, self._page, plan_page(plan, invocation, read_record(invocation.folder)))
+        except InputError as error:
+            _say(f"the run could not be added to {self._page}: {error.finding.message}")
+
+    def _save_recipe(self, name: str, plan: Plan) -> None:
+        from grpo_launch.report.saved_recipe import saved_recipe
+
+        if plan.verdict is Verdict.REFUSED:
+            _say(f"no recipe would run, so {name} was not written")
+            return
+        text = saved_recipe(plan, self._original, replaces_original=self._replaces_original)
+        _write(_SAVE_RECIPE, name, text)
+        _say(f"the recipe that runs is in {name}")
+        if not self._replaces_original and (variables := plan.job.inherited.secret_env):
+            _say(f"it holds no secrets: set {', '.join(variables)} in the environment to run it")
+        if text.count(REDACTED) > self._original.count(REDACTED):
+            _say(f"{REDACTED} stands in it where a secret was part of a text")
+
+
+def _recipe_file(arguments: Arguments, job: Job) -> str | None:
+    recipe = arguments.request.recipe
+    flag = last_flag(arguments.request.command.arguments, "config") if job.script.takes_config else None
+    name = recipe if isinstance(recipe, str) else flag.value if flag else None
+    return name if name and Path(name).is_file() else None  # a pipe cannot be read twice
+
+
+def _other_inputs(job: Job) -> list[str | None]:
+    files = {place.source for place in job.inherited.places.values() if place.line}
+    recipe_files = {place.source for place in job.places.values()}
+    return [job.launch.config_file, None if job.script.is_module else job.script.target, *(files - recipe_files)]
+
+
+def _text_of(name: str) -> str:
+    data = Path(name).read_bytes()
+    return data.decode(json.detect_encoding(data))
+
+
+def _is_same_file(one: str | None, other: str | None) -> bool:
+    return bool(one and other and os.path.realpath(one) == os.path.realpath(other))
+
+
+def _require_writable(flag: str, name: str, taken: list[str | None]) -> None:
+    path = Path(os.path.realpath(name))
+    if any(_is_same_file(name, other) for other in taken):
+        raise _cannot_write(flag, name, "this command already uses it for something else")
+    try:
+        if path.is_dir():
+            raise _cannot_write(flag, name, "it is a folder")
+        if not (_is_a_stream(name) or path.parent.is_dir()):
+            raise _cannot_write(flag, name, f"there is no folder {path.parent}")
+        if path.exists() and not os.access(path, os.W_OK):
+            raise _cannot_write(flag, name, "it is read-only")
+    except OSError as error:
+        raise _cannot_write(flag, name, error.strerror) from error
+
+
+def _write(flag: str, name: str, text: str) -> None:
+    try:
+        if _is_a_stream(name):
+            Path(name).write_text(text, encoding="utf-8")
+        else:
+            write_atomically(Path(os.path.realpath(name)), text)  # through a link, which stays one
+    except OSError as error:
+        raise _cannot_write(flag, name, error.strerror) from error
+
+
+def _is_a_stream(name: str) -> bool:
+    """Such as /dev/stdout, which must be written to and not replaced."""
+    return Path(name).is_char_device() or Path(name).is_fifo()
+
+
+def _cannot_write(flag: str, name: str, cause: str | None) -> InputError:
+    help = "Name a file of its own, in a folder that you can write to."
+    return InputError(f"{flag} cannot write {name or 'a file without a name'}: {cause}", help=help, place=COMMAND_LINE)
+
+
+def _say(text: str) -> None:
+    print(f"grpo-launch: {text}", file=sys.stderr)

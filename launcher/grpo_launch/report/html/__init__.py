@@ -1,0 +1,65 @@
+"""A plan as one web page that needs no network and no script, or as a fragment for a notebook."""
+
+import re
+import shlex
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+import yaml
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from grpo_launch.planner.plan import Plan
+from grpo_launch.report import wording
+from grpo_launch.report.html.charts import stacked_bars, timelines
+from grpo_launch.report.json import without_secrets
+from grpo_launch.run.command import Invocation
+from grpo_launch.run.record import Record
+from grpo_launch.secrets import redact
+from grpo_launch.units import GIB, gib
+
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def plan_page(plan: Plan, invocation: Invocation | None = None, record: Record | None = None) -> str:
+    """With the `record` of its run, the page also shows what was measured."""
+    return _render("page.html", plan, invocation, record)
+
+
+def plan_fragment(plan: Plan) -> str:
+    """Its styles reach nothing outside it, and it takes its colours from the page around it."""
+    return _render("plan.html", plan, None, None)
+
+
+def _render(template: str, plan: Plan, invocation: Invocation | None, record: Record | None) -> str:
+    secrets = tuple(plan.job.inherited.secret_env.values())
+
+    def clean(value: Any) -> Any:
+        return value if isinstance(value, Markup) else _UNPRINTABLE.sub("\ufffd", redact(str(value), secrets))
+
+    # Every value passes through `clean`, and is then escaped, so a template cannot forget either.
+    environment = Environment(
+        loader=PackageLoader(__name__, "."),
+        autoescape=True,
+        finalize=clean,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(gib=gib, figure=lambda size_bytes: f"{size_bytes / GIB:,.1f}")
+    return environment.get_template(template).render(
+        plan=plan,
+        wording=wording,
+        style=_style(),
+        charts=[stacked_bars(budget) for budget in wording.fullest_gpus(plan)],
+        recipe=yaml.safe_dump(without_secrets(plan.job.recipe), sort_keys=False, allow_unicode=True),
+        commands=[shlex.join(command.argv) for command in invocation.commands] if invocation else [],
+        record=record,
+        timelines=timelines(record) if record else [],
+    )
+
+
+@cache
+def _style() -> Markup:
+    return Markup(files(__name__).joinpath("plan.css").read_text(encoding="utf-8"))

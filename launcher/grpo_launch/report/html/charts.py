@@ -1,0 +1,87 @@
+"""The geometry of the page's charts, in percent of each chart's width and height."""
+
+from dataclasses import dataclass
+
+from grpo_launch.memory.budget import GpuBudget
+from grpo_launch.report.parts import PARTS, Part, bytes_by_part
+from grpo_launch.run.record import GpuRecord, Record
+
+_HEADROOM = 1.08  # above a timeline's highest line, for its label
+
+
+@dataclass(frozen=True)
+class Segment:
+    part: Part
+    size_bytes: int
+    percent: float
+
+
+@dataclass(frozen=True)
+class Bar:
+    phase: str
+    segments: list[Segment]
+    total_bytes: int
+    is_peak: bool
+
+
+@dataclass(frozen=True)
+class StackedBars:
+    budget: GpuBudget
+    bars: list[Bar]
+    capacity_percent: float
+    peak_bytes_by_part: dict[Part, int]  # every part that is drawn
+
+
+@dataclass(frozen=True)
+class Timeline:
+    gpu: GpuRecord
+    outline: str  # the points of an SVG polygon, from the top left
+    planned_percent: float  # from the bottom
+    capacity_percent: float
+    duration: str
+
+
+def stacked_bars(budget: GpuBudget) -> StackedBars:
+    scale_bytes = max(budget.peak_bytes, budget.gpu.free_bytes, 1)
+    bars = [
+        Bar(
+            phase.value.replace("_", " "),
+            [Segment(part, size, _percent(size, scale_bytes)) for part, size in bytes_by_part(usage).items()],
+            sum(usage.values()),
+            phase is budget.peak_phase,
+        )
+        for phase, usage in budget.phases.items()
+    ]
+    drawn = {segment.part for bar in bars for segment in bar.segments}
+    at_peak = bytes_by_part(budget.phases[budget.peak_phase])
+    legend = {part: at_peak.get(part, 0) for part in PARTS if part in drawn}
+    return StackedBars(budget, bars, _percent(budget.gpu.free_bytes, scale_bytes), legend)
+
+
+def timelines(record: Record) -> list[Timeline]:
+    run_seconds = ((record.ended_at or record.started_at) - record.started_at).total_seconds()
+    return [_timeline(gpu, max(run_seconds, gpu.series[-1][0], 1)) for gpu in record.gpus if gpu.series]
+
+
+def _timeline(gpu: GpuRecord, run_seconds: float) -> Timeline:
+    scale_bytes = _HEADROOM * max(gpu.free_bytes, gpu.planned_peak_bytes, *(used for _, used in gpu.series), 1)
+    ends = [*(seconds for seconds, _ in gpu.series[1:]), run_seconds]
+    steps = [(at, used) for (start, used), end in zip(gpu.series, ends, strict=True) for at in (start, end)]
+    corners = [(gpu.series[0][0], 0), *steps, (run_seconds, 0)]
+    return Timeline(
+        gpu,
+        " ".join(f"{_percent(at, run_seconds)},{_percent(scale_bytes - used, scale_bytes)}" for at, used in corners),
+        _percent(gpu.planned_peak_bytes, scale_bytes),
+        _percent(gpu.free_bytes, scale_bytes),
+        _duration(run_seconds),
+    )
+
+
+def _percent(part: float, whole: float) -> float:
+    return round(100 * part / whole, 2)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
