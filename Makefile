@@ -20,7 +20,7 @@ override RECIPE := $(value RECIPE)
 override GPUS := $(value GPUS)
 export RECIPE GPUS
 
-.PHONY: help demo plan launch test test-quick chaos lint format clean has-recipe
+.PHONY: accuracy help demo plan launch test test-quick chaos lint format clean has-recipe
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-11s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -60,6 +60,9 @@ test-quick: $(PLAIN)/.dev ## Run the tests that need neither torch nor the netwo
 
 chaos: $(PLAIN)/.dev ## Inject 100 seeded faults into supervised runs: [ARGS='--faults 9 --seed 200']
 	$(PLAIN)/bin/python -m scripts.chaos $(ARGS)
+
+accuracy: $(STACK)/.test $(STACK)/.2025 ## Print the memory plan beside its oracles: [ARGS=--all]
+	$(STACK)/bin/python -m scripts.accuracy $(ARGS)
 
 lint: $(PLAIN)/.dev ## Run ruff and mypy
 	$(call lint,$(PLAIN))

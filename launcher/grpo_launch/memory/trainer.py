@@ -14,7 +14,13 @@ from grpo_launch.memory.training.loading import Attention, scores_with_reference
 from grpo_launch.memory.training.passes import Moment
 from grpo_launch.memory.training.resident import Resident, Residents, residents_of
 from grpo_launch.memory.training.states import BACKWARD_POINTS, States, loads_onto_the_gpu
-from grpo_launch.memory.training.transfers import checkpoint_bytes, host_usage, saving_bytes, sync_bytes
+from grpo_launch.memory.training.transfers import (
+    checkpoint_bytes,
+    host_usage,
+    reference_sync_bytes,
+    saving_bytes,
+    sync_bytes,
+)
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.sharding import Strategy
 from grpo_launch.stack import trl_memory
@@ -96,7 +102,7 @@ class _Step:
         """A generation that does not line up with the optimizer's steps finds gradients there."""
         batch, states = self.job.batch, self.policy.states
         if batch.steps_per_generation * max(1, self.job.settings.num_iterations) % batch.accumulation_steps:
-            return {**self.between_steps, "gradients": max(states.gradients, states.unreduced_gradients)}
+            return {**self.between_steps, "gradients": states.accumulated_gradients}
         return self.between_steps
 
     def load(self) -> _Sizes:
@@ -148,7 +154,8 @@ class _Step:
         moments = passes.training_moments(
             self._layers(self.policy, batch.micro_sequences, self.prompt_tokens + self.completion_tokens),
             self._head(batch.micro_sequences),
-            checkpointing=self.job.settings.gradient_checkpointing,
+            checkpointing=self.job.settings.gradient_checkpointing
+            or self.job.sharding.fsdp.get("fsdp_activation_checkpointing") is True,
             accumulates=accumulates or not states.gradients_come_one_by_one,
         )
 
@@ -165,7 +172,10 @@ class _Step:
 
     def optimizer_step(self) -> _Sizes:
         states = self.policy.states
-        return {**self.between_steps, "gradients": states.gradients, "optimizer_buffers": states.step_buffers}
+        stepping = {**self.between_steps, "gradients": states.gradients, "optimizer_buffers": states.step_buffers}
+        return _largest(
+            [stepping, {**self.between_steps, "gathered_weights": reference_sync_bytes(self.job, self.residents)}]
+        )
 
     def save(self) -> _Sizes:
         return {**self.between_steps, "gathered_weights": saving_bytes(self.job, self.policy)}
@@ -193,8 +203,10 @@ class _Step:
         )
 
     def _head(self, sequences: int) -> HeadCost:
-        policy = self.policy
-        return head_cost(self.job, policy.model, policy.weights, policy.loading, sequences, self.completion_tokens)
+        policy, length = self.policy, self.completion_tokens
+        if self.job.settings.use_cpu and self.job.stack.has(trl_memory.FUSED_HEAD):
+            length += self.prompt_tokens  # without Triton it scores every position
+        return head_cost(self.job, policy.model, policy.weights, policy.loading, sequences, length)
 
     def _peak(self, moments: Iterable[Moment], gathered: float) -> _Sizes:
         return _largest(
@@ -216,10 +228,10 @@ def _scores_first(job: Job) -> bool:
 
 def _gradients_at(moment: Moment, states: States, *, accumulates: bool) -> float:
     if accumulates:
-        return max(states.gradients, states.unreduced_gradients)
+        return states.accumulated_gradients
     if states.gradients_come_one_by_one:
-        return states.gradients * moment.finished_share
-    return states.gradients if states.gradients_are_permanent or moment.point in BACKWARD_POINTS else 0
+        return states.accumulated_gradients * moment.finished_share
+    return states.accumulated_gradients if states.gradients_are_permanent or moment.point in BACKWARD_POINTS else 0
 
 
 def _transients(moment: Moment) -> _Sizes:

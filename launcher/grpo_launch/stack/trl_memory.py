@@ -7,7 +7,7 @@ modeling_utils.py and integrations/moe.py; PEFT's utils/constants.py.
 from grpo_launch.stack.releases import Span
 
 # Loading. Before these spans TRL's script builds the model itself, or passes only its name.
-SCRIPT_READS_MODEL_INIT_KWARGS = (Span("trl", since="0.22", before="0.26"), Span("trl", since="1.14"))
+SCRIPT_READS_MODEL_INIT_KWARGS = (Span("trl", since="0.22", before="0.26"), Span("trl", since="1.14.1"))
 SCRIPT_FORWARDS_MODEL_ARGUMENTS = Span("trl", since="0.26")  # dtype, attn_implementation and load_in_4bit
 UNSET_DTYPE_IS_THE_CHECKPOINTS = Span("transformers", since="5.0")  # float32 before
 TRAINER_LOADS_THE_CHECKPOINTS_DTYPE = Span("trl", since="0.26", before="0.27")
@@ -33,7 +33,10 @@ REFERENCE_PASS_IS_NOT_SPLIT = Span("trl", since="0.19", before="0.20")
 KBIT_TRAINING_UPCASTS = Span("trl", since="0.22", before="0.26")  # prepare_model_for_kbit_training
 QUANTIZED_ADAPTERS_ARE_16_BIT = Span("trl", since="0.26")
 LORA_REACHES_EXPERTS = Span("transformers", before="5.0")  # later, only through a conversion for these families:
-LORA_CONVERTS_EXPERT_TARGETS = ("mixtral", "qwen2_moe", "qwen3_moe", "qwen3_next", "deepseek_v2", "deepseek_v3")
+LORA_CONVERTS_EXPERT_TARGETS = (
+    *("mixtral", "minimax", "minimax_m2", "qwen2_moe", "qwen3_moe", "qwen3_next", "olmoe", "ernie4_5_moe"),
+    *("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "dots1", "hunyuan_v1_moe"),
+)
 DEFAULT_LORA_TARGETS = ("q_proj", "v_proj")
 LORA_TARGETS_BY_MODEL_TYPE = {
     "bloom": ("query_key_value",),

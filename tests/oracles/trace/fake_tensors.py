@@ -37,6 +37,9 @@ class FakeTensors(TorchDispatchMode):
         kwargs = kwargs or {}
         if DTensor in types:
             return NotImplemented  # it unwraps itself, and comes back
+        if torch.is_inference_mode_enabled() and operation._can_decompose():  # autograd has not taken it apart
+            with self:
+                return operation.decompose(*args, **kwargs)
         if operation.is_view or torch._C._get_dispatch_mode(DTENSOR_PLANNING):
             return operation(*args, **kwargs)
         self.note_peak()

@@ -25,6 +25,8 @@ def fsdp_states(job: Job, model: Model, weights: Weights, loading: Loading, opti
         gathered = dict.fromkeys(Point, weights.elements)
     trained_share = min(1, weights.trainable_elements / weights.elements)
 
+    # Trainer puts the reduction off until the last micro-batch, so until then every rank keeps whole gradients.
+    unreduced = weights.trainable_elements * loading.stream_bytes if job.batch.accumulation_steps > 1 else 0
     upcast = trainable if trainable > weights.trainable_bytes else 0  # on the host, before it is sharded
     host_copy = max(host_copy_bytes(model, weights, loading), upcast)
     loads_once = job.sharding.fsdp.get("fsdp_cpu_ram_efficient_loading")
@@ -33,9 +35,10 @@ def fsdp_states(job: Job, model: Model, weights: Weights, loading: Loading, opti
         weights=0 if offloads else shard,
         optimizer=0 if offloads else optimizer_bytes,
         gradients=0 if offloads else gradients,
+        accumulated_gradients=max(0 if offloads else gradients, unreduced),
+        # FSDP1 lets go of its flat gradient only when the next forward pass begins, which is after vLLM's turn.
+        gradients_are_permanent=job.sharding.strategy is Strategy.FSDP1,
         gradients_come_one_by_one=True,
-        # Trainer puts the reduction off until the last micro-batch, so until then every rank keeps whole gradients.
-        unreduced_gradients=weights.trainable_elements * loading.stream_bytes,
         reducing={point: size * trained_share * loading.stream_bytes for point, size in reducing.items()},
         gathered={point: size * loading.stream_bytes for point, size in gathered.items()},
         step_buffers=0 if offloads else optimizer.step_bytes(gradients, weights.largest_trainable_elements / shards),

@@ -8,6 +8,8 @@ from grpo_launch.memory.training.weights import Weights
 from grpo_launch.recipe.job import Job
 from grpo_launch.stack import trl_memory
 
+_TILE_BYTES_WITHOUT_TRITON = 7 * FLOAT32 + 1  # `_backward_tile` holds seven float32 copies and a mask
+
 
 @dataclass(frozen=True)
 class HeadCost:
@@ -40,6 +42,8 @@ def _tiled(job: Job, model: Model, weights: Weights, loading: Loading, tokens: i
     hidden = tokens * model.hidden_size
     tile = min(tokens, trl_memory.TILE_TOKENS) * width * compute
     cast = min(width, model.vocab_size) * model.hidden_size * compute if head_bytes > compute else 0
+    if job.settings.use_cpu:
+        tile += min(tokens, trl_memory.TILE_TOKENS) * min(width, model.vocab_size) * _TILE_BYTES_WITHOUT_TRITON
     forward = hidden * head_bytes + tile + cast
     # Both gradients are summed in float32, and converted at the end.
     summed = FLOAT32 + (head_bytes if head_bytes < FLOAT32 else 0)
@@ -65,8 +69,10 @@ def _full_logits(job: Job, model: Model, weights: Weights, loading: Loading, seq
     entropy = 0.0  # a log-softmax, its exponential and their product
     if stack.has(trl_memory.ENTROPY_BY_SEQUENCE):
         entropy = 3 * row
-    elif stack.has(trl_memory.ENTROPY_BY_CHUNK):  # flattening a batch that was sliced copies it
-        entropy = (logits if sequences > 1 else 0) + 3 * row * min(1, trl_memory.ENTROPY_CHUNK_TOKENS / (length + 1))
+    elif stack.has(trl_memory.ENTROPY_BY_CHUNK):
+        entropy = 3 * row * min(1, trl_memory.ENTROPY_CHUNK_TOKENS / (length + 1))
+        if sequences > 1 and not copies:  # they are still a slice, which flattening copies
+            entropy += logits
 
     if stack.has(trl_memory.LOGPROB_KERNEL):
         scoring, loss = logits, 2 * logits

@@ -1,57 +1,23 @@
 """One decoder layer as a sequence of operations, each with what autograd keeps of it and what it needs in passing.
 
-Source: transformers' modeling files, integrations/sdpa_attention.py and integrations/moe.py; PEFT's lora/layer.py.
+Source: transformers' modeling files, integrations/sdpa_attention.py and integrations/moe.py.
 Every size is in bytes for a whole batch.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 from grpo_launch.facts.model import Layer, Mixer, Model, Role
 from grpo_launch.memory.training.loading import FLOAT32, Attention, Loading
+from grpo_launch.memory.training.operations import LayerCost, Linear, Operation
 from grpo_launch.memory.training.weights import Weight, Weights
 
 _OUTPUT_PROJECTIONS = ("o_proj", "out_proj", "down_proj", "c_proj", "dense", "dense_4h_to_h", "fc2", "w2")
 _LINEAR_MIXERS = ("linear_attn", "mamba", "mixer", "conv")
 _TANH_GELU_IN_PYTHON = ("gpt2", "gptj", "gpt_neo", "phi")
 _DELTA_RULE_CHUNK_TOKENS = 64
-
-
-@dataclass(frozen=True)
-class Operation:
-    saved: float = 0  # from the forward pass until the backward pass
-    forward: float = 0  # more while it runs, when autograd is saving
-    inference: float = 0  # everything that is alive while it runs, when nothing is saved
-    backward: float = 0  # more while its backward runs: the gradients that come in and go out
-    gradient: float = 0  # of its weights
-    cached_casts: float = 0  # 16-bit copies of trainable weights, which autocast holds until the forward pass ends
-
-
-@dataclass(frozen=True)
-class LayerCost:
-    saved: float
-    cached_casts: float
-    gradients: float
-    forward: float  # peaks, with what has been saved by then
-    inference: float
-    backward: float  # when the weights' gradients are added to ones that exist
-    first_backward: float  # when they stay
-
-    @classmethod
-    def of(cls, operations: Sequence[Operation]) -> "LayerCost":
-        gradients = pending = sum(operation.gradient for operation in operations)
-        saved = casts = forward = backward = first_backward = 0.0
-        for operation in operations:
-            saved += operation.saved
-            casts += operation.cached_casts
-            forward = max(forward, saved + operation.forward)
-            backward = max(backward, saved + casts + operation.backward + operation.gradient)
-            first_backward = max(first_backward, saved + casts + operation.backward + pending)
-            pending -= operation.gradient
-        inference = max(operation.inference for operation in operations)
-        return cls(saved, casts, gradients, forward, inference, backward, first_backward)
 
 
 @dataclass(frozen=True)
@@ -242,43 +208,12 @@ class Layers:
 
     def _linears(self, group: Iterable[Weight], *, input_is_saved: bool = False) -> list[Operation]:
         """Projections of one input, which autograd keeps once unless each of them makes a copy of its own."""
-        loading, lora = self.loading, self.weights.lora
-        compute = loading.compute_bytes
         operations = []
         for weight in group:
-            rows, columns = weight.tensor.shape
-            source, result = self.tokens * columns, self.tokens * rows
-            reads_the_stream = columns == self.model.hidden_size and not _is_output(weight)
-            cast = weight.tensor.elements * compute if loading.casts_weights and not weight.is_quantized else 0
-            unpacked = weight.tensor.elements * compute if weight.is_quantized else 0
-            saved = passing = 0.0
-            copies_input = loading.casts_weights and reads_the_stream
-            if lora and weight.adapter_elements:
-                adapter = self.weights.adapter_bytes
-                operand = compute if loading.autocast else adapter
-                copies_input = copies_input or lora.dropout or adapter != compute
-                saved = self.tokens * lora.rank * operand + (source if lora.dropout else 0)
-                saved += source * operand if copies_input else 0
-                passing = max(source * adapter * (2 if lora.dropout else 1), 2 * result * operand)
-                if lora.dora:
-                    # It keeps the base and the adapter's results, and after dropout applies the weight again.
-                    saved += (2 * result + (weight.tensor.elements if lora.dropout else 0)) * operand
-                    passing += (2 * weight.tensor.elements + columns**2) * adapter
-            elif weight.trains and copies_input:
-                saved = source * compute
-            if weight.trainable_elements and not copies_input and not input_is_saved:
-                saved += source * compute
-                input_is_saved = True
-            operations.append(
-                Operation(
-                    saved=saved + (0 if weight.trains else cast),
-                    forward=(source + result) * compute + passing + unpacked,
-                    inference=(source + result) * compute + passing + unpacked + cast,
-                    backward=(source + result) * compute + passing + unpacked,
-                    gradient=self.weights.gradient_bytes(weight),
-                    cached_casts=cast if weight.trains else 0,
-                )
-            )
+            reads_the_stream = weight.tensor.shape[1] == self.model.hidden_size and not _is_output(weight)
+            linear = Linear(weight, self.weights, self.loading, self.tokens, reads_the_stream)
+            operations.append(linear.operation(input_is_saved=input_is_saved))
+            input_is_saved = input_is_saved or linear.saves_shared_input
         return operations
 
     def _projections(

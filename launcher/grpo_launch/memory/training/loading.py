@@ -43,12 +43,12 @@ def loading_of(job: Job, model: Model) -> Loading:
     arguments = _from_pretrained_arguments(job)
     dtype = _load_dtype(job, model, arguments)
     bnb_bits = 4 if arguments.get("load_in_4bit") else 8 if arguments.get("load_in_8bit") else None
-    mixed = job.settings.bf16 or job.settings.fp16
+    mixed = _is_mixed_precision(job)
 
     stored_bytes = DTYPE_BYTES[dtype]
     if job.sharding.deepspeed:  # it casts the model, and runs without autocast
         stored_bytes = HALF if mixed else FLOAT32
-    elif bnb_bits and job.settings.use_peft and job.stack.has(trl_memory.KBIT_TRAINING_UPCASTS):
+    elif bnb_bits and uses_peft(job) and job.stack.has(trl_memory.KBIT_TRAINING_UPCASTS):
         stored_bytes = FLOAT32
     return Loading(
         dtype=dtype,
@@ -61,13 +61,17 @@ def loading_of(job: Job, model: Model) -> Loading:
     )
 
 
+def uses_peft(job: Job) -> bool:
+    return bool(_passed_on(job, "use_peft"))
+
+
 def has_reference_model(job: Job) -> bool:
     """With PEFT the policy usually serves, with its adapter switched off."""
     if not scores_with_reference(job):
         return False
     strategy = job.sharding.strategy
     return (
-        not job.settings.use_peft
+        not uses_peft(job)
         or (strategy is Strategy.ZERO3 and job.stack.has(trl_memory.ZERO3_REFERENCE_DESPITE_PEFT))
         or (strategy.is_fsdp and job.stack.has(trl_memory.FSDP_REFERENCE_DESPITE_PEFT))
     )
@@ -77,13 +81,22 @@ def scores_with_reference(job: Job) -> bool:
     return job.settings.beta != 0 or job.stack.has(trl_memory.REFERENCE_IGNORES_BETA)
 
 
+def _is_mixed_precision(job: Job) -> bool:
+    """accelerate's own setting holds where the recipe asks for neither."""
+    return job.settings.bf16 or job.settings.fp16 or job.inherited.mixed_precision in ("bf16", "fp16")
+
+
+def _passed_on(job: Job, name: str) -> Any:
+    return None if name in job.script.ignores else job.value(name)
+
+
 def _from_pretrained_arguments(job: Job) -> Mapping[str, Any]:
     """A user's script is taken to honour what the recipe says; TRL's own did not always."""
     is_users = not job.script.is_trls_own
     arguments: dict[str, Any] = {}
     if is_users or job.stack.has(trl_memory.SCRIPT_FORWARDS_MODEL_ARGUMENTS):
-        arguments = {name: job.value(name) for name in ("attn_implementation", "load_in_4bit", "load_in_8bit")}
-        dtype = job.value("torch_dtype") or job.value("dtype")
+        arguments = {name: _passed_on(job, name) for name in ("attn_implementation", "load_in_4bit", "load_in_8bit")}
+        dtype = _passed_on(job, "torch_dtype") or _passed_on(job, "dtype")
         if dtype or not is_users:
             arguments["dtype"] = dtype
     if is_users or any(job.stack.has(span) for span in trl_memory.SCRIPT_READS_MODEL_INIT_KWARGS):

@@ -6,6 +6,7 @@ from math import prod
 from typing import Any
 
 from grpo_launch.facts.model import Model, Role, Tensor
+from grpo_launch.memory.training.loading import uses_peft
 from grpo_launch.recipe.job import Job
 from grpo_launch.stack import trl_memory
 
@@ -54,7 +55,7 @@ class Lora:
 
 
 def lora_of(job: Job, model: Model) -> Lora | None:
-    if not job.settings.use_peft:
+    if not uses_peft(job):
         return None
     rank = job.value("lora_r")
     target_parameters = _as_names(job.value("lora_target_parameters"))

@@ -31,11 +31,11 @@ class States:
 
     weights: float
     optimizer: float = 0  # with master weights
-    gradients: float = 0  # from the first backward pass to the optimizer's step
+    gradients: float = 0  # that the optimizer's step finds
+    accumulated_gradients: float = 0  # that the backward passes build up: more, where they are reduced only at the end
     gradients_are_permanent: bool = False
     gradients_come_one_by_one: bool = False  # otherwise in one buffer, as soon as there is any
     buckets: float = 0  # permanent
-    unreduced_gradients: float = 0  # in their place between micro-batches, where they are reduced only at the end
     reducing: Mapping[Point, float] = field(default_factory=dict)  # buffers through which gradients are reduced
     gathered: Mapping[Point, float] = field(default_factory=dict)  # weights that were collected from all ranks
     step_buffers: float = 0  # beside the gradients
@@ -58,6 +58,7 @@ def replicated_states(job: Job, model: Model, weights: Weights, loading: Loading
         weights=weights.total_bytes,
         optimizer=optimizer.state_bytes(weights.trainable_elements * used_share, used_bytes),
         gradients=used_bytes,
+        accumulated_gradients=used_bytes,
         gradients_come_one_by_one=True,
         # DDP's buckets are a second copy, since Trainer leaves gradient_as_bucket_view off.
         buckets=weights.trainable_bytes if job.ranks > 1 else 0,

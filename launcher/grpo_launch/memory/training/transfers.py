@@ -27,6 +27,13 @@ def sync_bytes(job: Job, policy: Resident) -> float:
     return merging
 
 
+def reference_sync_bytes(job: Job, residents: Residents) -> float:
+    """Under ZeRO-3, `sync_ref_model` gathers the policy and its reference at once."""
+    if residents.reference and job.value("sync_ref_model") and job.sharding.strategy is Strategy.ZERO3:
+        return residents.policy.weights.total_bytes + residents.reference.weights.total_bytes
+    return 0
+
+
 def saving_bytes(job: Job, policy: Resident) -> float:
     """On the GPU: a sharded model goes to the host one module at a time."""
     strategy = job.sharding.strategy

@@ -1,7 +1,7 @@
 """Model states under DeepSpeed. Source: runtime/zero/stage_1_and_2.py, stage3.py and config.py."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil, isfinite
 from typing import Any
 
@@ -33,7 +33,7 @@ class _Config:
 
 
 def zero_states(job: Job, model: Model, weights: Weights, loading: Loading, optimizer: Optimizer) -> States:
-    config = _config_of(job, model, loading)
+    config = _config_of(job, model, loading, trains=weights.trainable_elements > 0)
     if job.sharding.strategy is Strategy.ZERO3:
         return _stage_3(job, weights, loading, optimizer, config)
     return _stage_1_or_2(job, model, weights, loading, optimizer, config)
@@ -43,46 +43,52 @@ def _stage_1_or_2(
     job: Job, model: Model, weights: Weights, loading: Loading, optimizer: Optimizer, config: _Config
 ) -> States:
     """Stage 0 is taken as stage 1 with nothing to share, which is what DeepSpeed's 16-bit optimizers come to."""
-    share = weights.trainable_elements / (1 if job.sharding.strategy is Strategy.DDP else job.ranks)
+    elements, largest, size = weights.trainable_elements, weights.largest_trainable_elements, loading.stored_bytes
+    share = elements / (1 if job.sharding.strategy is Strategy.DDP else job.ranks)
     master = share * config.master_bytes
     optimizer_bytes = master + optimizer.state_bytes(share, share * config.moment_bytes)
-    bucket = config.reduce_bucket * loading.stored_bytes * (2 if config.overlap_comm else 1)
-    # What trains is flattened in host memory.
-    host_loading = max(host_copy_bytes(model, weights, loading), weights.trainable_bytes)
-    is_stage_1 = job.sharding.strategy is not Strategy.ZERO2
-    whole_gradients = weights.trainable_elements * config.gradient_bytes if is_stage_1 else 0
-    if job.sharding.offload != "none":
-        return States(
-            weights=weights.total_bytes,
-            gradients=whole_gradients,
-            buckets=weights.largest_trainable_elements * loading.stored_bytes,
-            reducing=dict.fromkeys(BACKWARD_POINTS, bucket + weights.largest_trainable_elements * FLOAT32),
-            at_engine_start=weights.total_bytes if loading.bnb_bits else 0,
-            loading=weights.total_bytes,
-            has_master_weights=config.master_bytes == FLOAT32,
-            host=optimizer_bytes + master + share * (loading.stored_bytes + config.gradient_bytes),
-            host_loading=host_loading,
-        )
+    bucket = config.reduce_bucket * size * (2 if config.overlap_comm else 1)
+    accumulates = job.batch.accumulation_steps > 1
+    is_stage_2 = job.sharding.strategy is Strategy.ZERO2
     # A rank keeps the whole gradient of every tensor that reaches into its share, the embedding's too.
-    touched = min(weights.trainable_elements, share * ceil(weights.largest_trainable_elements / share) if share else 0)
-    partition = share * config.gradient_bytes
-    gradients = whole_gradients or touched * config.gradient_bytes
-    # Each micro-batch reduces into a fresh partition, which is then added to the running sum.
-    fresh_partition = touched * loading.stored_bytes if job.batch.accumulation_steps > 1 and not is_stage_1 else 0
-    norm = min(share, weights.largest_trainable_elements) * _FLOAT64  # taken one tensor at a time
-    # The partition is flattened and then converted; the 16-bit gradients are freed before the optimizer runs.
-    converting = partition + master if config.gradient_bytes != config.master_bytes else master
-    stepping = master + optimizer.step_bytes(master, share) - gradients
-    return States(
+    touched = min(elements, share * ceil(largest / share)) if share else 0
+    common = States(
         weights=weights.total_bytes,
+        accumulated_gradients=0 if is_stage_2 else elements * config.gradient_bytes,
+        gradients_come_one_by_one=not is_stage_2,
+        at_engine_start=weights.total_bytes if loading.bnb_bits else 0,
+        loading=weights.total_bytes,
+        has_master_weights=config.master_bytes == FLOAT32,
+        # What trains is flattened in host memory.
+        host_loading=max(host_copy_bytes(model, weights, loading), weights.trainable_bytes),
+    )
+    if job.sharding.offload != "none":
+        # Gradients cross one tensor at a time, through a buffer on each side, and the new weights return in 16 bits.
+        crossing = (largest + share + (touched if accumulates else 0)) * size
+        return replace(
+            common,
+            buckets=largest * size,
+            reducing=dict.fromkeys(BACKWARD_POINTS, bucket + largest * FLOAT32),
+            host=optimizer_bytes + master + crossing,
+        )
+
+    gradients = touched * config.gradient_bytes
+    if is_stage_2:  # each micro-batch reduces into a fresh partition, which is then added to the running sum
+        common = replace(common, accumulated_gradients=gradients)
+        reducing = dict.fromkeys(BACKWARD_POINTS, bucket + (touched * size if accumulates else 0))
+    else:
+        reducing = {**dict.fromkeys(BACKWARD_POINTS, bucket), Point.EMBEDDING: bucket + touched * size}
+    norm = min(share, largest) * _FLOAT64  # taken one tensor at a time
+    # The partition is flattened and then converted; the 16-bit gradients are freed before the optimizer runs.
+    converting = master + (share * config.gradient_bytes if config.gradient_bytes != config.master_bytes else 0)
+    stepping = master + optimizer.step_bytes(master, share) - gradients
+    return replace(
+        common,
         optimizer=optimizer_bytes,
         gradients=gradients,
-        reducing=dict.fromkeys(BACKWARD_POINTS, bucket + fresh_partition),
+        reducing=reducing,
         step_buffers=max(norm, converting, stepping),
-        at_engine_start=weights.total_bytes if loading.bnb_bits else 0,
         loading=weights.total_bytes + 2 * master,
-        has_master_weights=config.master_bytes == FLOAT32,
-        host_loading=host_loading,
     )
 
 
@@ -104,9 +110,10 @@ def _stage_3(job: Job, weights: Weights, loading: Loading, optimizer: Optimizer,
     # zero.Init shards as the model is built, in the dtype that it is loaded in. A quantized model is built whole.
     loaded = weights.total_bytes if loading.bnb_bits else 0 if offloads_weights else shard
     return States(
-        weights=0 if offloads_weights else shard,
+        weights=(0 if offloads_weights else shard) + _persistent_elements(weights, config) * loading.stored_bytes,
         optimizer=0 if offloads_optimizer else optimizer_bytes,
         gradients=0 if offloads_optimizer else gradients,
+        accumulated_gradients=0 if offloads_optimizer else gradients,
         gradients_are_permanent=True,
         buckets=config.reduce_bucket * loading.stored_bytes if trains else 0,
         reducing=dict.fromkeys(BACKWARD_POINTS, weights.largest_trainable_elements * loading.stored_bytes),
@@ -120,10 +127,15 @@ def _stage_3(job: Job, weights: Weights, loading: Loading, optimizer: Optimizer,
     )
 
 
+def _persistent_elements(weights: Weights, config: _Config) -> float:
+    """Small tensors are never released. An adapter is two of them."""
+    limit = config.persistence_threshold
+    own = sum(w.tensor.elements * w.tensor.count for w in weights.all if w.tensor.elements <= limit)
+    return own + sum(w.adapter_elements * w.tensor.count for w in weights.all if w.adapter_elements <= 2 * limit)
+
+
 def _gathered_elements(weights: Weights, config: _Config, point: Point) -> float:
-    """What is kept for reuse, what is prefetched, the tensor in use, and the small ones that are never released."""
-    small = (weight.tensor for weight in weights.all if weight.tensor.elements <= config.persistence_threshold)
-    persistent = sum(tensor.elements * tensor.count for tensor in small)
+    """What is kept for reuse, what is prefetched, and the tensor in use."""
     # A tensor's next use, in the backward pass, is twice its distance from the model's end away.
     reused = config.max_reuse_distance / 2
     # Every module prefetches another bucket, so the prefetcher runs ahead until it meets its limit.
@@ -131,22 +143,22 @@ def _gathered_elements(weights: Weights, config: _Config, point: Point) -> float
     # It stops only past the limit, by a whole tensor: on the way to the head, by that one.
     overshoot = weights.largest_elements if point is Point.FORWARD else weights.largest_layer_elements
     in_use = weights.largest_elements if point in (Point.HEAD, Point.EMBEDDING) else weights.largest_layer_elements
-    return min(weights.elements, max(reused + in_use, prefetched + overshoot) + persistent)
+    return min(weights.elements, max(reused + in_use, prefetched + overshoot))
 
 
-def _config_of(job: Job, model: Model, loading: Loading) -> _Config:
+def _config_of(job: Job, model: Model, loading: Loading, *, trains: bool) -> _Config:
     zero = _section(job.sharding.deepspeed, "zero_optimization")
     bf16 = _section(job.sharding.deepspeed, "bf16")
     accumulates_in = _section(job.sharding.deepspeed, "data_types").get("grad_accum_dtype")
     hidden = model.hidden_size
 
     def size(name: str, default: float, auto: float | None = None) -> float:
-        """`auto` is what transformers fills in."""
+        """`auto` is what transformers fills in, which it has not yet done when TRL prepares its frozen models."""
         value = zero.get(f"stage3_{name}", zero.get(name, default))
         try:
             return float(value) if isfinite(float(value)) and float(value) >= 0 else default
         except (TypeError, ValueError):
-            return auto or default
+            return auto if auto and trains else default
 
     overlap_comm = zero.get("overlap_comm")
     return _Config(

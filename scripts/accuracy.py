@@ -1,0 +1,63 @@
+"""Print the memory plan beside every oracle: python -m scripts.accuracy [--all]. It needs the training stack."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+from statistics import mean
+
+from tests.conftest import STACK_2025
+from tests.oracles import adapters, deepspeed_states, engine_logs, kv_cache, parameters, trainer_runs, trainer_trace
+from tests.oracles.trainer_settings import FULL_LOGITS, FUSED_HEAD
+
+# Each takes a scratch folder, and returns rows of (name, planned, reference).
+ORACLES = {
+    "Parameters, against transformers": lambda folder: parameters.rows(),
+    "Trainable parameters, against PEFT": lambda folder: adapters.rows(),
+    "KV cache, against vLLM's functions": lambda folder: kv_cache.rows(),
+    "vLLM's weights and pool, against logs from GPUs": lambda folder: engine_logs.rows(),
+    "Trainer peak, fused head, against a trace": lambda folder: trainer_trace.rows(folder, FUSED_HEAD),
+    "Trainer peak, full logits, against a trace": lambda folder: trainer_trace.rows(folder, FULL_LOGITS, STACK_2025),
+    "Model states, against two DeepSpeed ranks": deepspeed_states.rows,
+    "Trainer peak, against GRPO runs on GPUs": lambda folder: trainer_runs.grpo_rows(),
+    "Model states, against SFT runs on GPUs": lambda folder: trainer_runs.state_rows(),
+}
+
+
+def error_of(planned, reference):
+    return (planned - reference) / max(reference, 1)
+
+
+def print_rows(title, rows, *, exact_too):
+    print(f"\n{title}")
+    shown = [row for row in rows if exact_too or row[1] != row[2]]
+    for name, planned, reference in shown:
+        print(f"  {name:<62} {planned:>18,} {reference:>18,} {error_of(planned, reference):>+8.2%}")
+    if len(shown) < len(rows):
+        print(f"  {len(rows) - len(shown)} rows are exact")
+    sys.stdout.flush()
+
+
+def print_summary(rows_by_oracle):
+    print("\n| Oracle | Rows | Mean error | Most under | Most over |\n|---|---|---|---|---|")
+    for title, rows in rows_by_oracle.items():
+        errors = [error_of(planned, reference) for _, planned, reference in rows]
+        figures = (mean(map(abs, errors)), max(0, -min(errors)), max(0, *errors))
+        print(f"| {title} | {len(rows)} | {' | '.join(f'{figure:.2%}' for figure in figures)} |")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--all", action="store_true", help="also list the rows that are exact")
+    arguments = parser.parse_args()
+    print(f"  {'':<62} {'planned':>18} {'reference':>18} {'error':>8}")
+    rows_by_oracle = {}
+    for title, oracle in ORACLES.items():
+        with tempfile.TemporaryDirectory() as folder:
+            rows_by_oracle[title] = oracle(Path(folder))
+        print_rows(title, rows_by_oracle[title], exact_too=arguments.all)
+    print_summary(rows_by_oracle)
+
+
+if __name__ == "__main__":
+    main()
