@@ -4,25 +4,22 @@ import io
 import sys
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from datetime import datetime
 from pathlib import Path
 from typing import TextIO
 
+from grpo_launch import recovery
 from grpo_launch.checks.memory import OUT_OF_MEMORY
 from grpo_launch.errors import ExitStatus
-from grpo_launch.facts.checkpoint import Checkpoint
 from grpo_launch.facts.machine import Gpu
-from grpo_launch.findings import Change, Finding, Severity
-from grpo_launch.memory.phases import Phase
-from grpo_launch.planner.circumstances import Circumstances
+from grpo_launch.findings import Finding, Severity
+from grpo_launch.planner.circumstances import Circumstances, footprint_of
 from grpo_launch.planner.plan import Plan, Verdict
 from grpo_launch.probe.checkpoint_files import last_complete
-from grpo_launch.probe.checkpoints import RESUME_KEY
 from grpo_launch.recipe.engine import EngineMode
-from grpo_launch.recipe.job import Job
 from grpo_launch.run.claims import Claims, claimed_by_others
 from grpo_launch.run.command import Invocation, Ports
 from grpo_launch.run.console import Console
+from grpo_launch.run.door import read_answer
 from grpo_launch.run.folders import create_folder, next_folder
 from grpo_launch.run.invocation import invocation_for
 from grpo_launch.run.record import Record
@@ -74,13 +71,18 @@ def launch(replan: Replan, show: Show, *, resume: bool, output: TextIO, ignored:
         failures.append(record)
         if not _may_retry(plan, failures, console):
             return record.exit_status
-        checkpoint = _checkpoint_since(record.output_dir, failures[0].started_at)
+        checkpoint = recovery.checkpoint_since(record.output_dir, failures[0].started_at)
         resume_from = str(checkpoint.path.absolute()) if checkpoint else resume_from
         failed = plan
+        at_the_door = read_answer(invocation.folder)
+        footprint = (at_the_door and at_the_door.footprint) or footprint_of(plan)
         plan, circumstances = _around_other_launches(
-            replan, _after_running_out(plan, record, circumstances, checkpoint)
+            replan, recovery.after_running_out(plan, footprint, record, invocation.folder, circumstances, checkpoint)
         )
-        if plan.verdict is Verdict.REFUSED or not _differs(plan, failed):
+        is_left_to_the_door = bool(plan.job.script.doubts)
+        if plan.verdict is Verdict.REFUSED or not (
+            recovery.differs(plan, failed) or (at_the_door and is_left_to_the_door)
+        ):
             console.say("no safe change would take less memory, so there is no new attempt")
             for finding in filter(lambda finding: finding.blocks, plan.findings):
                 console.report(finding)
@@ -97,7 +99,7 @@ def _first_plan(replan: Replan, resume: bool) -> tuple[Plan, Circumstances, str 
         return plan, circumstances, LAST
     if (checkpoint := last_complete(Path(output_dir))) is None:
         return plan, circumstances, None
-    circumstances = replace(circumstances, changes=(_resuming(plan.written, checkpoint),))
+    circumstances = replace(circumstances, changes=(recovery.resuming(plan.written, checkpoint),))
     return replan(circumstances), circumstances, str(checkpoint.path.absolute())
 
 
@@ -148,46 +150,3 @@ def _may_retry(plan: Plan, failures: list[Record], console: Console) -> bool:
     if plan.job.num_machines > 1:
         console.say("launch.retries holds on one machine only, since each would plan from its own measurements")
     return plan.job.num_machines == 1
-
-
-def _checkpoint_since(output_dir: str | None, start: datetime) -> Checkpoint | None:
-    """The last one of this launch. An older one in the same folder may be another experiment's."""
-    return last_complete(Path(output_dir), saved_after=start.timestamp()) if output_dir else None
-
-
-def _resuming(job: Job, checkpoint: Checkpoint) -> Change:
-    """Fills in what the user left open. The ranks resume even where the script has no key for it."""
-    sets: dict[str, object] = {RESUME_KEY: str(checkpoint.path)} if RESUME_KEY in job.keys else {}
-    if checkpoint.strategies and not (job.launch.strategy or job.inherited.sharding or job.inherited.launcher_is_fixed):
-        sets["launch.strategy"] = checkpoint.strategies[0].value
-    if checkpoint.ranks and job.stated_ranks is None and job.num_machines == 1:
-        sets["launch.num_processes"] = checkpoint.ranks
-    return Change("as the checkpoint was saved", sets)
-
-
-def _after_running_out(
-    plan: Plan, record: Record, before: Circumstances, checkpoint: Checkpoint | None
-) -> Circumstances:
-    """The next attempt starts from the job that failed, so that it keeps its corrections and its ranks."""
-    sets = {correction.key: correction.after for correction in plan.corrections if correction.after is not None}
-    removes = tuple(correction.key for correction in plan.corrections if correction.after is None)
-    kept = Change("as in the attempt before", {**sets, "launch.num_processes": plan.job.ranks}, removes)
-    locked = {"launch.num_processes"}
-    if checkpoint or plan.facts.checkpoint:
-        locked |= {"launch.strategy", "launch.offload"}  # offload brings another optimizer, with other saved state
-    phases = {rank.phase for rank in record.ranks}
-    return replace(
-        before,
-        changes=(*before.changes, kept, *([_resuming(plan.job, checkpoint)] if checkpoint else [])),
-        locked_keys=frozenset(locked),
-        failed=plan,
-        failed_phase=next((phase for phase in Phase if phases == {phase.value}), None),
-        needed_bytes_at_least=max((gpu.measured_peak_bytes or 0 for gpu in record.gpus), default=None),
-    )
-
-
-def _differs(plan: Plan, failed: Plan) -> bool:
-    def recipe(plan: Plan) -> dict[str, object]:
-        return {key: value for key, value in plan.job.recipe.items() if key != RESUME_KEY}
-
-    return recipe(plan) != recipe(failed)

@@ -97,7 +97,7 @@ def test_vllms_own_start_up_check_is_predicted():
     # vLLM asks for its whole share, though a pool of a fixed size takes less.
     server = {"gpu_memory_utilization": 0.9, "kv_cache_memory_bytes": 8 * GIB}
     keys = {"vllm_mode": "server", "vllm_max_model_length": None, "launch": {"num_processes": 1, "server": server}}
-    stack = stack_of(trl="1.9.2", vllm="0.23.0")
+    stack = stack_of(trl="1.12.0", vllm="0.23.0")
     shared = plan_of(make_facts(gpus="2xH100", free_gib={0: 70, 1: 70}), stack, **keys)
     assert list(problems(shared)) == ["engine-share-not-free"]
     assert corrections(shared) == {"launch.server.gpu_memory_utilization": 0.87}

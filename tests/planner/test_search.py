@@ -4,7 +4,7 @@ import pytest
 
 from grpo_launch.findings import Premise
 from grpo_launch.memory.phases import Phase
-from grpo_launch.planner.circumstances import Circumstances
+from grpo_launch.planner.circumstances import Circumstances, footprint_of
 from grpo_launch.planner.plan import Verdict
 from grpo_launch.planner.planning import make_plan
 from grpo_launch.recipe.inherited import Inherited
@@ -120,14 +120,16 @@ def test_a_doubt_neither_refuses_nor_corrects(script):
 
 def test_running_out_while_training_splits_the_micro_batch():
     failed = plan_of()
-    plan = make_plan(failed.job, failed.facts, circumstances=Circumstances(failed=failed, failed_phase=Phase.BACKWARD))
+    plan = make_plan(
+        failed.job, failed.facts, circumstances=Circumstances(failed=footprint_of(failed), failed_phase=Phase.BACKWARD)
+    )
     assert corrections(plan) == {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 8}
 
 
 def test_running_out_elsewhere_frees_at_least_the_margin_and_keeps_locked_keys():
     failed = plan_of(make_facts(gpus="2xH100"))
     circumstances = Circumstances(
-        failed=failed, failed_phase=Phase.GENERATE, locked_keys=frozenset({"launch.strategy"})
+        failed=footprint_of(failed), failed_phase=Phase.GENERATE, locked_keys=frozenset({"launch.strategy"})
     )
     plan = make_plan(failed.job, failed.facts, circumstances=circumstances)
     assert list(corrections(plan)) == ["vllm_gpu_memory_utilization"]

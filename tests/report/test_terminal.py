@@ -63,3 +63,10 @@ def test_only_overheads_are_drawn_as_overheads():
         "nccl",
     }
     assert len({part.letter for part in PARTS}) == len(PARTS)
+
+
+def test_what_a_described_machine_does_not_state_is_skipped_in_one_entry():
+    plan = plan_of(make_facts("qwen3-8b", "8xH100"), launch={"strategy": "zero3", "offload": "optimizer"})
+    assert len(plan.skipped) > 4
+    assert shown(plan).count("skipped: ") == 1
+    assert all(each.check in " ".join(shown(plan).split()) for each in plan.skipped)

@@ -134,7 +134,10 @@ def last_attempt(situation: Situation) -> Iterator[Finding]:
     job, overrun = situation.job, situation.facts.overrun
     if not (overrun and overrun.while_training and job.batch.micro_sequences >= overrun.micro_sequences):
         return
+    if Premise.SETTINGS in job.script.doubts:  # the trainer's door will know the micro-batch
+        return
     splits = micro_batch_splits(job, situation.facts.model)
+    splits = [split for split in splits if job.changed(split).batch.micro_sequences < overrun.micro_sequences]
     # With no split left, the excess in the budget is what makes the planner look further; the CPU has no such budget.
     if splits or not situation.placement.trainer_gpus:
         yield RAN_OUT_OF_MEMORY.found(

@@ -8,9 +8,9 @@ from grpo_launch.findings import Finding, Kind, Premise, Severity
 EMBEDDING_MISMATCH = Kind(
     "embedding-mismatch",
     Severity.ERROR,
-    cause="config.json and the checkpoint disagree on the vocabulary, usually because the embedding was resized and "
-    "the config was not saved again. The trainer and vLLM both fail to load it.",
-    fix="Set vocab_size in config.json to the checkpoint's rows.",
+    cause="The model and its checkpoint disagree on the vocabulary: config.json is stale, or the script resized the "
+    "embedding. vLLM loads the checkpoint, so loading or the first weight sync fails.",
+    fix="Save the resized model with save_pretrained(), and train from that folder.",
     premises=(Premise.MODEL,),
 )
 ADAPTER_AS_MODEL = Kind(
@@ -29,7 +29,7 @@ def model_files(situation: Situation) -> Iterator[Finding]:
         return
     if model.embedding_rows not in (None, model.vocab_size):
         yield EMBEDDING_MISMATCH.found(
-            f"config.json has vocab_size {model.vocab_size:,}, but the checkpoint's embedding has "
+            f"the model's vocab_size is {model.vocab_size:,}, but the checkpoint's embedding has "
             f"{model.embedding_rows:,} rows",
             keys=["model_name_or_path"],
         )

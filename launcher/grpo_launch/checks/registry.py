@@ -45,8 +45,11 @@ def run_checks(situation: Situation) -> list[Outcome]:
 
 
 def all_kinds() -> list[Kind]:
-    kinds = {value for module in _modules() for value in vars(module).values() if isinstance(value, Kind)}
-    return sorted(kinds, key=lambda kind: kind.code)
+    return sorted({kind for module in _modules() for kind in kinds_in(module)}, key=lambda kind: kind.code)
+
+
+def kinds_in(module: ModuleType) -> list[Kind]:
+    return [value for value in vars(module).values() if isinstance(value, Kind)]
 
 
 @cache

@@ -41,6 +41,7 @@ class Assessor:
     facts: Facts
     ignored_codes: frozenset[str] = frozenset()
     locked_keys: frozenset[str] = frozenset()
+    settled_codes: frozenset[str] = frozenset()
     ranks_were_chosen: bool = False
 
     def assess(self, job: Job) -> Assessment:
@@ -48,14 +49,16 @@ class Assessor:
         budget = budget_for(job, self.facts, placement) if self.facts.model else None
         situation = Situation(job, self.facts, placement, budget, self.ranks_were_chosen)
         outcomes = [*job.reading_findings, *run_checks(situation)]
+        findings = (each for each in outcomes if isinstance(each, Finding) and each.code not in self.settled_codes)
         return Assessment(
             situation,
-            findings=tuple(self._weighed(outcome, job.script) for outcome in outcomes if isinstance(outcome, Finding)),
+            findings=tuple(self._weighed(finding, job.script) for finding in findings),
             skipped=tuple(outcome for outcome in outcomes if isinstance(outcome, Skipped)),
         )
 
     def allows(self, change: Change, job: Job) -> bool:
-        return self.locked_keys.union(job.script.assigns).isdisjoint([*change.sets, *change.removes])
+        keys = [*change.sets, *change.removes]
+        return self.locked_keys.union(job.script.assigns).isdisjoint([*keys, *(key.partition(".")[0] for key in keys)])
 
     def stands_by(self, finding: Finding, job: Job) -> bool:
         return finding.code not in self.ignored_codes and not _doubt(finding, job.script)

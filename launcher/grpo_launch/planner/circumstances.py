@@ -9,11 +9,30 @@ from grpo_launch.planner.plan import Plan
 
 
 @dataclass(frozen=True)
+class Footprint:
+    """What a plan expected of its fullest GPU."""
+
+    micro_sequences: int
+    peak_bytes: int = 0  # without any excess that earlier attempts had measured
+    free_bytes: int = 0
+
+
+def footprint_of(plan: Plan) -> Footprint:
+    micro_sequences = plan.job.batch.micro_sequences
+    if not (plan.budget and plan.budget.gpus):
+        return Footprint(micro_sequences)
+    fullest = min(plan.budget.gpus, key=lambda budget: budget.spare_bytes)
+    excess_bytes = fullest.phases[fullest.peak_phase].get("measured_excess", 0)
+    return Footprint(micro_sequences, fullest.peak_bytes - excess_bytes, fullest.gpu.free_bytes)
+
+
+@dataclass(frozen=True)
 class Circumstances:
     claimed_gpus: frozenset[int] = frozenset()  # held by other launches
     changes: tuple[Change, ...] = ()  # laid over the recipe before it is planned
-    locked_keys: frozenset[str] = frozenset()  # no correction may touch these
-    failed: Plan | None = None  # an attempt that ran out of memory
+    locked_keys: frozenset[str] = frozenset()  # no correction may touch these, or keys nested in them
+    settled_codes: frozenset[str] = frozenset()  # findings that are known not to apply
+    failed: Footprint | None = None  # of an attempt that ran out of memory
     failed_phase: Phase | None = None  # None: not known
     needed_bytes_at_least: int | None = None  # measured on its fullest GPU
 
@@ -21,12 +40,7 @@ class Circumstances:
     def overrun(self) -> Overrun | None:
         if self.failed is None:
             return None
-        excess_bytes = 0
-        if self.failed.budget and self.failed.budget.gpus:
-            fullest = min(self.failed.budget.gpus, key=lambda budget: budget.spare_bytes)
-            # It ran out, so it needed more than was free, whatever the last sample showed.
-            needed_bytes = max(self.needed_bytes_at_least or 0, fullest.gpu.free_bytes + 1)
-            excess_bytes = max(0, needed_bytes - fullest.peak_bytes)
-            excess_bytes += fullest.phases[fullest.peak_phase].get("measured_excess", 0)
+        # It ran out, so it needed more than was free, whatever the last sample showed.
+        needed_bytes = max(self.needed_bytes_at_least or 0, self.failed.free_bytes + 1)
         while_training = self.failed_phase in (None, Phase.SCORE, Phase.BACKWARD)
-        return Overrun(excess_bytes, self.failed.job.batch.micro_sequences, while_training)
+        return Overrun(max(0, needed_bytes - self.failed.peak_bytes), self.failed.micro_sequences, while_training)

@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, Literal
 
 from grpo_launch.facts import Facts
 from grpo_launch.findings import Finding, Skipped, Workaround
 from grpo_launch.memory.budget import Budget
 from grpo_launch.memory.placement import Placement
 from grpo_launch.recipe.job import Job
+
+Fix = Literal["none", "safe", "all"]
 
 
 class Verdict(str, Enum):
@@ -36,6 +38,8 @@ class Plan:
     findings: tuple[Finding, ...]
     corrections: tuple[Correction, ...]
     skipped: tuple[Skipped, ...]
+    fix: Fix
+    ignored_codes: frozenset[str]
 
     @property
     def verdict(self) -> Verdict:

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
-from typing import Literal
 
 from grpo_launch.facts import Facts
 from grpo_launch.findings import Change, Finding, Severity, Skipped
@@ -10,11 +9,9 @@ from grpo_launch.planner.assessment import Assessor, Identity, identity
 from grpo_launch.planner.circumstances import Circumstances
 from grpo_launch.planner.correcting import Corrector, Step, with_advice
 from grpo_launch.planner.devices import default_ranks
-from grpo_launch.planner.plan import Correction, Plan
+from grpo_launch.planner.plan import Correction, Fix, Plan
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.sharding import Strategy
-
-Fix = Literal["none", "safe", "all"]
 
 _SEVERITY_ORDER = list(Severity)
 
@@ -33,7 +30,13 @@ def make_plan(
         overrun=circumstances.overrun or facts.overrun,
     )
     job = written.changed(*circumstances.changes)
-    assessor = Assessor(facts, frozenset(ignore), circumstances.locked_keys, ranks_were_chosen=job.stated_ranks is None)
+    assessor = Assessor(
+        facts,
+        frozenset(ignore),
+        circumstances.locked_keys,
+        circumstances.settled_codes,
+        ranks_were_chosen=job.stated_ranks is None,
+    )
     job = job.changed(Change("", {"launch.num_processes": job.stated_ranks or default_ranks(job, facts)}))
 
     first = assessor.assess(job)
@@ -51,6 +54,8 @@ def make_plan(
         findings=tuple(_placed(finding, written) for finding in findings),
         corrections=_corrections(job, last.job, (change for step in steps for change in step.changes)),
         skipped=tuple(dict.fromkeys([*facts.skipped, *_assumptions(written), *last.skipped])),
+        fix=fix,
+        ignored_codes=assessor.ignored_codes,
     )
 
 
@@ -98,7 +103,4 @@ def _placed(finding: Finding, job: Job) -> Finding:
 
 
 def _assumptions(job: Job) -> list[Skipped]:
-    return [
-        Skipped(f"the script's {premise.value}", f"{sign}; the trainer's door checks what it builds")
-        for premise, sign in job.script.doubts.items()
-    ]
+    return [Skipped(f"the script's {premise.value}", sign) for premise, sign in job.script.doubts.items()]

@@ -1,5 +1,6 @@
 """What would work when no safe change does. These change the experiment, so only `--fix all` takes one."""
 
+import shlex
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -19,12 +20,13 @@ def what_would_work(assessor: Assessor, situation: Situation) -> tuple[str, Chan
     """Advice for a job that does not fit, and the best change in it. Each option has been budgeted."""
     job = situation.job
     options = []
-    if job.inherited.launcher_is_fixed or assessor.locked_keys:
+    if job.inherited.launcher_is_fixed:
         relaunched = replace(job, inherited=replace(job.inherited, launcher_is_fixed=False))
         changes = _fits(Assessor(assessor.facts), situation, relaunched)
         if changes is not None and (sharding := relaunched.changed(*changes).sharding) != job.sharding:
             offload = f" --launch.offload {sharding.offload}" if sharding.offload != "none" else ""
-            options.append(f"a new launch with `grpo-launch --launch.strategy {sharding.strategy.value}{offload}`")
+            flags = f"--num_processes {job.ranks} --launch.strategy {sharding.strategy.value}{offload}"
+            options.append(f"a new launch: `grpo-launch {flags} {shlex.join(job.script_words)}`")
 
     needs_only_a_new_launch = bool(options)
     unsafe = (change for change in _unsafe_changes(situation) if assessor.allows(change, job))

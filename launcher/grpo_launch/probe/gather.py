@@ -15,7 +15,7 @@ from grpo_launch.probe.machine import described_machine, read_machine_file, this
 from grpo_launch.probe.model import probe_model
 from grpo_launch.probe.packages import installed_packages
 from grpo_launch.probe.script import examine_script
-from grpo_launch.probe.server import answers
+from grpo_launch.probe.server import answers, is_starting
 from grpo_launch.probe.text import probe_text
 from grpo_launch.recipe.engine import EngineMode
 from grpo_launch.recipe.job import Job
@@ -23,6 +23,7 @@ from grpo_launch.recipe.read import read_job
 from grpo_launch.recipe.request import Request
 from grpo_launch.recipe.server import server_is_local, server_url
 from grpo_launch.stack.compatibility import PACKAGES, resolve_stack
+from grpo_launch.stack.releases import Stack
 
 
 @dataclass(frozen=True)
@@ -43,19 +44,30 @@ class Target:
 def gather_job(request: Request, target: Target) -> Job:
     described = target.described()
     named = target.versions or _of_the_stack(described.packages if described else {})
-    stack = resolve_stack(named or _of_the_stack(installed_packages()))
+    stack = resolve_stack(named) if named else installed_stack()
     return read_job(request, stack, partial(examine_script, stack=stack, installed=not named))
+
+
+def installed_stack() -> Stack:
+    return resolve_stack(_of_the_stack(installed_packages()))
+
+
+def server_is_there(job: Job, machine: Machine) -> bool:
+    """Whether the user runs a server at the recipe's address on this machine. It may still be loading its model."""
+    is_wanted = job.engine is not None and job.engine.mode is EngineMode.SERVER and job.launch.server is None
+    if not (is_wanted and machine.is_here and server_is_local(job)):
+        return False
+    return answers(server_url(job)) or is_starting(server_url(job))
 
 
 def gather_machine(job: Job, target: Target) -> Facts:
     """What can change from one moment to the next, and so is read again before each attempt."""
     output_dir = Path(job.settings.output_dir) if job.settings.output_dir else None
     machine = target.described() or this_machine(output_dir, dry_run=target.is_dry_run)
-    looks_for_a_server = machine.is_here and job.launch.server is None and _uses_a_local_server(job)
     return Facts(
         machine,
         checkpoint=checkpoint_to_resume(job),
-        server_answers=looks_for_a_server and answers(server_url(job)),
+        server_answers=server_is_there(job, machine),
     )
 
 
@@ -87,10 +99,6 @@ def _model(job: Job, key: str, revision: str | None) -> tuple[Model | None, list
             return None, [Skipped(key, error.finding.message)]
         error.finding = replace(error.finding, place=error.finding.place or job.places.get(key))
         raise
-
-
-def _uses_a_local_server(job: Job) -> bool:
-    return job.engine is not None and job.engine.mode is EngineMode.SERVER and server_is_local(job)
 
 
 def _of_the_stack(packages: Mapping[str, str]) -> dict[str, str]:

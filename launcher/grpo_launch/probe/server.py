@@ -1,12 +1,16 @@
 """Looking at a vLLM server over HTTP. Only GET requests are sent, so nothing about it changes."""
 
 import json
+import os
 import re
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
 _LARGEST_REPLY_BYTES = 4 * 2**20
+_SERVER_COMMAND = re.compile(r"(?:\S*python\S* )?(?:\S*trl vllm-serve|\S*vllm serve|-m trl\.scripts\.vllm_serve)\b")
+_PORT_FLAG = re.compile(r" --port[ =](\d+)")
+_DEFAULT_PORT = "8000"
 _TOKEN_COUNTER = re.compile(rb"^vllm:(?:prompt|generation)_tokens_total\S* (\d[\d.e+]*)$", re.MULTILINE)
 
 
@@ -51,6 +55,23 @@ def answers(url: str, timeout_seconds: float = 0.5) -> bool:
     if reply is not None and reply.status in (307, 308):  # TRL's own server wants the closing slash
         reply = get(f"{base_url(url)}/health/", timeout_seconds)
     return reply is not None and reply.status == 200
+
+
+def is_starting(url: str) -> bool:
+    """Whether one of this user's processes is a server for this port. A job script starts it just before training."""
+    import psutil
+
+    try:
+        port = str(urlsplit(url).port)
+    except ValueError:
+        return False
+    for process in psutil.process_iter(["cmdline", "uids"]):
+        command = " ".join(process.info["cmdline"] or ())
+        if _SERVER_COMMAND.match(command) and process.info["uids"] and process.info["uids"].real == os.getuid():
+            named = _PORT_FLAG.search(command)
+            if (named[1] if named else _DEFAULT_PORT) == port:
+                return True
+    return False
 
 
 def served_models(url: str) -> list[str]:

@@ -87,6 +87,13 @@ class Job:
         written = self.recipe.get("env")
         return {str(name): str(value) for name, value in written.items()} if isinstance(written, Mapping) else {}
 
+    @property
+    def script_words(self) -> tuple[str, ...]:
+        """The script and its arguments, as the user typed them."""
+        target = ("-m", self.script.target) if self.script.is_module else (self.script.target,)
+        arguments = (word for flag in self.inherited.command.arguments for word in flag.words)
+        return self.script.words or (*target, *arguments)
+
     def value(self, name: str) -> Any:
         """What the script will see for a key: the written value if it is valid, else the release's default.
 

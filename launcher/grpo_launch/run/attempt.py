@@ -12,7 +12,7 @@ from grpo_launch.probe import nvml
 from grpo_launch.run.claims import Claims
 from grpo_launch.run.command import Invocation
 from grpo_launch.run.console import Console
-from grpo_launch.run.door import door_verdict
+from grpo_launch.run.door import read_answer
 from grpo_launch.run.folders import cannot_write, write_atomically
 from grpo_launch.run.meter import Meter
 from grpo_launch.run.record import PLAN_NAME, Ending, Record
@@ -36,12 +36,11 @@ class Attempt:
             meter = Meter(gpu.index for gpu in (*placement.trainer_gpus, *placement.engine_gpus))
             recorder = self._write_files(meter)
             supervisor = Supervisor(self.plan.job, self.invocation, console, recorder, self.claims)
-            with supervisor.handling_signals():
-                env = {RESUME_VARIABLE: self.resume_from} if self.resume_from else {}
-                outcome = self._heeding_the_door(supervisor.run(env, self.ignored_codes), console)
-                self._record(recorder, outcome, supervisor.warnings)
+            env = {RESUME_VARIABLE: self.resume_from} if self.resume_from else {}
+            outcome = self._heeding_the_door(supervisor.run(env, self.ignored_codes), console)
 
         # Reading a long log takes time and may be interrupted, so the outcome is on record before.
+        self._record(recorder, outcome, supervisor.warnings)
         if outcome.failed_log:
             try:
                 outcome = replace(outcome, findings=(*explain(outcome.failed_log), *outcome.findings))
@@ -61,7 +60,8 @@ class Attempt:
             raise cannot_write(self.plan.job, error) from error
 
     def _heeding_the_door(self, outcome: Outcome, console: Console) -> Outcome:
-        verdict = door_verdict(self.invocation.folder)
+        answer = read_answer(self.invocation.folder)
+        verdict = answer.verdict if answer else None
         if verdict == Verdict.REFUSED and outcome.ending is not Ending.SIGNALLED:
             return Outcome(Ending.REFUSED, ExitStatus.REFUSED)  # torchrun turns any rank's status into 1
         if verdict is None and outcome.ending is Ending.FINISHED and not self.plan.job.script.is_trls_own:

@@ -42,6 +42,7 @@ class Invocation:
     folder: Path
     files: Mapping[str, str]  # text by file name, to be written into `folder`
     commands: tuple[Command, ...]  # in the order they start: a server first
+    script_arguments: tuple[str, ...] = ()  # the end of the trainer's command
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,14 @@ from grpo_launch.recipe.engine import EngineMode
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.launchers import Launcher
 from grpo_launch.run.command import Command, Invocation, Ports
+from grpo_launch.run.door import door_request, needs_the_door
 from grpo_launch.run.invocation_launcher import DEEPSPEED_FILE, launcher_for
 from grpo_launch.run.invocation_script import RECIPE_FILE, delivery_of
 from grpo_launch.run.invocation_server import server_command, server_keys, server_port
-from grpo_launch.worker.environment import worker_environment
+from grpo_launch.worker.environment import DOOR_REQUEST_NAME, worker_environment
 
 
-def invocation_for(plan: Plan, folder: Path, ports: Ports) -> Invocation:
+def invocation_for(plan: Plan, folder: Path, ports: Ports, *, always_at_the_door: bool = False) -> Invocation:
     """Reads nothing but PYTHONPATH, which it extends, and writes nothing."""
     job = plan.job
     folder = folder.absolute()  # a script may change directory
@@ -54,7 +55,10 @@ def invocation_for(plan: Plan, folder: Path, ports: Ports) -> Invocation:
     env |= worker_environment(folder, patches, env.get("PYTHONPATH", os.environ.get("PYTHONPATH")))
     argv = (*launcher.argv, *delivery.arguments)
     commands.append(Command("trainer", argv, env, secret_env=job.inherited.secret_env))
-    return Invocation(folder, files, tuple(commands))
+    if always_at_the_door or needs_the_door(plan):
+        visible_gpus = tuple(_trainer_gpus(plan) or plan.facts.machine.gpus)
+        files[DOOR_REQUEST_NAME] = door_request(plan, visible_gpus, starts_server=len(commands) > 1).as_json()
+    return Invocation(folder, files, tuple(commands), delivery.arguments)
 
 
 def _running_recipe(job: Job, folder: Path) -> dict[str, Any]:
@@ -74,14 +78,19 @@ def _runs_its_own_fsdp(job: Job) -> bool:
 
 
 def _trainer_devices(plan: Plan) -> dict[str, str]:
-    job, placement = plan.job, plan.placement
-    if job.settings.use_cpu:
+    if plan.job.settings.use_cpu:
         return {"CUDA_VISIBLE_DEVICES": ""}
+    gpus = _trainer_gpus(plan)
+    return _selecting([gpu.cuda_id for gpu in gpus]) if gpus else {}
+
+
+def _trainer_gpus(plan: Plan) -> list[Gpu]:
+    """Those that the trainer's command is limited to. None of them: it chooses for itself."""
+    job, placement = plan.job, plan.placement
     if job.inherited.command.launcher is Launcher.OPAQUE or not placement.trainer_gpus:
-        return {}
+        return []
     holds_the_engine = job.engine is not None and job.engine.mode is EngineMode.RANK_ZERO
-    gpus = [*(placement.visible_gpus if holds_the_engine else placement.trainer_gpus), *_gpus_for_the_script(plan)]
-    return _selecting([gpu.cuda_id for gpu in gpus])
+    return [*(placement.visible_gpus if holds_the_engine else placement.trainer_gpus), *_gpus_for_the_script(plan)]
 
 
 def _gpus_for_the_script(plan: Plan) -> list[Gpu]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 ATTEMPT_VARIABLE = "GRPO_LAUNCH_ATTEMPT"
 PATCHES_VARIABLE = "GRPO_LAUNCH_PATCHES"
+DOOR_REQUEST_NAME = "door-request.json"  # in the attempt's folder, if the trainer's door is to be kept
 BOOTSTRAP_FOLDER = Path(__file__).parent / "bootstrap"
 
 

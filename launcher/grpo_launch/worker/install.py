@@ -14,8 +14,10 @@ def install() -> None:
 
 
 def _attach(_trl: ModuleType) -> None:
-    from grpo_launch.worker import heartbeat, resume
-    from grpo_launch.worker.environment import PATCHES_VARIABLE
+    from pathlib import Path
+
+    from grpo_launch.worker import door, heartbeat, inspection, resume
+    from grpo_launch.worker.environment import ATTEMPT_VARIABLE, DOOR_REQUEST_NAME, PATCHES_VARIABLE
     from grpo_launch.worker.workarounds import WORKAROUNDS
 
     for name in filter(None, os.environ.get(PATCHES_VARIABLE, "").split(",")):
@@ -24,3 +26,8 @@ def _attach(_trl: ModuleType) -> None:
     with Harmless("the heartbeat"):
         heartbeat.start()
     resume.install()
+    folder = Path(os.environ[ATTEMPT_VARIABLE])
+    if (folder / DOOR_REQUEST_NAME).exists():
+        door.install(folder)
+    if ranks := os.environ.get(inspection.INSPECT_VARIABLE):
+        inspection.install(int(ranks))

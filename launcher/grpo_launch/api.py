@@ -1,0 +1,146 @@
+"""The planner from Python: `plan` for recipes and sweeps, `preflight` for a notebook's own objects."""
+
+import copy
+import io
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, Generic, TypeVar
+
+from grpo_launch.errors import ExitStatus, LaunchError
+from grpo_launch.facts.machine import Machine
+from grpo_launch.planner import plan as planner
+from grpo_launch.planner.plan import Fix, Verdict
+from grpo_launch.planning import Planning, require_known_codes
+from grpo_launch.probe.gather import Target
+from grpo_launch.probe.live.arguments import TrainerArguments
+from grpo_launch.probe.machine import this_machine
+from grpo_launch.probe.nvml import used_bytes_by_process
+from grpo_launch.recipe.launch import Launch
+from grpo_launch.recipe.request import Request
+from grpo_launch.report.json import plan_json, without_secrets
+from grpo_launch.report.terminal import print_plan
+from grpo_launch.run.door import DoorRequest
+
+Config = TypeVar("Config")
+FilePath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, repr=False)
+class Plan(planner.Plan):
+    """Look at `verdict`, `findings`, `corrections` and `budget`, or print it."""
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """The recipe that would run."""
+        return without_secrets(self.job.recipe)
+
+    def to_dict(self) -> dict[str, Any]:
+        """As `--json` prints it, without the commands."""
+        return plan_json(self)
+
+    def __repr__(self) -> str:
+        text = io.StringIO()
+        print_plan(self, None, text)
+        return text.getvalue()
+
+    def _repr_html_(self) -> str:
+        from grpo_launch.report.html import plan_fragment
+
+        return plan_fragment(self)
+
+
+@dataclass(frozen=True, repr=False)
+class Preflight(Plan, Generic[Config]):
+    config: Config  # a corrected copy of the one given
+
+
+class RefusedError(LaunchError):
+    """The run would crash, hang or train something else, and no safe correction prevents it."""
+
+    exit_status = ExitStatus.REFUSED
+
+    def __init__(self, plan: Plan) -> None:
+        errors = [finding for finding in plan.findings if finding.blocks]
+        super().__init__(errors[0])
+        self.args = ("\n".join(f"[{error.code}] {error.message}\n    {error.help}" for error in errors),)
+        self.plan = plan
+
+
+def plan(
+    recipe: FilePath | Mapping[str, Any],
+    *,
+    gpus: str | None = None,
+    machine: FilePath | None = None,
+    stack: Mapping[str, str] | None = None,
+    fix: Fix = "safe",
+    ignore: Collection[str] = (),
+) -> Plan:
+    """Plan a recipe, given as a file or a mapping, as `--dry-run` does. The arguments are the flags of the same names.
+
+    A refusal is a plan like any other, so that a sweep goes on. Input that cannot be read raises `LaunchError`.
+    """
+    target = Target(gpus, None if machine is None else os.fspath(machine), stack or {})
+    return Plan(**_fields(Planning(Request(recipe), target, fix, _codes(ignore)).plan()))
+
+
+def preflight(
+    model: Any,
+    args: Config,
+    *,
+    train_dataset: Any = None,
+    peft_config: Any = None,
+    reward_funcs: Any = None,
+    eval_dataset: Any = None,
+    processing_class: Any = None,
+    quantization_config: Any = None,
+    gpus: str | None = None,
+    launch: Mapping[str, Any] | None = None,
+    fix: Fix = "safe",
+    ignore: Collection[str] = (),
+) -> Preflight[Config]:
+    """Check what you are about to give `GRPOTrainer`, under the same names. Train with the result's `config`.
+
+    With `gpus`, the plan is for one rank on each of those instead of for this process. `launch` takes the keys of a
+    recipe's `launch:`. Raises `RefusedError` if the run cannot work.
+    """
+    from grpo_launch.worker.reconfigure import config_values, reconfigure
+    from grpo_launch.worker.second_look import plan_at_the_door
+
+    described = Target(gpus).described()
+    written = Launch.model_validate(launch or {})
+    request = DoorRequest(
+        machine=described or _this_machine_without_us(),
+        launch=written.model_dump(exclude_none=True),
+        fix=fix,
+        ignored_codes=_codes(ignore),
+        ranks=written.num_processes or (len(described.gpus) if described else None),
+    )
+    given = TrainerArguments(
+        model, args, reward_funcs, train_dataset, eval_dataset, processing_class, peft_config, quantization_config
+    )
+    planned = plan_at_the_door(given, request)
+    require_known_codes(request.ignored_codes, planned.job)
+    if planned.verdict is Verdict.REFUSED:
+        raise RefusedError(Plan(**_fields(planned)))
+    config = copy.copy(args)
+    reconfigure(config, config_values(planned))
+    return Preflight(**_fields(planned), config=config)
+
+
+def _this_machine_without_us() -> Machine:
+    """A model that the notebook has already loaded is in the budget, so it must not also count as taken."""
+    machine, used = this_machine(), used_bytes_by_process()
+    gpus = (
+        replace(gpu, free_bytes=min(gpu.total_bytes, gpu.free_bytes + used.get(gpu.index, {}).get(os.getpid(), 0)))
+        for gpu in machine.gpus
+    )
+    return replace(machine, gpus=tuple(gpus))
+
+
+def _fields(plan: planner.Plan) -> dict[str, Any]:
+    return {field.name: getattr(plan, field.name) for field in fields(plan)}
+
+
+def _codes(ignore: Collection[str]) -> tuple[str, ...]:
+    return (ignore,) if isinstance(ignore, str) else tuple(ignore)

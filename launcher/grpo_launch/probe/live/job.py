@@ -1,0 +1,134 @@
+"""The recipe that a live config amounts to."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from enum import Enum
+from typing import Any
+
+from grpo_launch.findings import Premise
+from grpo_launch.probe.live.arguments import TrainerArguments
+from grpo_launch.recipe.inherited import Inherited
+from grpo_launch.recipe.job import Job
+from grpo_launch.recipe.json_file import with_value
+from grpo_launch.recipe.script import Script
+from grpo_launch.recipe.sharding import AUTO, ZERO_STAGES, Sharding, Strategy, is_offloaded
+from grpo_launch.secrets import is_secret_key
+from grpo_launch.stack.keys import keys_for
+from grpo_launch.stack.releases import Stack
+
+# Read from the objects that they were turned into, or of no concern to a plan.
+_NOT_TAKEN = ("deepspeed", "fsdp", "fsdp_config", "accelerator_config", "model_init_kwargs", "generation_batch_size")
+_ALIASES = ("gradient_checkpointing", "activation_checkpointing")
+
+
+def live_job(given: TrainerArguments, stack: Stack, launch: Mapping[str, Any], inherited: Inherited) -> Job:
+    """A value that equals its default counts as unset. `launch` and `inherited` say how the ranks were started."""
+    keys = keys_for(stack)
+    recipe = {}
+    for name in config_keys(given.args):
+        with suppress(ValueError):  # the config has turned it into an object of its own
+            value = _plain(getattr(given.args, name))
+            is_taken = name in keys and name not in _NOT_TAKEN and not is_secret_key(name, value)
+            if is_taken and (value != keys[name].default or name in _ALIASES) and keys[name].parse(value) == value:
+                recipe[name] = value
+    if recipe.get("steps_per_generation") == given.args.gradient_accumulation_steps:
+        del recipe["steps_per_generation"]
+    if "activation_checkpointing" in recipe:
+        recipe.pop("gradient_checkpointing", None)
+
+    recipe |= {"model_name_or_path": given.model_name, "model_init_kwargs": _loading(given), **_lora(given)}
+    doubts = {}
+    if given.rollout_func is not None or given.environment_factory is not None:
+        doubts[Premise.DATA] = "the script makes its own rollouts"
+    script = Script("the script", is_module=False, takes_config=False, takes_flags=False, doubts=doubts)
+    inherited = dataclasses.replace(inherited, launcher_is_fixed=True)
+    return Job({**recipe, "launch": dict(launch)}, stack, script, inherited)
+
+
+def config_keys(config: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(config) if field.init]
+
+
+def live_sharding(config: Any) -> Sharding | None:
+    """What the config or the environment of this process has chosen. None: plain data parallel."""
+    if plugin := getattr(config, "deepspeed_plugin", None):
+        return deepspeed_sharding(_with_batch_left_open(plugin.deepspeed_config, config))
+    written = getattr(config, "fsdp_config", None) or {}
+    if config.fsdp or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
+        version = int(os.environ.get("FSDP_VERSION") or written.get("version") or written.get("fsdp_version") or 1)
+        offloads = "offload" in str(config.fsdp) or os.environ.get("FSDP_OFFLOAD_PARAMS", "").lower() == "true"
+        strategy = Strategy.FSDP2 if version == 2 else Strategy.FSDP1
+        return Sharding(strategy, "all" if offloads else "none", fsdp={"fsdp_version": version})
+    return None
+
+
+def deepspeed_sharding(config: Mapping[str, Any]) -> Sharding:
+    strategy = ZERO_STAGES[int(config.get("zero_optimization", {}).get("stage", 0))]
+    if strategy is Strategy.ZERO3 and is_offloaded(config, "param"):
+        return Sharding(strategy, "all", config)
+    return Sharding(strategy, "optimizer" if is_offloaded(config, "optimizer") else "none", config)
+
+
+def _with_batch_left_open(deepspeed: Mapping[str, Any], config: Any) -> Mapping[str, Any]:
+    """transformers has filled the batch in from the config, and it is filled in again after a correction."""
+    derived = {
+        "train_micro_batch_size_per_gpu": config.per_device_train_batch_size,
+        "gradient_accumulation_steps": config.gradient_accumulation_steps,
+        "train_batch_size": config.per_device_train_batch_size * config.gradient_accumulation_steps * config.world_size,
+    }
+    for name, value in derived.items():
+        if deepspeed.get(name) == value:
+            deepspeed = with_value(deepspeed, name, AUTO)
+    return deepspeed
+
+
+def _loading(given: TrainerArguments) -> dict[str, Any]:
+    """`from_pretrained`'s arguments that bear on memory, as they were or will be given."""
+    model, written = given.model, given.loading_arguments
+    if isinstance(model, str):
+        names = ("dtype", "torch_dtype", "attn_implementation", "revision")
+        loading = {name: None if written[name] is None else str(written[name]) for name in names if name in written}
+        quantization = given.quantization_config or written.get("quantization_config")
+    else:
+        loading = {
+            "dtype": str(model.dtype),
+            "attn_implementation": getattr(model.config, "_attn_implementation", None),
+        }
+        quantization = getattr(model.config, "quantization_config", None)
+    bits = {name: True for name in ("load_in_4bit", "load_in_8bit") if getattr(quantization, name, written.get(name))}
+    return {**loading, **bits}
+
+
+def _lora(given: TrainerArguments) -> dict[str, Any]:
+    adapters = getattr(given.model, "peft_config", None) or {}
+    config = given.peft_config or next(iter(adapters.values()), None)
+    bits = {name: True for name in _loading(given) if name.startswith("load_in_")}
+    if config is None:
+        return bits
+    names = {
+        "lora_r": "r",
+        "lora_target_modules": "target_modules",
+        "lora_target_parameters": "target_parameters",
+        "lora_modules_to_save": "modules_to_save",
+        "lora_dropout": "lora_dropout",
+        "use_dora": "use_dora",
+    }
+    values = {key: _plain(getattr(config, name, None)) for key, name in names.items()}
+    return {"use_peft": True, **bits, **{key: value for key, value in values.items() if value is not None}}
+
+
+def _plain(value: Any) -> Any:
+    """Raises ValueError for what a recipe could not hold."""
+    if isinstance(value, Enum):
+        return _plain(value.value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return {str(name): _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple | set):
+        return [_plain(item) for item in (sorted(value) if isinstance(value, set) else value)]
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise ValueError(type(value).__name__)
