@@ -9,6 +9,7 @@ import argparse
 import os
 import random
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,7 +17,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -38,13 +39,14 @@ class Trial:
     limit_seconds: float
     struck_at: float = 0.0
 
-    def start(self, *, may_strike_early: bool = False, **popen: Any) -> None:
-        self.run.start(recipe=self.recipe, **popen)
+    def start(self, *arguments: str, may_strike_early: bool = False, **popen: Any) -> None:
+        self.run.start(*arguments, recipe=self.recipe, **popen)
         if may_strike_early and self.dice.random() < 0.3:
-            wait_for(lambda: (self.run.attempt() / "record.json").exists() or self.run.launcher.poll() is not None)
+            wait_for(lambda: any(self.run.attempt().glob("*.log")) or self.run.launcher.poll() is not None)
         else:
             self.run.told("saved-3")
         time.sleep(self.dice.uniform(0, 0.4))
+        assert self.run.launcher.poll() is None, f"the run ended before the fault\n{self.run.output[-2000:]}"
         self.struck_at = time.monotonic()
 
     def ends(self, status: int, ending: str | None, *, slowly: bool = False) -> None:
@@ -111,20 +113,24 @@ def close_the_output(trial: Trial) -> None:
 
 
 def fill_the_output_folder(trial: Trial) -> None:
-    with _small_file_system(trial.run.folder / "small", kib=trial.dice.randrange(400, 520)) as folder:
+    with _small_file_system(trial.run.folder / "small") as folder:
         if folder:
             (trial.run.folder / "out").symlink_to(folder)
-        trial.start()
-        if not folder:  # where no user may mount, the writer meets a limit on the size of its files instead
+        trial.start("--ignore", "disk-too-small")
+        if folder:  # the next few checkpoints take what is left
+            room_bytes = shutil.disk_usage(folder).free - trial.dice.randrange(50_000)
+            with suppress(OSError):
+                (folder / "ballast").write_bytes(bytes(room_bytes))
+        else:  # where no user may mount, the writer meets a limit on the size of its files instead
             resource.prlimit(trial.run.told("rank-0")["pid"], resource.RLIMIT_FSIZE, (1024, 1024))
         trial.ends(1, "failed", slowly=True)
 
 
 @contextmanager
-def _small_file_system(mount_point: Path, kib: int) -> Iterator[Path | None]:
+def _small_file_system(mount_point: Path) -> Iterator[Path | None]:
     """A tmpfs in a private mount namespace, which goes when its holder does."""
     mount_point.mkdir()
-    holding = f'unshare -rm sh -c \'mount -t tmpfs -o size={kib}k tmpfs "$0" && echo $$ && cat\' "$0"'
+    holding = 'unshare -rm sh -c \'mount -t tmpfs -o size=8m tmpfs "$0" && echo $$ && cat\' "$0"'
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(["sh", "-c", holding, mount_point], text=True, **pipes) as holder:
         pid = holder.stdout.readline().strip()

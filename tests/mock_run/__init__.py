@@ -34,6 +34,7 @@ RECIPE = {
     "max_steps": 10**6,
     "save_strategy": "no",  # so that the plan asks for no disk; the mock saves all the same
 }
+VERSIONS = {**NEWEST, "datasets": "5.2.0"}
 SERVER_MODE = {"use_vllm": True, "vllm_mode": "server"}
 
 
@@ -55,9 +56,9 @@ class MockRun:
         (folder / "data").mkdir()
         (folder / "data/train.jsonl").write_text('{"prompt": [{"role": "user", "content": "Hello"}]}\n' * 64)
         packages = folder / "packages"
-        for name in ("trl", "transformers", "vllm", *(("accelerate", "torch") if mock_launcher else ())):
-            (info := packages / f"{name}-{NEWEST[name]}.dist-info").mkdir(parents=True)
-            (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {NEWEST[name]}\n")
+        for name in ("trl", "transformers", "vllm", "datasets", *(("accelerate", "torch") if mock_launcher else ())):
+            (info := packages / f"{name}-{VERSIONS[name]}.dist-info").mkdir(parents=True)
+            (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {VERSIONS[name]}\n")
         shutil.copy(HERE.parent / "checkpoints.py", packages)
         search_path = [HERE / "site", packages, *([HERE / "launcher"] if mock_launcher else [])]
         self.env = {

@@ -13,6 +13,8 @@ from grpo_launch.worker.beat import of_ranks, read_beats
 from tests.cpu_stack.workspace import ON_STAND_INS, TIMEOUT_SECONDS
 from tests.mock_run import wait_for
 
+BESIDE_A_HIDDEN_VLLM = ("--ignore", "unsupported-versions")  # the newest is installed, and only the ranks miss it
+
 # It notes what each step is given, and runs out of memory in the third, once, leaving a half-written checkpoint.
 REWARD = """
     import json, os, pathlib, shutil
@@ -39,7 +41,7 @@ def test_a_run_out_of_memory_resumes_with_a_smaller_micro_batch_and_the_same_ste
     workspace.write_recipe(
         reward_funcs=["failing.noted"], per_device_train_batch_size=8, max_steps=4, launch={"retries": 1}, **saving
     )
-    run = workspace.launch("recipe.yaml").check()
+    run = workspace.launch("recipe.yaml", *(BESIDE_A_HIDDEN_VLLM if release == "2025" else ())).check()
 
     out = workspace.folder / "out"
     recipe = yaml.safe_load((out / "_launch/002/recipe.yaml").read_text())
@@ -56,6 +58,7 @@ def test_a_run_out_of_memory_resumes_with_a_smaller_micro_batch_and_the_same_ste
 
 
 def test_the_watchdog_names_a_stopped_rank(workspace):
+    workspace.env["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"  # or DDP is given a GPU's number
     workspace.write_recipe(max_steps=10**6, launch={"hang_timeout": 10, "on_hang": "stop"})
     attempt = workspace.folder / "out/_launch/001"
 

@@ -64,7 +64,8 @@ def run_matches_its_checkpoint(situation: Situation) -> Iterator[Outcome]:
     job, checkpoint = situation.job, situation.facts.checkpoint
     if checkpoint is None or not checkpoint.strategies:
         return
-    if job.sharding.strategy not in checkpoint.strategies:
+    is_stage_0 = job.sharding.strategy is Strategy.DDP and job.sharding.deepspeed  # in bf16 it saves as stage 1 does
+    if job.sharding.strategy not in checkpoint.strategies and not is_stage_0:
         saved = checkpoint.strategies[0].value
         sets = {"launch.strategy": saved}
         if checkpoint.strategies[0] is Strategy.DDP and job.sharding.offload != "none":

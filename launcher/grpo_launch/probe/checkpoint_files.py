@@ -15,6 +15,7 @@ from grpo_launch.facts.checkpoint import Checkpoint
 from grpo_launch.recipe.sharding import Strategy
 
 _FOLDER_NAME = re.compile(r"checkpoint-(\d+)")
+_RANDOM_STATE = re.compile(r"rng_state_(\d+)\.pth")
 _STATE_NAME = "trainer_state.json"  # the last file that rank 0 writes
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*", "adapter_model*", "global_step*/*model_states.pt")
 _LARGEST_SAFETENSORS_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -115,19 +116,21 @@ def _is_whole(file: Path) -> bool:
 def _layout(folder: Path) -> tuple[tuple[Strategy, ...], int | None]:
     """The strategies that can load its optimizer, and the ranks that wrote it."""
     # Without a shared file system each machine holds only its own ranks' files, so the highest number is what counts.
-    random_states = _numbers(folder, "rng_state_*.pth", r"rng_state_(\d+)")
+    random_states = {int(match[1]) for file in folder.iterdir() if (match := _RANDOM_STATE.fullmatch(file.name))}
     has_gaps = random_states and len(random_states) != max(random_states) - min(random_states) + 1
     if has_gaps or random_states == {0}:  # a lone process does not number its file
         raise _DefectError("the random state of a rank is missing")
     ranks = max(random_states) + 1 if random_states else 1 if (folder / "rng_state.pth").exists() else None
 
     if any(folder.glob("global_step*")):
-        shards = _numbers(folder, "global_step*/*optim_states.pt", r"zero_pp_rank_(\d+)")
-        if not shards or not random_states <= shards:
+        shards = len(list(folder.glob("global_step*/*zero_pp_rank_*optim_states.pt")))
+        if not shards and (folder / "latest").exists():  # stage 0 keeps the optimizer with the weights
+            return (Strategy.DDP,), ranks
+        if shards < max(1, len(random_states)):
             raise _DefectError("the optimizer shard of a rank is missing")
         if any(folder.glob("global_step*/zero_pp_rank_*model_states.pt")):
-            return (Strategy.ZERO3,), max(shards) + 1
-        return (Strategy.ZERO2, Strategy.ZERO1), max(shards) + 1  # the two stages save alike
+            return (Strategy.ZERO3,), max(shards, ranks or 0)
+        return (Strategy.ZERO2, Strategy.ZERO1), max(shards, ranks or 0)  # the two stages save alike
     if (folder / "optimizer.bin").exists() or any(folder.glob("optimizer_0*")):
         return (Strategy.FSDP2, Strategy.FSDP1), ranks
     if (folder / "optimizer.pt").exists():
@@ -135,7 +138,3 @@ def _layout(folder: Path) -> tuple[tuple[Strategy, ...], int | None]:
     if ranks is not None:  # with save_only_model there is no random state either
         raise _DefectError("its optimizer state is missing")
     return (), None
-
-
-def _numbers(folder: Path, pattern: str, number: str) -> set[int]:
-    return {int(match[1]) for file in folder.glob(pattern) if (match := re.search(number, file.name))}

@@ -8,8 +8,9 @@ import re
 import signal
 import time
 
-from grpo_launch.run.guardian import GRACE_SECONDS
 from grpo_launch.run.tree import Tree
+
+_PATIENCE_SECONDS = 4.0  # short, since without the dead rank the others cannot save anything
 
 # torch.distributed.elastic.multiprocessing.api, and deepspeed.launcher.launch
 _TOLD_TO_STOP = re.compile(r"Sending process (\d{1,9}) closing signal|Killing subprocess (\d{1,9})")
@@ -17,11 +18,13 @@ _TOLD_TO_STOP = re.compile(r"Sending process (\d{1,9}) closing signal|Killing su
 
 class Stragglers:
     def __init__(self) -> None:
+        self.asked_at: float | None = None  # when a rank was last told to stop
         self._deadlines: dict[int, float] = {}
 
     def observe(self, output: str) -> None:
         for match in _TOLD_TO_STOP.finditer(output):
-            self._deadlines.setdefault(int(match[1] or match[2]), time.monotonic() + GRACE_SECONDS)
+            self.asked_at = time.monotonic()
+            self._deadlines.setdefault(int(match[1] or match[2]), self.asked_at + _PATIENCE_SECONDS)
 
     def end_overdue(self, tree: Tree) -> None:
         overdue = [pid for pid, deadline in self._deadlines.copy().items() if deadline < time.monotonic()]

@@ -20,6 +20,7 @@ from grpo_launch.run import hang, server
 from grpo_launch.run.claims import Claims
 from grpo_launch.run.command import Command, Invocation
 from grpo_launch.run.console import Console
+from grpo_launch.run.folders import log_path
 from grpo_launch.run.guardian import GRACE_SECONDS, STOP_SIGNALS
 from grpo_launch.run.record import Ending
 from grpo_launch.run.recorder import Recorder
@@ -75,7 +76,7 @@ class Supervisor:
         )
 
     @contextmanager
-    def handling_signals(self) -> Iterator[None]:
+    def _handling_signals(self) -> Iterator[None]:
         """A signal that is ignored, as HUP is under nohup, stays ignored."""
         numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
         heeded = [number for number in numbers if signal.getsignal(number) is not signal.SIG_IGN]
@@ -87,14 +88,15 @@ class Supervisor:
                 signal.signal(number, handler)
 
     def run(self, trainer_env: Mapping[str, str], ignored: Collection[str]) -> Outcome:
-        try:
-            if self._server_url:
-                self._provide_the_server(self._server_url, ignored)
-            outcome = self._train(trainer_env)
-        except _EndedError as ended:
-            outcome = ended.outcome
-        finally:
-            self._stop_everything()
+        with self._handling_signals():
+            try:
+                if self._server_url:
+                    self._provide_the_server(self._server_url, ignored)
+                outcome = self._train(trainer_env)
+            except _EndedError as ended:
+                outcome = ended.outcome
+            finally:
+                self._stop_everything()
         if self._signal is not None and outcome.ending is not Ending.FINISHED:
             return Outcome(Ending.SIGNALLED, 128 + self._signal)
         return outcome
@@ -171,7 +173,7 @@ class Supervisor:
         routes = [(tree.stdout, self._console.output if trains else self._console.errors)]
         routes.append((tree.stderr, self._console.errors))
         self._relays[command.role] = Relay(
-            self._folder / f"{command.role}.log", routes, _secrets(self._job, full_env), self._observe
+            log_path(self._folder, command.role), routes, _secrets(self._job, full_env), self._observe
         )
         self._watchdog.note_progress()
         return tree
@@ -229,12 +231,25 @@ class Supervisor:
         self.warnings.append(finding)
         self._console.report(finding)
 
+    def _grace_seconds(self) -> float:
+        """After a crash, the time that the other ranks took to stop is not given a second time."""
+        trainer, asked_at = self._trees.get("trainer"), self._stragglers.asked_at
+        if trainer is None or not trainer.status or asked_at is None:
+            return GRACE_SECONDS
+        return max(_TICK_SECONDS, asked_at + GRACE_SECONDS - time.monotonic())
+
+    def _wait_until_gone(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not all(tree.is_gone for tree in self._trees.values()) and time.monotonic() < deadline:
+            self._wait(_TICK_SECONDS)
+
     def _stop_everything(self) -> None:
         for tree in self._trees.values():
             tree.stop(self._signal or signal.SIGTERM)
-        deadline = time.monotonic() + GRACE_SECONDS + _AFTER_SIGKILL_SECONDS
-        while not all(tree.is_gone for tree in self._trees.values()) and time.monotonic() < deadline:
-            self._wait(_TICK_SECONDS)
+        self._wait_until_gone(self._grace_seconds())
+        for tree in self._trees.values():
+            tree.stop(signal.SIGKILL)
+        self._wait_until_gone(_AFTER_SIGKILL_SECONDS)
         for role, tree in self._trees.items():
             relay = self._relays[role]
             if not tree.is_gone:
