@@ -1,4 +1,4 @@
-# Every target sets up what it needs under .venvs/, and installs nothing anywhere else.
+# Every target sets up what it needs under .venvs/. Only `make test`, run as root, installs anything else: Chromium.
 #   plain  grpo-launch and the development tools, without torch
 #   stack  the pinned training stack, for the demo, the tests and runs on the CPU
 #   gpu    grpo-launch[gpu], for `make launch` on a machine with GPUs
@@ -20,7 +20,7 @@ override RECIPE := $(value RECIPE)
 override GPUS := $(value GPUS)
 export RECIPE GPUS
 
-.PHONY: accuracy help demo plan launch test test-quick chaos lint format clean has-recipe
+.PHONY: browser findings accuracy help demo plan launch test test-quick chaos lint format clean has-recipe
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-11s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -51,7 +51,7 @@ define lint
 	$(1)/bin/mypy
 endef
 
-test: $(STACK)/.test $(STACK)/.2025 ## Run ruff, mypy and every test, real training included: [ARGS='-k server']
+test: $(STACK)/.test $(STACK)/.2025 browser ## Run ruff, mypy and every test, real training included: [ARGS='-k server']
 	$(call lint,$(STACK))
 	$(STACK)/bin/pytest --require-stack $(ARGS)
 
@@ -64,6 +64,9 @@ chaos: $(PLAIN)/.dev ## Inject 100 seeded faults into supervised runs: [ARGS='--
 accuracy: $(STACK)/.test $(STACK)/.2025 ## Print the memory plan beside its oracles: [ARGS=--all]
 	$(STACK)/bin/python -m scripts.accuracy $(ARGS)
 
+findings: $(PLAIN)/.dev ## Write docs/findings.md from the kinds of finding in the code
+	$(PLAIN)/bin/python scripts/generate_findings_page.py
+
 lint: $(PLAIN)/.dev ## Run ruff and mypy
 	$(call lint,$(PLAIN))
 
@@ -75,6 +78,9 @@ clean: ## Remove the environments and caches, but no run's output
 	rm -rf .venvs .hypothesis .mypy_cache .pytest_cache .ruff_cache build dist
 
 # Set-up. Each step leaves a file behind when it has finished, so an interrupted one is done again.
+
+browser:
+	@scripts/get-browser.sh
 
 $(PLAIN)/.created $(STACK)/.created $(GPU)/.created:
 	@scripts/find-python.sh --check $(if $(filter $(STACK),$(@D)),3.11,3.10) "$(PYTHON)"

@@ -57,6 +57,7 @@ CONFIGS = {
     "qwen3-8b": QWEN3_8B,
     "qwen3-8b-fp8": {**QWEN3_8B, "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}},
     "qwen3-14b": decoder(*QWEN3, 151936, 5120, 17408, 40, 40, 8, 40960, head_dim=128),
+    "qwen3-32b": decoder(*QWEN3, 151936, 5120, 25600, 64, 64, 8, 40960, head_dim=128),
     "qwen3-30b-a3b": decoder(
         "qwen3_moe", "Qwen3Moe", 151936, 2048, 6144, 48, 32, 4, 40960,
         head_dim=128, num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768,

@@ -68,7 +68,7 @@ def plan_of(written, sets=None, removes=(), machine=None, findings=()):
     facts = Facts(machine or make_machine(4))
     job = written.changed(Change("corrected", sets or {}, removes))
     job = job.changed(Change("ranks", {"launch.num_processes": job.stated_ranks or default_ranks(job, facts)}))
-    return Plan(written, job, facts, place(job, facts), None, findings, (), ())
+    return Plan(written, job, facts, place(job, facts), None, findings, (), (), "safe", frozenset())
 
 
 def invoke(job, **corrections):

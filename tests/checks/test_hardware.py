@@ -85,3 +85,4 @@ def test_older_vllm_cannot_be_given_a_slice_by_its_uuid():
 def test_consumer_cards_on_an_old_driver_go_without_direct_links(gpus, driver, is_broken):
     findings = list(broken_peer_to_peer(facts_on(gpus, driver=Driver(driver)).machine))
     assert [finding.workaround.env["NCCL_P2P_DISABLE"] for finding in findings] == ["1"] * is_broken
+    assert [finding.code for finding in findings] == ["peer-to-peer-broken"] * is_broken

@@ -102,3 +102,8 @@ def test_required_keys():
     assert {finding.keys[0] for finding in findings_for(bare)} == {"model_name_or_path", "dataset_name", "output_dir"}
     own_model = Script("a.py", False, doubts={Premise.MODEL: "it names one"})
     assert findings_for(replace(job_on(), recipe={}, script=own_model)) == []
+
+
+def test_a_recipe_without_a_model_is_told_so():
+    finding = only_finding(make_job(model_name_or_path=None), "missing-key")
+    assert finding.keys == ("model_name_or_path",)

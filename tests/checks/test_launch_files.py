@@ -141,6 +141,7 @@ def test_keys_beside_a_deepspeed_json_are_corrected_only_if_the_stage_is_not_in_
     job = read("r.yaml --config_file a.yaml")
     finding = only_finding(job)
     assert "zero_stage, mixed_precision" in finding.message
+    assert finding.code == "accelerate-conflict"
     assert bool(finding.correction) == is_corrected
     assert outcomes(read("r.yaml --config_file a.yaml --launch.strategy zero2")) == []
 

@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+from grpo_launch.facts import Overrun
 from grpo_launch.facts.text import Text
 from grpo_launch.findings import Severity
 from grpo_launch.planner.plan import Verdict
@@ -102,3 +103,9 @@ def test_vllms_own_start_up_check_is_predicted():
     assert list(problems(shared)) == ["engine-share-not-free"]
     assert corrections(shared) == {"launch.server.gpu_memory_utilization": 0.87}
     assert not problems(plan_of(make_facts(gpus="2xH100"), stack, **keys))
+
+
+def test_a_micro_batch_that_has_run_out_of_memory_is_not_tried_again():
+    facts = make_facts(overrun=Overrun(excess_bytes=0, micro_sequences=4, while_training=True))
+    assert problems(plan_of(facts, per_device_train_batch_size=4))["ran-out-of-memory"].fixed_by
+    assert "ran-out-of-memory" not in problems(plan_of(facts, per_device_train_batch_size=2))

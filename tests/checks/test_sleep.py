@@ -26,6 +26,7 @@ def test_expandable_segments_give_way_to_sleep_and_other_options_stay():
     stack = stack_of(trl="1.10.0", vllm="0.19.0", transformers="4.57.6")
     plan = plan_of(stack=stack, vllm_enable_sleep_mode=True, env={"PYTORCH_CUDA_ALLOC_CONF": EXPANDABLE})
     assert corrections(plan) == {"env.PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:False,max_split_size_mb:64"}
+    assert "sleep-expandable-segments" in problems(plan)
 
 
 def test_a_vllm_that_suspends_expandable_segments_is_left_alone():

@@ -67,6 +67,7 @@ def test_a_bad_launch_key(launch, says):
     with pytest.raises(BadValueError, match=says) as raised:
         read("r.yaml")
     assert raised.value.finding.place.line == 3
+    assert raised.value.finding.code == "bad-launch-setting"
 
 
 def test_precedence_is_flag_then_launch_then_file():

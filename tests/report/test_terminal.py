@@ -6,7 +6,7 @@ from grpo_launch.planner.planning import make_plan
 from grpo_launch.report.parts import OVERHEADS, PARTS, bytes_by_part
 from grpo_launch.report.terminal import print_plan
 from tests.builders import make_job
-from tests.planning import make_facts, plan_of
+from tests.planning import make_facts, plan_of, run_cli, write_project
 
 
 def shown(plan):
@@ -70,3 +70,14 @@ def test_what_a_described_machine_does_not_state_is_skipped_in_one_entry():
     assert len(plan.skipped) > 4
     assert shown(plan).count("skipped: ") == 1
     assert all(each.check in " ".join(shown(plan).split()) for each in plan.skipped)
+
+
+def test_what_waits_for_the_scripts_own_data_is_skipped_in_one_entry(tmp_path):
+    write_project(tmp_path, reward_funcs=None)
+    (tmp_path / "train.py").write_text(
+        "from trl import GRPOConfig, GRPOTrainer, ModelConfig, ScriptArguments, TrlParser\n"
+        "_, args, model = TrlParser((ScriptArguments, GRPOConfig, ModelConfig)).parse_args_and_config()\n"
+        "GRPOTrainer(model.model_name_or_path, [len], args, train_dataset=make_prompts()).train()\n"
+    )
+    text = " ".join(run_cli(tmp_path, "--gpus", "1xH100", "train.py", "--config", "recipe.yaml").stdout.split())
+    assert "skipped: dataset, rewards, the script's data, prompt lengths (checked when" in text

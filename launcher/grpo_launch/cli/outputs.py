@@ -23,7 +23,7 @@ class Outputs:
         self._page, self._recipe = arguments.html, arguments.save_recipe
         self._last: tuple[Plan, Invocation] | None = None
         source = _recipe_file(arguments, job)
-        inputs = [arguments.machine, *_other_inputs(job)]
+        inputs = [arguments.machine, *(name for name in _inputs(job) if not _is_same_file(name, source))]
         if self._page is not None:
             _require_writable(_HTML, self._page, [source, self._recipe, *inputs])
         if self._recipe is not None:
@@ -78,10 +78,13 @@ def _recipe_file(arguments: Arguments, job: Job) -> str | None:
     return name if name and Path(name).is_file() else None  # a pipe cannot be read twice
 
 
-def _other_inputs(job: Job) -> list[str | None]:
-    files = {place.source for place in job.inherited.places.values() if place.line}
-    recipe_files = {place.source for place in job.places.values()}
-    return [job.launch.config_file, None if job.script.is_module else job.script.target, *(files - recipe_files)]
+def _inputs(job: Job) -> list[str]:
+    """The files that were read, and those that the command names. A script may read its own settings from one."""
+    command = job.inherited.command
+    names = {place.source for place in job.inherited.places.values()}
+    names |= {job.launch.config_file or "", job.script.target, *command.program}
+    names |= {value for flag in command.arguments for value in flag.values}
+    return list(filter(os.path.isfile, names))
 
 
 def _text_of(name: str) -> str:

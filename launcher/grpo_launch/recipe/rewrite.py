@@ -71,7 +71,7 @@ class _Loader(yaml.SafeLoader):
         self._end = self._aliases = 0
 
     def get_token(self) -> Any:
-        token = super().get_token()  # type: ignore[no-untyped-call]
+        token: Any = super().get_token()
         if token.end_mark.index > token.start_mark.index:  # the end of a block is empty, and lies beyond comments
             self._end = token.end_mark.index
         self._aliases += isinstance(token, yaml.AliasToken)

@@ -45,9 +45,8 @@ def _legend(screen: Screen, budget: GpuBudget) -> list[Text]:
     drawn = {part for usage in budget.phases.values() for part in bytes_by_part(usage)}
     lines = [Text("  GiB at peak:")]
     for part in (part for part in PARTS if part in drawn):
-        entry = Text.assemble(
-            "  ", (part.letter, f"black on {part.colour}"), f" {part.name} {at_peak.get(part, 0) / GIB:.1f}"
-        )
+        figure = f"{at_peak[part] / GIB:.1f}" if part in at_peak else "-"
+        entry = Text.assemble("  ", (part.letter, f"black on {part.colour}"), f" {part.name} {figure}")
         if len(lines[-1]) + len(entry) > screen.width:
             lines.append(Text())
         lines[-1].append(entry)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from grpo_launch.facts.machine import Gpu
-from grpo_launch.findings import Change, Finding
+from grpo_launch.findings import Change, Finding, Premise
 from grpo_launch.memory.budget import Budget, GpuBudget
 from grpo_launch.memory.placement import GpuRole
 from grpo_launch.planner.plan import Correction, Plan, Verdict
@@ -39,6 +39,8 @@ _CHECKS_OF_THE_MACHINE = frozenset(
         "port-in-use",
     }
 )
+# Likewise, what is skipped whenever the script may make its own prompts.
+_CHECKS_OF_THE_DATA = frozenset({"dataset", "prompt lengths", "rewards", "the script's data"})
 
 
 def help_of(finding: Finding) -> str:
@@ -67,10 +69,7 @@ def skipped_briefly(plan: Plan) -> list[str]:
     """One entry for each reason."""
     checks_by_reason: dict[str, list[str]] = {}
     for each in plan.skipped:
-        is_unstated = not plan.facts.machine.is_here and each.check in _CHECKS_OF_THE_MACHINE
-        checks_by_reason.setdefault("not stated for that machine" if is_unstated else each.reason, []).append(
-            each.check
-        )
+        checks_by_reason.setdefault(_common_reason(plan, each.check) or each.reason, []).append(each.check)
     return [f"{', '.join(dict.fromkeys(checks))} ({reason})" for reason, checks in checks_by_reason.items()]
 
 
@@ -131,6 +130,14 @@ def verdict_sentence(plan: Plan) -> str:
     if plan.verdict is Verdict.CORRECTED:
         return f"it runs with {plural(len(plan.corrections), 'key')} changed."
     return "it runs as written."
+
+
+def _common_reason(plan: Plan, check: str) -> str | None:
+    if check in _CHECKS_OF_THE_MACHINE and not plan.facts.machine.is_here:
+        return "not stated for that machine"
+    if check in _CHECKS_OF_THE_DATA and Premise.DATA in plan.job.script.doubts:
+        return "checked when the script builds its trainer"
+    return None
 
 
 def _trainer(job: Job) -> str:

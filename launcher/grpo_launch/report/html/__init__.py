@@ -49,6 +49,7 @@ def _render(template: str, plan: Plan, invocation: Invocation | None, record: Re
     )
     environment.filters.update(gib=gib, figure=lambda size_bytes: f"{size_bytes / GIB:,.1f}")
     return environment.get_template(template).render(
+        is_fragment=template == "plan.html",
         plan=plan,
         wording=wording,
         style=_style(),
