@@ -8,7 +8,7 @@ reward_funcs:
   - recipes.demo_rewards.correct
   - recipes.demo_rewards.brief
 
-per_device_train_batch_size: 8
+per_device_train_batch_size: 4
 num_generations: 4
 max_completion_length: 16
 gradient_checkpointing: false
