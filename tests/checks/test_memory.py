@@ -94,6 +94,18 @@ def test_a_pool_that_crawls_is_a_warning_if_written_and_enlarged_if_not():
     assert plan_of(facts, **keys).budget.concurrent_sequences > 2 * written.budget.concurrent_sequences
 
 
+def test_a_vllm_that_profiles_the_wrong_gpu_has_its_weights_on_top_of_its_share():
+    keys = {"vllm_mode": None, "vllm_max_model_length": None, "dtype": None, "reward_funcs": None, "num_generations": 4}
+    keys |= {"reward_model_name_or_path": "model", "use_peft": True, "vllm_gpu_memory_utilization": 0.9}
+
+    def plan(vllm):
+        stack = stack_of(trl="0.15.2", vllm=vllm, transformers="4.49.0")
+        return plan_of(make_facts("llama-3.1-8b", "2xH100"), stack, **keys)
+
+    assert "measures GPU 0" in problems(plan("0.7.2"))["out-of-memory"].notes[-1]
+    assert "out-of-memory" not in problems(plan("0.7.3"))
+
+
 def test_vllms_own_start_up_check_is_predicted():
     # vLLM asks for its whole share, though a pool of a fixed size takes less.
     server = {"gpu_memory_utilization": 0.9, "kv_cache_memory_bytes": 8 * GIB}

@@ -1,14 +1,12 @@
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from grpo_launch.memory.engine import engine_memory, share_for
+from grpo_launch.memory.engine import engine_memory
 from grpo_launch.recipe.engine import Engine, EngineArguments, EngineMode
 from grpo_launch.units import GIB
 from tests.builders import make_machine, make_stack
-from tests.model_configs import CONFIGS, make_model
+from tests.model_configs import make_model
 from tests.oracles import engine_logs, kv_cache
 
 H100 = make_machine().gpus[0]
@@ -137,17 +135,3 @@ def test_a_share_below_the_weights_leaves_no_pool(share):
     memory = memory_of(gpu_memory_utilization=share)
     assert (memory.kv_cache_bytes, memory.kv_tokens, memory.concurrent_requests(1)) == (0, 0, 0)
     assert not memory.holds_one_request()
-
-
-@settings(max_examples=200, derandomize=True, deadline=None)
-@given(st.sampled_from(sorted(CONFIGS)), st.sampled_from(RELEASES), st.integers(1, 64), st.integers(1, 2048))
-def test_share_for_is_the_smallest_share_that_serves(name, vllm, requests, tokens):
-    place = (make_model(name), H100, make_stack(vllm=vllm), 3 * GIB)
-    share = share_for(make_engine(), *place, requests=requests, tokens=tokens)
-
-    def serves(share):
-        memory = engine_memory(make_engine(gpu_memory_utilization=share), *place)
-        return memory.holds_one_request() and memory.concurrent_requests(tokens) >= requests
-
-    assert serves(share)
-    assert not serves(share - 1e-9)

@@ -36,6 +36,7 @@ SCRIPT = """
     if __name__ == "__main__":
         main()
 """
+HIDDEN_VLLM = ("--ignore", "unsupported-versions")  # its metadata shows through the overlay
 COLOCATED = {"use_vllm": True, "vllm_mode": "colocate"}
 
 
@@ -67,7 +68,7 @@ def test_a_healthy_script_trains_to_the_same_weights_as_under_plain_python(make_
 
 def test_a_cap_that_would_cut_completions_is_corrected_on_two_ranks(make_workspace):
     workspace = make_workspace(vllm=True)
-    write_script(workspace, vllm_max_model_length=32, generation_kwargs={"ignore_eos": True}, **COLOCATED)
+    write_script(workspace, vllm_max_model_length=44, generation_kwargs={"ignore_eos": True}, **COLOCATED)
     run = workspace.launch("--launch.strategy", "zero3", "train.py", "out").check()
 
     plan = door_plan(workspace)
@@ -108,7 +109,7 @@ def test_after_running_out_the_door_splits_the_batch_that_deepspeed_derived_on_a
     )
     workspace.write("train.py", source)
     run = workspace.launch(
-        "--launch.retries", "1", "--", "torchrun", "--nproc_per_node", "2", "train.py", "out"
+        *HIDDEN_VLLM, "--launch.retries", "1", "--", "torchrun", "--nproc_per_node", "2", "train.py", "out"
     ).check()
     assert [seen(workspace, "out", rank)["batch"] for rank in (0, 1)] == [2, 2]
     assert len(run.steps) == 2

@@ -74,6 +74,8 @@ def deepspeed_values(situation: Situation) -> Iterator[Outcome]:
             f"DeepSpeed's {dotted_key} is {show(literal)}, but the recipe's {source} is {show(expected)}",
             keys=keys,
             place=_place(job, dotted_key),
+            # `accelerate config` writes an accumulation of 1 into every file, so that one states no intent.
+            correction=_follow_the_recipe(dotted_key) if (dotted_key, literal) == (_ACCUMULATION, 1) else None,
             suggestion=_follow_the_recipe(dotted_key),
         )
     yield from _missing_accumulation(job)

@@ -97,7 +97,7 @@ def _fullest_gpu(situation: Situation, budget: Budget, gpus: GpuBudget) -> Itera
         yield OUT_OF_MEMORY.found(
             f"{guess}{need}, but has {gib(gpus.gpu.free_bytes)} free{_float32_remark(budget, gpus)}",
             keys=keys,
-            notes=[_largest_parts(gpus)],
+            notes=[_largest_parts(gpus), *_wrong_gpu_remark(situation, gpus)],
             severity=Severity.WARNING if rests_on_guess else None,
         )
     elif gpus.engine and not gpus.engine_can_start:
@@ -122,6 +122,14 @@ def _float32_remark(budget: Budget, gpus: GpuBudget) -> str:
     usage = gpus.phases[gpus.peak_phase]
     matters = budget.trainer.load_dtype == "float32" and "policy_weights" in usage
     return "; the policy loads in float32" if matters else ""
+
+
+def _wrong_gpu_remark(situation: Situation, gpus: GpuBudget) -> list[str]:
+    if not (gpus.engine and gpus.engine.profiles_wrong_gpu):
+        return []
+    return [
+        f"{situation.job.stack.label('vllm')} measures GPU 0 instead of its own, so its weights come on top of its share"
+    ]
 
 
 def _largest_parts(gpus: GpuBudget) -> str:
@@ -154,6 +162,8 @@ def limits_of_the_estimate(situation: Situation) -> Iterator[Outcome]:
         if model and model.estimate_reason:
             key = "model_name_or_path" if model is facts.model else "reward_model_name_or_path"
             yield ESTIMATED_MODEL.found(f"{model.name}'s memory is an estimate: {model.estimate_reason}", keys=[key])
+    if situation.job.value("use_transformers_continuous_batching") and not situation.job.engine:
+        yield Skipped("generation memory", "continuous batching sizes its cache by what is free")
     if facts.text.has_images or (facts.model and facts.model.has_vision and facts.text.data is None):
         yield Skipped("image memory", "the memory that images take was not counted")
 

@@ -8,7 +8,7 @@ from grpo_launch.facts import Facts
 from grpo_launch.facts.machine import Gpu
 from grpo_launch.facts.model import Model
 from grpo_launch.memory import constants
-from grpo_launch.memory.engine import EngineMemory, engine_memory
+from grpo_launch.memory.engine import EngineMemory, Load, engine_memory
 from grpo_launch.memory.lengths import Lengths, lengths_of
 from grpo_launch.memory.phases import Phase, Usage
 from grpo_launch.memory.placement import GpuRole, Placement
@@ -102,7 +102,7 @@ def budget_for(job: Job, facts: Facts, placement: Placement) -> Budget:
     budgets = [_trainer_gpu(job, facts, model, trainer, gpus, colocated) for gpus in placement.trainer_groups]
     if placement.shared_gpu:
         budgets.append(_trainer_gpu(job, facts, model, trainer, (placement.shared_gpu,), colocated=True))
-    budgets += [_engine_gpu(job, model, gpus) for gpus in placement.engine_groups]
+    budgets += [_engine_gpu(job, model, lengths, gpus) for gpus in placement.engine_groups]
 
     engines = [budget.engine for budget in budgets if budget.engine]
     on_host = max(trainer.phases.values(), key=lambda usage: sum(usage.values())) if job.settings.use_cpu else {}
@@ -143,17 +143,21 @@ def _trainer_gpu(
     return GpuBudget(gpus, GpuRole.COLOCATED, together, margin_bytes, engine, resident_bytes)
 
 
-def _engine_gpu(job: Job, model: Model, gpus: tuple[Gpu, ...]) -> GpuBudget:
+def _engine_gpu(job: Job, model: Model, lengths: Lengths, gpus: tuple[Gpu, ...]) -> GpuBudget:
     assert job.engine is not None
     gpu = gpus[0]
     context_bytes = constants.CUDA_CONTEXT_BYTES
-    engine = engine_memory(job.engine, model, gpu, job.stack, context_bytes + gpu.total_bytes - gpu.free_bytes)
+    sequences = job.batch.completions_per_generation
+    load = Load(sequences, sequences * lengths.prompt_tokens)
+    others_bytes = context_bytes + gpu.total_bytes - gpu.free_bytes
+    engine = engine_memory(job.engine, model, gpu, job.stack, others_bytes, load=load)
     phases = {
         phase: _without_zeros({"cuda_context": context_bytes, **_engine_usage(engine, phase)})
         for phase in (*_ENGINE_PHASES, Phase.GENERATE)
     }
     # Alone on a GPU, vLLM measures its way to its share, so there is no estimate of ours to cover.
-    return GpuBudget(gpus, GpuRole.ENGINE, phases, _margin_bytes(job, 0), engine, context_bytes)
+    margin_bytes = _margin_bytes(job, _SMALLEST_MARGIN_BYTES if engine.profiles_wrong_gpu else 0)
+    return GpuBudget(gpus, GpuRole.ENGINE, phases, margin_bytes, engine, context_bytes)
 
 
 def _overheads(job: Job, facts: Facts, phase: Phase, tensor_bytes: int) -> Usage:

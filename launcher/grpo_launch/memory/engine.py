@@ -1,6 +1,6 @@
 """vLLM's memory on one of its GPUs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil
 
 from grpo_launch.facts.machine import Gpu
@@ -54,6 +54,14 @@ class EngineMemory:
 
 
 @dataclass(frozen=True)
+class Load:
+    """One generation, as the engine receives it."""
+
+    sequences: int
+    prompt_tokens: int  # over all of them
+
+
+@dataclass(frozen=True)
 class _Sizing:
     """Everything that does not depend on the share."""
 
@@ -66,7 +74,14 @@ class _Sizing:
 
 
 def engine_memory(
-    engine: Engine, model: Model, gpu: Gpu, stack: Stack, others_bytes: int, *, beside_trainer: bool = False
+    engine: Engine,
+    model: Model,
+    gpu: Gpu,
+    stack: Stack,
+    others_bytes: int,
+    *,
+    beside_trainer: bool = False,
+    load: Load | None = None,
 ) -> EngineMemory:
     """`others_bytes` is what else is on the GPU while vLLM profiles: the CUDA context, the trainer, other processes.
 
@@ -83,6 +98,11 @@ def engine_memory(
     awake = {"engine_weights": sizing.weights_bytes, "kv_cache": pool_bytes, **kept}
     # With a warm compile cache, what compiling would have taken goes to the pool instead.
     activation_bytes = max(overheads.profiled_bytes, overheads.running_bytes) - overheads.workspace_bytes
+    if sizing.profiles_wrong_gpu and load:  # nothing was set aside for the profile's worst case, so the real one counts
+        sequences, tokens = min(setup.sequences, load.sequences), min(setup.batched_tokens, load.prompt_tokens)
+        activation_bytes = overheads_of(
+            model, replace(setup, sequences=sequences, batched_tokens=tokens), stack
+        ).running_bytes
     sleeps = engine.arguments.enable_sleep_mode and engine.mode is EngineMode.COLOCATE
     offloads = sleeps and stack.has(vllm.TRL_SLEEP_KEEPS_WEIGHTS_IN_RAM)
     checks_free_memory = stack.has(vllm.CHECKS_FREE_MEMORY) and not setup.is_extensible
@@ -100,25 +120,6 @@ def engine_memory(
         syncing=loaded if sleeps else awake,
         host_bytes=sizing.weights_bytes * offloads + vllm.V0_SWAP_BYTES * setup.is_v0,
     )
-
-
-def share_for(
-    engine: Engine,
-    model: Model,
-    gpu: Gpu,
-    stack: Stack,
-    others_bytes: int,
-    *,
-    requests: int,
-    tokens: int,
-    beside_trainer: bool = False,
-) -> float:
-    """The smallest share whose pool holds `requests` of `tokens` each, and one of max_model_len. May exceed 1."""
-    sizing = _sizing(engine, model, gpu, stack, others_bytes, beside_trainer)
-    layout = sizing.layout
-    blocks = max(requests * layout.blocks_to_hold(tokens), layout.blocks_to_admit(sizing.setup.max_model_len))
-    # One byte more, so that rounding the product down cannot lose a block.
-    return (sizing.charged_bytes + (blocks + layout.reserved_blocks) * layout.block_bytes + 1) / gpu.total_bytes
 
 
 def _sizing(engine: Engine, model: Model, gpu: Gpu, stack: Stack, others_bytes: int, beside_trainer: bool) -> _Sizing:

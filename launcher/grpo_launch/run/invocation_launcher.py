@@ -121,7 +121,7 @@ def _users_launcher(job: Job, sharding: Sharding, folder: Path, ports: Ports) ->
 def _mixed_precision(job: Job, sharding: Sharding) -> str | None:
     """transformers 4 fills DeepSpeed's "auto" from the launcher's precision, so that must be the recipe's."""
     written = job.inherited.mixed_precision
-    if not sharding.deepspeed or (written and Premise.SETTINGS in job.script.doubts) or written == "fp8":
+    if not sharding.deepspeed or Premise.SETTINGS in job.script.doubts or written == "fp8":
         return written
     return "fp16" if job.settings.fp16 else "bf16" if job.settings.bf16 else written
 
