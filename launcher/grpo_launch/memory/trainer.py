@@ -129,36 +129,19 @@ class _Step:
 
     def score(self) -> _Sizes:
         """The passes without gradients: old and reference log-probabilities, reward models and evaluation."""
-        job, length = self.job, self.prompt_tokens + self.completion_tokens
-        batch = job.batch
-        builds_cache = job.stack.has(trl_memory.SCORING_BUILDS_A_KV_CACHE)
-        sequences = max(batch.micro_sequences, self._evaluation_sequences)
-        if scores_with_reference(job) and job.stack.has(trl_memory.REFERENCE_PASS_IS_NOT_SPLIT):
-            sequences = max(sequences, batch.sequences_per_rank)
-        head = self._head(sequences).inference
-        moments = passes.inference_moments(
-            self._layers(self.policy, sequences, length), head, builds_cache=builds_cache
-        )
-        peaks = [self._peak(moments, self.policy.states.most_gathered) if _scores_first(job) else self.during_rollout]
-        for reward in self.residents.reward_models:  # each takes a rank's whole generation at once
-            layers = self._layers(reward, max(batch.sequences_per_rank, self._evaluation_sequences), length)
-            caches = not job.stack.has(trl_memory.REWARD_MODELS_BUILD_NO_CACHE)
-            peaks.append(
-                self._peak(passes.inference_moments(layers, 0, builds_cache=caches), reward.states.most_gathered)
-            )
-        return _largest(peaks)
+        policy = self._policy_scoring() if _scores_first(self.job) else self.during_rollout
+        return _largest([policy, *map(self._reward_scoring, self.residents.reward_models)])
 
     def backward(self) -> _Sizes:
-        states, batch = self.policy.states, self.job.batch
-        accumulates = batch.accumulation_steps > 1
+        job, states = self.job, self.policy.states
+        accumulates = job.batch.accumulation_steps > 1
+        fsdp_checkpoints = job.sharding.fsdp.get("fsdp_activation_checkpointing") is True
         moments = passes.training_moments(
-            self._layers(self.policy, batch.micro_sequences, self.prompt_tokens + self.completion_tokens),
-            self._head(batch.micro_sequences),
-            checkpointing=self.job.settings.gradient_checkpointing
-            or self.job.sharding.fsdp.get("fsdp_activation_checkpointing") is True,
+            self._layers(self.policy, job.batch.micro_sequences, self._length),
+            self._head(job.batch.micro_sequences),
+            checkpointing=job.settings.gradient_checkpointing or fsdp_checkpoints,
             accumulates=accumulates or not states.gradients_come_one_by_one,
         )
-
         return _largest(
             {
                 **self.between_steps,
@@ -173,12 +156,33 @@ class _Step:
     def optimizer_step(self) -> _Sizes:
         states = self.policy.states
         stepping = {**self.between_steps, "gradients": states.gradients, "optimizer_buffers": states.step_buffers}
-        return _largest(
-            [stepping, {**self.between_steps, "gathered_weights": reference_sync_bytes(self.job, self.residents)}]
-        )
+        syncing = {**self.between_steps, "gathered_weights": reference_sync_bytes(self.job, self.residents)}
+        return _largest([stepping, syncing])
 
     def save(self) -> _Sizes:
         return {**self.between_steps, "gathered_weights": saving_bytes(self.job, self.policy)}
+
+    def _policy_scoring(self) -> _Sizes:
+        job = self.job
+        sequences = max(job.batch.micro_sequences, self._evaluation_sequences)
+        if scores_with_reference(job) and job.stack.has(trl_memory.REFERENCE_PASS_IS_NOT_SPLIT):
+            sequences = max(sequences, job.batch.sequences_per_rank)
+        moments = passes.inference_moments(
+            self._layers(self.policy, sequences, self._length),
+            self._head(sequences).inference,
+            builds_cache=job.stack.has(trl_memory.SCORING_BUILDS_A_KV_CACHE),
+        )
+        return self._peak(moments, self.policy.states.most_gathered)
+
+    def _reward_scoring(self, reward: Resident) -> _Sizes:
+        """A reward model takes a rank's whole generation at once."""
+        layers = self._layers(reward, max(self.job.batch.sequences_per_rank, self._evaluation_sequences), self._length)
+        builds_cache = not self.job.stack.has(trl_memory.REWARD_MODELS_BUILD_NO_CACHE)
+        return self._peak(passes.inference_moments(layers, 0, builds_cache=builds_cache), reward.states.most_gathered)
+
+    @property
+    def _length(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
 
     @property
     def _evaluation_sequences(self) -> int:

@@ -98,7 +98,7 @@ def generation_moments(prefill: Layers, completion_tokens: int) -> list[Moment]:
 
 
 def _cache_bytes(model: Model, sequences: int, length: int, element_bytes: int) -> float:
-    """transformers caches latent attention expanded, and keeps a sliding layer's whole prompt until it decodes."""
+    """Latent attention is cached expanded. A sliding layer counts in full: it keeps a whole prompt, at the least."""
     width = 2 * model.kv_heads * model.head_dim
     sizes = (model.config.get(name) for name in ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
     latent = model.attention_heads * sum(size for size in sizes if isinstance(size, int))
