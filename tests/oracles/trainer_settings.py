@@ -63,6 +63,6 @@ FULL_LOGITS = [
     Setting(LLAMA, "2 x 4096 tokens", batch(2, 4096) | loaded()),
     Setting(LLAMA, "16-bit logits", batch(4) | loaded() | {"bf16": False}),
     Setting(LLAMA, "LoRA", batch(8) | loaded() | LORA),
-    Setting(LLAMA, "LoRA, reward model", batch(16, 64, accumulation=2) | loaded() | LORA, 512, reward_model=LLAMA),
+    Setting(LLAMA, "LoRA, reward model", batch(16, 32, accumulation=3) | loaded() | LORA, 1024, reward_model=LLAMA),
     Setting(LLAMA, "ZeRO-2 on 8", batch(4) | loaded() | sharded("zero2")),
 ]

@@ -51,6 +51,7 @@ LORA_TARGETS_BY_MODEL_TYPE = {
 # Log-probabilities.
 ALWAYS_LOG_SOFTMAX = Span("trl", before="0.15")  # later, float32 logits go through logsumexp instead
 TEMPERATURE_COPIES_LOGITS = (Span("trl", since="0.16", before="1.0"), Span("trl", since="1.10", before="1.14"))
+TEMPERATURE_SCALES_A_SLICE_IN_PLACE = Span("trl", since="1.0", before="1.10")
 MODEL_OUTPUT_OUTLIVES_SCALING = Span("trl", since="1.7")
 ENTROPY_BY_SEQUENCE = Span("trl", since="0.20", before="0.23")
 ENTROPY_BY_CHUNK = Span("trl", since="0.23")

@@ -16,7 +16,7 @@ from trl.scripts import grpo
 from tests.oracles.trace import as_on_cuda
 from tests.oracles.trace.fake_tensors import FakeTensors
 
-ORDINARY_TOKEN = 100
+ORDINARY_TOKEN = 67  # "a", which a reward model reads back as one token
 SLOW_IMPORTS = ("trl.trainer.grpo_trainer", "trl.rewards", "deepspeed", "torch._dynamo")  # once, before the forks
 
 

@@ -19,6 +19,7 @@ class HeadCost:
     forward: float  # while the model's forward pass, and so autocast's cache, is still alive
     loss: float  # from there until the head's own backward
     backward: float  # with the gradient of the head's weight
+    gradient_is_a_view: bool = False  # so that autograd cannot add a tied embedding's to it in place
 
 
 def head_cost(job: Job, model: Model, weights: Weights, loading: Loading, sequences: int, length: int) -> HeadCost:
@@ -85,6 +86,9 @@ def _full_logits(job: Job, model: Model, weights: Weights, loading: Loading, seq
         scoring = max(held + min(2, sequences) * row, 2 * logits if copies else 0)
         loss = max(held + logits + entropy, logits + 2 * row)
 
+    if stack.has(trl_memory.TEMPERATURE_SCALES_A_SLICE_IN_PLACE):
+        loss = max(loss, 4 * logits)  # autograd's CopySlices: the gradient, its copy, the slice's copy and the quotient
+
     converting = raw + logits if logits > raw else 0
     weight_gradient = head.tensor.elements * compute if head.trains else 0
     return HeadCost(
@@ -92,6 +96,7 @@ def _full_logits(job: Job, model: Model, weights: Weights, loading: Loading, seq
         forward=cast + raw + 2 * tanh,
         loss=cast + tanh + loss,
         backward=max(cast + raw + weight_gradient, weight_gradient + weights.gradient_bytes(head) if cast else 0),
+        gradient_is_a_view=not cast,
     )
 
 

@@ -41,6 +41,7 @@ def training_moments(layers: Layers, head: HeadCost, *, checkpointing: bool, acc
     head_gradient, embedding_gradient = map(weights.gradient_bytes, (weights.head, weights.embedding))
     # A tied head's gradient waits for the embedding's, so it is not yet the model's.
     waiting = head_gradient if weights.head_is_embedding else 0
+    summed = waiting if head.gradient_is_a_view else 0
 
     def backward(point: Point, activations: float, finished: float, casts: float = 0, fresh: float = 0) -> Moment:
         return Moment(point, activations, 0, casts, 0, waiting + fresh, max(0, finished) / everything)
@@ -49,7 +50,7 @@ def training_moments(layers: Layers, head: HeadCost, *, checkpointing: bool, acc
         Moment(Point.HEAD, at_head, head.forward, cached_casts),
         Moment(Point.HEAD, at_head, max(head.loss, head.backward), kept_casts),
         backward(Point.LAST_LAYER, at_head + final_norm.backward, head_gradient - waiting, kept_casts),
-        backward(Point.EMBEDDING, stream, everything - embedding_gradient, fresh=embedding_gradient),
+        backward(Point.EMBEDDING, stream, everything - embedding_gradient, fresh=embedding_gradient + summed),
     ]
     for cost, _ in layers.costs:
         working = (cost.backward if accumulates else cost.first_backward) + stream
