@@ -127,9 +127,7 @@ def _float32_remark(budget: Budget, gpus: GpuBudget) -> str:
 def _wrong_gpu_remark(situation: Situation, gpus: GpuBudget) -> list[str]:
     if not (gpus.engine and gpus.engine.profiles_wrong_gpu):
         return []
-    return [
-        f"{situation.job.stack.label('vllm')} measures GPU 0 instead of its own, so its weights come on top of its share"
-    ]
+    return [f"{situation.job.stack.label('vllm')} measures GPU 0, not its own, so its weights come on top of its share"]
 
 
 def _largest_parts(gpus: GpuBudget) -> str:

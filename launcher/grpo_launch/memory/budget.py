@@ -125,7 +125,7 @@ def _trainer_gpu(
     job: Job, facts: Facts, model: Model, trainer: TrainerMemory, gpus: tuple[Gpu, ...], colocated: bool
 ) -> GpuBudget:
     phases = {
-        phase: {**usage, **_overheads(job, facts, phase, sum(usage.values()))}
+        phase: {**usage, **_overheads(job, facts, _slack_bytes(trainer, phase))}
         for phase, usage in trainer.phases.items()
         if job.engine or phase not in _ENGINE_PHASES
     }
@@ -160,10 +160,17 @@ def _engine_gpu(job: Job, model: Model, lengths: Lengths, gpus: tuple[Gpu, ...])
     return GpuBudget(gpus, GpuRole.ENGINE, phases, margin_bytes, engine, context_bytes)
 
 
-def _overheads(job: Job, facts: Facts, phase: Phase, tensor_bytes: int) -> Usage:
+def _slack_bytes(trainer: TrainerMemory, phase: Phase) -> int:
+    tensor_bytes = sum(trainer.phases[phase].values())
+    lasting_bytes = sum(size for name, size in trainer.phases[Phase.SAVE].items() if name != "gathered_weights")
+    of_transients = max(0, tensor_bytes - lasting_bytes) * constants.ALLOCATOR_SLACK_FRACTION_OF_TRANSIENTS
+    return int(min(of_transients, tensor_bytes * constants.ALLOCATOR_SLACK_FRACTION))
+
+
+def _overheads(job: Job, facts: Facts, slack_bytes: int) -> Usage:
     uses_nccl = job.ranks > 1 or (job.engine is not None and job.engine.mode is EngineMode.SERVER)
     return {
-        "allocator_slack": int(tensor_bytes * constants.ALLOCATOR_SLACK_FRACTION),
+        "allocator_slack": slack_bytes,
         "cuda_context": constants.CUDA_CONTEXT_BYTES,
         "nccl": constants.TRAINER_NCCL_BYTES if uses_nccl else 0,
         "reserved": int((job.launch.reserve_gib or 0) * GIB),

@@ -17,6 +17,9 @@ TRAINER_NCCL_BYTES = int(1.3 * GIB)
 # above exceeds the tensor peak by 5, 11, 14 and 15% on one GPU (this is their median), and by 11, 12, 16, 16, 23 and
 # 49% under FSDP. The last two had memory to spare: the allocator gives cached blocks back before it fails.
 ALLOCATOR_SLACK_FRACTION = 0.12
+# Only tensors that come and go leave blocks behind, which bounds the slack beside large frozen weights. In the same
+# ten runs, the median slack is this fraction of what the peak holds beyond the tensors that outlast a step.
+ALLOCATOR_SLACK_FRACTION_OF_TRANSIENTS = 0.3
 
 # What vLLM logs as non-torch memory on one GPU: 0.09 GiB on 0.7.2, 0.13 up to 0.17, and 0.24-0.27 from 0.18.
 ENGINE_NON_TORCH_BYTES = int(0.13 * GIB)
