@@ -12,6 +12,7 @@ LORA_EVERYWHERE = {
     **LORA,
     "lora_target_modules": [f"{name}_proj" for name in ["q", "k", "v", "o", "gate", "up", "down"]],
 }
+UNCUT = {"max_prompt_length": 1024}
 LLAMA = "llama-3.2-1b"
 
 
@@ -63,6 +64,8 @@ FULL_LOGITS = [
     Setting(LLAMA, "2 x 4096 tokens", batch(2, 4096) | loaded()),
     Setting(LLAMA, "16-bit logits", batch(4) | loaded() | {"bf16": False}),
     Setting(LLAMA, "LoRA", batch(8) | loaded() | LORA),
-    Setting(LLAMA, "LoRA, reward model", batch(16, 32, accumulation=3) | loaded() | LORA, 1024, reward_model=LLAMA),
+    Setting(
+        LLAMA, "LoRA, reward model", batch(16, 32, accumulation=3) | loaded() | LORA | UNCUT, 1024, reward_model=LLAMA
+    ),
     Setting(LLAMA, "ZeRO-2 on 8", batch(4) | loaded() | sharded("zero2")),
 ]
