@@ -20,7 +20,7 @@ override RECIPE := $(value RECIPE)
 override GPUS := $(value GPUS)
 export RECIPE GPUS
 
-.PHONY: browser findings accuracy help demo plan launch test test-quick chaos lint format clean has-recipe
+.PHONY: bench gpu-check browser findings accuracy help demo plan launch test test-quick chaos lint format clean has-recipe
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-11s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -40,6 +40,18 @@ plan: has-recipe $(PLAN_READY) ## Show a recipe's plan: RECIPE=file.yaml [GPUS=8
 launch: has-recipe $(LAUNCH_READY) ## Plan, correct and train: RECIPE=file.yaml [ARGS='--max_steps 10']
 	@PATH="$$PWD/$(dir $(LAUNCH_READY))bin:$$PATH" grpo-launch "$$RECIPE" $(ARGS)
 
+# It runs from the checkout, in the first Python that has torch. Only if none has, and a GPU is there, is one set up.
+ifneq ($(filter gpu-check,$(MAKECMDGOALS)),)
+CANDIDATES := $(if $(filter file,$(origin PYTHON)),$(if $(wildcard $(GPU)/.gpu),$(GPU)/bin/python) python3) "$(PYTHON)"
+HAS_TORCH := -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("torch"))' 2>/dev/null
+TORCH_PYTHON := $(shell for python in $(CANDIDATES); do "$$python" $(HAS_TORCH) && echo "$$python" && break; done)
+endif
+CHECK_READY := $(if $(TORCH_PYTHON),,$(if $(HAS_GPU),$(GPU)/.gpu))
+
+gpu-check: $(CHECK_READY) ## Measure memory on this machine's GPUs, beside the plan: [ARGS='--only vllm']
+	@PYTHONPATH="$$PWD/launcher:$$PWD/scripts$${PYTHONPATH:+:$$PYTHONPATH}" \
+		"$(or $(TORCH_PYTHON),$(if $(CHECK_READY),$(GPU)/bin/python),$(PYTHON))" -m gpu_check $(ARGS)
+
 has-recipe:
 	@test -n "$$RECIPE" || { echo "Name a recipe, as in: make plan RECIPE=recipes/demo-zero3.yaml" >&2; exit 2; }
 
@@ -49,6 +61,7 @@ define lint
 	$(1)/bin/ruff check
 	$(1)/bin/ruff format --check
 	$(1)/bin/mypy
+	$(1)/bin/lint-imports --no-cache
 endef
 
 test: $(STACK)/.test $(STACK)/.2025 browser ## Run ruff, mypy and every test, real training included: [ARGS='-k server']
@@ -64,10 +77,13 @@ chaos: $(PLAIN)/.dev ## Inject 100 seeded faults into supervised runs: [ARGS='--
 accuracy: $(STACK)/.test $(STACK)/.2025 ## Print the memory plan beside its oracles: [ARGS=--all]
 	$(STACK)/bin/python -m scripts.accuracy $(ARGS)
 
+bench: $(STACK)/.test ## Time the launcher against its targets: [ARGS='--only fit']
+	$(STACK)/bin/python -m scripts.bench $(ARGS)
+
 findings: $(PLAIN)/.dev ## Write docs/findings.md from the kinds of finding in the code
 	$(PLAIN)/bin/python scripts/generate_findings_page.py
 
-lint: $(PLAIN)/.dev ## Run ruff and mypy
+lint: $(PLAIN)/.dev ## Run ruff, mypy and the import check
 	$(call lint,$(PLAIN))
 
 format: $(PLAIN)/.dev ## Format the code
