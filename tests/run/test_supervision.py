@@ -45,6 +45,18 @@ def test_the_measured_peak_stands_beside_the_planned_one(mock_run):
     assert f"measured peak 20.0 GiB, planned {gpus[0].planned_peak_bytes / 2**30:.1f} GiB" in run.output
 
 
+def test_the_doors_plan_replaces_the_first_in_the_record(mock_run):
+    run = mock_run()
+    gpu = {"index": 1, "name": "H100", "role": "trainer", "total_bytes": 9, "free_bytes": 8, "peak_bytes": 7}
+    answer = json.dumps({"verdict": "ready", "plan": {"gpus": [gpu]}})
+    run.tell(
+        "in-each-step", f"import os\nopen(os.environ['GRPO_LAUNCH_ATTEMPT'] + '/door.json', 'w').write({answer!r})"
+    )
+    first, second = run.start(recipe=SHORT).check(0).record().gpus
+    assert first.planned_peak_bytes > MIB
+    assert second.planned_peak_bytes == 7
+
+
 def test_with_json_standard_output_holds_only_the_plan(mock_run):
     run = mock_run().start("--json", recipe=SHORT, stdout=subprocess.PIPE)
     assert json.loads(run.launcher.communicate()[0])["verdict"] == "ready"

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from grpo_launch.findings import Finding
 from grpo_launch.planner.plan import Plan
+from grpo_launch.run.door import read_answer
 from grpo_launch.run.folders import write_atomically
 from grpo_launch.run.meter import Meter
 from grpo_launch.run.record import RECORD_NAME, Ending, FindingRecord, GpuRecord, RankRecord, Record
@@ -32,7 +33,7 @@ class Recorder:
             versions=_versions(plan),
             output_dir=plan.job.settings.output_dir,
             resumed_from=resumed_from,
-            gpus=sorted(_planned_gpus(plan), key=lambda gpu: gpu.index),
+            gpus=list(_planned_gpus(plan)),
         )
         self._write()
         # Room for the last record, given back when it is due: a run often ends because its disk is full.
@@ -60,8 +61,16 @@ class Recorder:
             self._reserve.unlink()
         self._write()
 
+    def _planned_at_the_door(self) -> Iterator[GpuRecord]:
+        """That plan is made from the script's real model and data, so it replaces the first."""
+        answer = read_answer(self._folder)
+        for gpu in answer.plan.get("gpus", ()) if answer else ():
+            yield GpuRecord.model_validate({**gpu, "planned_peak_bytes": gpu["peak_bytes"]})
+
     def _write(self) -> None:
         self._written_at = time.monotonic()
+        gpus = {gpu.index: gpu for gpu in (*self.record.gpus, *self._planned_at_the_door())}
+        self.record.gpus = [gpus[index] for index in sorted(gpus)]
         for gpu in self.record.gpus:
             gpu.measured_peak_bytes, gpu.series = self._meter.peak_bytes(gpu.index), self._meter.series(gpu.index)
         beats = of_ranks(read_beats(self._folder))
