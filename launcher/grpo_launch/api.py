@@ -4,11 +4,12 @@ import copy
 import io
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from typing import Any, Generic, TypeVar
 
 from grpo_launch.errors import ExitStatus, LaunchError
 from grpo_launch.facts.machine import Machine
+from grpo_launch.frozen import frozen
 from grpo_launch.planner import plan as planner
 from grpo_launch.planner.plan import Fix, Verdict
 from grpo_launch.planning import Planning, require_known_codes
@@ -26,7 +27,7 @@ Config = TypeVar("Config")
 FilePath = str | os.PathLike[str]
 
 
-@dataclass(frozen=True, repr=False)
+@frozen
 class Plan(planner.Plan):
     """Look at `verdict`, `findings`, `corrections` and `budget`, or print it."""
 
@@ -50,7 +51,7 @@ class Plan(planner.Plan):
         return plan_fragment(self)
 
 
-@dataclass(frozen=True, repr=False)
+@frozen
 class Preflight(Plan, Generic[Config]):
     config: Config  # a corrected copy of the one given
 

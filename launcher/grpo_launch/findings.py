@@ -1,9 +1,11 @@
 """What the checks, the readers and `explain` report."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum
 from typing import Any
+
+from grpo_launch.frozen import frozen
 
 
 class Severity(str, Enum):
@@ -23,7 +25,7 @@ class Premise(str, Enum):
     ENGINE = "engine"
 
 
-@dataclass(frozen=True)
+@frozen
 class Place:
     """Where the user wrote something: a line of a file, or "command line"."""
 
@@ -35,7 +37,7 @@ class Place:
         return self.source if self.line is None else f"{self.source}:{self.line}"
 
 
-@dataclass(frozen=True)
+@frozen
 class Change:
     """Edits that belong together. Nested keys are dotted (`launch.strategy`, `env.NAME`)."""
 
@@ -44,7 +46,7 @@ class Change:
     removes: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Workaround:
     """A way around a known upstream fault. It changes no key, so it applies under `--fix none` too."""
 
@@ -53,7 +55,7 @@ class Workaround:
     patch: str | None = None  # a name in `worker.workarounds`
 
 
-@dataclass(frozen=True)
+@frozen
 class Finding:
     kind: "Kind"
     severity: Severity
@@ -76,7 +78,7 @@ class Finding:
         return self.severity is Severity.ERROR and not self.fixed_by
 
 
-@dataclass(frozen=True)
+@frozen
 class Kind:
     """One way in which a run goes wrong. Declared beside its check; the findings page is generated from these."""
 
@@ -114,7 +116,7 @@ class Kind:
         )
 
 
-@dataclass(frozen=True)
+@frozen
 class Skipped:
     """Something that could not be checked, and so must not be taken as passed."""
 

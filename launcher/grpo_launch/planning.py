@@ -1,11 +1,11 @@
 """Read, probe, then plan: the path that the command line and the Python functions share."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from functools import cached_property, partial
 
 from grpo_launch.checks.registry import all_kinds
 from grpo_launch.errors import InputError
+from grpo_launch.frozen import frozen
 from grpo_launch.planner.circumstances import Circumstances
 from grpo_launch.planner.plan import Fix, Plan, Verdict
 from grpo_launch.planner.planning import make_plan
@@ -15,7 +15,7 @@ from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.request import Request
 
 
-@dataclass(frozen=True)
+@frozen
 class Planning:
     request: Request
     target: Target

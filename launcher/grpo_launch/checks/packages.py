@@ -1,12 +1,12 @@
 """Whether the packages that the job imports are installed, and can be imported."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from grpo_launch.checks.hardware import requested_attention
 from grpo_launch.checks.registry import Outcome, Situation, check
 from grpo_launch.facts.machine import Machine
 from grpo_launch.findings import Change, Finding, Kind, Premise, Severity, Skipped
+from grpo_launch.frozen import frozen
 from grpo_launch.recipe.job import Job
 from grpo_launch.stack import hardware
 
@@ -43,7 +43,7 @@ _SERVES_AS = {
 _BITSANDBYTES_OPTIMIZERS = ("paged_", "adamw_bnb", "adamw_8bit", "lion_", "rmsprop_bnb", "ademamix")
 
 
-@dataclass(frozen=True)
+@frozen
 class _Need:
     package: str
     key: str  # that asks for it

@@ -3,19 +3,19 @@
 import importlib
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from types import ModuleType
 
 from grpo_launch.facts import Facts
 from grpo_launch.findings import Finding, Kind, Skipped
+from grpo_launch.frozen import frozen
 from grpo_launch.memory.budget import Budget
 from grpo_launch.memory.placement import Placement
 from grpo_launch.recipe.job import Job
 
 
-@dataclass(frozen=True)
+@frozen
 class Situation:
     job: Job
     facts: Facts

@@ -2,10 +2,11 @@
 
 import argparse
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any, Literal, NoReturn
 
 from grpo_launch.errors import InputError
+from grpo_launch.frozen import frozen
 from grpo_launch.recipe.flags import COMMAND_LINE, Flag, did_you_mean, is_flag, name_of, take_flag
 from grpo_launch.recipe.launchers import ACCELERATE, LaunchCommand, Launcher, parse_command, parse_launcher
 from grpo_launch.recipe.request import Request
@@ -55,7 +56,7 @@ exit status: 0 planned or trained, 1 a run that was stopped, 2 unreadable input,
 128+N ended by signal N, otherwise the run's own."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Arguments:
     verb: Verb = "launch"
     request: Request = field(default_factory=Request)

@@ -1,5 +1,7 @@
 """The one place where exceptions become messages and exit statuses."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -10,9 +12,11 @@ from grpo_launch.cli.arguments import parse_arguments, wants_json
 from grpo_launch.errors import ExitStatus, LaunchError
 
 _SIGNAL_BASE = 128
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    _collect_garbage_seldom()
     argv = sys.argv[1:] if argv is None else argv
     try:
         try:
@@ -26,6 +30,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
         return _SIGNAL_BASE + signal.SIGPIPE
     return int(status)
+
+
+def _collect_garbage_seldom() -> None:
+    """A plan's objects are mostly modules and classes, which never die. Searching them took a tenth of its time."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # spares the last search, as Python exits
 
 
 def _report(error: LaunchError, *, as_json: bool) -> int:

@@ -2,11 +2,11 @@
 
 import shlex
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import get_args
 
 from grpo_launch.catalog import every_kind
 from grpo_launch.cli.arguments import SHELLS, VERBS, own_flags
+from grpo_launch.frozen import frozen
 from grpo_launch.probe.gpu_catalog import CARDS
 from grpo_launch.recipe.launch import Launch, Offload, StrategyName
 from grpo_launch.stack.key import Key
@@ -45,7 +45,7 @@ if [[ $zsh_eval_context[-1] == loadautofunc ]]; then _grpo_launch "$@"; else com
 """
 
 
-@dataclass(frozen=True)
+@frozen
 class _Option:
     spelling: str
     help: str = ""

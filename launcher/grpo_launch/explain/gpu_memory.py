@@ -1,12 +1,12 @@
 """A GPU that ran out of memory: the figures, the phase, and what mends it in that phase."""
 
 import re
-from dataclasses import dataclass
 
 from grpo_launch.checks.memory import OUT_OF_MEMORY
 from grpo_launch.explain.lines import lines_of
 from grpo_launch.explain.signature import Clue, Clues, Sighting, figure
 from grpo_launch.findings import Finding
+from grpo_launch.frozen import frozen
 from grpo_launch.memory.phases import Phase
 from grpo_launch.units import GIB, MIB
 
@@ -18,7 +18,7 @@ _BATCH = "per_device_train_batch_size"
 _SPLIT = f"halve {_BATCH} and double gradient_accumulation_steps, which keeps the batch"
 
 
-@dataclass(frozen=True)
+@frozen
 class GpuOverflow:
     """`None` is what the log does not say."""
 
@@ -36,7 +36,7 @@ class GpuOverflow:
         return None if self.in_use_bytes is None else self.in_use_bytes + (self.tried_bytes or 0)
 
 
-@dataclass(frozen=True)
+@frozen
 class _Stage:
     functions: str  # a pattern for the frames that show it
     when: str

@@ -8,6 +8,7 @@ from enum import Enum, IntEnum
 from grpo_launch.explain.lines import Line
 from grpo_launch.explain.tracebacks import Frame, Raised
 from grpo_launch.findings import Finding, Kind
+from grpo_launch.frozen import frozen
 
 
 class Role(IntEnum):
@@ -36,7 +37,7 @@ class Clue(Enum):
     FINISH = ("'train_runtime': ", "Training completed")
 
 
-@dataclass(frozen=True)
+@frozen
 class Sighting:
     signature: "Signature"
     role: Role
@@ -49,7 +50,7 @@ class Sighting:
     count: int = 1
 
 
-@dataclass(frozen=True)
+@frozen
 class ClueLine:
     text: str
     offset: int

@@ -1,10 +1,10 @@
 """Python's tracebacks, picked out from among the lines of other processes."""
 
 import re
-from dataclasses import dataclass
 
 from grpo_launch.explain.lines import Line, lines_of
 from grpo_launch.explain.reading import CONTEXT_BYTES
+from grpo_launch.frozen import frozen
 
 HEADER = b"Traceback (most recent call last)"
 
@@ -20,7 +20,7 @@ _IGNORED_FRAMES = ("_exitfunc", "__del__")
 _OUTERMOST_FRAMES = ("<module>", "_run_module_as_main", "_bootstrap")
 
 
-@dataclass(frozen=True)
+@frozen
 class Frame:
     path: str
     line: int
@@ -31,7 +31,7 @@ class Frame:
         return "-packages/" in self.path or "/lib/python3" in self.path or self.path.startswith("<")
 
 
-@dataclass(frozen=True)
+@frozen
 class Raised:
     text: str  # "KeyError: 'solution'"
     frames: tuple[Frame, ...]
@@ -43,7 +43,7 @@ class Raised:
         return own[-1] if own else self.frames[-1] if self.frames else None
 
 
-@dataclass(frozen=True)
+@frozen
 class Traceback:
     chain: tuple[Raised, ...]  # the first that was raised, then what it led to
     was_fatal: bool  # it ended its process, or was logged as an error

@@ -1,15 +1,14 @@
 """What is there, as frozen values. `probe` finds it out; `memory` and `checks` reason from it."""
 
-from dataclasses import dataclass
-
 from grpo_launch.facts.checkpoint import Checkpoint
 from grpo_launch.facts.machine import Machine
 from grpo_launch.facts.model import Model
 from grpo_launch.facts.text import Text
 from grpo_launch.findings import Skipped
+from grpo_launch.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Overrun:
     """What an attempt that ran out of memory took beyond its plan, at the least."""
 
@@ -18,7 +17,7 @@ class Overrun:
     while_training: bool  # in a forward or backward pass, so that the excess is taken to grow with the micro-batch
 
 
-@dataclass(frozen=True)
+@frozen
 class Facts:
     machine: Machine
     model: Model | None = None

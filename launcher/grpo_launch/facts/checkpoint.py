@@ -1,12 +1,12 @@
 """A checkpoint that a run will resume from."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
+from grpo_launch.frozen import frozen
 from grpo_launch.recipe.sharding import Strategy
 
 
-@dataclass(frozen=True)
+@frozen
 class Checkpoint:
     path: Path
     step: int = 0

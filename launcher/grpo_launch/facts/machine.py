@@ -1,7 +1,9 @@
 """One machine: its GPUs, its host and its packages. `None` means not known, and is skipped."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
+
+from grpo_launch.frozen import frozen
 
 MACHINE_FILE_VERSION = 1
 
@@ -17,7 +19,7 @@ def cuda_release(number: int) -> MajorMinor:
     return number // 1000, number % 1000 // 10
 
 
-@dataclass(frozen=True)
+@frozen
 class Gpu:
     index: int  # NVML's, which is PCI bus order
     name: str
@@ -34,7 +36,7 @@ class Gpu:
         return self.uuid if self.needs_uuid and self.uuid else str(self.index)
 
 
-@dataclass(frozen=True)
+@frozen
 class Driver:
     version: str | None = None
     cuda: MajorMinor | None = None  # the newest CUDA that it runs
@@ -42,7 +44,7 @@ class Driver:
     problem: str | None = None  # why a GPU that is in the machine cannot be used
 
 
-@dataclass(frozen=True)
+@frozen
 class Toolchain:
     """What DeepSpeed builds its extensions with."""
 
@@ -52,7 +54,7 @@ class Toolchain:
     has_prebuilt_cpu_adam: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Host:
     memory_bytes: int | None = None  # what this run may use, under any cgroup limit
     shm_bytes: int | None = None  # free in /dev/shm
@@ -63,7 +65,7 @@ class Host:
     toolchain: Toolchain | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Builds:
     """What the compiled packages were built for."""
 
@@ -73,7 +75,7 @@ class Builds:
     flash_attn_missing_symbol: str | None = None  # one that its extension takes from torch, and this torch lacks
 
 
-@dataclass(frozen=True)
+@frozen
 class Machine:
     gpus: tuple[Gpu, ...]  # only the visible ones, in the order of CUDA_VISIBLE_DEVICES
     host: Host = Host()

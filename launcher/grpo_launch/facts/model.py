@@ -1,11 +1,14 @@
 """A model's shape, as its config and its tensor headers give it."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 from math import prod
 from typing import Any
+
+from grpo_launch.frozen import frozen
 
 
 class Role(str, Enum):
@@ -27,7 +30,7 @@ class Mixer(str, Enum):
     LINEAR = "linear"  # Mamba and linear attention: a fixed state instead of a KV cache
 
 
-@dataclass(frozen=True)
+@frozen
 class Tensor:
     """A parameter of transformers' model, and how many layers have one like it."""
 
@@ -50,13 +53,13 @@ class Tensor:
         return self.role is Role.EXPERT and len(self.shape) == 3
 
 
-@dataclass(frozen=True)
+@frozen
 class Layer:
     mixer: Mixer
     has_experts: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Packing:
     """How a quantized checkpoint stores its projections. Embeddings, the head, norms and routers stay as they are."""
 
@@ -107,6 +110,14 @@ class Model:
     @cached_property
     def has_vision(self) -> bool:
         return any(tensor.role is Role.VISION for tensor in self.tensors)
+
+    @cached_property
+    def layers_by_mixer(self) -> Mapping[Mixer, int]:
+        return dict(Counter(layer.mixer for layer in self.layers))
+
+    @cached_property
+    def expert_layers(self) -> int:
+        return sum(layer.has_experts for layer in self.layers)
 
     def stored_bytes(self, tensor: Tensor, dtype_bytes: int) -> int:
         """One copy of the tensor: packed if the checkpoint is quantized, else in the dtype that it is loaded in."""

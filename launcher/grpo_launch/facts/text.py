@@ -1,19 +1,20 @@
 """The tokenizer, the data and the reward functions."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum
 
 from grpo_launch.findings import Change, Place
+from grpo_launch.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Token:
     text: str
     id: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Tokenizer:
     largest_id: int
     largest_ordinary_id: int  # without the added tokens, which often reach past the embedding and are never used
@@ -38,7 +39,7 @@ class Flaw(str, Enum):
     TEMPLATE = "template"
 
 
-@dataclass(frozen=True)
+@frozen
 class FlawedRows:
     flaw: Flaw
     count: int
@@ -46,7 +47,7 @@ class FlawedRows:
     detail: str = ""  # of the first
 
 
-@dataclass(frozen=True)
+@frozen
 class Split:
     name: str
     rows: int
@@ -65,7 +66,7 @@ class Split:
         return sum(count for length, count in self.prompts_by_tokens.items() if length > tokens)
 
 
-@dataclass(frozen=True)
+@frozen
 class Obstacle:
     """Why `load_dataset` would not return data that is there."""
 
@@ -74,7 +75,7 @@ class Obstacle:
     remedy: Change | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Data:
     name: str
     key: str | None  # the recipe key that names it; None for a script's own object
@@ -91,7 +92,7 @@ class Data:
         return tuple(split for split in (self.train, self.evaluation) if split is not None)
 
 
-@dataclass(frozen=True)
+@frozen
 class Reward:
     """A reward function. What its source does not show keeps the default, which raises no finding."""
 
@@ -105,7 +106,7 @@ class Reward:
     missing_package: str | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Text:
     # Over the training and evaluation data, as TRL would feed the engine but before truncation. Never from a sample.
     longest_prompt_tokens: int | None = None

@@ -1,12 +1,12 @@
 """The trainer, the engine and the overheads together, on each GPU."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cached_property
 
 from grpo_launch.facts import Facts
 from grpo_launch.facts.machine import Gpu
 from grpo_launch.facts.model import Model
+from grpo_launch.frozen import frozen
 from grpo_launch.memory import constants
 from grpo_launch.memory.engine import EngineMemory, Load, engine_memory
 from grpo_launch.memory.lengths import Lengths, lengths_of
@@ -26,7 +26,7 @@ _MARGIN_FRACTION = 0.05
 _MARGIN_FRACTION_FOR_AN_ESTIMATED_MODEL = 0.2
 
 
-@dataclass(frozen=True)
+@frozen
 class GpuBudget:
     """The use of GPUs that have the same role, size and free memory."""
 
@@ -64,7 +64,7 @@ class GpuBudget:
         return self.spare_bytes >= self.margin_bytes and self.engine_can_start
 
 
-@dataclass(frozen=True)
+@frozen
 class Budget:
     gpus: tuple[GpuBudget, ...]
     trainer: TrainerMemory

@@ -1,10 +1,10 @@
 """Which GPU does what."""
 
-from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
 
 from grpo_launch.facts.machine import Gpu
+from grpo_launch.frozen import frozen
 
 
 class GpuRole(str, Enum):
@@ -13,7 +13,7 @@ class GpuRole(str, Enum):
     ENGINE = "engine"
 
 
-@dataclass(frozen=True)
+@frozen
 class Placement:
     """One machine's GPUs. Every training machine of a job is taken to be like it."""
 

@@ -1,9 +1,10 @@
 """The trainer's memory, remembered. A search asks about the same trainer under many engines and on many GPUs."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import lru_cache
 
 from grpo_launch.facts.model import Model
+from grpo_launch.frozen import frozen
 from grpo_launch.memory.lengths import Lengths
 from grpo_launch.memory.trainer import TrainerMemory, trainer_memory
 from grpo_launch.recipe.job import Job
@@ -11,7 +12,7 @@ from grpo_launch.recipe.job import Job
 _ENGINE_ONLY_KEYS = ("vllm_gpu_memory_utilization", "vllm_tensor_parallel_size", "vllm_enable_sleep_mode")
 
 
-@dataclass(frozen=True)
+@frozen
 class _Trainer:
     """A job, equal to any other that has the same trainer."""
 

@@ -1,10 +1,11 @@
 """One look at one job: its devices, its budget and its findings."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from grpo_launch.checks.registry import Situation, run_checks
 from grpo_launch.facts import Facts
 from grpo_launch.findings import Change, Finding, Severity, Skipped
+from grpo_launch.frozen import frozen
 from grpo_launch.memory.budget import budget_for
 from grpo_launch.planner.devices import place
 from grpo_launch.recipe.job import Job
@@ -18,7 +19,7 @@ def identity(finding: Finding) -> Identity:
     return finding.code, finding.keys[:1]
 
 
-@dataclass(frozen=True)
+@frozen
 class Assessment:
     situation: Situation
     findings: tuple[Finding, ...]
@@ -36,7 +37,7 @@ class Assessment:
         return any(identity(other) == identity(finding) for other in self.findings)
 
 
-@dataclass(frozen=True)
+@frozen
 class Assessor:
     facts: Facts
     ignored_codes: frozenset[str] = frozenset()

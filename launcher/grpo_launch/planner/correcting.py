@@ -1,12 +1,13 @@
 """Correcting a job, one accepted change at a time. Every change is assessed again before it is accepted."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from grpo_launch.checks.host import HOST_MEMORY
 from grpo_launch.checks.kv_cache import KV_CACHE_CRAWLS, KV_CACHE_TOO_SMALL
 from grpo_launch.checks.memory import ENGINE_SHARE_NOT_FREE, OUT_OF_MEMORY, TIGHT_MEMORY
 from grpo_launch.findings import Change, Finding, Severity
+from grpo_launch.frozen import frozen
 from grpo_launch.planner.assessment import Assessment, Assessor
 from grpo_launch.planner.search import Changes, Search
 from grpo_launch.planner.share import fit_engine, shorter_engine
@@ -16,14 +17,14 @@ SHORTAGES = (OUT_OF_MEMORY, ENGINE_SHARE_NOT_FREE, KV_CACHE_TOO_SMALL, HOST_MEMO
 _MOST_STEPS = 200  # far above any recipe's keys; it only stops two corrections that undo each other
 
 
-@dataclass(frozen=True)
+@frozen
 class Step:
     before: Assessment
     changes: Changes
     after: Assessment
 
 
-@dataclass(frozen=True)
+@frozen
 class Corrector:
     assessor: Assessor
     takes_suggestions: bool

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from grpo_launch.checks.batch import generation_batch, whole_groups
 from grpo_launch.checks.devices import tensor_parallel
@@ -11,6 +11,7 @@ from grpo_launch.checks.registry import Situation
 from grpo_launch.facts import Facts
 from grpo_launch.facts.machine import Gpu, Machine
 from grpo_launch.findings import Change, Finding
+from grpo_launch.frozen import frozen
 from grpo_launch.memory.budget import budget_for
 from grpo_launch.memory.lengths import context_tokens, rounded_length
 from grpo_launch.planner.assessment import Assessor
@@ -25,13 +26,13 @@ _LONGEST_CONSIDERED_TOKENS = 2**20
 _LARGEST_CONSIDERED_MICRO_BATCH = 4096
 
 
-@dataclass(frozen=True)
+@frozen
 class GpusNeeded:
     count: int
     strategy: Strategy
 
 
-@dataclass(frozen=True)
+@frozen
 class Fit:
     plan: Plan
     # With every other setting as in the plan, and the margin kept. None: not even the smallest fits.

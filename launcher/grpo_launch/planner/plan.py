@@ -1,11 +1,11 @@
 """The planner's answer."""
 
-from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Literal
 
 from grpo_launch.facts import Facts
 from grpo_launch.findings import Finding, Skipped, Workaround
+from grpo_launch.frozen import frozen
 from grpo_launch.memory.budget import Budget
 from grpo_launch.memory.placement import Placement
 from grpo_launch.recipe.job import Job
@@ -20,7 +20,7 @@ class Verdict(str, Enum):
     INVALID = "invalid"
 
 
-@dataclass(frozen=True)
+@frozen
 class Correction:
     key: str  # dotted
     before: Any  # None: it was unset
@@ -28,7 +28,7 @@ class Correction:
     reason: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Plan:
     written: Job
     job: Job  # the one that runs

@@ -6,13 +6,14 @@ checkpointing; the largest micro-batch; no sleep mode.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import product
 
 from grpo_launch.checks.kv_cache import crawls
 from grpo_launch.checks.registry import Situation
 from grpo_launch.findings import Change
+from grpo_launch.frozen import frozen
 from grpo_launch.memory.budget import Budget, budget_for
 from grpo_launch.memory.split import loss_depends_on_split, micro_batch_splits
 from grpo_launch.planner import levers
@@ -22,7 +23,7 @@ from grpo_launch.planner.share import Fitted, fit_engine
 Changes = tuple[Change, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Search:
     assessor: Assessor
     situation: Situation

@@ -2,11 +2,11 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
 
 from grpo_launch.checks.registry import Situation
 from grpo_launch.findings import Change
+from grpo_launch.frozen import frozen
 from grpo_launch.memory.budget import Budget, budget_for
 from grpo_launch.memory.lengths import rounded_length
 from grpo_launch.recipe.job import Job
@@ -14,7 +14,7 @@ from grpo_launch.recipe.job import Job
 _PERCENTS = range(1, 96)  # above 0.95, vLLM has no room left for what it does not count
 
 
-@dataclass(frozen=True)
+@frozen
 class Fitted:
     changes: tuple[Change, ...]
     budget: Budget

@@ -2,14 +2,14 @@
 
 import difflib
 import re
-from dataclasses import dataclass
 from functools import cache
 
 from grpo_launch.facts.machine import MajorMinor
+from grpo_launch.frozen import frozen
 from grpo_launch.units import GIB
 
 
-@dataclass(frozen=True)
+@frozen
 class Card:
     name: str
     nominal_gb: int  # as it is sold

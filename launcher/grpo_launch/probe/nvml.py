@@ -3,23 +3,23 @@
 import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from grpo_launch.facts.machine import Driver, Gpu, cuda_release
+from grpo_launch.frozen import frozen
 
 _LIBRARY = "libnvidia-ml.so.1"
 _KERNEL_DRIVER = Path("/proc/driver/nvidia/version")
 
 
-@dataclass(frozen=True)
+@frozen
 class Device:
     card: Gpu
     slices: tuple[Gpu, ...] | None = None  # None unless MIG is on
 
 
-@dataclass(frozen=True)
+@frozen
 class Inventory:
     devices: tuple[Device, ...]
     driver: Driver

@@ -2,9 +2,9 @@
 
 import ast
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
 
+from grpo_launch.frozen import frozen
 from grpo_launch.probe.script_source import Definition, Meaning, Module, Project
 from grpo_launch.stack.declarations import last_name
 
@@ -12,7 +12,7 @@ PARSING_METHODS = ("parse_args_and_config", "parse_args_into_dataclasses", "pars
 _MAX_ANCESTORS = 32
 
 
-@dataclass(frozen=True)
+@frozen
 class Site:
     """A piece of code, and where it stands."""
 
@@ -23,7 +23,7 @@ class Site:
         return f"{self.module.path.name}:{getattr(self.node, 'lineno', 1)}"
 
 
-@dataclass(frozen=True)
+@frozen
 class Call(Site):
     node: ast.Call
     callee: Meaning

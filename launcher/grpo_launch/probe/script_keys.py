@@ -2,8 +2,8 @@
 
 import ast
 from collections.abc import Mapping
-from dataclasses import dataclass
 
+from grpo_launch.frozen import frozen
 from grpo_launch.probe.script_code import Call, Code
 from grpo_launch.probe.script_source import Definition, Meaning
 from grpo_launch.stack.declarations import enums_in, is_dataclass, keys_declared, last_name, literal
@@ -16,7 +16,7 @@ _PLAIN_BASES = ("object", "ABC")
 _MAX_DEPTH = 16
 
 
-@dataclass(frozen=True)
+@frozen
 class Interface:
     keys: Mapping[str, Key]
     is_complete: bool

@@ -11,6 +11,8 @@ from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 
+from grpo_launch.frozen import frozen
+
 MAX_SOURCE_BYTES = 4 * 2**20
 MAX_MODULES = 200
 _MAX_HOPS = 16  # of re-exports; it also ends a cycle of imports
@@ -53,7 +55,7 @@ class Module:
         return _is_installed(self.path)
 
 
-@dataclass(frozen=True)
+@frozen
 class Definition:
     module: Module
     node: ast.AST  # a class, a function, the value of an assignment, or the whole module

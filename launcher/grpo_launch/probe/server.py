@@ -3,9 +3,10 @@
 import json
 import os
 import re
-from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
+
+from grpo_launch.frozen import frozen
 
 _LARGEST_REPLY_BYTES = 4 * 2**20
 _SERVER_COMMAND = re.compile(r"(?:\S*python\S* )?(?:\S*trl vllm-serve|\S*vllm serve|-m trl\.scripts\.vllm_serve)\b")
@@ -14,7 +15,7 @@ _DEFAULT_PORT = "8000"
 _TOKEN_COUNTER = re.compile(rb"^vllm:(?:prompt|generation)_tokens_total\S* (\d[\d.e+]*)$", re.MULTILINE)
 
 
-@dataclass(frozen=True)
+@frozen
 class Reply:
     status: int
     body: bytes

@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from grpo_launch.facts.machine import Gpu
+from grpo_launch.frozen import frozen
 from grpo_launch.probe.nvml import Device
 
 _ORDINAL = re.compile(r"\+?([0-9]{1,9})")  # CUDA uses strtoul, so `1gpu` is 1
 
 
-@dataclass(frozen=True)
+@frozen
 class Visible:
     gpus: tuple[Gpu, ...]
     problem: str | None = None  # why there are fewer than the variable seems to name

@@ -1,13 +1,12 @@
 """Batch arithmetic, as the release does it."""
 
-from dataclasses import dataclass
-
+from grpo_launch.frozen import frozen
 from grpo_launch.recipe.settings import Settings
 from grpo_launch.stack import trl
 from grpo_launch.stack.releases import Stack
 
 
-@dataclass(frozen=True)
+@frozen
 class Batch:
     ranks: int
     micro_sequences: int  # in one forward and backward pass on one rank

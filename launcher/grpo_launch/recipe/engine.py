@@ -1,10 +1,10 @@
 """The arguments that vLLM will be given, and where it will run."""
 
-from dataclasses import dataclass
 from enum import Enum
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from grpo_launch.frozen import frozen
 from grpo_launch.recipe.batch import Batch
 from grpo_launch.recipe.launch import Launch
 from grpo_launch.recipe.settings import Settings
@@ -38,7 +38,7 @@ class EngineArguments(BaseModel):
     enable_sleep_mode: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Engine:
     mode: EngineMode
     arguments: EngineArguments

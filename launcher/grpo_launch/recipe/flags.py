@@ -5,13 +5,13 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
 
 from grpo_launch.errors import InputError
 from grpo_launch.findings import Place
+from grpo_launch.frozen import frozen
 from grpo_launch.recipe.json_file import parse_json
 from grpo_launch.recipe.text import Source
 from grpo_launch.secrets import redact
@@ -24,7 +24,7 @@ _NUMBER = re.compile(r"[-+]?(\d{1,30}\.?\d{0,30}|\.\d{1,30})([eE][-+]?\d{1,3})?"
 _WORDS = {"true": True, "false": False, "null": None}
 
 
-@dataclass(frozen=True)
+@frozen
 class Flag:
     """A flag and its values, word for word. Words that follow no flag make one without a name."""
 

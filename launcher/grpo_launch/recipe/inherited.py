@@ -1,15 +1,16 @@
 """What the user's accelerate file, DeepSpeed file and launcher flags say. `launch:` overrides it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from grpo_launch.findings import Place, Skipped
+from grpo_launch.frozen import frozen
 from grpo_launch.recipe.launchers import LaunchCommand
 from grpo_launch.recipe.sharding import Sharding
 
 
-@dataclass(frozen=True)
+@frozen
 class Inherited:
     sharding: Sharding | None = None
     num_processes: int | None = None  # over all machines

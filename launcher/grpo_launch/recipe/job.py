@@ -1,13 +1,14 @@
 """Everything that the user asked for, as one frozen value."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 from typing import Any
 
 from pydantic import ValidationError
 
 from grpo_launch.findings import Change, Finding, Place
+from grpo_launch.frozen import frozen
 from grpo_launch.recipe.batch import Batch, batch_of
 from grpo_launch.recipe.engine import Engine, engine_of
 from grpo_launch.recipe.inherited import Inherited
@@ -21,7 +22,7 @@ from grpo_launch.stack.releases import Stack
 _SETTING_NAMES = tuple(Settings.model_fields)
 
 
-@dataclass(frozen=True)
+@frozen
 class Job:
     recipe: Mapping[str, Any]  # as written, with `launch:` and `env:`, and with flags laid over it
     stack: Stack

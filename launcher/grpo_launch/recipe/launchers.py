@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from enum import Enum
 from pathlib import PurePath
 
 from grpo_launch.errors import InputError
+from grpo_launch.frozen import frozen
 from grpo_launch.recipe.flags import COMMAND_LINE, Flag, is_flag, name_of, split_flags, take_flag
 
 
@@ -19,7 +20,7 @@ class Launcher(str, Enum):
     OPAQUE = "opaque"  # a shell script, say: it is run as it stands
 
 
-@dataclass(frozen=True)
+@frozen
 class Grammar:
     switches: frozenset[str]  # flags without a value
     options: frozenset[str]  # flags with one
@@ -90,7 +91,7 @@ _RUNNER_OPTIONS = _names("""
 _RUNNER_ESCAPES = _names("i ignore_environment C chdir directory S split_string")  # after these, that is untrue
 
 
-@dataclass(frozen=True)
+@frozen
 class LaunchCommand:
     """The default is the first form's: this interpreter's accelerate, with the script left to the recipe."""
 

@@ -2,14 +2,15 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
+from grpo_launch.frozen import frozen
 from grpo_launch.recipe.flags import Flag
 from grpo_launch.recipe.launchers import LaunchCommand
 
 
-@dataclass(frozen=True)
+@frozen
 class Request:
     """`Request("recipe.yaml")` and `Request({"model_name_or_path": ...})` are whole requests."""
 

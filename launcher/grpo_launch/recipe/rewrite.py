@@ -7,11 +7,12 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from textwrap import indent
 from typing import Any
 
 import yaml
+
+from grpo_launch.frozen import frozen
 
 _MERGE = "tag:yaml.org,2002:merge"
 _DOCUMENT_MARK = re.compile(r"^(?:---|\.\.\.)(?:[ \t]+|$)", re.MULTILINE)
@@ -19,7 +20,7 @@ _LINE_END = re.compile(r"\r\n|\r|\n")
 _COMMENT = re.compile(r"#.*")
 
 
-@dataclass(frozen=True)
+@frozen
 class _Edit:
     start: int
     end: int

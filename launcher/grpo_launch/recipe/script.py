@@ -1,15 +1,16 @@
 """The program that trains, and what reading its source tells about it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from grpo_launch.findings import Premise
+from grpo_launch.frozen import frozen
 from grpo_launch.stack.keys import Key
 
 TRL_SCRIPT_MODULE = "trl.scripts.grpo"
 
 
-@dataclass(frozen=True)
+@frozen
 class Script:
     target: str = TRL_SCRIPT_MODULE  # a path, or a module name
     is_module: bool = True

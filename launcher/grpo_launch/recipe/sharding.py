@@ -1,10 +1,11 @@
 """How the trainer's model states are spread over the ranks."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum
 from typing import Any
 
+from grpo_launch.frozen import frozen
 from grpo_launch.recipe.json_file import leaves, value_at, with_value
 from grpo_launch.recipe.launch import Launch, Offload
 
@@ -67,7 +68,7 @@ _ALIKE_IN_BOTH_FSDPS = (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Sharding:
     strategy: Strategy = Strategy.DDP
     offload: Offload = "none"

@@ -2,12 +2,13 @@
 
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Any
 
 from grpo_launch.errors import InputError
 from grpo_launch.findings import Finding, Kind, Place, Severity
+from grpo_launch.frozen import frozen
 from grpo_launch.secrets import redact
 from grpo_launch.units import MIB
 
@@ -26,7 +27,7 @@ DUPLICATE_KEY = Kind(
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Document:
     values: dict[str, Any] = field(default_factory=dict)
     places: dict[str, Place] = field(default_factory=dict)  # by dotted key

@@ -1,11 +1,10 @@
 """The budget's many components, gathered into the few parts that a chart can show."""
 
-from dataclasses import dataclass
-
+from grpo_launch.frozen import frozen
 from grpo_launch.memory.phases import Usage
 
 
-@dataclass(frozen=True)
+@frozen
 class Part:
     name: str
     letter: str  # what its bar is drawn with, so that it reads without colour

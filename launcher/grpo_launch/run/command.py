@@ -2,14 +2,15 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Literal
 
+from grpo_launch.frozen import frozen
 from grpo_launch.secrets import placeholder
 
 
-@dataclass(frozen=True)
+@frozen
 class Command:
     role: Literal["trainer", "server"]
     argv: tuple[str, ...]
@@ -35,7 +36,7 @@ class Command:
         return word
 
 
-@dataclass(frozen=True)
+@frozen
 class Invocation:
     """Everything that one attempt needs. Building it touches nothing, so a dry run can show it."""
 
@@ -45,7 +46,7 @@ class Invocation:
     script_arguments: tuple[str, ...] = ()  # the end of the trainer's command
 
 
-@dataclass(frozen=True)
+@frozen
 class Ports:
     """Free ports, taken wherever the user named none."""
 

@@ -1,6 +1,6 @@
 """What the launcher and the ranks tell each other about the trainer's door, through the attempt's folder."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 
 from grpo_launch.facts import Overrun
 from grpo_launch.facts.machine import Gpu, Machine
+from grpo_launch.frozen import frozen
 from grpo_launch.planner.circumstances import Footprint
 from grpo_launch.planner.plan import Fix, Plan
 from grpo_launch.recipe.sharding import Sharding
@@ -18,7 +19,7 @@ DOOR_NAME = "door.json"
 _STILL_APPLIES = ("margin_gib", "reserve_gib", "server")
 
 
-@dataclass(frozen=True)
+@frozen
 class DoorRequest:
     machine: Machine  # as it was before the run, with the GPUs that the trainer's command sees, in that order
     launch: dict[str, Any]
@@ -63,7 +64,7 @@ def read_request(folder: Path) -> DoorRequest:
     return TypeAdapter(DoorRequest).validate_json((folder / DOOR_REQUEST_NAME).read_bytes())
 
 
-@dataclass(frozen=True)
+@frozen
 class DoorAnswer:
     verdict: str
     plan: dict[str, Any] = field(default_factory=dict)  # the JSON of the contract

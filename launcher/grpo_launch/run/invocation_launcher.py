@@ -2,11 +2,12 @@
 
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from typing import Any
 
 from grpo_launch.findings import Premise
+from grpo_launch.frozen import frozen
 from grpo_launch.planner.plan import Plan
 from grpo_launch.recipe.accelerate import FILE_KEYS, shapes_sharding
 from grpo_launch.recipe.deepspeed import INLINE_KEYS
@@ -26,7 +27,7 @@ _REPLACED_KEYS = ("gpu_ids", "mixed_precision", "fp16", "deepspeed_config", "fsd
 _FSDP_VARIABLES = {"fsdp_transformer_layer_cls_to_wrap": "FSDP_TRANSFORMER_CLS_TO_WRAP"}
 
 
-@dataclass(frozen=True)
+@frozen
 class LauncherPart:
     argv: tuple[str, ...]
     env: dict[str, str] = field(default_factory=dict)

@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from grpo_launch.frozen import frozen
 from grpo_launch.planner.plan import Plan
 from grpo_launch.recipe.flags import COMMAND_LINE, Flag, flag_for, key_of, last_flag, value_of
 from grpo_launch.recipe.job import Job
@@ -14,7 +14,7 @@ from grpo_launch.secrets import PLACEHOLDER
 RECIPE_FILE = "recipe.yaml"
 
 
-@dataclass(frozen=True)
+@frozen
 class Delivery:
     arguments: tuple[str, ...]
     recipe: Mapping[str, Any] | None  # for RECIPE_FILE; None if the script is given no file

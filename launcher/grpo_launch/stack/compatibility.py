@@ -1,7 +1,6 @@
 """Which releases go together, by their wheels' metadata."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cache
 
@@ -10,6 +9,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from grpo_launch.errors import InputError
+from grpo_launch.frozen import frozen
 from grpo_launch.stack.faults import BREAKS
 from grpo_launch.stack.releases import Stack
 from grpo_launch.stack.tables import entries_at, releases_in
@@ -21,7 +21,7 @@ OPTIONAL_PACKAGES = ("bitsandbytes", "datasets", "flash-attn", "liger-kernel", "
 PACKAGES = CORE_PACKAGES + OPTIONAL_PACKAGES
 
 
-@dataclass(frozen=True)
+@frozen
 class Conflict:
     """`package` asks for releases of `dependency` that do not include the one at hand."""
 

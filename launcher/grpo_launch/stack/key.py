@@ -5,8 +5,10 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
+
+from grpo_launch.frozen import frozen
 
 ANY = "any"  # an annotation that says nothing we can check
 
@@ -31,7 +33,7 @@ _NESTED_TEXT = re.compile(r"revision|stop|variant|token|name|path|folder|dir|pro
 _NESTED_NUMBERS = re.compile(r"(lr_scheduler|generation|model_init|\w+_checkpointing)_kwargs|accelerator_config")
 
 
-@dataclass(frozen=True)
+@frozen
 class Key:
     name: str
     owner: str  # the dataclass that declares it

@@ -1,13 +1,14 @@
 """The recipe keys that a release accepts."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from types import MappingProxyType
 from typing import Any
 
 from packaging.version import Version
 
+from grpo_launch.frozen import frozen
 from grpo_launch.stack.key import Key
 from grpo_launch.stack.releases import Stack
 from grpo_launch.stack.tables import changes_in, entries_at, releases_in
@@ -54,7 +55,7 @@ _CHOICES = {
 _DEFAULTS = {("GRPOConfig", "gradient_checkpointing"): True, ("TrainingArguments", "optim"): "adamw_torch"}
 
 
-@dataclass(frozen=True)
+@frozen
 class Absence:
     package: str
     release: Version  # the first that has the key, or the first that no longer has it

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+
+from grpo_launch.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Range:
     low: float
     high: float = math.inf

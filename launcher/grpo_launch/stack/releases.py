@@ -1,16 +1,17 @@
 """The releases that a job runs on, and spans of releases that behave alike."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
+from typing import NamedTuple
 
 from packaging.version import Version
+
+from grpo_launch.frozen import frozen
 
 _parsed = cache(Version)
 
 
-@dataclass(frozen=True)
-class Span:
+class Span(NamedTuple):
     """Releases of `package` from `since` up to, but not including, `before`."""
 
     package: str
@@ -23,7 +24,7 @@ class Span:
         return started and (self.before is None or version < _parsed(self.before))
 
 
-@dataclass(frozen=True)
+@frozen
 class Stack:
     """One release each of trl, vllm, transformers, accelerate, deepspeed and torch, and of others where stated."""
 
@@ -32,7 +33,17 @@ class Stack:
 
     def has(self, *spans: Span) -> bool:
         """Whether every one of the spans covers this stack's release of its package."""
-        return all(span.package in self.versions and span.covers(self.versions[span.package]) for span in spans)
+        if (answer := self._answers.get(spans)) is None:
+            answer = self._answers[spans] = all(map(self._is_in, spans))
+        return answer
 
     def label(self, package: str) -> str:
         return f"{package} {self.versions[package]}"
+
+    def _is_in(self, span: Span) -> bool:
+        return span.package in self.versions and span.covers(self.versions[span.package])
+
+    @cached_property
+    def _answers(self) -> dict[tuple[Span, ...], bool]:
+        """A search asks the same few questions tens of thousands of times."""
+        return {}

@@ -5,18 +5,19 @@ DataLoader.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from packaging.version import Version
 
+from grpo_launch.frozen import frozen
 from grpo_launch.stack.releases import Span
 
 Lookup = Callable[[str], Any]  # the value that the script will see for a key; None if it has no such key
 _ALWAYS = Span("trl")
 
 
-@dataclass(frozen=True)
+@frozen
 class Rule:
     keys: tuple[str, ...]  # it can only be broken if the first of them is written
     is_broken: Callable[[Lookup], object]

@@ -4,8 +4,8 @@ Source: trainer/grpo_trainer.py, data_utils.py, scripts/grpo.py and rewards/.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
+from grpo_launch.frozen import frozen
 from grpo_launch.stack.releases import Span, Stack
 
 # TRL renders the template and hands vLLM the text, to which vLLM adds the tokenizer's special tokens.
@@ -41,7 +41,7 @@ _REWARD_ARGUMENTS = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class BuiltInReward:
     span: Span
     required: tuple[str, ...] = ()

@@ -1,7 +1,6 @@
 """How each release of vLLM sizes its memory. The comments name the files in its source."""
 
-from dataclasses import dataclass
-
+from grpo_launch.frozen import frozen
 from grpo_launch.stack.releases import Span, Stack
 from grpo_launch.units import GIB
 
@@ -75,7 +74,7 @@ TRL_SLEEP_KEEPS_WEIGHTS_IN_RAM = Span("trl", before="0.25")
 TRL_COLOCATES_WITHOUT_EXTENSIBLE_CACHE = Span("trl", since="1.20")
 
 
-@dataclass(frozen=True)
+@frozen
 class BatchDefaults:
     sequences: int
     tokens: int

@@ -1,10 +1,11 @@
 """What `GRPOTrainer` is about to be given."""
 
-from dataclasses import dataclass
 from typing import Any
 
+from grpo_launch.frozen import frozen
 
-@dataclass(frozen=True)
+
+@frozen
 class TrainerArguments:
     """By `GRPOTrainer`'s own names. They are only duck-typed, so that nothing here imports torch."""
 

@@ -1,8 +1,10 @@
 """What transformers builds for each `model_type`, and the defaults that it gives a config."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any, Literal
+
+from grpo_launch.frozen import frozen
 
 _TWO_NORMS = ("input_layernorm", "post_attention_layernorm")
 _GEMMA_NORMS = (*_TWO_NORMS, "pre_feedforward_layernorm", "post_feedforward_layernorm")
@@ -20,7 +22,7 @@ _SHAPE_KEYS = (
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Classic:
     """The module names of a decoder with LayerNorm, biases and an MLP of two matrices."""
 
@@ -34,7 +36,7 @@ class Classic:
     head_bias: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Family:
     """How an architecture differs from Llama."""
 

@@ -1,12 +1,12 @@
 """The names, shapes and dtypes in a safetensors checkpoint, without its weights."""
 
 import json
-from dataclasses import dataclass
 from math import prod
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from grpo_launch.errors import InputError
+from grpo_launch.frozen import frozen
 from grpo_launch.probe.hub import TIMEOUT_SECONDS, Repository, is_offline
 
 _SINGLE_FILE = "model.safetensors"
@@ -15,7 +15,7 @@ _LARGEST_HEADER_BYTES = 100_000_000  # the format's own limit
 _EMBEDDINGS = ("embed_tokens", "wte", "embed_in", "word_embeddings", "tok_embeddings")
 
 
-@dataclass(frozen=True)
+@frozen
 class Stored:
     shape: tuple[int, ...]
     dtype: str  # safetensors' name: "BF16"

@@ -5,7 +5,6 @@ import hashlib
 import os
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from pydantic import TypeAdapter
 
 from grpo_launch.facts import text as text_facts
 from grpo_launch.facts.text import Data, Tokenizer
+from grpo_launch.frozen import frozen
 
 KEPT_ENTRIES = 200
 
@@ -21,7 +21,7 @@ _FINE_TICK_NS = 20_000_000
 _COARSE_TICK_NS = 2_000_000_000
 
 
-@dataclass(frozen=True)
+@frozen
 class Reading:
     tokenizer: Tokenizer | None
     data: Data | None

@@ -3,13 +3,14 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 from typing import Any
 
 import yaml
 
+from grpo_launch.frozen import frozen
 from grpo_launch.probe.text.errors import AbsentError, UnloadableError, UnreadError
 
 Glob = Callable[[str], Sequence[str]]  # a pattern to the files that match it, both relative to the dataset's root
@@ -38,7 +39,7 @@ _NEVER_DATA = ("README.md", "config.json", "dataset_info.json", "dataset_infos.j
 _PLAIN_CONFIG_KEYS = {"config_name", "data_files", "data_dir", "default", "description", "version"}
 
 
-@dataclass(frozen=True)
+@frozen
 class Request:
     """`load_dataset`'s arguments."""
 
@@ -49,7 +50,7 @@ class Request:
     token: str | None = field(default=None, repr=False)
 
 
-@dataclass(frozen=True)
+@frozen
 class Layout:
     loader: str
     splits: Mapping[str, Sequence[str]]

@@ -4,12 +4,13 @@ import re
 import unicodedata
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from enum import Enum
 from itertools import islice
 from typing import Any, NamedTuple
 
 from grpo_launch.facts.text import Flaw, FlawedRows, Split
+from grpo_launch.frozen import frozen
 from grpo_launch.recipe.engine import EngineMode
 from grpo_launch.recipe.job import Job
 from grpo_launch.stack import trl_text
@@ -41,7 +42,7 @@ class Failure(NamedTuple):
     reason: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Codec:
     """A tokenizer, whether read from files or alive in a script."""
 
@@ -51,7 +52,7 @@ class Codec:
     is_thread_safe: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Convention:
     """What this release, with these settings, does to a prompt on its way to the engine."""
 

@@ -4,12 +4,13 @@ import math
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from grpo_launch.facts.text import Data, Obstacle
+from grpo_launch.frozen import frozen
 from grpo_launch.probe.text.errors import UnloadableError, UnreadError
 from grpo_launch.probe.text.layout import Request
 from grpo_launch.probe.text.prompts import SAMPLE_ROWS, Codec, Convention, Progress, Row, scan_split
@@ -33,7 +34,7 @@ _ENTRY_TYPES: Mapping[str, Any] = {
 _SLICE = re.compile(r"\s*(?P<split>[\w.]+)(\[(?P<start>-?\d[\d_]*%?)?:(?P<stop>-?\d[\d_]*%?)?\])?\s*")
 
 
-@dataclass(frozen=True)
+@frozen
 class _Slice:
     loader: str
     files: tuple[Path, ...]
@@ -56,7 +57,7 @@ class _Slice:
         return max(0, index + count if index < 0 else index)
 
 
-@dataclass(frozen=True)
+@frozen
 class _Part:
     """One dataset of a mixture."""
 
@@ -69,7 +70,7 @@ class _Part:
         return rows if self.columns is None else _selected(rows, self.columns)
 
 
-@dataclass(frozen=True)
+@frozen
 class Source:
     """The data, found but not yet read."""
 

@@ -5,12 +5,13 @@ import json
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from grpo_launch.facts.text import Obstacle
 from grpo_launch.findings import Change
+from grpo_launch.frozen import frozen
 from grpo_launch.probe.hub import TIMEOUT_SECONDS, hub_cache, is_offline
 from grpo_launch.probe.text.errors import AbsentError, UnreadError
 from grpo_launch.probe.text.layout import LOADERS, Glob, Layout, Request, glob_over, layout_of, loader_of
@@ -23,7 +24,7 @@ _SHARD_COUNT = re.compile(r"-\d{5}-of-(\d{5})")
 _TRUE = ("1", "ON", "YES", "TRUE")
 
 
-@dataclass(frozen=True)
+@frozen
 class Store:
     layout: Layout
     fetch: Callable[[Sequence[str]], list[Path]]  # the layout's files, on this disk

@@ -3,13 +3,13 @@
 import contextlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from grpo_launch.errors import InputError
 from grpo_launch.facts.text import Token, Tokenizer
 from grpo_launch.findings import Place
+from grpo_launch.frozen import frozen
 from grpo_launch.probe.hub import Repository
 from grpo_launch.probe.text.errors import AbsentError, UnreadError
 from grpo_launch.probe.text.prompts import Codec
@@ -41,7 +41,7 @@ _CLASS_DEFAULTS: Mapping[str, Mapping[str, str]] = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class OpenTokenizer:
     facts: Tokenizer
     codec: Codec

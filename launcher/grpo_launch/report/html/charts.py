@@ -1,7 +1,6 @@
 """The geometry of the page's charts, in percent of each chart's width and height."""
 
-from dataclasses import dataclass
-
+from grpo_launch.frozen import frozen
 from grpo_launch.memory.budget import GpuBudget
 from grpo_launch.report.parts import PARTS, Part, bytes_by_part
 from grpo_launch.run.record import GpuRecord, Record
@@ -9,14 +8,14 @@ from grpo_launch.run.record import GpuRecord, Record
 _HEADROOM = 1.08  # above a timeline's highest line, for its label
 
 
-@dataclass(frozen=True)
+@frozen
 class Segment:
     part: Part
     size_bytes: int
     percent: float
 
 
-@dataclass(frozen=True)
+@frozen
 class Bar:
     phase: str
     segments: list[Segment]
@@ -24,7 +23,7 @@ class Bar:
     is_peak: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class StackedBars:
     budget: GpuBudget
     bars: list[Bar]
@@ -32,7 +31,7 @@ class StackedBars:
     peak_bytes_by_part: dict[Part, int]  # every part that is drawn
 
 
-@dataclass(frozen=True)
+@frozen
 class Timeline:
     gpu: GpuRecord
     outline: str  # the points of an SVG polygon, from the top left
