@@ -1,10 +1,9 @@
 """The sequence lengths to budget for."""
 
-from dataclasses import dataclass
-
 from grpo_launch.facts.model import Model
 from grpo_launch.facts.text import Text
-from grpo_launch.memory.engine_setup import default_max_model_len
+from grpo_launch.frozen import frozen
+from grpo_launch.memory.engine.setup import default_max_model_len
 from grpo_launch.recipe.job import Job
 from grpo_launch.stack import trl
 
@@ -13,7 +12,7 @@ ASSUMED_PROMPT_TOKENS = 512
 _LENGTH_STEP_TOKENS = 64
 
 
-@dataclass(frozen=True)
+@frozen
 class Lengths:
     prompt_tokens: int  # the longest that the trainer sees
     mean_prompt_tokens: int

@@ -4,7 +4,7 @@ from collections import Counter
 from functools import lru_cache
 
 from grpo_launch.facts.model import BITSANDBYTES_4BIT, Mixer, Model, Packing, Role, Tensor
-from grpo_launch.memory.engine_setup import Setup, round_up
+from grpo_launch.memory.engine.setup import Setup, round_up
 from grpo_launch.stack import vllm
 from grpo_launch.stack.releases import Stack
 from grpo_launch.units import MIB

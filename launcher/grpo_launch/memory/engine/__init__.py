@@ -1,21 +1,22 @@
 """vLLM's memory on one of its GPUs."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import ceil
 
 from grpo_launch.facts.machine import Gpu
 from grpo_launch.facts.model import Model
-from grpo_launch.memory.engine_cache import CacheLayout, cache_layout
-from grpo_launch.memory.engine_profile import Overheads, overheads_of
-from grpo_launch.memory.engine_setup import Setup, setup_of
-from grpo_launch.memory.engine_weights import weights_bytes
+from grpo_launch.frozen import frozen
+from grpo_launch.memory.engine.cache import CacheLayout, cache_layout
+from grpo_launch.memory.engine.profile import Overheads, overheads_of
+from grpo_launch.memory.engine.setup import Setup, setup_of
+from grpo_launch.memory.engine.weights import weights_bytes
 from grpo_launch.memory.phases import Usage
 from grpo_launch.recipe.engine import Engine, EngineMode
 from grpo_launch.stack import vllm
 from grpo_launch.stack.releases import Stack
 
 
-@dataclass(frozen=True)
+@frozen
 class EngineMemory:
     share: float  # gpu_memory_utilization, with TRL's default filled in
     max_model_len: int  # with vLLM's default filled in
@@ -53,7 +54,7 @@ class EngineMemory:
         return max(0, self.kv_blocks - self.layout.reserved_blocks) // self.layout.blocks_to_hold(tokens)
 
 
-@dataclass(frozen=True)
+@frozen
 class Load:
     """One generation, as the engine receives it."""
 
@@ -61,7 +62,7 @@ class Load:
     prompt_tokens: int  # over all of them
 
 
-@dataclass(frozen=True)
+@frozen
 class _Sizing:
     """Everything that does not depend on the share."""
 

@@ -1,16 +1,16 @@
 """How vLLM divides its KV pool into blocks, and how many of them a request takes."""
 
 from collections import Counter
-from dataclasses import dataclass
 
 from grpo_launch.facts.model import Mixer, Model
-from grpo_launch.memory.engine_setup import Setup, ceil_div, round_up
-from grpo_launch.memory.engine_weights import kv_heads_per_gpu
+from grpo_launch.frozen import frozen
+from grpo_launch.memory.engine.setup import Setup, ceil_div, round_up
+from grpo_launch.memory.engine.weights import kv_heads_per_gpu
 from grpo_launch.stack import vllm
 from grpo_launch.stack.releases import Stack
 
 
-@dataclass(frozen=True)
+@frozen
 class CacheLayout:
     """Layers of one kind form groups of equal size, and a block holds `block_tokens` for the layers of one group."""
 
@@ -63,7 +63,7 @@ def cache_layout(model: Model, setup: Setup, stack: Stack) -> CacheLayout:
 
 def _layers_by_kind(model: Model, setup: Setup, stack: Stack) -> Counter[Mixer]:
     """Where the engine cannot free what a layer no longer sees, that layer costs as much as a full one."""
-    layers = Counter(layer.mixer for layer in model.layers)
+    layers = Counter(model.layers_by_mixer)
     if setup.is_v0 or (len(layers) > 1 and not stack.has(vllm.GROUPS_MIXED_LAYERS)):
         layers[Mixer.FULL] += layers.pop(Mixer.SLIDING, 0)
     if not stack.has(vllm.GROUPS_CHUNKED_LAYERS):

@@ -1,9 +1,8 @@
 """vLLM's arguments, with the defaults that it picks for this release, GPU and model."""
 
-from dataclasses import dataclass
-
 from grpo_launch.facts.machine import Gpu
 from grpo_launch.facts.model import Mixer, Model
+from grpo_launch.frozen import frozen
 from grpo_launch.recipe.engine import Engine, EngineArguments, EngineMode
 from grpo_launch.stack import launching, vllm, vllm_faults
 from grpo_launch.stack.releases import Stack
@@ -12,7 +11,7 @@ _V0_SEQUENCES = 256
 _WITHOUT_NVLINK = {(7, 5), (8, 6), (8, 9), (12, 0)}  # compute capabilities of cards that talk over PCIe
 
 
-@dataclass(frozen=True)
+@frozen
 class Setup:
     share: float
     tensor_parallel: int
@@ -118,7 +117,7 @@ def _v1_batch(engine: Engine, gpu: Gpu, stack: Stack, max_model_len: int) -> vll
 
 
 def _uses_second_runner(model: Model, stack: Stack) -> bool:
-    is_dense = not model.experts and all(layer.mixer is not Mixer.LINEAR for layer in model.layers)
+    is_dense = not model.experts and Mixer.LINEAR not in model.layers_by_mixer
     spans = (
         vllm.SECOND_RUNNER_BY_MODEL_TYPE.get(model.model_type),
         vllm.SECOND_RUNNER_FOR_DENSE if is_dense else vllm.SECOND_RUNNER_FOR_ALL,

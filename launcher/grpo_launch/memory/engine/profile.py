@@ -1,11 +1,10 @@
 """What vLLM needs besides weights and pool: the peak of its profiling run, CUDA graphs, and memory outside torch."""
 
-from dataclasses import dataclass
-
 from grpo_launch.facts.model import Mixer, Model, Role
+from grpo_launch.frozen import frozen
 from grpo_launch.memory import constants
-from grpo_launch.memory.engine_setup import Setup
-from grpo_launch.memory.engine_weights import padded_vocab
+from grpo_launch.memory.engine.setup import Setup
+from grpo_launch.memory.engine.weights import padded_vocab
 from grpo_launch.stack import vllm
 from grpo_launch.stack.releases import Stack
 
@@ -14,7 +13,7 @@ _MULTIPROCESSORS = 132  # an H100's
 _PATCHES_PER_TOKEN = 2 * 2
 
 
-@dataclass(frozen=True)
+@frozen
 class Overheads:
     profiled_bytes: int  # the activation peak that vLLM measures and takes off its share, with a cold compile cache
     running_bytes: int  # the activation peak of a real step
@@ -130,7 +129,7 @@ def _graph_bytes(model: Model, setup: Setup, stack: Stack) -> int:
         if stack.has(vllm.CAPTURES_WHOLE_DECODE_GRAPHS):
             graphs += _graph_count(min(largest, setup.sequences), stack)
     layer_bytes = constants.SECOND_RUNNER_GRAPH_LAYER_BYTES if setup.uses_second_runner else constants.GRAPH_LAYER_BYTES
-    blocks = len(model.layers) + sum(layer.has_experts for layer in model.layers) / 2  # routing adds kernels
+    blocks = len(model.layers) + model.expert_layers / 2  # routing adds kernels
     return int(graphs * blocks * layer_bytes)
 
 
