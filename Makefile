@@ -20,7 +20,7 @@ override RECIPE := $(value RECIPE)
 override GPUS := $(value GPUS)
 export RECIPE GPUS
 
-.PHONY: bench gpu-check browser findings accuracy help demo plan launch test test-quick chaos lint format clean has-recipe
+.PHONY: slurm-test bench gpu-check browser findings accuracy help demo plan launch test test-quick chaos lint format clean has-recipe
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-11s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -61,7 +61,7 @@ define lint
 	$(1)/bin/ruff check
 	$(1)/bin/ruff format --check
 	$(1)/bin/mypy
-	$(1)/bin/lint-imports --no-cache
+	$(1)/bin/lint-imports --no-cache --no-logo
 endef
 
 test: $(STACK)/.test $(STACK)/.2025 browser ## Run ruff, mypy and every test, real training included: [ARGS='-k server']
@@ -70,6 +70,9 @@ test: $(STACK)/.test $(STACK)/.2025 browser ## Run ruff, mypy and every test, re
 
 test-quick: $(PLAIN)/.dev ## Run the tests that need neither torch nor the network
 	$(PLAIN)/bin/pytest -m 'not stack and not network' $(ARGS)
+
+slurm-test: $(STACK)/.test ## Run the example job script under a real Slurm; needs root and Debian's Slurm packages
+	tests/slurm/with-slurm.sh $(STACK)/bin/pytest tests/slurm $(ARGS)
 
 chaos: $(PLAIN)/.dev ## Inject 100 seeded faults into supervised runs: [ARGS='--faults 9 --seed 200']
 	$(PLAIN)/bin/python -m scripts.chaos $(ARGS)
