@@ -35,6 +35,7 @@ def test_continues_the_last_message(shown, expected):
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("\n{% if %}", "TemplateSyntaxError at line 2"),
         ("{{ messages.__class__.__mro__ }}", "SecurityError"),
+        ("{{ ('{0.__class__.__mro__}' | attr('format'))(messages) }}", "SecurityError"),
         ("{{ messages.append(1) }}", "SecurityError"),
         ("{% include 'tokenizer.json' %}", "no loader"),
         ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}", "RecursionError"),

@@ -40,6 +40,9 @@ def compile_template(source: str) -> Any:
         trim_blocks=True, lstrip_blocks=True, extensions=[Generation, ext.loopcontrols]
     )
     environment.filters["tojson"] = tojson
+    # jinja 3.1.5's own `attr` hands out str.format unguarded (CVE-2025-27516). The escapes of older releases need a
+    # loader or a filter that calls its argument, and there is neither.
+    environment.filters["attr"] = environment.getattr
     environment.globals.update(raise_exception=raise_exception, strftime_now=datetime.now().strftime)
     template = environment.from_string(source)
     template.globals = dict(template.globals)  # a ChainMap, which every render would copy slowly
