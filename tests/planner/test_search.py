@@ -96,7 +96,7 @@ def test_a_strategy_that_only_a_new_launch_can_change_comes_as_advice():
     job = replace(make_job(), inherited=Inherited(launcher_is_fixed=True))
     plan = make_plan(job, make_facts("qwen3-14b", "8xH100"))
     assert plan.verdict is Verdict.REFUSED
-    assert "--launch.strategy zero" in problems(plan)["out-of-memory"].help
+    assert "a new launch under zero" in problems(plan)["out-of-memory"].help
 
 
 def test_ignore_turns_an_error_into_a_warning_and_leaves_it_uncorrected():
@@ -134,3 +134,28 @@ def test_running_out_elsewhere_frees_at_least_the_margin_and_keeps_locked_keys()
     plan = make_plan(failed.job, failed.facts, circumstances=circumstances)
     assert list(corrections(plan)) == ["vllm_gpu_memory_utilization"]
     assert plan.budget.engine.share < failed.budget.engine.share
+
+
+def test_an_unset_length_is_lowered_before_the_trainer_is_slowed():
+    facts = make_facts("llama-3.1-8b", "1xL40S")
+    plan = plan_of(facts, use_peft=True, vllm_max_model_length=None, vllm_gpu_memory_utilization=0.9)
+    assert corrections(plan).keys() == {"vllm_max_model_length", "vllm_gpu_memory_utilization"}
+
+
+def test_an_unset_length_that_fits_is_left_alone():
+    plan = plan_of(make_facts("qwen2.5-1.5b"), vllm_max_model_length=None, vllm_gpu_memory_utilization=0.95)
+    assert corrections(plan).keys() == {"vllm_gpu_memory_utilization"}
+
+
+def test_a_server_that_outgrows_one_gpu_takes_spare_ones_or_else_the_trainers():
+    recipe = {"use_peft": True, "vllm_mode": "server", "vllm_max_model_length": None}
+    launch = {"num_processes": 4, "strategy": "fsdp2"}
+    plan = plan_of(make_facts("qwen3-32b", "8xA100-40GB"), launch=launch, **recipe)
+    assert plan.job.engine.arguments.tensor_parallel_size == len(plan.placement.engine_gpus) > 1
+    plan = plan_of(make_facts("qwen3-32b", "9xA100-40GB"), launch={**launch, "num_processes": 8}, **recipe)
+    assert corrections(plan)["vllm_mode"] == "colocate"
+
+
+def test_a_share_out_of_range_is_not_guessed_at():
+    plan = plan_of(vllm_gpu_memory_utilization=30)
+    assert [finding.code for finding in plan.findings if finding.blocks] == ["out-of-range"]

@@ -7,7 +7,7 @@ from grpo_launch.findings import Change, Finding, Kind, Premise, Severity
 from grpo_launch.recipe.job import Job
 from grpo_launch.stack.key import show
 from grpo_launch.stack.keys import classes_for
-from grpo_launch.stack.ranges import RANGES
+from grpo_launch.stack.ranges import RANGES, is_out_of_range
 from grpo_launch.stack.rules import RULES, Rule
 
 OUT_OF_RANGE = Kind(
@@ -31,12 +31,15 @@ def ranges(situation: Situation) -> Iterator[Finding]:
     job = situation.job
     for name in job.recipe:
         allowed = RANGES.get(name)
-        if allowed is None or (allowed.only_with and not job.value(allowed.only_with)):
+        if allowed is None or name not in job.keys or (allowed.only_with and not job.value(allowed.only_with)):
             continue
-        value = job.value(name)
-        if isinstance(value, int | float) and value not in allowed:
+        try:
+            value = job.keys[name].parse(job.recipe[name])
+        except ValueError:
+            continue  # reported as a bad value
+        if is_out_of_range(name, value):
             yield OUT_OF_RANGE.found(
-                f"{name} is {show(value)}, but must be {allowed}", help="Write such a number.", keys=[name]
+                f"{name} is {show(value)}, but must be {allowed}", help="Write a number in that range.", keys=[name]
             )
 
 

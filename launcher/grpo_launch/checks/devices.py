@@ -48,13 +48,15 @@ TENSOR_PARALLEL_INDIVISIBLE = Kind(
 
 
 @check
-def enough_gpus(situation: Situation) -> Iterator[Finding]:
+def enough_gpus(situation: Situation) -> Iterator[Outcome]:
     job, placement = situation.job, situation.placement
     if not placement.missing_gpus:
         return
     present = len(placement.visible_gpus)
     taken = [f"GPU {gpu.index} is taken by another launch" for gpu in placement.busy_gpus]
-    if not present:
+    if job.script.may_choose_the_cpu and Premise.SETTINGS in job.script.doubts:
+        yield Skipped("GPUs", job.script.doubts[Premise.SETTINGS])
+    elif not present:
         yield NOT_ENOUGH_GPUS.found(
             "there is no GPU to train on",
             help="Plan for other hardware with `--gpus 8xH100`, or train on the CPU with `use_cpu: true`. "
@@ -79,21 +81,26 @@ def _no_gpu_for_engine(situation: Situation, present: int) -> Finding:
     needed = present + situation.placement.missing_gpus - job.ranks_per_machine
     is_server = job.engine.mode is EngineMode.SERVER
     remedy = _fewer_ranks(job, present - needed) if present > needed else {"help": "Add a GPU, or set use_vllm: false."}
+    can_colocate = is_server and "vllm_mode" in job.keys
+    if can_colocate:
+        remedy["help"] += " Or share the GPUs, with vllm_mode: colocate."
+    is_by_default = can_colocate and "vllm_mode" not in job.recipe
     return NO_GPU_FOR_ENGINE.found(
-        f"vLLM needs {plural(needed, 'GPU')} of its own, but {plural(job.ranks_per_machine, 'rank')} on "
-        f"{plural(present, 'GPU')} leave {present - job.ranks_per_machine or 'none'}",
+        f"vLLM needs {plural(needed, 'GPU')} of its own, but with {plural(job.ranks_per_machine, 'rank')} on "
+        f"{plural(present, 'GPU')} it gets {present - job.ranks_per_machine or 'none'}",
+        notes=[f"vllm_mode is unset, which means server on {job.stack.label('trl')}"] * is_by_default,
         keys=["vllm_mode" if is_server else "vllm_device", "launch.num_processes"],
-        correction=_colocate(job) if is_server and "vllm_mode" in job.keys else None,
+        correction=colocation(job) if can_colocate else None,
         **remedy,
     )
 
 
-def _colocate(job: Job) -> Change:
+def colocation(job: Job) -> Change:
     sets: dict[str, object] = {"vllm_mode": "colocate"}
     length = job.written("launch.server.max_model_len")
     if length and "vllm_max_model_length" in job.keys:
         sets["vllm_max_model_length"] = length
-    return Change("vLLM shares the training GPUs", sets, removes=("launch.server",))
+    return Change("vLLM shares the training GPUs", sets, removes=("launch.server",) if job.launch.server else ())
 
 
 def _fewer_ranks(job: Job, per_machine: int) -> dict[str, Any]:

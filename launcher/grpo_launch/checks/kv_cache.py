@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from grpo_launch.checks.lengths import needed_length
 from grpo_launch.checks.memory import MEMORY_PREMISES
 from grpo_launch.checks.registry import Situation, check
-from grpo_launch.findings import Finding, Kind, Severity
+from grpo_launch.findings import Change, Finding, Kind, Severity
 from grpo_launch.memory.budget import Budget
 from grpo_launch.units import gib
 
@@ -36,6 +36,12 @@ def crawls(budget: Budget) -> bool:
     return held < _SEQUENCES_THAT_FILL_A_GPU and held * _TOLERABLE_ROUNDS < budget.engine_sequences
 
 
+def shorter_length(situation: Situation) -> Change | None:
+    """The engine's length lowered to what the data needs, if that is less."""
+    needed, engine = needed_length(situation), situation.budget.engine if situation.budget else None
+    return needed if needed and engine and min(needed.sets.values()) < engine.max_model_len else None
+
+
 @check
 def kv_cache(situation: Situation) -> Iterator[Finding]:
     job, budget = situation.job, situation.budget
@@ -58,14 +64,11 @@ def kv_cache(situation: Situation) -> Iterator[Finding]:
             keys=[share_key],
         )
         return
-    shorter = needed_length(situation)
-    if shorter and min(shorter.sets.values()) >= engine.max_model_len:
-        shorter = None
     is_unset = job.engine.arguments.max_model_len is None
     yield KV_CACHE_TOO_SMALL.found(
         f"vLLM's KV cache holds {engine.kv_tokens:,} tokens, but one request may need {engine.max_model_len:,}",
         help=f"Lower {length_key}, or raise {share_key}." if length_key else f"Raise {share_key}.",
         keys=[share_key, *filter(None, [length_key])],
         notes=[f"{length_key or 'its length'} is unset, so vLLM reserves for the model's whole context"] * is_unset,
-        correction=shorter,
+        correction=shorter_length(situation),
     )

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from grpo_launch.checks.host import HOST_MEMORY
-from grpo_launch.checks.kv_cache import KV_CACHE_CRAWLS, KV_CACHE_TOO_SMALL
+from grpo_launch.checks.kv_cache import KV_CACHE_CRAWLS, KV_CACHE_TOO_SMALL, shorter_length
 from grpo_launch.checks.memory import ENGINE_SHARE_NOT_FREE, OUT_OF_MEMORY, TIGHT_MEMORY
 from grpo_launch.findings import Change, Finding, Severity
 from grpo_launch.frozen import frozen
 from grpo_launch.planner.assessment import Assessment, Assessor
+from grpo_launch.planner.levers import engine_moves
 from grpo_launch.planner.search import Changes, Search
 from grpo_launch.planner.share import fit_engine, shorter_engine
 from grpo_launch.planner.suggestions import describe_edits, what_would_work
@@ -58,13 +59,24 @@ class Corrector:
         return None
 
     def _remedies(self, assessment: Assessment) -> Iterator[Changes]:
+        yield from self._remedies_in_place(assessment)
+        for move in engine_moves(assessment.situation):
+            step = self._try(assessment, (move,))
+            if step and not step.after.situation.placement.missing_gpus:
+                yield from ((move, *changes) for changes in self._remedies_in_place(step.after))
+
+    def _remedies_in_place(self, assessment: Assessment) -> Iterator[Changes]:
+        """A shorter engine costs nothing, so the search counts on one. It is taken only where it is needed."""
         situation = assessment.situation
-        lengths: Changes = ()
-        if any(finding.kind is KV_CACHE_TOO_SMALL for finding in shortages(assessment)):
-            shorter = next((f.correction for f in shortages(assessment) if f.correction), shorter_engine(situation))
-            if shorter and self.assessor.allows(shorter, situation.job):
-                lengths, situation = (shorter,), self.assessor.assess(situation.job.changed(shorter)).situation
-        return (lengths + changes for changes in Search(self.assessor, situation).remedies())
+        shorter = shorter_length(situation)
+        if not shorter and any(finding.kind is KV_CACHE_TOO_SMALL for finding in shortages(assessment)):
+            shorter = shorter_engine(situation)
+        if not (shorter and self.assessor.allows(shorter, situation.job)):
+            yield from Search(self.assessor, situation).remedies()
+            return
+        for changes in Search(self.assessor, self.assessor.assess(situation.job.changed(shorter)).situation).remedies():
+            yield changes
+            yield (shorter, *changes)
 
     def _tuned(self, assessment: Assessment) -> Step | None:
         """A share that the user left unset is ours to choose well, even where the default would run."""

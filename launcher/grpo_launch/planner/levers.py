@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from grpo_launch.checks.batch import smallest_eval_batch
-from grpo_launch.checks.devices import tensor_parallel_obstacle
+from grpo_launch.checks.devices import colocation, tensor_parallel_obstacle
 from grpo_launch.checks.registry import Situation
 from grpo_launch.checks.sleep import SLEEP_KEY, sleep_mode
 from grpo_launch.findings import Change
@@ -54,6 +54,20 @@ def tensor_parallel_sizes(situation: Situation) -> list[Change]:
         for size in sizes
         if job.ranks_per_machine % size == 0 and not tensor_parallel_obstacle(job, situation.facts.model, size)
     ]
+
+
+def engine_moves(situation: Situation) -> list[Change]:
+    """Other GPUs for a server that we start: more of its own, or the trainer's."""
+    job = situation.job
+    if not (job.engine and job.engine.mode is EngineMode.SERVER and situation.placement.engine_gpus):
+        return []
+    sizes = range(job.engine.arguments.tensor_parallel_size + 1, _LARGEST_TENSOR_PARALLEL_SIZE + 1)
+    moves = [
+        Change(f"each GPU holds 1/{size} of vLLM's weights", {"launch.server.tensor_parallel_size": size})
+        for size in sizes
+        if not tensor_parallel_obstacle(job, situation.facts.model, size)
+    ]
+    return [*moves, colocation(job)] if "vllm_mode" in job.keys else moves
 
 
 def sleep(situation: Situation) -> list[Change]:

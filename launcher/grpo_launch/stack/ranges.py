@@ -54,3 +54,7 @@ RANGES: Mapping[str, Range] = {
     "vllm_gpu_memory_utilization": Range(0, 1, excludes_low=True, only_with="use_vllm"),
     "vllm_tensor_parallel_size": Range(1, only_with="use_vllm"),
 }
+
+
+def is_out_of_range(name: str, value: object) -> bool:
+    return name in RANGES and isinstance(value, int | float) and value not in RANGES[name]
