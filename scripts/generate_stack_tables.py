@@ -40,6 +40,7 @@ OLDEST = {
 EXTRAS = {"deepspeed": "deepspeed", "liger-kernel": "liger", "peft": "peft", "vllm": "vllm"}
 PLATFORM = {"sys_platform": "linux", "platform_system": "Linux", "platform_machine": "x86_64"}
 GENERATING_MODELS = ("_TEXT_GENERATION_MODELS", "_MULTIMODAL_MODELS", "_TRANSFORMERS_SUPPORTED_MODELS")
+GENERATING_MODEL_TYPES = ("MODEL_FOR_CAUSAL_LM_MAPPING_NAMES", "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES")
 WHEELS_ONLY = ("--quiet", "--no-deps", "--ignore-requires-python", "--only-binary=:all:")
 
 Entries = dict[str, Any]
@@ -108,6 +109,19 @@ def vllm_architectures(version: Version, cache: Path) -> Entries:
     return found
 
 
+def transformers_models(version: Version, cache: Path) -> Entries:
+    """Each model_type that has a causal language model, or one that also reads images."""
+    with wheel("transformers", version, cache) as archive:
+        module = ast.parse(archive.read("transformers/models/auto/modeling_auto.py"))
+    found: Entries = {}
+    for node in module.body:
+        match node:
+            case ast.Assign(targets=[ast.Name(id=name)], value=ast.Call(args=[ast.List() as pairs])):
+                if name in GENERATING_MODEL_TYPES:
+                    found |= {literal(pair.elts[0]): True for pair in pairs.elts if isinstance(pair, ast.Tuple)}
+    return found
+
+
 def bounds_in(lines: Iterable[str], extras: Mapping[str, str]) -> Entries:
     bounds: dict[str, SpecifierSet] = {}
     for requirement in map(Requirement, lines):
@@ -150,6 +164,7 @@ def make_tables(cache: Path) -> dict[str, dict[Version, Entries]]:
         "vllm-requires": table(every("vllm"), vllm_requirements),
         "trl-keys": table(every("trl"), partial(keys_of, "trl")),
         "transformers-keys": table(minors("transformers"), partial(keys_of, "transformers")),
+        "transformers-models": table(minors("transformers"), transformers_models),
         "vllm-architectures": table(minors("vllm"), vllm_architectures),
     }
 

@@ -1,13 +1,15 @@
 """Run the checks of keys, releases and combinations on a job, without a machine."""
 
-from grpo_launch.checks import combinations, config_rules, ignored_keys, keys, values, versions
+from dataclasses import replace
+
+from grpo_launch.checks import adapters, combinations, config_rules, ignored_keys, keys, values, versions
 from grpo_launch.checks.registry import Situation, _ordered_checks
 from grpo_launch.facts import Facts
-from grpo_launch.facts.model import Model
 from grpo_launch.recipe.job import Job
 from tests.builders import findings_of, make_machine, make_stack
+from tests.model_configs import make_model
 
-MODULES = {module.__name__ for module in (combinations, config_rules, ignored_keys, keys, values, versions)}
+MODULES = {module.__name__ for module in (adapters, combinations, config_rules, ignored_keys, keys, values, versions)}
 # Sets that were in use together, by TRL's release.
 STACKS = {
     "0.15": {"trl": "0.15.2", "vllm": "0.7.2", "transformers": "4.49.0", "torch": "2.5.1", "deepspeed": "0.16.4"},
@@ -27,7 +29,7 @@ def job_on(release="1.20", /, *, stack=None, **recipe):
 
 
 def outcomes_for(job, architecture="Qwen2MoeForCausalLM"):
-    model = Model("model", "qwen", architecture, 8, 8, 8, 1, 1, 8, 64, (), (), False, "bfloat16")
+    model = replace(make_model("qwen2.5-0.5b"), architecture=architecture)
     situation = Situation(job, Facts(make_machine(), model))
     return [outcome for check in _ordered_checks() if check.__module__ in MODULES for outcome in check(situation)]
 

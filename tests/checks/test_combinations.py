@@ -4,6 +4,7 @@ import pytest
 
 from grpo_launch.recipe.script import Script
 from tests.checks.judging import corrected, findings_for, job_on, only_finding
+from tests.planning import corrections, make_facts, plan_of, problems, stack_of
 
 COLOCATED = {"use_vllm": True, "vllm_mode": "colocate"}
 ZERO3 = {"launch": {"strategy": "zero3"}}
@@ -35,35 +36,10 @@ def test_qlora_where_it_works_or_is_never_applied():
     only_finding(replace(job_on("0.18", **QLORA, **COLOCATED), script=Script("a.py", False)), "quantized-policy")
 
 
-@pytest.mark.parametrize(("release", "recipe", "reentrant"), [("0.15", {}, False), ("1.6", ZERO3, True)])
-def test_adapters_get_the_kind_of_checkpointing_that_works(release, recipe, reentrant):
-    recipe = {**recipe, "use_peft": True, "gradient_checkpointing": True}
-    result = corrected(job_on(release, **recipe), "adapter-checkpointing")
-    assert result["gradient_checkpointing_kwargs"] == {"use_reentrant": reentrant}
-    assert findings_for(job_on("1.20", **recipe)) == []
-
-
-def test_no_correction_is_offered_where_neither_kind_works():
-    job = job_on("0.15", use_peft=True, gradient_checkpointing=True, **ZERO3)
-    assert only_finding(job, "adapter-checkpointing").correction is None
-
-
-def test_an_adapter_on_the_head():
-    recipe = {"use_peft": True, "lora_target_modules": ["q_proj", "lm_head"]}
-    only_finding(job_on(**recipe), "adapter-on-head")
-    assert findings_for(job_on("1.6", **recipe)) == []
-
-
 def test_a_reward_model_under_zero3():
     recipe = {"reward_model_name_or_path": "judge", **ZERO3}
     assert corrected(job_on("0.16", **recipe), "sharded-reward-model")["launch"] == {"strategy": "zero2"}
     assert findings_for(job_on("0.18", **recipe)) == []
-
-
-def test_adapters_with_a_tensor_parallel_engine():
-    recipe = {**COLOCATED, "use_peft": True, "vllm_tensor_parallel_size": 2}
-    only_finding(job_on("1.6", **recipe), "adapter-deadlock")
-    assert findings_for(job_on(**recipe)) == []
 
 
 def test_truncated_sampling_biases_the_importance_ratio():
@@ -80,3 +56,27 @@ def test_an_architecture_that_vllm_lacks():
     assert findings_for(job_on(**COLOCATED).changed(finding.suggestion), **unknown) == []
     assert not only_finding(job_on("0.18", **COLOCATED), "architecture-unsupported", **unknown).blocks
     assert findings_for(job_on(), **unknown) == []
+
+
+def test_a_quantized_checkpoint():
+    facts = make_facts("qwen3-8b-fp8", "8xH200")
+    assert problems(plan_of(facts, stack_of(trl="1.6.0"), **ZERO3))["quantized-policy"].blocks
+    assert not problems(plan_of(facts, **ZERO3))["quantized-policy"].blocks
+    assert not problems(plan_of(facts, use_vllm=False, **ZERO3))
+
+
+def test_float16_weights_get_master_weights():
+    plan = plan_of(fp16=True, dtype="float16")
+    assert list(problems(plan)) == ["float16-gradients"]
+    assert corrections(plan) == {"launch.strategy": "zero2"}
+    assert not problems(plan_of(fp16=True, dtype="float32"))
+    assert not problems(plan_of(fp16=True, dtype="float16", use_peft=True))
+
+
+@pytest.mark.parametrize(
+    ("trl", "vllm", "fails"), [("1.5.1", "0.17.1", True), ("1.5.1", "0.13.0", False), ("1.20.0", "0.35.0", False)]
+)
+def test_server_replicas_of_a_dense_model(trl, vllm, fails):
+    launch = {"server": {"data_parallel_size": 2}}
+    plan = plan_of(make_facts(gpus="4xH100"), stack_of(trl=trl, vllm=vllm), vllm_mode="server", launch=launch)
+    assert ("server-replicas-unsupported" in problems(plan)) is fails

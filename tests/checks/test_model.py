@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from tests.planning import make_facts, plan_of, problems
+from tests.planning import make_facts, plan_of, problems, stack_of
 
 
 def with_model(**fields):
@@ -15,3 +15,9 @@ def test_a_resized_embedding_with_a_stale_config_is_refused():
 
 def test_an_adapter_is_not_a_model():
     assert problems(plan_of(with_model(adapter_of="org/base")))["adapter-as-model"].blocks
+
+
+def test_a_model_that_is_newer_than_transformers():
+    finding = problems(plan_of(stack=stack_of(trl="0.18.2", transformers="4.50.3")))["model-too-new"]
+    assert (finding.blocks, finding.help) == (True, "pip install 'transformers>=4.51'")
+    assert "model-too-new" not in problems(plan_of(stack=stack_of(trl="0.18.2", transformers="4.51.3")))

@@ -141,6 +141,11 @@ def test_a_template_that_opens_the_thinking():
     assert not found(reward_funcs=["get_soft_overlong_punishment"])
 
 
+def test_too_few_tokens_to_reason_in():
+    assert list(found(max_completion_length=64)) == ["reasoning-cut-short"]
+    assert not found(max_completion_length=64, reward_funcs=["get_soft_overlong_punishment"])
+
+
 @pytest.mark.stack
 @pytest.mark.parametrize("name", ["think_format_reward", "accuracy_reward", "reasoning_accuracy_reward"])
 def test_the_table_agrees_with_the_installed_source(name):

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from grpo_launch.checks.ignored_keys import script_ignores
 from grpo_launch.checks.registry import Outcome, Situation, check
 from grpo_launch.findings import Change, Finding, Kind, Premise, Severity, Skipped
+from grpo_launch.memory.training.loading import loading_of, uses_peft
 from grpo_launch.recipe.engine import EngineMode
-from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.sharding import Strategy
-from grpo_launch.stack import faults, trl
+from grpo_launch.stack import faults, launching, trl, trl_memory
 from grpo_launch.stack.compatibility import is_newer_than_tables
-from grpo_launch.stack.rules import corrects_sampling, mapping_of
+from grpo_launch.stack.rules import corrects_sampling
 
 FSDP_UNSUPPORTED = Kind(
     "fsdp-unsupported",
@@ -26,35 +26,12 @@ QUANTIZED_POLICY = Kind(
     fix="Use PEFT with load_in_4bit on the newest TRL, or load the policy in 16 bits.",
     premises=(Premise.SETTINGS, Premise.MODEL, Premise.LORA, Premise.ENGINE),
 )
-ADAPTER_CHECKPOINTING = Kind(
-    "adapter-checkpointing",
-    Severity.ERROR,
-    cause="With adapters, ZeRO-3 needs reentrant gradient checkpointing, and old releases of TRL need the other kind. "
-    "The wrong one fails in the first backward pass.",
-    fix="use_reentrant is set to the kind that works. Both compute the same gradients.",
-    premises=(Premise.SETTINGS, Premise.LORA, Premise.ENGINE),
-)
-ADAPTER_ON_HEAD = Kind(
-    "adapter-on-head",
-    Severity.ERROR,
-    cause="A fused loss reads the head's weight directly, so an adapter on lm_head would never train. TRL rejects it.",
-    fix="Move lm_head from lora_target_modules to lora_modules_to_save.",
-    premises=(Premise.SETTINGS, Premise.LORA),
-)
 SHARDED_REWARD_MODEL = Kind(
     "sharded-reward-model",
     Severity.ERROR,
     cause="ZeRO-3 shards a reward model as it loads, and this release of TRL gives it no engine to gather it.",
     fix="Use ZeRO-2, or a later TRL.",
     premises=(Premise.SETTINGS, Premise.ENGINE),
-)
-ADAPTER_DEADLOCK = Kind(
-    "adapter-deadlock",
-    Severity.WARNING,
-    cause="With adapters, a colocated engine's tensor-parallel collectives can race with the gradient all-reduce and "
-    "hang, above all without NVLink.",
-    fix="Upgrade TRL, or set vllm_tensor_parallel_size to 1.",
-    premises=(Premise.SETTINGS, Premise.LORA, Premise.ENGINE),
 )
 IMPORTANCE_RATIO_BIAS = Kind(
     "importance-ratio-bias",
@@ -63,6 +40,21 @@ IMPORTANCE_RATIO_BIAS = Kind(
     "Their ratio is then biased at every token, and scales down or masks whole completions.",
     fix="Sample from the full distribution, upgrade TRL and vLLM, or turn vllm_importance_sampling_correction off.",
     premises=(Premise.SETTINGS, Premise.ENGINE),
+)
+FLOAT16_GRADIENTS = Kind(
+    "float16-gradients",
+    Severity.ERROR,
+    cause="fp16 scales the loss, and torch refuses to unscale gradients that are float16 themselves. The run ends at "
+    "its first optimizer step.",
+    fix="ZeRO-2 is used, which keeps float32 master weights. Loading in float32 works too.",
+    premises=(Premise.SETTINGS, Premise.MODEL, Premise.LORA),
+)
+SERVER_REPLICAS_UNSUPPORTED = Kind(
+    "server-replicas-unsupported",
+    Severity.ERROR,
+    cause="TRL's own server starts its replicas in a way that vLLM allows only for mixtures of experts.",
+    fix="Use tensor parallelism instead, or trl 1.11 or later, where the server is vLLM's own.",
+    premises=(Premise.SETTINGS, Premise.MODEL, Premise.ENGINE),
 )
 ARCHITECTURE_UNSUPPORTED = Kind(
     "architecture-unsupported",
@@ -117,58 +109,60 @@ def quantized_policy(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def adapter_checkpointing(situation: Situation) -> Iterator[Finding]:
-    job, stack = situation.job, situation.job.stack
-    if not (_has_adapters(job) and job.settings.gradient_checkpointing):
+def quantized_checkpoint(situation: Situation) -> Iterator[Finding]:
+    job, model = situation.job, situation.facts.model
+    if not (model and model.quantization) or "quantization_config" in (job.settings.model_init_kwargs or {}):
         return
-    key = (
-        "activation_checkpointing_kwargs"
-        if job.value("activation_checkpointing_kwargs")
-        else "gradient_checkpointing_kwargs"
-    )
-    arguments = mapping_of(job.value, key)
-    by_default = not any(
-        stack.has(span) and not faults.is_a_bad_guess(stack, span.package)
-        for span in faults.CHECKPOINTING_IS_NOT_REENTRANT
-    )
-    is_reentrant = arguments.get("use_reentrant", by_default)
-    lacks_input_gradients = stack.has(faults.ADAPTERS_GET_NO_INPUT_GRADIENTS)
-    is_zero3 = job.sharding.strategy is Strategy.ZERO3
-    severity = Severity.ERROR
-    if is_reentrant and lacks_input_gradients:
-        message = f"on {stack.label('trl')}, reentrant checkpointing gives the adapters no gradient"
-        severity = Severity.ERROR if job.script.is_trls_own else Severity.WARNING  # a script can mend this in a line
-    elif is_zero3 and not is_reentrant and not stack.has(faults.TRAINER_FORCES_REENTRANT):
-        if "deepspeed" not in stack.stated:
-            severity = Severity.WARNING
-        elif not stack.has(faults.ZERO3_ADAPTERS_NEED_REENTRANT):
-            return
-        fixed_in = faults.ZERO3_ADAPTERS_NEED_REENTRANT.before
-        message = f"before deepspeed {fixed_in}, ZeRO-3 releases frozen weights that non-reentrant checkpointing needs"
-    else:
-        return
-    neither_works = is_zero3 and lacks_input_gradients
-    flip = Change("the kind of checkpointing that works here", {key: {**arguments, "use_reentrant": not is_reentrant}})
-    yield ADAPTER_CHECKPOINTING.found(
-        message,
-        help="Use ZeRO-2, or a later TRL."
-        if neither_works
-        else f"Set {key}.use_reentrant: {str(not is_reentrant).lower()}.",
-        keys=[key, "gradient_checkpointing", "use_peft"],
-        severity=severity if job.script.is_trls_own or not neither_works else Severity.WARNING,
-        correction=None if neither_works else flip,
-    )
+    is_unpacked = model.quantization in trl_memory.DEQUANTIZED_METHODS
+    is_unpacked = is_unpacked and job.stack.has(trl_memory.DEQUANTIZES_CHECKPOINTS)
+    stored = f"the checkpoint is quantized with {model.quantization}"
+    advice = "Train from the model's 16-bit checkpoint."
+    if not (is_unpacked or uses_peft(job)):
+        # transformers unpacks mxfp4 by itself where its kernels are missing, and a script may ask it to.
+        is_certain = job.script.is_trls_own and model.quantization != "mxfp4"
+        yield QUANTIZED_POLICY.found(
+            f"{stored}, which leaves no weight that can be trained",
+            help=advice,
+            keys=["model_name_or_path", "use_peft"],
+            severity=None if is_certain else Severity.WARNING,
+        )
+    elif is_unpacked and job.engine:
+        yield QUANTIZED_POLICY.found(
+            f"{stored}: vLLM keeps it packed, but each sync sends it 16-bit weights without their scales",
+            help=advice,
+            keys=["model_name_or_path", "use_vllm"],
+            severity=Severity.WARNING,
+        )
 
 
 @check
-def adapter_on_head(situation: Situation) -> Iterator[Finding]:
-    job = situation.job
-    targets = job.value("lora_target_modules") if _has_adapters(job) else None
-    with_liger = job.value("use_liger_kernel") and job.stack.has(faults.LIGER_SKIPS_A_HEAD_ADAPTER)
-    is_fused = with_liger or job.stack.has(faults.HEAD_TAKES_NO_ADAPTER)
-    if is_fused and "lm_head" in (targets if isinstance(targets, list) else [targets]):
-        yield ADAPTER_ON_HEAD.found(
-            f"{job.stack.label('trl')} rejects an adapter on lm_head", keys=["lora_target_modules"]
+def float16_gradients(situation: Situation) -> Iterator[Finding]:
+    job, model = situation.job, situation.facts.model
+    has_master_weights = job.sharding.deepspeed or job.sharding.strategy.is_fsdp or uses_peft(job)
+    if not (model and job.settings.fp16) or has_master_weights or job.settings.use_cpu:
+        return
+    if loading_of(job, model).dtype == "float16":
+        to_zero2 = Change("it keeps float32 master weights", {"launch.strategy": "zero2"})
+        yield FLOAT16_GRADIENTS.found(
+            "fp16 needs float32 weights to train, but the model loads in float16",
+            help="Load the model in float32, or use launch.strategy: zero2.",
+            keys=["fp16", "dtype"],
+            correction=None if job.inherited.launcher_is_fixed else to_zero2,
+        )
+
+
+@check
+def server_replicas(situation: Situation) -> Iterator[Finding]:
+    job, model = situation.job, situation.facts.model
+    if not (job.engine and model) or model.experts or job.engine.arguments.data_parallel_size == 1:
+        return
+    if job.stack.has(faults.REPLICAS_NEED_EXPERTS) and not job.stack.has(launching.SERVER_IS_VLLMS_OWN):
+        yield SERVER_REPLICAS_UNSUPPORTED.found(
+            f"under the server of {job.stack.label('trl')}, {job.stack.label('vllm')} rejects a data_parallel_size "
+            "above 1 for a dense model",
+            keys=["launch.server.data_parallel_size"],
+            severity=None if "vllm" in job.stack.stated else Severity.WARNING,
+            suggestion=Change("one replica", removes=("launch.server.data_parallel_size",)),
         )
 
 
@@ -184,18 +178,6 @@ def sharded_reward_model(situation: Situation) -> Iterator[Finding]:
             correction=None
             if job.inherited.launcher_is_fixed
             else Change("it leaves the reward model whole", {"launch.strategy": "zero2"}),
-        )
-
-
-@check
-def adapter_deadlock(situation: Situation) -> Iterator[Finding]:
-    job, span = situation.job, faults.ADAPTERS_RACE_WITH_TENSOR_PARALLEL
-    is_split = job.engine and job.engine.mode is EngineMode.COLOCATE and job.engine.arguments.tensor_parallel_size > 1
-    if is_split and _has_adapters(job) and job.stack.has(span):
-        yield ADAPTER_DEADLOCK.found(
-            f"with adapters and a tensor-parallel colocated engine, {job.stack.label('trl')} can hang in generation",
-            help=f"Use trl {span.before} or later, or vllm_tensor_parallel_size: 1.",
-            keys=["vllm_tensor_parallel_size", "use_peft"],
         )
 
 
@@ -235,7 +217,3 @@ def architecture(situation: Situation) -> Iterator[Outcome]:
         if may_fall_back
         else Change("vLLM runs transformers' code", {"vllm_model_impl": "transformers"}),
     )
-
-
-def _has_adapters(job: Job) -> bool:
-    return job.settings.use_peft and not script_ignores(job, "use_peft")

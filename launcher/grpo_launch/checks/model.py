@@ -1,9 +1,11 @@
-"""The model's files against each other, and against what vLLM can load."""
+"""The model's files against each other, and against what transformers can load."""
 
 from collections.abc import Iterator
 
 from grpo_launch.checks.registry import Situation, check
 from grpo_launch.findings import Finding, Kind, Premise, Severity
+from grpo_launch.stack.faults import first_transformers_with
+from grpo_launch.stack.releases import Span
 
 EMBEDDING_MISMATCH = Kind(
     "embedding-mismatch",
@@ -20,6 +22,29 @@ ADAPTER_AS_MODEL = Kind(
     fix="Merge the adapter into its base model, and train from that.",
     premises=(Premise.SETTINGS, Premise.MODEL, Premise.ENGINE),
 )
+MODEL_TOO_NEW = Kind(
+    "model-too-new",
+    Severity.ERROR,
+    cause="The model's type came to transformers after the release at hand, which cannot load it.",
+    fix="Upgrade transformers, with a vLLM and a TRL that allow it.",
+    premises=(Premise.MODEL,),
+)
+
+
+@check
+def transformers_knows_the_model(situation: Situation) -> Iterator[Finding]:
+    model, job = situation.facts.model, situation.job
+    if model is None or job.value("trust_remote_code") or "auto_map" in model.config:  # it brings code of its own
+        return
+    since, version = first_transformers_with(model.model_type), job.stack.versions["transformers"]
+    # A build from source may have the model already.
+    if since and not version.is_prerelease and job.stack.has(Span("transformers", before=since)):
+        yield MODEL_TOO_NEW.found(
+            f"{job.stack.label('transformers')} has no code for a model of type {model.model_type}",
+            help=f"pip install 'transformers>={since}'",
+            keys=["model_name_or_path"],
+            severity=None if "transformers" in job.stack.stated else Severity.WARNING,
+        )
 
 
 @check

@@ -12,6 +12,7 @@ from grpo_launch.units import plural
 _KEY = "reward_funcs"
 _MODEL_KEY = "reward_model_name_or_path"
 _NOT_PASSED = ("prompt", "completion")
+_FEWEST_REASONING_TOKENS = 256  # the lowest default of any release of TRL
 
 NO_REWARD = Kind(
     "no-reward",
@@ -71,6 +72,14 @@ TEMPLATE_PREFILLS_THINK = Kind(
     fix="Take <think> out of the template's generation prompt, or use a reward that does not expect the opening tag.",
     premises=(Premise.TOKENIZER, Premise.DATA),
 )
+REASONING_CUT_SHORT = Kind(
+    "reasoning-cut-short",
+    Severity.WARNING,
+    cause="The model is to reason before it answers, but has too few tokens to finish. When every completion of a "
+    "group is cut, all score alike and nothing is learned.",
+    fix="Raise max_completion_length, and watch completions/clipped_ratio in the first steps.",
+    premises=(Premise.SETTINGS,),
+)
 
 
 @check
@@ -126,6 +135,21 @@ def think_tag_is_left_to_the_model(situation: Situation) -> Iterator[Outcome]:
                 f"the chat template writes <think> into the prompt, but {reward.name} expects it in the completion"
             )
             yield TEMPLATE_PREFILLS_THINK.found(message, keys=[_KEY, "model_name_or_path"])
+
+
+@check
+def reasoning_has_room(situation: Situation) -> Iterator[Outcome]:
+    text, limit = situation.facts.text, situation.job.settings.max_completion_length
+    if not limit or limit >= _FEWEST_REASONING_TOKENS:
+        return
+    signs = [
+        f"{reward.name} pays only for finished reasoning" for reward in text.rewards or () if reward.expects_think_tag
+    ]
+    if text.tokenizer and text.tokenizer.opens_thinking:
+        signs.append("the chat template opens with <think>")
+    if signs:
+        message = f"max_completion_length is only {plural(limit, 'token')}, but {signs[0]}"
+        yield REASONING_CUT_SHORT.found(message, keys=["max_completion_length"])
 
 
 def _against_split(job: Job, reward: Reward, split: Split) -> Iterator[Finding]:

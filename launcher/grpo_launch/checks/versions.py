@@ -201,9 +201,10 @@ def _needs_no_kernels(stack: Stack, conflict: Conflict) -> bool:
 def _pip_line(stack: Stack, conflicts: list[Conflict]) -> str:
     versions = {name: version for name, version in stack.versions.items() if (name, version.local) != ("torch", "cpu")}
     # An old vLLM sets no upper bound on transformers, so pip must be told.
-    proposed = mended({"transformers": known_releases("transformers")[-1], **versions})
+    newest = known_releases("transformers")[-1]
+    proposed = mended({"transformers": newest, **versions})
     changed = {name: version for name, version in proposed.items() if version != versions.get(name)}
-    if "transformers" not in versions and "vllm" not in changed:
+    if "transformers" not in versions and ("vllm" not in changed or proposed["transformers"] == newest):
         changed.pop("transformers", None)
     pins = [f"{name}=={version}" for name, version in changed.items()]
     pins += [f"{one.dependency}{one.allowed}" for one in conflicts if one.dependency not in CORE_PACKAGES]

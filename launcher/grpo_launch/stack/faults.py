@@ -1,12 +1,13 @@
 """Releases that do not work together although their metadata may allow it, and settings on which a release fails."""
 
-from dataclasses import dataclass
+from functools import cache
 
+from grpo_launch.frozen import frozen
 from grpo_launch.stack.releases import Span, Stack
-from grpo_launch.stack.tables import entries_at
+from grpo_launch.stack.tables import changes_in, entries_at, releases_in
 
 
-@dataclass(frozen=True)
+@frozen
 class Break:
     """Two releases, of which the first uses something that the second does not have."""
 
@@ -90,6 +91,9 @@ SYNC_SENDS_PACKED_WEIGHTS = Span("trl", before="1.18")
 HEAD_TAKES_NO_ADAPTER = Span("trl", since="1.15")
 LIGER_SKIPS_A_HEAD_ADAPTER = Span("trl", since="1.7")
 SAMPLING_MASK = (Span("trl", since="1.17"), Span("vllm", since="0.28"))
+# config/parallel.py: "Offline data parallel mode is not supported/useful for dense models".
+REPLICAS_NEED_EXPERTS = Span("vllm", since="0.14")
+TRAINER_KEEPS_A_DEVICE_MAP = Span("trl", before="0.26")  # later it is dropped under DDP and DeepSpeed
 ENGINE_RETURNS_RAW_LOGPROBS = Span("trl", before="0.24")
 
 
@@ -101,3 +105,10 @@ def is_a_bad_guess(stack: Stack, package: str) -> bool:
 def builder_of(architecture: str, stack: Stack) -> str | None:
     """Whose model code vLLM's registry names for an architecture: "vllm", "transformers", or None if it has none."""
     return entries_at("vllm-architectures", stack.versions["vllm"]).get(architecture)
+
+
+@cache
+def first_transformers_with(model_type: str) -> str | None:
+    """The release that brought the code for a model_type. None if it is as old as the tables, or in no release."""
+    releases = [release for release, changes in changes_in("transformers-models") if model_type in changes]
+    return str(releases[0]) if releases and releases[0] > releases_in("transformers-models")[0] else None

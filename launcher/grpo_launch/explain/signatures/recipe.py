@@ -1,12 +1,13 @@
 """Settings, data and rewards that TRL, transformers, accelerate or DeepSpeed reject, in their own words."""
 
+from grpo_launch.checks.adapters import ADAPTER_CHECKPOINTING, ADAPTER_ON_HEAD
 from grpo_launch.checks.batch import (
     BATCH_NOT_DIVISIBLE,
     EVAL_BATCH_NOT_DIVISIBLE,
     GENERATION_BATCH_CONFLICT,
     TOO_FEW_GENERATIONS,
 )
-from grpo_launch.checks.combinations import ADAPTER_CHECKPOINTING, ADAPTER_ON_HEAD, QUANTIZED_POLICY
+from grpo_launch.checks.combinations import QUANTIZED_POLICY
 from grpo_launch.checks.config_rules import REJECTED_SETTINGS
 from grpo_launch.checks.data import (
     DATASET_DOES_NOT_LOAD,

@@ -1,0 +1,186 @@
+"""LoRA against the model's modules, and against the releases on which it fails."""
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+
+from grpo_launch.checks.ignored_keys import script_ignores
+from grpo_launch.checks.registry import Situation, check
+from grpo_launch.facts.model import Model
+from grpo_launch.findings import Change, Finding, Kind, Premise, Severity
+from grpo_launch.recipe.engine import EngineMode
+from grpo_launch.recipe.job import Job
+from grpo_launch.recipe.sharding import Strategy
+from grpo_launch.stack import faults, peft
+from grpo_launch.stack.releases import Span
+from grpo_launch.stack.rules import mapping_of
+
+_TARGETS = "lora_target_modules"
+_PLAIN_NAMES = re.compile(r"\w[\w, ]*")  # neither a pattern, a path nor all-linear
+# transformers 5 stacks these into one tensor, and PEFT still takes their names.
+_EXPERT_MODULES = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
+
+ADAPTER_TARGETS = Kind(
+    "adapter-targets",
+    Severity.ERROR,
+    cause="PEFT stops when it finds no module to adapt, and passes over a name that the model lacks without a word. "
+    "It has default targets for only some architectures.",
+    fix="List this model's own projections in lora_target_modules, or write all-linear.",
+    premises=(Premise.SETTINGS, Premise.MODEL, Premise.LORA),
+)
+ADAPTER_CHECKPOINTING = Kind(
+    "adapter-checkpointing",
+    Severity.ERROR,
+    cause="With adapters, ZeRO-3 needs reentrant gradient checkpointing, and old releases of TRL need the other kind. "
+    "The wrong one fails in the first backward pass.",
+    fix="use_reentrant is set to the kind that works. Both compute the same gradients.",
+    premises=(Premise.SETTINGS, Premise.LORA, Premise.ENGINE),
+)
+ADAPTER_ON_HEAD = Kind(
+    "adapter-on-head",
+    Severity.ERROR,
+    cause="A fused loss reads the head's weight directly, so an adapter on lm_head would never train. TRL rejects it.",
+    fix="Move lm_head from lora_target_modules to lora_modules_to_save.",
+    premises=(Premise.SETTINGS, Premise.LORA),
+)
+ADAPTER_DEADLOCK = Kind(
+    "adapter-deadlock",
+    Severity.WARNING,
+    cause="With adapters, a colocated engine's tensor-parallel collectives can race with the gradient all-reduce and "
+    "hang, above all without NVLink.",
+    fix="Upgrade TRL, or set vllm_tensor_parallel_size to 1.",
+    premises=(Premise.SETTINGS, Premise.LORA, Premise.ENGINE),
+)
+
+
+@check
+def default_targets_exist(situation: Situation) -> Iterator[Finding]:
+    job, model = situation.job, situation.facts.model
+    if not (model and _has_adapters(job)) or job.value(_TARGETS) or job.value("lora_target_parameters"):
+        return
+    since = peft.DEFAULT_TARGETS_SINCE.get(model.model_type)
+    if since and not job.stack.has(Span("peft", before=since)):
+        return
+    is_certain = "peft" in job.stack.stated and job.script.is_trls_own and not model.estimate_reason
+    yield ADAPTER_TARGETS.found(
+        f"{_TARGETS} is unset, and PEFT has no default for a model of type {model.model_type}",
+        help=_targets_help(model),
+        keys=[_TARGETS, "use_peft"],
+        severity=None if is_certain else Severity.WARNING,
+        suggestion=Change("PEFT has no default for this model", {_TARGETS: "all-linear"}),
+    )
+
+
+@check
+def targets_exist(situation: Situation) -> Iterator[Finding]:
+    job, model = situation.job, situation.facts.model
+    written = job.value(_TARGETS) if _has_adapters(job) else None
+    if not (written and model) or model.estimate_reason:
+        return
+    targets = [str(name) for name in written] if isinstance(written, list) else [str(written)]
+    missing = [name for name in targets if _PLAIN_NAMES.fullmatch(name) and name not in _module_names(model)]
+    if missing:
+        none_is_left = len(missing) == len(targets) and not job.value("lora_target_parameters")
+        yield ADAPTER_TARGETS.found(
+            f"the model has no module named {' or '.join(map(repr, missing[:8]))}, so "
+            + ("PEFT has nothing to adapt" if none_is_left else "only the other targets get adapters"),
+            help=_targets_help(model),
+            keys=[_TARGETS],
+            severity=None if none_is_left else Severity.WARNING,
+        )
+    elif len(targets) == 1 and _is_taken_for_a_pattern(job, targets[0]):
+        pattern = rf".*\.{targets[0]}"
+        yield ADAPTER_TARGETS.found(
+            f"{job.stack.label('trl')} hands PEFT the lone target {targets[0]} as a pattern, which matches no module",
+            help=f"Write {_TARGETS}: '{pattern}'.",
+            keys=[_TARGETS],
+            correction=Change("the same modules, as a pattern", {_TARGETS: pattern}),
+        )
+
+
+@check
+def adapter_checkpointing(situation: Situation) -> Iterator[Finding]:
+    job, stack = situation.job, situation.job.stack
+    if not (_has_adapters(job) and job.settings.gradient_checkpointing):
+        return
+    key = (
+        "activation_checkpointing_kwargs"
+        if job.value("activation_checkpointing_kwargs")
+        else "gradient_checkpointing_kwargs"
+    )
+    arguments = mapping_of(job.value, key)
+    by_default = not any(
+        stack.has(span) and not faults.is_a_bad_guess(stack, span.package)
+        for span in faults.CHECKPOINTING_IS_NOT_REENTRANT
+    )
+    is_reentrant = arguments.get("use_reentrant", by_default)
+    lacks_input_gradients = stack.has(faults.ADAPTERS_GET_NO_INPUT_GRADIENTS)
+    is_zero3 = job.sharding.strategy is Strategy.ZERO3
+    severity = Severity.ERROR
+    if is_reentrant and lacks_input_gradients:
+        message = f"on {stack.label('trl')}, reentrant checkpointing gives the adapters no gradient"
+        severity = Severity.ERROR if job.script.is_trls_own else Severity.WARNING  # a script can mend this in a line
+    elif is_zero3 and not is_reentrant and not stack.has(faults.TRAINER_FORCES_REENTRANT):
+        if "deepspeed" not in stack.stated:
+            severity = Severity.WARNING
+        elif not stack.has(faults.ZERO3_ADAPTERS_NEED_REENTRANT):
+            return
+        fixed_in = faults.ZERO3_ADAPTERS_NEED_REENTRANT.before
+        message = f"before deepspeed {fixed_in}, ZeRO-3 releases frozen weights that non-reentrant checkpointing needs"
+    else:
+        return
+    neither_works = is_zero3 and lacks_input_gradients
+    flip = Change("the kind of checkpointing that works here", {key: {**arguments, "use_reentrant": not is_reentrant}})
+    yield ADAPTER_CHECKPOINTING.found(
+        message,
+        help="Use ZeRO-2, or a later TRL."
+        if neither_works
+        else f"Set {key}.use_reentrant: {str(not is_reentrant).lower()}.",
+        keys=[key, "gradient_checkpointing", "use_peft"],
+        severity=severity if job.script.is_trls_own or not neither_works else Severity.WARNING,
+        correction=None if neither_works else flip,
+    )
+
+
+@check
+def adapter_on_head(situation: Situation) -> Iterator[Finding]:
+    job = situation.job
+    targets = job.value("lora_target_modules") if _has_adapters(job) else None
+    with_liger = job.value("use_liger_kernel") and job.stack.has(faults.LIGER_SKIPS_A_HEAD_ADAPTER)
+    is_fused = with_liger or job.stack.has(faults.HEAD_TAKES_NO_ADAPTER)
+    if is_fused and "lm_head" in (targets if isinstance(targets, list) else [targets]):
+        yield ADAPTER_ON_HEAD.found(
+            f"{job.stack.label('trl')} rejects an adapter on lm_head", keys=["lora_target_modules"]
+        )
+
+
+@check
+def adapter_deadlock(situation: Situation) -> Iterator[Finding]:
+    job, span = situation.job, faults.ADAPTERS_RACE_WITH_TENSOR_PARALLEL
+    is_split = job.engine and job.engine.mode is EngineMode.COLOCATE and job.engine.arguments.tensor_parallel_size > 1
+    if is_split and _has_adapters(job) and job.stack.has(span):
+        yield ADAPTER_DEADLOCK.found(
+            f"with adapters and a tensor-parallel colocated engine, {job.stack.label('trl')} can hang in generation",
+            help=f"Use trl {span.before} or later, or vllm_tensor_parallel_size: 1.",
+            keys=["vllm_tensor_parallel_size", "use_peft"],
+        )
+
+
+def _is_taken_for_a_pattern(job: Job, name: str) -> bool:
+    is_nested = name != "lm_head" and bool(_PLAIN_NAMES.fullmatch(name))
+    return is_nested and job.script.is_trls_own and job.stack.has(peft.LONE_TARGET_BECOMES_A_PATTERN)
+
+
+@lru_cache(maxsize=4)
+def _module_names(model: Model) -> frozenset[str]:
+    names = {part for tensor in model.tensors for part in tensor.name.split(".")}
+    return frozenset({"lm_head", *names, *(_EXPERT_MODULES if model.experts else ())})
+
+
+def _targets_help(model: Model) -> str:
+    names = dict.fromkeys(tensor.name.split(".")[-2] for tensor in model.tensors if tensor.is_linear)
+    return f"Set {_TARGETS} to all-linear, or to a list from {', '.join(names)}."
+
+
+def _has_adapters(job: Job) -> bool:
+    return job.settings.use_peft and not script_ignores(job, "use_peft")

@@ -1,0 +1,108 @@
+"""The keys inside generation_kwargs and model_init_kwargs, which TRL hands on unread."""
+
+from collections.abc import Iterator
+
+from grpo_launch.checks.registry import Situation, check
+from grpo_launch.findings import Change, Finding, Kind, Premise, Severity
+from grpo_launch.memory.training.loading import DTYPE_BYTES
+from grpo_launch.recipe.engine import EngineMode
+from grpo_launch.recipe.flags import near_miss
+from grpo_launch.stack import faults, launching, trl_memory
+from grpo_launch.stack.compatibility import is_newer_than_tables
+from grpo_launch.stack.key import show
+from grpo_launch.stack.rules import mapping_of
+from grpo_launch.stack.sampling import VLLMS_NAME_FOR, sampling_arguments
+
+GENERATION_ARGUMENT = Kind(
+    "generation-argument",
+    Severity.ERROR,
+    cause="generation_kwargs goes to whichever generates, and vLLM and transformers name their arguments differently. "
+    "vLLM stops at the first generation on a name that it lacks; transformers passes over one.",
+    fix="Use the name that the message gives, or remove the key.",
+    premises=(Premise.SETTINGS, Premise.ENGINE),
+)
+LOADING_ARGUMENT = Kind(
+    "loading-argument",
+    Severity.ERROR,
+    cause="model_init_kwargs goes to from_pretrained, where this entry fails or is lost.",
+    fix="Write what the message names.",
+    premises=(Premise.SETTINGS, Premise.MODEL),
+)
+
+_LOADING = "model_init_kwargs"
+# Any attribute of the model's config is allowed too, so only a near miss of one of these is reported.
+_USUAL_LOADING_ARGUMENTS = (
+    *("attn_implementation", "_attn_implementation", "device_map", "dtype", "torch_dtype"),
+    *("revision", "code_revision", "trust_remote_code"),
+)
+
+
+@check
+def generation_arguments(situation: Situation) -> Iterator[Finding]:
+    job, stack = situation.job, situation.job.stack
+    written = mapping_of(job.value, "generation_kwargs")
+    if not written:
+        return
+    if job.engine is None:
+        for transformers_name, name in VLLMS_NAME_FOR.items():
+            if name in written:
+                yield GENERATION_ARGUMENT.found(
+                    f"generation_kwargs.{name} is vLLM's, but transformers generates here and passes over it",
+                    help=f"Its nearest argument is {transformers_name}.",
+                    keys=[f"generation_kwargs.{name}"],
+                    severity=Severity.WARNING,
+                )
+        return
+    known = sampling_arguments(stack)
+    # vLLM's own server takes more arguments, and passes over the rest. So may a release that is not known.
+    is_lenient = job.engine.mode is EngineMode.SERVER and stack.has(launching.SERVER_IS_VLLMS_OWN)
+    is_lenient = is_lenient or is_newer_than_tables("vllm", stack.versions["vllm"])
+    for name in (str(name) for name in written if name not in known):
+        meant = VLLMS_NAME_FOR.get(name) or near_miss(name, known)
+        if meant or not is_lenient:
+            yield GENERATION_ARGUMENT.found(
+                f"generation_kwargs.{name} is not a sampling argument of {stack.label('vllm')}",
+                help=f"Its nearest argument is {meant}." if meant else "Remove it.",
+                keys=[f"generation_kwargs.{name}"],
+                severity=Severity.WARNING if is_lenient else None,
+            )
+
+
+@check
+def loading_arguments(situation: Situation) -> Iterator[Finding]:
+    job = situation.job
+    written = mapping_of(job.value, _LOADING)
+    is_read = any(job.stack.has(span) for span in trl_memory.SCRIPT_READS_MODEL_INIT_KWARGS)
+    if not written or (job.script.is_trls_own and not is_read):
+        return  # reported as an ignored key
+    for name, value in written.items():
+        key = f"{_LOADING}.{name}"
+        if name not in _USUAL_LOADING_ARGUMENTS and (meant := near_miss(str(name), _USUAL_LOADING_ARGUMENTS)):
+            message = f"{key} is not an argument of from_pretrained"
+            yield LOADING_ARGUMENT.found(message, help=f"Did you mean {meant}?", keys=[key])
+        elif name in ("dtype", "torch_dtype") and value not in (None, "auto", *DTYPE_BYTES):
+            yield LOADING_ARGUMENT.found(
+                f"{key} cannot be {show(value)}",
+                help=f"Write auto, {', '.join(DTYPE_BYTES)}.",
+                keys=[key],
+                # Older releases take any name of torch's, and a script may put the object in the text's place.
+                severity=None if job.script.is_trls_own and value not in ("half", "float") else Severity.WARNING,
+            )
+    if written.get("device_map") == "auto" and job.ranks > 1 and job.stack.has(faults.TRAINER_KEEPS_A_DEVICE_MAP):
+        yield LOADING_ARGUMENT.found(
+            f"with device_map: auto, each of the {job.ranks:,} ranks would spread its model over every GPU",
+            help="Remove it: each rank gets a GPU of its own.",
+            keys=[f"{_LOADING}.device_map"],
+            suggestion=Change("each rank keeps to its GPU", removes=(f"{_LOADING}.device_map",)),
+        )
+    old = written.get("torch_dtype")
+    is_overruled = job.script.is_trls_own and job.stack.has(trl_memory.TRAINER_ALWAYS_PASSES_DTYPE)
+    if old and is_overruled and "dtype" not in written and old != job.value("dtype"):
+        yield LOADING_ARGUMENT.found(
+            f"{_LOADING}.torch_dtype is lost: {job.stack.label('trl')} passes dtype: {job.value('dtype')}, which wins",
+            help="Write dtype instead.",
+            keys=[f"{_LOADING}.torch_dtype"],
+            correction=Change(
+                "this release's name for torch_dtype", {f"{_LOADING}.dtype": old}, (f"{_LOADING}.torch_dtype",)
+            ),
+        )
