@@ -7,11 +7,13 @@ import pytest
 
 from grpo_launch.errors import InputError
 from grpo_launch.facts.machine import Gpu
+from grpo_launch.probe.gather import Target, gather_machine
 from grpo_launch.probe.gpu_catalog import CARDS, find_card
 from grpo_launch.probe.machine import described_machine, read_machine_file
 from grpo_launch.probe.nvml import Device
 from grpo_launch.probe.visible_devices import visible_gpus
 from grpo_launch.units import GIB, MIB
+from tests.builders import make_job
 from tests.fake_nvml import GPU_IS_LOST, LIBRARY_VERSION_MISMATCH, FakeGpu, fake_nvml_environment, gpu_uuid
 
 PROBE = """
@@ -182,3 +184,13 @@ def test_a_machine_file_needs_only_names(tmp_path, encoding):
 def test_a_bad_machine_file_names_the_field(tmp_path, document, said):
     with pytest.raises(InputError, match=said):
         machine_file(tmp_path, document)
+
+
+@pytest.mark.parametrize(("gpus", "is_estimate"), [("2xA40", True), ("2xA40:44.4", False), ("2xH100", False)])
+def test_a_total_that_is_an_estimate_is_listed_as_one(gpus, is_estimate):
+    assert len(gather_machine(make_job(), Target(gpus=gpus)).skipped) == is_estimate
+
+
+def test_a_slice_that_a_machine_file_names_by_uuid_is_selected_by_it(tmp_path):
+    (tmp_path / "m.json").write_text(json.dumps({"gpus": [{"name": "H100", "uuid": "MIG-1"}]}))
+    assert read_machine_file(tmp_path / "m.json").gpus[0].cuda_id == "MIG-1"

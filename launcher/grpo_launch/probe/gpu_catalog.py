@@ -2,9 +2,11 @@
 
 import difflib
 import re
+from collections.abc import Iterable, Iterator
 from functools import cache
 
-from grpo_launch.facts.machine import MajorMinor
+from grpo_launch.facts.machine import Gpu, MajorMinor
+from grpo_launch.findings import Skipped
 from grpo_launch.frozen import frozen
 from grpo_launch.units import GIB
 
@@ -37,7 +39,8 @@ _REPORTED = (
     Card("H100", 80, 79.1, (9, 0)),
     Card("H200", 141, 139.7, (9, 0)),
 )
-# Estimates: the card's memory, less what the driver keeps on a like card above. `:GiB` gives the true figure.
+# Estimates with no report behind them: the card's memory as remembered, less what the driver keeps on a like card
+# above. A plan for one says so.
 _ESTIMATED = (
     Card("P100", 16, 15.7, (6, 0)),
     Card("V100-16GB", 16, 15.7, (7, 0)),
@@ -87,6 +90,14 @@ def find_card(name: str) -> Card | None:
     family, nominal_gb = _parts(name)
     cards = [card for card in _family(family) if nominal_gb in (None, card.nominal_gb)]
     return cards[0] if len(cards) == 1 else None
+
+
+def estimated_totals(gpus: Iterable[Gpu]) -> Iterator[Skipped]:
+    """For the cards whose total was taken from an estimate here."""
+    for name, total_bytes in dict.fromkeys((gpu.name, gpu.total_bytes) for gpu in gpus):
+        if (card := find_card(name)) and card in _ESTIMATED and card.total_bytes == total_bytes:
+            reason = f"the {card.name}'s {card.total_gib} GiB is an estimate; `grpo-launch doctor --json` measures it"
+            yield Skipped("GPU total", reason)
 
 
 def capability_of(name: str) -> MajorMinor | None:

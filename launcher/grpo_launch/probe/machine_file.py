@@ -46,7 +46,7 @@ class _Gpu(BaseModel):
     free_bytes: _Count | None = None
     compute_capability: _MajorMinor | None = None
     is_mig: bool = False
-    needs_uuid: bool = False
+    needs_uuid: bool | None = None
 
 
 class _Host(BaseModel):
@@ -127,6 +127,7 @@ def _gpu(entry: _Gpu, position: int, place: Place) -> Gpu:
     if free_bytes > total_bytes:
         message = f"{where}: free_bytes ({gib(free_bytes)}) is more than its total ({gib(total_bytes)})"
         raise InputError(message, help="correct one of them, or leave free_bytes out for an idle card", place=place)
+    has_slices_uuid = (entry.uuid or "").startswith("MIG-")
     return Gpu(
         index=position if entry.index is None else entry.index,
         name=entry.name,
@@ -134,8 +135,8 @@ def _gpu(entry: _Gpu, position: int, place: Place) -> Gpu:
         free_bytes=free_bytes,
         uuid=entry.uuid,
         compute_capability=entry.compute_capability or capability_of(entry.name),
-        is_mig=entry.is_mig or (entry.uuid or "").startswith("MIG-"),
-        needs_uuid=entry.needs_uuid,
+        is_mig=entry.is_mig or has_slices_uuid,
+        needs_uuid=has_slices_uuid if entry.needs_uuid is None else entry.needs_uuid,
     )
 
 

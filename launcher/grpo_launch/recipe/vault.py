@@ -6,13 +6,20 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from grpo_launch.findings import Place
 from grpo_launch.recipe.draft import Draft
 from grpo_launch.recipe.flags import Flag
+from grpo_launch.recipe.inherited import Inherited
+from grpo_launch.recipe.json_file import value_at, with_value
 from grpo_launch.recipe.launchers import LaunchCommand
 from grpo_launch.secrets import PLACEHOLDER, REDACTED, is_secret_key, is_secret_variable, placeholder
 
-# Unset, each of these falls back on HF_TOKEN.
-_HUB_TOKENS = ("hub_token", "push_to_hub_token", "model_init_kwargs.token")
+_COMET_KEY = "comet.api_key"
+# The variable that each of these keys falls back on when it is unset.
+_FALLS_BACK_ON = {
+    **dict.fromkeys(("hub_token", "push_to_hub_token", "model_init_kwargs.token"), "HF_TOKEN"),
+    **dict.fromkeys((f"deepspeed.{_COMET_KEY}", f"launch.deepspeed.{_COMET_KEY}"), "COMET_API_KEY"),
+}
 
 
 class Vault:
@@ -22,20 +29,37 @@ class Vault:
         self.variables: dict[str, str] = {}
 
     def empty_recipe(self, draft: Draft) -> None:
-        for dotted_key in _HUB_TOKENS:
+        for dotted_key, variable in _FALLS_BACK_ON.items():
             if isinstance(token := draft.get(dotted_key), str) and token:
                 draft.pop(dotted_key)
-                self._keep("HF_TOKEN", token)
+                self._keep(variable, token)
         if draft.get("env"):
             draft.values["env"] = self._public(draft.get("env"))
         draft.values = {name: self._hidden(name, value) for name, value in draft.values.items()}
-        for key, place in draft.places.items():
-            if place.text and any(secret in place.text for secret in self.variables.values()):
-                draft.places[key] = replace(place, text=f"{key}: {REDACTED}")
+        draft.places = self._redacted(draft.places)
 
     def empty_command(self, command: LaunchCommand) -> LaunchCommand:
         flags, arguments = tuple(map(self._flag, command.flags)), tuple(map(self._flag, command.arguments))
         return replace(command, env=self._public(command.env), flags=flags, arguments=arguments)
+
+    def empty_deepspeed(self, inherited: Inherited) -> Inherited:
+        """The JSON is copied to the run folder. Its one secret is Comet's key, which Comet also reads as a variable."""
+        if not (inherited.sharding and inherited.sharding.deepspeed):
+            return inherited
+        config = inherited.sharding.deepspeed
+        if isinstance(key := value_at(config, _COMET_KEY), str) and key:
+            config = with_value(config, _COMET_KEY, None)
+            self._keep("COMET_API_KEY", key)
+        sharding = replace(inherited.sharding, deepspeed=self._hidden("deepspeed", config))
+        return replace(inherited, sharding=sharding, places=self._redacted(inherited.places))
+
+    def _redacted(self, places: Mapping[str, Place]) -> dict[str, Place]:
+        return {
+            key: replace(place, text=f"{key}: {REDACTED}")
+            if place.text and any(secret in place.text for secret in self.variables.values())
+            else place
+            for key, place in places.items()
+        }
 
     def _public(self, env: Mapping[str, Any]) -> dict[str, Any]:
         secret = {name for name, value in env.items() if is_secret_variable(str(name), str(value))}
