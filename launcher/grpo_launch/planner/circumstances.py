@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from grpo_launch.facts import Overrun
+from grpo_launch.facts.machine import Machine
 from grpo_launch.findings import Change
 from grpo_launch.memory.phases import Phase
 from grpo_launch.planner.plan import Plan
@@ -29,10 +30,12 @@ def footprint_of(plan: Plan) -> Footprint:
 @dataclass(frozen=True)
 class Circumstances:
     claimed_gpus: frozenset[int] = frozenset()  # held by other launches
+    machine: Machine | None = None  # planned for in place of this one: the tightest of a job's machines
     changes: tuple[Change, ...] = ()  # laid over the recipe before it is planned
     locked_keys: frozenset[str] = frozenset()  # no correction may touch these, or keys nested in them
     settled_codes: frozenset[str] = frozenset()  # findings that are known not to apply
-    failed: Footprint | None = None  # of an attempt that ran out of memory
+    is_retry: bool = False
+    failed: Footprint | None = None  # of an attempt whose trainer ran out of memory
     failed_phase: Phase | None = None  # None: not known
     needed_bytes_at_least: int | None = None  # measured on its fullest GPU
 

@@ -11,10 +11,16 @@ from pathlib import Path
 parser = argparse.ArgumentParser()
 parser.add_argument("--config_file")
 parser.add_argument("--num_processes", type=int)
+for ignored in ("num_machines", "machine_rank", "main_process_ip"):  # each machine's mock ranks keep to themselves
+    parser.add_argument(f"--{ignored}")
+parser.add_argument("--main_process_port")
 parser.add_argument("-m", dest="module", action="store_const", const=["-m"], default=[])
 parser.add_argument("script", nargs=argparse.REMAINDER)
 arguments = parser.parse_args()
-port = Path(arguments.config_file).read_text().partition("main_process_port: ")[2].split()[0]
+port = (
+    arguments.main_process_port
+    or Path(arguments.config_file).read_text().partition("main_process_port: ")[2].split()[0]
+)
 
 ranks = [
     subprocess.Popen(
@@ -28,6 +34,8 @@ signal.signal(signal.SIGTERM, signal.default_int_handler)
 try:
     while None in (statuses := [rank.poll() for rank in ranks]) and not any(statuses):
         time.sleep(0.05)
+    if failed := next(filter(None, statuses), None):
+        print(f"failed (exitcode: {failed}) local_rank: {statuses.index(failed)}", file=sys.stderr)
     sys.exit(int(any(statuses)))
 finally:
     for rank in ranks:

@@ -1,0 +1,72 @@
+"""The example job script under a real Slurm, which `make slurm-test` starts."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.cpu_stack.workspace import ON_STAND_INS, Run
+
+pytestmark = pytest.mark.skipif("GRPO_LAUNCH_TEST_SLURM" not in os.environ, reason="run by `make slurm-test`")
+
+JOB_SCRIPT = Path(__file__).parents[2] / "scripts/train.sbatch"
+
+
+def submit(workspace, *options):
+    job = ("sbatch", "--wait", "--output=job.log", "--time=10", *options, JOB_SCRIPT, "recipe.yaml", *ON_STAND_INS)
+    submitted = workspace.run(*job)
+    log = workspace.folder / "job.log"
+    return Run(submitted.returncode, log.read_text() if log.exists() else "", submitted.stderr)
+
+
+def plans(workspace):
+    return [json.loads(path.read_text()) for path in workspace.folder.glob("out/_launch/*/plan.json")]
+
+
+def flag_of(plan, name):
+    argv = plan["commands"][-1]["argv"]
+    return argv[argv.index(name) + 1]
+
+
+def test_one_node_trains_on_the_gpu_that_slurm_gave_it(workspace):
+    workspace.write_recipe()
+
+    run = submit(workspace, "--nodes=1", "--gpus-per-node=1").check()
+
+    [plan] = plans(workspace)
+    assert len(plan["gpus"]) == 1  # of the two that NVML shows
+    assert len(run.steps) == 2
+    assert workspace.weight_change() > 1e-3
+
+
+def test_two_nodes_train_while_a_third_serves(make_workspace):
+    workspace = make_workspace(vllm=True)
+    workspace.write_recipe(use_vllm=True, vllm_mode="server", use_cpu=True)  # the nodes' stand-in GPUs are the same two
+    workspace.env["SERVE"] = "model"
+
+    run = submit(workspace, "--nodes=3", "--gpus-per-node=1").check()
+
+    both = plans(workspace)
+    assert sorted(flag_of(plan, "--machine_rank") for plan in both) == ["0", "1"]
+    assert {(flag_of(plan, "--num_machines"), flag_of(plan, "--main_process_ip")) for plan in both} == {("2", "node01")}
+    assert both[0]["recipe"] == both[1]["recipe"]
+    assert both[0]["recipe"]["vllm_server_host"] == "node03"
+    assert len(run.steps) >= 2
+    assert workspace.weight_change() > 1e-3
+
+
+def test_a_task_for_each_gpu_is_refused(workspace):
+    workspace.write_recipe()
+    run = workspace.run("srun", "--nodes=1", "--ntasks=2", "--gpus-per-task=1", "grpo-launch", "recipe.yaml").check(3)
+    assert "error[slurm-task-per-gpu]" in run.output
+
+
+def test_the_nodes_are_the_steps_and_not_the_jobs(workspace):
+    workspace.write_recipe(use_cpu=True)
+    step = "srun --nodes=2 --nodelist=node02,node03 --output=plan-%N.json --error=errors grpo-launch recipe.yaml"
+    workspace.run("salloc", "--nodes=3", *step.split(), "--dry-run", "--json").check()
+
+    for rank, node in enumerate(("node02", "node03")):
+        plan = json.loads((workspace.folder / f"plan-{node}.json").read_text())
+        assert (flag_of(plan, "--machine_rank"), flag_of(plan, "--main_process_ip")) == (str(rank), "node02")
