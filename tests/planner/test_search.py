@@ -9,6 +9,7 @@ from grpo_launch.planner.plan import Verdict
 from grpo_launch.planner.planning import make_plan
 from grpo_launch.recipe.inherited import Inherited
 from grpo_launch.recipe.script import Script
+from grpo_launch.units import GIB
 from tests.builders import make_job
 from tests.planning import corrections, make_facts, plan_of, problems, stack_of
 
@@ -159,3 +160,18 @@ def test_a_server_that_outgrows_one_gpu_takes_spare_ones_or_else_the_trainers():
 def test_a_share_out_of_range_is_not_guessed_at():
     plan = plan_of(vllm_gpu_memory_utilization=30)
     assert [finding.code for finding in plan.findings if finding.blocks] == ["out-of-range"]
+
+
+def test_a_raised_share_holds_the_batch_even_if_the_pool_is_a_gib_smaller():
+    budget = plan_of(make_facts("qwen3-8b"), use_peft=True, vllm_gpu_memory_utilization=0.15).budget
+    smaller = replace(budget.engine, kv_cache_bytes=budget.engine.kv_cache_bytes - GIB)
+    assert replace(budget, engine=smaller).concurrent_sequences == budget.engine_sequences
+
+
+def test_an_overflow_that_rests_on_assumed_prompts_is_corrected_but_not_refused():
+    facts = make_facts("qwen3-1.7b", "1xA100-40GB", prompt_tokens=None)
+    keys = {"per_device_train_batch_size": 8, "gradient_checkpointing": False, "max_completion_length": 64}
+    as_written = plan_of(facts, fix="none", **keys)
+    assert as_written.verdict is Verdict.READY
+    assert "out-of-memory" in problems(as_written)
+    assert plan_of(facts, **keys).budget.keeps_margin

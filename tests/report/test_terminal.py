@@ -1,5 +1,9 @@
 import io
+import os
+import shlex
 from dataclasses import replace
+
+import pytest
 
 from grpo_launch.findings import Place
 from grpo_launch.planner.planning import make_plan
@@ -80,4 +84,30 @@ def test_what_waits_for_the_scripts_own_data_is_skipped_in_one_entry(tmp_path):
         "GRPOTrainer(model.model_name_or_path, [len], args, train_dataset=make_prompts()).train()\n"
     )
     text = " ".join(run_cli(tmp_path, "--gpus", "1xH100", "train.py", "--config", "recipe.yaml").stdout.split())
-    assert "skipped: dataset, rewards, the script's data, prompt lengths (checked when" in text
+    assert "skipped: dataset, rewards, prompt lengths (checked when" in text
+    assert "script may choose its own data stack" in text
+    assert "ready: it runs as written" in text
+
+
+def test_a_script_with_settings_of_its_own_is_not_said_to_run_nor_to_lack_a_gpu(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "from trl import GRPOConfig, GRPOTrainer\nGRPOTrainer('model', [len], GRPOConfig(use_cpu=True)).train()\n"
+    )
+    env = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    text = " ".join(run_cli(tmp_path, "--dry-run", "train.py", env=env).stdout.split())
+    assert "train.py:2 builds a GRPOConfig in code" in text
+    assert "ready: it starts as written. The script is checked when it builds its trainer" in text
+    assert text.count("checked when the script builds") == 1
+    assert "not-enough-gpus" not in text
+
+
+@pytest.mark.parametrize("chosen", [(), ("--launch.strategy=ddp",)])
+def test_the_command_for_a_new_launch_works_when_pasted(tmp_path, chosen):
+    write_project(tmp_path, "qwen3-14b")
+    (tmp_path / "recipe.yaml").rename(tmp_path / "it's a recipe.yaml")
+    command = ("--", "torchrun", "--nproc_per_node", "8", "-m", "trl.scripts.grpo", "--config", "it's a recipe.yaml")
+    refused = run_cli(tmp_path, "--gpus", "8xH100", *chosen, *command, "--hub_token", "a-secret-of-mine")
+    assert refused.returncode == 3
+    assert "a-secret-of-mine" not in refused.stdout
+    line = next(line for line in refused.stdout.splitlines() if line.startswith("$ grpo-launch "))
+    assert run_cli(tmp_path, *shlex.split(line)[2:]).returncode == 0

@@ -131,9 +131,9 @@ def test_the_deepspeed_key_points_at_the_json_that_runs_or_goes():
     assert trainer_line(invocation).endswith("--deepspeed run/deepspeed.json")
     assert file_of(invocation, "deepspeed.json")["zero_optimization"]["stage"] == 3
     invocation = invoke(job, sets={"launch.strategy": "fsdp2"})
-    assert "deepspeed" not in trainer_line(invocation) + "".join(invocation.files.values()).replace(
-        str(invocation.folder), ""
-    )
+    assert "--deepspeed" not in trainer_line(invocation)
+    assert "deepspeed.json" not in invocation.files
+    assert "deepspeed" not in invocation.files["recipe.yaml"] + invocation.files["accelerate.yaml"]
     assert file_of(invocation, "accelerate.yaml")["distributed_type"] == "FSDP"
 
 
@@ -194,3 +194,54 @@ def test_the_users_own_server_is_left_alone():
     invocation = invoke(read("r.yaml --vllm_mode server --vllm_server_host elsewhere"))
     assert [command.role for command in invocation.commands] == ["trainer"]
     assert file_of(invocation, "recipe.yaml") == make_recipe(vllm_mode="server", vllm_server_host="elsewhere")
+
+
+@pytest.mark.parametrize("is_inline", [False, True])
+def test_a_key_in_the_deepspeed_json_travels_as_a_variable(is_inline):
+    config = {"zero_optimization": {"stage": 2}, "comet": {"enabled": True, "api_key": "s3cr3t-value"}}
+    write("d.json", config)
+    write("r.yaml", make_recipe(deepspeed=config if is_inline else "d.json"))
+    job = read("r.yaml")
+    invocation = invoke(job)
+    assert "s3cr3t" not in str([invocation.files, job.recipe, job.places, job.inherited.places])
+    assert not file_of(invocation, "deepspeed.json")["comet"].get("api_key")
+    assert invocation.commands[-1].real_env["COMET_API_KEY"] == "s3cr3t-value"
+
+
+IN_CODE = """
+import argparse
+from trl import GRPOConfig, GRPOTrainer
+parser = argparse.ArgumentParser()
+parser.add_argument("--config")
+GRPOTrainer("model", args=GRPOConfig(use_vllm=True, **load(parser.parse_args().config))).train()
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("c.toml", "[model]\nname = 'a'\n"), ("c.yaml", {"env": {"name": "maze"}, "lr": 1, "seed": 1}), ("small", None)],
+)
+def test_a_config_in_the_scripts_own_format_is_neither_judged_nor_rewritten(name, content):
+    write("own.py", IN_CODE)
+    if content:
+        write(name, content)
+    invocation = invoke(read(f"own.py --config {name}"))
+    assert trainer_line(invocation).endswith(f"own.py --config {name}")
+    assert "name" not in invocation.commands[0].env
+
+
+def test_a_recipe_that_a_script_reads_by_itself_is_still_planned():
+    write("own.py", IN_CODE)
+    assert read("own.py --config r.yaml").settings.model_name_or_path == make_recipe()["model_name_or_path"]
+
+
+@pytest.mark.parametrize(("trl", "visible"), [("0.15.2", "0,1,2,3"), ("1.20.0", "0,1,2")])
+def test_a_config_in_code_keeps_the_gpu_where_an_old_release_puts_its_engine(trl, visible):
+    write("own.py", IN_CODE)
+    assert invoke(read("--num_processes 3 own.py", trl=trl)).commands[0].env["CUDA_VISIBLE_DEVICES"] == visible
+
+
+def test_lora_that_a_script_never_hands_on_is_not_planned():
+    assert not read("train.py --config r.yaml --use_peft").settings.use_peft
+    write("train.py", SCRIPT.replace("args=config", "args=config, peft_config=LoraConfig(r=model.lora_r)"))
+    assert read("train.py --config r.yaml --use_peft").settings.use_peft

@@ -127,7 +127,7 @@ def parse_arguments(argv: Sequence[str]) -> Arguments:
     if arguments.inspect and not arguments.dry_run:
         raise _bad_usage("--inspect stops before training, so it needs --dry-run", "Write --dry-run --inspect.")
     if words.verb in ("launch", "fit"):
-        return replace(arguments, request=words.request())
+        return replace(arguments, request=replace(words.request(), words=tuple(argv)))
     if words.verb == "explain":
         return replace(arguments, log=words.operands("LOG")[0])
     if words.verb == "completion":

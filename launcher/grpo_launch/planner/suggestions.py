@@ -1,6 +1,6 @@
 """What would work when no safe change does. These change the experiment, so only `--fix all` takes one."""
 
-import shlex
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -11,22 +11,23 @@ from grpo_launch.planner.assessment import Assessor
 from grpo_launch.planner.fit import fewest_gpus
 from grpo_launch.planner.search import Search
 from grpo_launch.recipe.job import Job
+from grpo_launch.recipe.sharding import Sharding
 from grpo_launch.units import plural
 
 _SHORTEST_USEFUL_COMPLETION_TOKENS = 256
+_SHARDING_FLAG = re.compile(r"--launch\.(strategy|offload)[= ]\w+ ?")
 
 
 def what_would_work(assessor: Assessor, situation: Situation) -> tuple[str, Change | None]:
     """Advice for a job that does not fit, and the best change in it. Each option has been budgeted."""
     job = situation.job
-    options = []
+    options, command = [], ""
     if job.inherited.launcher_is_fixed:
         relaunched = replace(job, inherited=replace(job.inherited, launcher_is_fixed=False))
         changes = _fits(Assessor(assessor.facts), situation, relaunched)
         if changes is not None and (sharding := relaunched.changed(*changes).sharding) != job.sharding:
-            offload = f" --launch.offload {sharding.offload}" if sharding.offload != "none" else ""
-            flags = f"--num_processes {job.ranks} --launch.strategy {sharding.strategy.value}{offload}"
-            options.append(f"a new launch: `grpo-launch {flags} {shlex.join(job.script_words)}`")
+            options.append(f"a new launch under {sharding.strategy.value}")
+            command = _relaunch_command(job, sharding)
 
     needs_only_a_new_launch = bool(options)
     unsafe = (change for change in _unsafe_changes(situation) if assessor.allows(change, job))
@@ -41,7 +42,16 @@ def what_would_work(assessor: Assessor, situation: Situation) -> tuple[str, Chan
     advice = (
         f"It would fit with {', or with '.join(options)}." if options else "It needs a smaller model or larger GPUs."
     )
-    return f"No safe change makes this fit. {advice}", best
+    return f"No safe change makes this fit. {advice}{command}", best
+
+
+def _relaunch_command(job: Job, sharding: Sharding) -> str:
+    """The user's own line with this sharding, on a line of its own. Nothing where no flag of ours could choose it."""
+    if not job.inherited.typed_line:
+        return ""
+    offload = f" --launch.offload {sharding.offload}" if {sharding.offload, job.sharding.offload} != {"none"} else ""
+    others = _SHARDING_FLAG.sub("", job.inherited.typed_line).strip()
+    return f"\n$ grpo-launch --launch.strategy {sharding.strategy.value}{offload} {others}"
 
 
 def describe_edits(changes: Iterable[Change]) -> str:

@@ -39,16 +39,18 @@ def examine_script(script: Script, stack: Stack, *, installed: bool) -> Script:
 
 def _read(script: Script, code: Code, classes: Classes) -> Script:
     interface = interface_of(code, classes)
+    doubts = doubts_about(code, interface)
     return replace(
         script,
         keys=interface.keys,
         keys_are_complete=interface.is_complete,
         takes_config=interface.takes_config,
         takes_flags=interface.takes_flags,
-        doubts=doubts_about(code, interface),
+        doubts=doubts,
         assigns=frozenset(keys_assigned(code, interface)),
-        ignores=keys_ignored(code, interface),
+        ignores=keys_ignored(code, interface) - ({"use_peft"} if Premise.LORA in doubts else set()),
         builds_engine=bool(engine_constructions(code)),
+        may_choose_the_cpu=any(call.argument("use_cpu") for call in code.calls),
     )
 
 

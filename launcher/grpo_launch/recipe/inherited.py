@@ -21,6 +21,8 @@ class Inherited:
     mixed_precision: str | None = None
     # The command names its own launcher, so only another command can change its ranks or its strategy.
     launcher_is_fixed: bool = False
+    # The line after `grpo-launch`, without secrets. Empty where adding `--launch.strategy` to it would change nothing.
+    typed_line: str = ""
 
     command: LaunchCommand = field(default_factory=LaunchCommand)  # with a placeholder for each secret
     accelerate: Mapping[str, Any] = field(default_factory=dict)  # the accelerate file, as written

@@ -17,6 +17,7 @@ from grpo_launch.recipe.script import Script
 from grpo_launch.recipe.settings import Settings
 from grpo_launch.recipe.sharding import Sharding, resolve_sharding
 from grpo_launch.stack.keys import Key, keys_for
+from grpo_launch.stack.ranges import is_out_of_range
 from grpo_launch.stack.releases import Stack
 
 _SETTING_NAMES = tuple(Settings.model_fields)
@@ -42,7 +43,8 @@ class Job:
 
     @cached_property
     def settings(self) -> Settings:
-        values = {name: value for name in _SETTING_NAMES if (value := self.value(name)) is not None}
+        heeded = (name for name in _SETTING_NAMES if name not in self.script.ignores)
+        values = {name: value for name in heeded if (value := self.value(name)) is not None}
         if (renamed := self.value("activation_checkpointing")) is not None:
             values["gradient_checkpointing"] = renamed
         if "bf16" in self.keys and self.value("bf16") is None:
@@ -88,13 +90,6 @@ class Job:
         written = self.recipe.get("env")
         return {str(name): str(value) for name, value in written.items()} if isinstance(written, Mapping) else {}
 
-    @property
-    def script_words(self) -> tuple[str, ...]:
-        """The script and its arguments, as the user typed them."""
-        target = ("-m", self.script.target) if self.script.is_module else (self.script.target,)
-        arguments = (word for flag in self.inherited.command.arguments for word in flag.words)
-        return self.script.words or (*target, *arguments)
-
     def value(self, name: str) -> Any:
         """What the script will see for a key: the written value if it is valid, else the release's default.
 
@@ -106,9 +101,10 @@ class Job:
         if name not in self.recipe:
             return key.default
         try:
-            return key.parse(self.recipe[name])
+            value = key.parse(self.recipe[name])
         except ValueError:
             return key.default
+        return key.default if is_out_of_range(name, value) else value
 
     def written(self, dotted_key: str) -> Any:
         """The value as it stands in the recipe, or None."""

@@ -1,10 +1,11 @@
 """From a `Request` to a `Job`: every file read, every flag laid over it, in the contract's order of precedence."""
 
 import os
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from grpo_launch.errors import InputError
+from grpo_launch.errors import InputError, LaunchError
 from grpo_launch.findings import Premise
 from grpo_launch.recipe.accelerate import Accelerate, parse_gpu_ids, shapes_sharding
 from grpo_launch.recipe.deepspeed import deepspeed_sharding, following, read_deepspeed
@@ -23,6 +24,7 @@ from grpo_launch.recipe.topology import read_topology
 from grpo_launch.recipe.trl_command import resolve_trl_command
 from grpo_launch.recipe.vault import Vault
 from grpo_launch.recipe.yaml_file import parse_yaml
+from grpo_launch.secrets import redact
 from grpo_launch.stack.keys import Key, keys_for
 from grpo_launch.stack.releases import Stack
 
@@ -36,6 +38,8 @@ def read_job(request: Request, stack: Stack, examine: Callable[[Script], Script]
     command = request.command
     if request.recipe is None:
         script = _script_of_command(command, examine)
+        if script.takes_config and not script.takes_flags and not _is_given_a_recipe(command, stack):
+            script = replace(script, takes_config=False)
         draft = Draft(_recipe_of_command(command, script))
     else:
         draft = Draft(_read_recipe(request.recipe))
@@ -62,7 +66,9 @@ def read_job(request: Request, stack: Stack, examine: Callable[[Script], Script]
     _override(draft, own_overrides, {})  # ours have the last word over a launcher's
     vault.empty_recipe(draft)
     draft.launch()
-    inherited = replace(inherited, secret_env=vault.variables)
+    words = () if command.launcher is Launcher.OPAQUE else request.words
+    typed_line = redact(shlex.join(redact(word, vault.variables.values()) for word in words))
+    inherited = replace(vault.empty_deepspeed(inherited), secret_env=vault.variables, typed_line=typed_line)
     return _following_the_batch(Job(draft.values, stack, script, inherited, draft.places, tuple(draft.findings)))
 
 
@@ -77,6 +83,16 @@ def _recipe_of_command(command: LaunchCommand, script: Script) -> Document:
     if flag.value is None:
         raise InputError("--config needs a value", help="Write --config RECIPE.", place=COMMAND_LINE)
     return _read_recipe(flag.value)
+
+
+def _is_given_a_recipe(command: LaunchCommand, stack: Stack) -> bool:
+    """A script that reads `--config` by itself may have a format of its own, which is not ours to judge or rewrite."""
+    flag = last_flag(command.arguments, "config")
+    try:
+        names = _read_recipe(flag.value).values.keys() if flag and flag.value else set()
+    except LaunchError:
+        return False
+    return "launch" in names or 2 * len(names & keys_for(stack).keys()) > len(names)
 
 
 def _script_of_command(command: LaunchCommand, examine: Callable[[Script], Script]) -> Script:

@@ -24,7 +24,12 @@ class Script:
     assigns: frozenset[str] = frozenset()  # keys that it overwrites in code
     ignores: frozenset[str] = frozenset()  # keys of ModelConfig that it parses and, by all signs, never uses
     builds_engine: bool = False  # it constructs vLLM's `LLM` itself
-    words: tuple[str, ...] = ()  # at the trainer's door, which has no command: the words that started it
+    may_choose_the_cpu: bool = False  # it passes `use_cpu` in code
+
+    @property
+    def is_taken_on_trust(self) -> bool:
+        """Whether it may differ from its recipe in more than its text, so that a budget is only a guess."""
+        return not {Premise.DATA, Premise.TOKENIZER}.issuperset(self.doubts)
 
     @property
     def is_trls_own(self) -> bool:

@@ -35,8 +35,7 @@ def print_plan(plan: Plan, invocation: Invocation | None, file: TextIO) -> None:
     for text in wording.skipped_briefly(plan):
         lines += screen.wrapped("skipped: ", text, "dim", "dim", indent=2)
     lines += _verdict(screen, plan)
-    for command in invocation.commands if invocation else ():
-        lines.append(Text.assemble(("$ ", "dim"), screen.clean(shlex.join(command.argv))))
+    lines += [_command(screen, shlex.join(command.argv)) for command in (invocation.commands if invocation else ())]
     screen.write(lines)
 
 
@@ -67,9 +66,16 @@ def _findings(screen: Screen, findings: Iterable[Finding]) -> list[Text]:
         lines += screen.wrapped(lead, finding.message, _SEVERITY_STYLES[finding.severity], "bold", indent=4)
         lines += _place(screen, finding.place)
         for label, text in remarks:
-            lines += screen.wrapped(f"   = {label}: ", text, "green" if label == "fixed" else "dim", indent=5)
+            prose, _, command = text.partition(wording.COMMAND_MARK)
+            lines += screen.wrapped(f"   = {label}: ", prose, "green" if label == "fixed" else "dim", indent=5)
+            lines += [_command(screen, command)] if command else []
         lines.append(Text())
     return lines
+
+
+def _command(screen: Screen, line: str) -> Text:
+    """Never folded, so that it can be pasted."""
+    return Text.assemble(("$ ", "dim"), screen.clean(line))
 
 
 def _place(screen: Screen, place: Place | None) -> list[Text]:

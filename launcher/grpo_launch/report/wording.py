@@ -14,6 +14,7 @@ from grpo_launch.recipe.sharding import Strategy
 from grpo_launch.units import gib, index_ranges, plural
 
 TRUST = "Memory is worked out from upstream's source. No plan has been checked on a GPU."
+COMMAND_MARK = "\n$ "  # in a finding's help, before a command to paste
 
 _ROLES = {GpuRole.COLOCATED: "trainer and vLLM", GpuRole.TRAINER: "trainer", GpuRole.ENGINE: "vLLM"}
 _STRATEGIES = {
@@ -39,13 +40,19 @@ _CHECKS_OF_THE_MACHINE = frozenset(
         "port-in-use",
     }
 )
-# Likewise, what is skipped whenever the script may make its own prompts.
-_CHECKS_OF_THE_DATA = frozenset({"dataset", "prompt lengths", "rewards", "the script's data"})
+# Likewise, what is skipped while a premise is in doubt.
+_CHECKS_THAT_WAIT = {
+    Premise.SETTINGS: ("GPUs",),
+    Premise.MODEL: ("memory",),
+    Premise.TOKENIZER: ("tokenizer",),
+    Premise.DATA: ("dataset", "prompt lengths", "rewards"),
+}
 
 
 def help_of(finding: Finding) -> str:
     if finding.blocks and finding.kind.estimated:
-        return f"{finding.help} This rests on an estimate: `--ignore {finding.code}` overrules it."
+        prose, mark, command = finding.help.partition(COMMAND_MARK)
+        return f"{prose} This rests on an estimate: `--ignore {finding.code}` overrules it.{mark}{command}"
     return finding.help
 
 
@@ -68,7 +75,8 @@ def with_remarks(findings: Iterable[Finding]) -> Iterator[tuple[Finding, list[tu
 def skipped_briefly(plan: Plan) -> list[str]:
     """One entry for each reason."""
     checks_by_reason: dict[str, list[str]] = {}
-    for each in plan.skipped:
+    assumptions = {f"the script's {premise.value}" for premise in plan.job.script.doubts}
+    for each in (each for each in plan.skipped if each.check not in assumptions):  # `summary` has those
         checks_by_reason.setdefault(_common_reason(plan, each.check) or each.reason, []).append(each.check)
     return [f"{', '.join(dict.fromkeys(checks))} ({reason})" for reason, checks in checks_by_reason.items()]
 
@@ -120,6 +128,11 @@ def summary(plan: Plan) -> list[tuple[str, str]]:
         )
         rows += [("batch", _batch(job, budget)), *_engine(job, budget)]
         rows.append(("host", f"{gib(sum(budget.host.values()))} of RAM"))
+    if doubts := job.script.doubts:
+        signs = dict.fromkeys(sign for premise, sign in doubts.items() if premise is not Premise.DATA)
+        *others, last = (premise.value for premise in doubts)
+        open_points = f"{', '.join(others)} and {last}" if others else last
+        rows.append(("script", "; ".join([f"may choose its own {open_points}", *signs])))
     packages = ["trl", *(["vllm"] if job.engine else []), "transformers"]
     return [*rows, ("stack", ", ".join(map(job.stack.label, packages)))]
 
@@ -127,15 +140,16 @@ def summary(plan: Plan) -> list[tuple[str, str]]:
 def verdict_sentence(plan: Plan) -> str:
     if plan.verdict is Verdict.REFUSED:
         return f"{plural(sum(finding.blocks for finding in plan.findings), 'error')} would spoil the run."
-    if plan.verdict is Verdict.CORRECTED:
-        return f"it runs with {plural(len(plan.corrections), 'key')} changed."
-    return "it runs as written."
+    how = f"with {plural(len(plan.corrections), 'key')} changed" if plan.corrections else "as written"
+    if plan.job.script.is_taken_on_trust:
+        return f"it starts {how}. The script is checked when it builds its trainer, or now with `--dry-run --inspect`."
+    return f"it runs {how}."
 
 
 def _common_reason(plan: Plan, check: str) -> str | None:
     if check in _CHECKS_OF_THE_MACHINE and not plan.facts.machine.is_here:
         return "not stated for that machine"
-    if check in _CHECKS_OF_THE_DATA and Premise.DATA in plan.job.script.doubts:
+    if any(check in _CHECKS_THAT_WAIT.get(premise, ()) for premise in plan.job.script.doubts):
         return "checked when the script builds its trainer"
     return None
 

@@ -41,6 +41,8 @@ def next_folder(job: Job) -> Path:
 def create_folder(job: Job) -> Path:
     try:
         attempts_root(job).mkdir(parents=True, exist_ok=True)
+        # Without an output_dir it lies among the user's sources.
+        (attempts_root(job) / ".gitignore").write_text("*\n", encoding="utf-8")
         while True:
             with suppress(FileExistsError):  # another launch took this number first
                 folder = next_folder(job)
