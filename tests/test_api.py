@@ -34,3 +34,8 @@ def test_a_plan_shows_itself_as_text_and_as_html():
     plan = grpo_launch.plan("recipe.yaml", gpus="1xH100", stack=NEWEST)
     assert "ready: it runs as written" in repr(plan)
     assert "H100" in plan._repr_html_()
+
+
+def test_a_misspelt_fix_is_not_taken_for_the_default():
+    with pytest.raises(grpo_launch.LaunchError, match="none, safe, all"):
+        grpo_launch.plan("recipe.yaml", gpus="1xH100", fix="None")

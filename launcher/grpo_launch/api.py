@@ -5,9 +5,9 @@ import io
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import fields, replace
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, get_args
 
-from grpo_launch.errors import ExitStatus, LaunchError
+from grpo_launch.errors import ExitStatus, InputError, LaunchError
 from grpo_launch.facts.machine import Machine
 from grpo_launch.frozen import frozen
 from grpo_launch.planner import plan as planner
@@ -17,7 +17,7 @@ from grpo_launch.probe.gather import Target
 from grpo_launch.probe.live.arguments import TrainerArguments
 from grpo_launch.probe.machine import this_machine
 from grpo_launch.probe.nvml import used_bytes_by_process
-from grpo_launch.recipe.launch import Launch
+from grpo_launch.recipe.draft import Draft, document_of
 from grpo_launch.recipe.request import Request
 from grpo_launch.report.json import plan_json, without_secrets
 from grpo_launch.report.terminal import print_plan
@@ -82,7 +82,7 @@ def plan(
     A refusal is a plan like any other, so that a sweep goes on. Input that cannot be read raises `LaunchError`.
     """
     target = Target(gpus, None if machine is None else os.fspath(machine), stack or {})
-    return Plan(**_fields(Planning(Request(recipe), target, fix, _codes(ignore)).plan()))
+    return Plan(**_fields(Planning(Request(recipe), target, _checked(fix), _codes(ignore)).plan()))
 
 
 def preflight(
@@ -109,18 +109,21 @@ def preflight(
     from grpo_launch.worker.second_look import plan_at_the_door
 
     described = Target(gpus).described()
-    written = Launch.model_validate(launch or {})
+    written = Draft(document_of({"launch": launch or {}})).launch()
     request = DoorRequest(
         machine=described or _this_machine_without_us(),
         launch=written.model_dump(exclude_none=True),
-        fix=fix,
+        fix=_checked(fix),
         ignored_codes=_codes(ignore),
         ranks=written.num_processes or (len(described.gpus) if described else None),
     )
+    seen: Any = copy.copy(args)
+    if described:  # where there is no GPU, transformers may build a config only with this set
+        seen.use_cpu = False
     given = TrainerArguments(
-        model, args, reward_funcs, train_dataset, eval_dataset, processing_class, peft_config, quantization_config
+        model, seen, reward_funcs, train_dataset, eval_dataset, processing_class, peft_config, quantization_config
     )
-    planned = plan_at_the_door(given, request)
+    planned = plan_at_the_door(given, request, {})
     require_known_codes(request.ignored_codes, planned.job)
     if planned.verdict is Verdict.REFUSED:
         raise RefusedError(Plan(**_fields(planned)))
@@ -141,6 +144,12 @@ def _this_machine_without_us() -> Machine:
 
 def _fields(plan: planner.Plan) -> dict[str, Any]:
     return {field.name: getattr(plan, field.name) for field in fields(plan)}
+
+
+def _checked(fix: Fix) -> Fix:
+    if fix not in get_args(Fix):
+        raise InputError(f"fix={fix!r} means nothing", help=f"Choose from {', '.join(get_args(Fix))}.")
+    return fix
 
 
 def _codes(ignore: Collection[str]) -> tuple[str, ...]:

@@ -6,8 +6,11 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from grpo_launch.checks import config_rules, ignored_keys, keys, values
+from grpo_launch.checks.registry import kinds_in
 from grpo_launch.facts import Overrun
 from grpo_launch.facts.machine import Gpu, Machine
+from grpo_launch.findings import Finding
 from grpo_launch.frozen import frozen
 from grpo_launch.planner.circumstances import Footprint
 from grpo_launch.planner.plan import Fix, Plan
@@ -16,24 +19,24 @@ from grpo_launch.worker.environment import DOOR_REQUEST_NAME
 
 DOOR_NAME = "door.json"
 
-_STILL_APPLIES = ("margin_gib", "reserve_gib", "server")
-
 
 @frozen
 class DoorRequest:
-    machine: Machine  # as it was before the run, with the GPUs that the trainer's command sees, in that order
+    machine: Machine  # as it was before the run
     launch: dict[str, Any]
     fix: Fix
     ignored_codes: tuple[str, ...]
+    trainer_gpus: tuple[Gpu, ...] = ()  # those that the trainer's command is limited to, in that order
     server_gpus: tuple[Gpu, ...] = ()  # of a server that the launcher started
+    sharding: Sharding = field(default_factory=Sharding)  # the launch's; a config built in code may choose another
     shown_codes: tuple[str, ...] = ()  # findings that the user has already seen
     has_shown_a_budget: bool = False
-    script_words: tuple[str, ...] = ()  # the script and its arguments, for advice on a new launch
+    typed_line: str = ""
     overrun: Overrun | None = None
     # Only where one process stands for all the ranks:
     ranks: int | None = None
     num_machines: int = 1
-    sharding: Sharding | None = None
+    versions: dict[str, str] = field(default_factory=dict)  # of the packages to plan for
 
     def as_json(self) -> str:
         return TypeAdapter(DoorRequest).dump_json(self, indent=2).decode() + "\n"
@@ -44,20 +47,28 @@ def needs_the_door(plan: Plan) -> bool:
     return not plan.job.script.is_trls_own or plan.facts.text.longest_prompt_tokens is None
 
 
-def door_request(plan: Plan, visible_gpus: tuple[Gpu, ...], starts_server: bool) -> DoorRequest:
-    machine = plan.facts.machine
+def door_request(plan: Plan, trainer_gpus: tuple[Gpu, ...], starts_server: bool) -> DoorRequest:
+    machine, job = plan.facts.machine, plan.job
     host = replace(machine.host, listening_ports=None)  # by then the run itself holds its ports
+    still_applies = {"margin_gib", "reserve_gib", *(["server"] if starts_server else [])}
     return DoorRequest(
-        machine=replace(machine, gpus=visible_gpus, host=host),
-        server_gpus=plan.placement.engine_gpus if starts_server else (),
-        launch=plan.job.launch.model_dump(include=set(_STILL_APPLIES), exclude_none=True),
+        machine=replace(machine, host=host),
+        launch=job.launch.model_dump(include=still_applies, exclude_none=True),
         fix=plan.fix,
         ignored_codes=tuple(sorted(plan.ignored_codes)),
+        trainer_gpus=trainer_gpus,
+        server_gpus=plan.placement.engine_gpus if starts_server else (),
+        sharding=job.sharding,
         shown_codes=tuple(finding.code for finding in plan.findings),
-        has_shown_a_budget=plan.budget is not None,
-        script_words=plan.job.script_words,
+        has_shown_a_budget=plan.budget is not None and not job.script.is_taken_on_trust,
+        typed_line=job.inherited.typed_line,
         overrun=plan.facts.overrun,
     )
+
+
+def settled_codes() -> frozenset[str]:
+    """How keys are spelt and typed no longer matters once TRL has built a config from them."""
+    return frozenset(kind.code for module in (keys, values, ignored_keys, config_rules) for kind in kinds_in(module))
 
 
 def read_request(folder: Path) -> DoorRequest:
@@ -69,6 +80,7 @@ class DoorAnswer:
     verdict: str
     plan: dict[str, Any] = field(default_factory=dict)  # the JSON of the contract
     footprint: Footprint | None = None
+    errors: tuple[Finding, ...] = ()  # the reasons for a refusal
 
     def as_json(self) -> str:
         return TypeAdapter(DoorAnswer).dump_json(self, indent=2).decode() + "\n"

@@ -6,47 +6,83 @@ import pickle
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 
-from grpo_launch.errors import InputError
+from grpo_launch.checks.registry import all_kinds
+from grpo_launch.errors import BadValueError, InputError
+from grpo_launch.findings import Finding
 from grpo_launch.planner.plan import Plan
 from grpo_launch.recipe.launchers import Launcher
-from grpo_launch.run.command import Ports
-from grpo_launch.run.door import read_request
+from grpo_launch.run.command import Command, Ports
+from grpo_launch.run.door import read_request, settled_codes
 from grpo_launch.run.invocation import invocation_for
-from grpo_launch.worker.environment import DOOR_REQUEST_NAME
-from grpo_launch.worker.inspection import INSPECT_VARIABLE
+from grpo_launch.secrets import redact
+from grpo_launch.worker.environment import DOOR_REQUEST_NAME, INSPECT_VARIABLE
 
 _INSPECTED_NAME = "inspected.pickle"  # only ever in a private temporary folder
+_LOG_NAME = "script.log"
+_RELAY_SECONDS = 0.2
+_JOINS_OTHER_RANKS = ("ACCELERATE_", "FSDP_", "MASTER_", "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 
-def inspect_script(plan: Plan) -> Plan:
-    """What the script prints goes to standard error."""
+def inspect_script(plan: Plan, explain: Callable[[Path], Sequence[Finding]]) -> Plan:
+    """What the script prints goes to standard error. `explain` reads its log if it fails before the door."""
     job = plan.job
     if job.inherited.command.launcher is Launcher.OPAQUE:
         raise InputError("--inspect cannot tell which script this command runs", help="Name it: grpo-launch train.py")
     with tempfile.TemporaryDirectory(prefix="grpo-launch-") as name:
         folder = Path(name)
-        invocation = invocation_for(plan, folder, Ports(), always_at_the_door=True)
-        for file_name, text in invocation.files.items():
-            (folder / file_name).write_text(text, encoding="utf-8")
-        request = replace(read_request(folder), ranks=job.ranks, num_machines=job.num_machines, sharding=job.sharding)
-        (folder / DOOR_REQUEST_NAME).write_text(request.as_json(), encoding="utf-8")
+        status = _run(_prepared_command(plan, folder), folder / _LOG_NAME)
+        if (folder / _INSPECTED_NAME).exists():
+            return _both_looks(plan, pickle.loads((folder / _INSPECTED_NAME).read_bytes()))
+        cause = next(iter(explain(folder / _LOG_NAME)), None) if status else None
+    if cause and cause.kind in all_kinds():  # such as a batch that TRL's config rejects as it is built
+        raise BadValueError(replace(cause, place=None))
+    ending = f"failed with status {status}" if status else "ended"
+    help = "Its output is above. --inspect needs TRL installed, and a script that builds a GRPOTrainer."
+    raise InputError(f"{job.script.target} {ending} before a GRPOTrainer could be checked", help=help)
 
-        target = ("-m", job.script.target) if job.script.is_module else (job.script.target,)
-        command = replace(invocation.commands[-1], argv=(sys.executable, *target, *invocation.script_arguments))
-        env = {**os.environ, **command.real_env, INSPECT_VARIABLE: str(job.ranks)}
-        if not plan.facts.machine.is_here:  # the plan's indices are those of another machine
-            env["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
-        status = subprocess.run(command.real_argv, env=env, stdout=sys.stderr, check=False).returncode
-        if not (folder / _INSPECTED_NAME).exists():
-            ending = f"failed with status {status}" if status else "finished"
-            help = "Its output is above. --inspect needs TRL installed, and a script that builds a GRPOTrainer."
-            raise InputError(f"{job.script.target} {ending} before a GRPOTrainer could be checked", help=help)
-        inspected: Plan = pickle.loads((folder / _INSPECTED_NAME).read_bytes())
-    return inspected
+
+def _prepared_command(plan: Plan, folder: Path) -> Command:
+    """The script without its launcher. The files that it needs are written to `folder`."""
+    job = plan.job
+    invocation = invocation_for(plan, folder, Ports(), always_at_the_door=True)
+    for file_name, text in invocation.files.items():
+        (folder / file_name).write_text(text, encoding="utf-8")
+    versions = {package: str(version) for package, version in job.stack.versions.items()}
+    request = replace(read_request(folder), ranks=job.ranks, num_machines=job.num_machines, versions=versions)
+    (folder / DOOR_REQUEST_NAME).write_text(request.as_json(), encoding="utf-8")
+
+    command = invocation.commands[-1]
+    env = {name: value for name, value in command.env.items() if not name.startswith(_JOINS_OTHER_RANKS)}
+    env[INSPECT_VARIABLE] = str(job.ranks)
+    if not plan.facts.machine.is_here:  # the plan's indices are those of another machine
+        env["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+    target = ("-m", job.script.target) if job.script.is_module else (job.script.target,)
+    return replace(command, argv=(sys.executable, "-u", *target, *invocation.script_arguments), env=env)
+
+
+def _run(command: Command, log: Path) -> int:
+    """Into a file and not a pipe, which a process that the script left behind would hold open."""
+    with log.open("wb") as output, log.open(encoding="utf-8", errors="replace") as written:
+        env = {**os.environ, **command.real_env}
+        with subprocess.Popen(command.real_argv, env=env, stdout=output, stderr=output) as process:
+            while process.returncode is None:
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(_RELAY_SECONDS)
+                print(redact(written.read(), command.secret_env.values()), end="", file=sys.stderr, flush=True)
+    return process.returncode
+
+
+def _both_looks(first: Plan, second: Plan) -> Plan:
+    """The script was given the corrected recipe, so the second look knows nothing of what the first one mended."""
+    settled = settled_codes()
+    earlier = tuple(each for each in first.findings if each.fixed_by or each.code in settled)
+    return replace(second, findings=earlier + second.findings, corrections=first.corrections + second.corrections)
 
 
 def hand_back(folder: Path, plan: Plan) -> None:

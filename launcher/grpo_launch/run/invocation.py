@@ -19,6 +19,7 @@ from grpo_launch.run.door import door_request, needs_the_door
 from grpo_launch.run.invocation_launcher import DEEPSPEED_FILE, launcher_for
 from grpo_launch.run.invocation_script import RECIPE_FILE, delivery_of
 from grpo_launch.run.invocation_server import server_command, server_keys, server_port
+from grpo_launch.stack import trl
 from grpo_launch.worker.environment import DOOR_REQUEST_NAME, worker_environment
 
 
@@ -56,8 +57,8 @@ def invocation_for(plan: Plan, folder: Path, ports: Ports, *, always_at_the_door
     argv = (*launcher.argv, *delivery.arguments)
     commands.append(Command("trainer", argv, env, secret_env=job.inherited.secret_env))
     if always_at_the_door or needs_the_door(plan):
-        visible_gpus = tuple(_trainer_gpus(plan) or plan.facts.machine.gpus)
-        files[DOOR_REQUEST_NAME] = door_request(plan, visible_gpus, starts_server=len(commands) > 1).as_json()
+        request = door_request(plan, tuple(_trainer_gpus(plan)), starts_server=len(commands) > 1)
+        files[DOOR_REQUEST_NAME] = request.as_json()
     return Invocation(folder, files, tuple(commands), delivery.arguments)
 
 
@@ -94,15 +95,12 @@ def _trainer_gpus(plan: Plan) -> list[Gpu]:
 
 
 def _gpus_for_the_script(plan: Plan) -> list[Gpu]:
-    """A script that builds an engine of its own may put it on a GPU that no rank has, so those stay in sight."""
-    job = plan.job
-    # A lone rank would spread over every GPU that it sees, and DeepSpeed's launcher would start a rank on each.
-    if (
-        Premise.ENGINE not in job.script.doubts
-        or job.ranks == 1
-        or job.inherited.command.launcher is Launcher.DEEPSPEED
-    ):
-        return []
+    """An engine that only the script knows of may want a GPU that no rank has, so those stay in sight."""
+    job, doubts = plan.job, plan.job.script.doubts
+    may_want_trls = Premise.SETTINGS in doubts and job.stack.has(trl.ENGINE_INSIDE_RANK_ZERO)
+    may_build_its_own = Premise.ENGINE in doubts and job.ranks > 1  # a lone rank would spread over all that it sees
+    if not (may_want_trls or may_build_its_own) or job.inherited.command.launcher is Launcher.DEEPSPEED:
+        return []  # DeepSpeed's launcher would start a rank on each
     taken = {gpu.index for gpu in (*plan.placement.visible_gpus, *plan.placement.busy_gpus)} | plan.facts.claimed_gpus
     allowed = job.inherited.gpu_ids
     return [

@@ -8,14 +8,14 @@ import functools
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from grpo_launch.worker.environment import PATCHES_VARIABLE
+from grpo_launch.findings import Premise, Severity
+from grpo_launch.worker.environment import INSPECT_VARIABLE, PATCHES_VARIABLE
 from grpo_launch.worker.hooks import Harmless, after_import, warn
-from grpo_launch.worker.inspection import INSPECT_VARIABLE
 
 if TYPE_CHECKING:
     from grpo_launch.planner.plan import Plan
@@ -23,6 +23,12 @@ if TYPE_CHECKING:
 
 _REFUSED_STATUS = 3
 _PASSED = "_grpo_launch_passed_the_door"
+_WAITING = "_grpo_launch_waits_for_a_config"
+_IS_A_FORK = "the trainer does not run TRL's constructor"
+# A subclass that replaces one of these may make its prompts, or call its rewards, in a way of its own.
+_READS_THE_DATA = ("get_train_dataloader", "_prepare_inputs", "_generate_and_score_completions", "_calculate_rewards")
+
+Doubts = Mapping[Premise, str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,14 +48,28 @@ def install(folder: Path) -> None:
 def _guard(folder: Path, module: ModuleType) -> None:
     from transformers import Trainer
 
-    _before_init(module.GRPOTrainer, functools.partial(_enter, folder, is_a_fork=False))
+    def enter(trainer: Any, arguments: dict[str, Any]) -> None:
+        if arguments.get("args") is None:  # TRL is about to make a config, and hands it to its base
+            setattr(trainer, _WAITING, arguments)
+        else:
+            _enter(folder, trainer, arguments, _doubts_about(type(trainer), module.GRPOTrainer))
 
-    # A fork of the trainer may do all that `GRPOTrainer.__init__` does by itself, and call only its base.
     def enter_late(trainer: Any, arguments: dict[str, Any]) -> None:
-        if isinstance(trainer, module.GRPOTrainer):
-            _enter(folder, trainer, arguments, is_a_fork=True)
+        if not isinstance(trainer, module.GRPOTrainer) or arguments.get("args") is None:
+            return
+        if given := vars(trainer).pop(_WAITING, None):
+            doubts = _doubts_about(type(trainer), module.GRPOTrainer)
+            _enter(folder, trainer, {**given, "args": arguments["args"]}, doubts)
+        else:  # a fork, which does all that `GRPOTrainer.__init__` does by itself
+            _enter(folder, trainer, arguments, dict.fromkeys((Premise.SETTINGS, Premise.DATA), _IS_A_FORK))
 
+    _before_init(module.GRPOTrainer, enter)
     _before_init(Trainer, enter_late)
+
+
+def _doubts_about(subclass: type, base: type) -> Doubts:
+    replaced = [name for name in _READS_THE_DATA if getattr(subclass, name, None) is not getattr(base, name, None)]
+    return {Premise.DATA: f"{subclass.__name__} has its own {replaced[0]}"} if replaced else {}
 
 
 def _before_init(cls: Any, callback: Callable[[Any, dict[str, Any]], None]) -> None:
@@ -70,24 +90,27 @@ def _before_init(cls: Any, callback: Callable[[Any, dict[str, Any]], None]) -> N
     cls.__init__ = construct_after_callback
 
 
-def _enter(folder: Path, trainer: Any, arguments: dict[str, Any], *, is_a_fork: bool) -> None:
-    config = arguments.get("args")
-    if vars(trainer).get(_PASSED) or config is None:  # without a config there is nothing of the script's to check
+def _enter(folder: Path, trainer: Any, arguments: dict[str, Any], doubts: Doubts) -> None:
+    config = arguments["args"]
+    if vars(trainer).get(_PASSED):
         return
     setattr(trainer, _PASSED, True)
     if INSPECT_VARIABLE in os.environ:
-        _inspect(folder, arguments, is_a_fork)
+        _inspect(folder, arguments, doubts)
     decision = _Decision()
     if config.process_index == 0:
         with Harmless("the check at the trainer's door"):  # the other ranks are waiting for an answer either way
-            decision = _decide(folder, arguments, is_a_fork)
+            decision = _decide(folder, arguments, doubts)
     decision = _from_the_first_rank(decision)
+    if config.local_process_index == 0 and config.process_index != 0:
+        with Harmless("reporting from the trainer's door"):
+            _tell_this_machines_launcher(folder, decision)
     if decision.is_refused:
         raise SystemExit(_REFUSED_STATUS)
     _follow(decision, config)
 
 
-def _look(folder: Path, arguments: dict[str, Any], is_a_fork: bool) -> tuple["Plan", "DoorRequest"]:
+def _look(folder: Path, arguments: dict[str, Any], doubts: Doubts) -> tuple["Plan", "DoorRequest"]:
     from grpo_launch.probe.live.arguments import TrainerArguments
     from grpo_launch.run.door import read_request
     from grpo_launch.worker.second_look import plan_at_the_door
@@ -95,16 +118,16 @@ def _look(folder: Path, arguments: dict[str, Any], is_a_fork: bool) -> tuple["Pl
     request = read_request(folder)
     names = {field.name for field in dataclasses.fields(TrainerArguments)}
     given = TrainerArguments(**{name: value for name, value in arguments.items() if name in names})
-    return plan_at_the_door(given, request, is_a_fork=is_a_fork), request
+    return plan_at_the_door(given, request, doubts), request
 
 
-def _inspect(folder: Path, arguments: dict[str, Any], is_a_fork: bool) -> NoReturn:
+def _inspect(folder: Path, arguments: dict[str, Any], doubts: Doubts) -> NoReturn:
     """Ends the process, whatever happens. Not by an exception: a script's `finally` might save or upload a model."""
     from grpo_launch.run.inspection import hand_back
 
     status = 1
     try:
-        hand_back(folder, _look(folder, arguments, is_a_fork)[0])
+        hand_back(folder, _look(folder, arguments, doubts)[0])
         status = 0
     except Exception as error:
         warn(f"the check at the trainer's door failed ({type(error).__name__}: {error})")
@@ -113,11 +136,11 @@ def _inspect(folder: Path, arguments: dict[str, Any], is_a_fork: bool) -> NoRetu
         os._exit(status)
 
 
-def _decide(folder: Path, arguments: dict[str, Any], is_a_fork: bool) -> _Decision:
+def _decide(folder: Path, arguments: dict[str, Any], doubts: Doubts) -> _Decision:
     from grpo_launch.planner.plan import Verdict
     from grpo_launch.worker.reconfigure import config_values
 
-    plan, request = _look(folder, arguments, is_a_fork)
+    plan, request = _look(folder, arguments, doubts)
     with Harmless("reporting from the trainer's door"):
         _report(folder, plan, request)
     return _Decision(
@@ -130,19 +153,33 @@ def _decide(folder: Path, arguments: dict[str, Any], is_a_fork: bool) -> _Decisi
 
 def _report(folder: Path, plan: "Plan", request: "DoorRequest") -> None:
     from grpo_launch.planner.circumstances import footprint_of
-    from grpo_launch.planner.plan import Verdict
     from grpo_launch.report.json import plan_json
     from grpo_launch.report.terminal import print_plan
     from grpo_launch.run.door import DOOR_NAME, DoorAnswer
     from grpo_launch.run.folders import write_atomically
 
-    has_news = plan.verdict is not Verdict.READY or any(each.code not in request.shown_codes for each in plan.findings)
-    if has_news or not request.has_shown_a_budget:
+    news = tuple(
+        each
+        for each in plan.findings
+        if each.code not in request.shown_codes or each.severity is Severity.ERROR or each.fixed_by
+    )
+    if news or not request.has_shown_a_budget:
         print("grpo-launch: the plan at the trainer's door\n", file=sys.stderr)
-        print_plan(plan, None, sys.stderr)
+        print_plan(dataclasses.replace(plan, findings=news), None, sys.stderr)
     else:
         print("grpo-launch: the plan holds at the trainer's door", file=sys.stderr, flush=True)
-    write_atomically(folder / DOOR_NAME, DoorAnswer(plan.verdict.value, plan_json(plan), footprint_of(plan)).as_json())
+    errors = tuple(each for each in plan.findings if each.blocks)
+    answer = DoorAnswer(plan.verdict.value, plan_json(plan), footprint_of(plan), errors)
+    write_atomically(folder / DOOR_NAME, answer.as_json())
+
+
+def _tell_this_machines_launcher(folder: Path, decision: _Decision) -> None:
+    from grpo_launch.planner.plan import Verdict
+    from grpo_launch.run.door import DOOR_NAME, DoorAnswer
+    from grpo_launch.run.folders import write_atomically
+
+    verdict = Verdict.REFUSED if decision.is_refused else Verdict.CORRECTED if decision.values else Verdict.READY
+    write_atomically(folder / DOOR_NAME, DoorAnswer(verdict.value).as_json())
 
 
 def _from_the_first_rank(decision: _Decision) -> _Decision:

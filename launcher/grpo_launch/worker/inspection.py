@@ -1,16 +1,28 @@
 """For `--inspect`: lets one process, with no GPU, build the config that many ranks on GPUs would."""
 
 import functools
+import os
+import sys
 from types import ModuleType
 from typing import Any
 
-from grpo_launch.worker.hooks import after_import
-
-INSPECT_VARIABLE = "GRPO_LAUNCH_INSPECT_RANKS"
+from grpo_launch.worker.hooks import after_import, warn
 
 
 def install(ranks: int) -> None:
     after_import("transformers.training_args", functools.partial(_stand_for, ranks))
+    after_import("transformers.trainer", _forbid_training)
+
+
+def _forbid_training(module: ModuleType) -> None:
+    """A trainer that the door does not know, or one that comes before it, must not train in a dry run."""
+
+    def stop(trainer: Any, *_args: Any, **_kwargs: Any) -> None:
+        warn(f"{type(trainer).__name__} is about to train, and is no GRPOTrainer of TRL's. A dry run stops here.")
+        sys.stdout.flush()
+        os._exit(0)
+
+    module.Trainer.train = stop
 
 
 def _stand_for(ranks: int, module: ModuleType) -> None:

@@ -17,7 +17,7 @@ def _attach(_trl: ModuleType) -> None:
     from pathlib import Path
 
     from grpo_launch.worker import door, heartbeat, inspection, resume
-    from grpo_launch.worker.environment import ATTEMPT_VARIABLE, DOOR_REQUEST_NAME, PATCHES_VARIABLE
+    from grpo_launch.worker.environment import ATTEMPT_VARIABLE, DOOR_REQUEST_NAME, INSPECT_VARIABLE, PATCHES_VARIABLE
     from grpo_launch.worker.workarounds import WORKAROUNDS
 
     for name in filter(None, os.environ.get(PATCHES_VARIABLE, "").split(",")):
@@ -29,5 +29,5 @@ def _attach(_trl: ModuleType) -> None:
     folder = Path(os.environ[ATTEMPT_VARIABLE])
     if (folder / DOOR_REQUEST_NAME).exists():
         door.install(folder)
-    if ranks := os.environ.get(inspection.INSPECT_VARIABLE):
+    if ranks := os.environ.get(INSPECT_VARIABLE):
         inspection.install(int(ranks))

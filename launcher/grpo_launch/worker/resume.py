@@ -9,11 +9,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from grpo_launch.worker.environment import LAST, RESUME_VARIABLE
 from grpo_launch.worker.hooks import Harmless, after_import, warn
-
-# A checkpoint's path, or LAST where only the script knows its output folder.
-RESUME_VARIABLE = "GRPO_LAUNCH_RESUME"
-LAST = "last"
 
 
 def install() -> None:

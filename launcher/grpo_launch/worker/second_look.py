@@ -3,16 +3,14 @@
 import os
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from grpo_launch.checks import config_rules, ignored_keys, keys, values
-from grpo_launch.checks.registry import kinds_in
 from grpo_launch.facts import Facts
-from grpo_launch.facts.machine import Machine
+from grpo_launch.facts.machine import Gpu, Machine
 from grpo_launch.findings import Premise, Skipped
 from grpo_launch.planner.circumstances import Circumstances
 from grpo_launch.planner.plan import Plan
@@ -25,49 +23,67 @@ from grpo_launch.probe.live.job import config_keys, live_job, live_sharding
 from grpo_launch.recipe.engine import EngineMode
 from grpo_launch.recipe.inherited import Inherited
 from grpo_launch.recipe.job import Job
-from grpo_launch.run.door import DoorRequest
-
-# How keys are spelt and typed no longer matters once TRL has built a config from them.
-_SETTLED_BY_THE_CONFIG = (keys, values, ignored_keys, config_rules)
-_DOUBTS_ABOUT_A_FORK = dict.fromkeys((Premise.SETTINGS, Premise.DATA), "the trainer does not run TRL's constructor")
+from grpo_launch.run.door import DoorRequest, settled_codes
+from grpo_launch.stack.compatibility import resolve_stack
+from grpo_launch.stack.releases import Stack
 
 
-def plan_at_the_door(given: TrainerArguments, request: DoorRequest, *, is_a_fork: bool = False) -> Plan:
-    ranks = request.ranks or given.args.world_size
-    num_machines = (
-        request.num_machines if request.ranks else max(1, ranks // int(os.environ.get("LOCAL_WORLD_SIZE", ranks)))
-    )
-    inherited = Inherited(live_sharding(given.args) or request.sharding, ranks, num_machines)
-    job = live_job(given, installed_stack(), request.launch, inherited)
-    doubts = {**job.script.doubts, **(_DOUBTS_ABOUT_A_FORK if is_a_fork else {})}
-    job = replace(job, script=replace(job.script, words=request.script_words, doubts=doubts))
+def plan_at_the_door(given: TrainerArguments, request: DoorRequest, doubts: Mapping[Premise, str]) -> Plan:
+    """`doubts` are those that the trainer's class gives rise to."""
+    installed = installed_stack()
+    stack = resolve_stack(request.versions) if request.versions else installed
+    job = live_job(given, stack, request.launch, _how_it_was_started(given.args, request, installed), doubts)
 
     facts = Facts(_machine(job, request), overrun=request.overrun)
+    if stack.label("trl") != installed.label("trl"):
+        reason = f"the script built its config on {installed.label('trl')}, whose defaults stand"
+        facts = replace(facts, skipped=(Skipped(f"the defaults of {stack.label('trl')}", reason),))
     if not request.server_gpus:
         facts = replace(facts, server_answers=server_is_there(job, facts.machine))
     with _random_state_kept():
         processing_class = given.processing_class or _default_processing_class(given)
         if processing_class is None:
-            facts = replace(facts, skipped=(Skipped("tokenizer", "it could not be loaded ahead of the trainer"),))
+            unread = Skipped("tokenizer", "it could not be loaded ahead of the trainer")
+            facts = replace(facts, skipped=(*facts.skipped, unread))
         facts = with_live_objects(facts, job, given, processing_class)
 
     # Only the config can still be changed: the model is loaded, and the ranks and any server are running.
     locked_keys = {"launch", "env", *job.keys} - set(config_keys(given.args)) | {"model_init_kwargs"}
-    settled_codes = frozenset(kind.code for module in _SETTLED_BY_THE_CONFIG for kind in kinds_in(module))
-    circumstances = Circumstances(locked_keys=frozenset(locked_keys), settled_codes=settled_codes)
+    circumstances = Circumstances(locked_keys=frozenset(locked_keys), settled_codes=settled_codes())
     return make_plan(job, facts, fix=request.fix, ignore=request.ignored_codes, circumstances=circumstances)
+
+
+def _how_it_was_started(config: Any, request: DoorRequest, installed: Stack) -> Inherited:
+    if request.ranks:
+        ranks, num_machines = request.ranks, request.num_machines
+    else:
+        ranks = config.world_size
+        num_machines = max(1, ranks // int(os.environ.get("LOCAL_WORLD_SIZE", ranks)))
+    chosen = live_sharding(config, installed)
+    sharding = chosen or (request.sharding if request.ranks else None)
+    is_set_in_code = bool(config.deepspeed or config.fsdp) and chosen and chosen.strategy != request.sharding.strategy
+    return Inherited(sharding, ranks, num_machines, typed_line="" if is_set_in_code else request.typed_line)
 
 
 def _machine(job: Job, request: DoorRequest) -> Machine:
     """With just the GPUs that the run has, so that the planner cannot hand out others."""
-    machine = request.machine
+    machine, visible = request.machine, _visible_gpus(request)
     engine_takes_a_visible_gpu = job.engine is not None and job.engine.mode is EngineMode.RANK_ZERO
-    gpus = machine.gpus if engine_takes_a_visible_gpu else machine.gpus[: job.ranks_per_machine] + request.server_gpus
+    gpus = visible if engine_takes_a_visible_gpu else visible[: job.ranks_per_machine] + request.server_gpus
     host = machine.host
     if machine.is_here and job.settings.output_dir:
         now = this_host(Path(job.settings.output_dir))
         host = replace(host, disk_free_bytes=now.disk_free_bytes, output_problem=now.output_problem)
     return replace(machine, gpus=gpus, host=host)
+
+
+def _visible_gpus(request: DoorRequest) -> tuple[Gpu, ...]:
+    """A shell script, or the training script itself, may have chosen others than the launcher did."""
+    known = {name: gpu for gpu in request.machine.gpus for name in (str(gpu.index), gpu.uuid)}
+    names = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")]
+    if request.machine.is_here and all(name in known for name in names):
+        return tuple(known[name] for name in names)
+    return request.trainer_gpus or request.machine.gpus
 
 
 def _default_processing_class(given: TrainerArguments) -> Any:

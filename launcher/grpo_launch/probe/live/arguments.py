@@ -30,5 +30,9 @@ class TrainerArguments:
         return dict(self.args.model_init_kwargs or {}) if isinstance(self.model, str) else {}
 
     @property
+    def has_own_rollouts(self) -> bool:
+        return self.rollout_func is not None or self.environment_factory is not None
+
+    @property
     def rewards(self) -> list[Any]:
         return self.reward_funcs if isinstance(self.reward_funcs, list) else [self.reward_funcs]

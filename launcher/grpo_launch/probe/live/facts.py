@@ -7,7 +7,7 @@ from grpo_launch.errors import InputError
 from grpo_launch.facts import Facts
 from grpo_launch.facts.model import Model
 from grpo_launch.facts.text import Text
-from grpo_launch.findings import Premise, Skipped
+from grpo_launch.findings import Skipped
 from grpo_launch.probe.live.arguments import TrainerArguments
 from grpo_launch.probe.model import model_from_config, probe_model
 from grpo_launch.probe.text.live import live_text
@@ -25,12 +25,11 @@ def with_live_objects(facts: Facts, job: Job, given: TrainerArguments, processin
             skipped.append(Skipped("the files that vLLM loads", error.finding.message))
 
     reward_models = [each for each in given.rewards if isinstance(each, str) or hasattr(each, "config")]
-    own_rollouts = Premise.DATA in job.script.doubts
     generation_config = getattr(given.model, "generation_config", None)
     text: Text = live_text(
         job,
         processing_class=processing_class,
-        train_dataset=None if own_rollouts else given.train_dataset,
+        train_dataset=None if given.has_own_rollouts else given.train_dataset,
         eval_dataset=given.eval_dataset if job.settings.evaluates else None,
         reward_funcs=given.reward_funcs,
         eos_token_id=generation_config.eos_token_id if generation_config else model.config.get("eos_token_id"),

@@ -9,21 +9,30 @@ from typing import Any
 
 from grpo_launch.findings import Premise
 from grpo_launch.probe.live.arguments import TrainerArguments
+from grpo_launch.recipe.deepspeed import deepspeed_sharding, read_deepspeed
+from grpo_launch.recipe.flags import guess_value
+from grpo_launch.recipe.fsdp import fsdp_of_recipe, fsdp_sharding
 from grpo_launch.recipe.inherited import Inherited
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.json_file import with_value
 from grpo_launch.recipe.script import Script
-from grpo_launch.recipe.sharding import AUTO, ZERO_STAGES, Sharding, Strategy, is_offloaded
+from grpo_launch.recipe.sharding import AUTO, Sharding
 from grpo_launch.secrets import is_secret_key
 from grpo_launch.stack.keys import keys_for
 from grpo_launch.stack.releases import Stack
 
 # Read from the objects that they were turned into, or of no concern to a plan.
 _NOT_TAKEN = ("deepspeed", "fsdp", "fsdp_config", "accelerator_config", "model_init_kwargs", "generation_batch_size")
-_ALIASES = ("gradient_checkpointing", "activation_checkpointing")
+CHECKPOINTING_ALIASES = ("gradient_checkpointing", "activation_checkpointing")
 
 
-def live_job(given: TrainerArguments, stack: Stack, launch: Mapping[str, Any], inherited: Inherited) -> Job:
+def live_job(
+    given: TrainerArguments,
+    stack: Stack,
+    launch: Mapping[str, Any],
+    inherited: Inherited,
+    doubts: Mapping[Premise, str],
+) -> Job:
     """A value that equals its default counts as unset. `launch` and `inherited` say how the ranks were started."""
     keys = keys_for(stack)
     recipe = {}
@@ -31,7 +40,11 @@ def live_job(given: TrainerArguments, stack: Stack, launch: Mapping[str, Any], i
         with suppress(ValueError):  # the config has turned it into an object of its own
             value = _plain(getattr(given.args, name))
             is_taken = name in keys and name not in _NOT_TAKEN and not is_secret_key(name, value)
-            if is_taken and (value != keys[name].default or name in _ALIASES) and keys[name].parse(value) == value:
+            if (
+                is_taken
+                and (value != keys[name].default or name in CHECKPOINTING_ALIASES)
+                and keys[name].parse(value) == value
+            ):
                 recipe[name] = value
     if recipe.get("steps_per_generation") == given.args.gradient_accumulation_steps:
         del recipe["steps_per_generation"]
@@ -39,9 +52,8 @@ def live_job(given: TrainerArguments, stack: Stack, launch: Mapping[str, Any], i
         recipe.pop("gradient_checkpointing", None)
 
     recipe |= {"model_name_or_path": given.model_name, "model_init_kwargs": _loading(given), **_lora(given)}
-    doubts = {}
-    if given.rollout_func is not None or given.environment_factory is not None:
-        doubts[Premise.DATA] = "the script makes its own rollouts"
+    if given.has_own_rollouts:
+        doubts = {**doubts, Premise.DATA: "the script makes its own rollouts"}
     script = Script("the script", is_module=False, takes_config=False, takes_flags=False, doubts=doubts)
     inherited = dataclasses.replace(inherited, launcher_is_fixed=True)
     return Job({**recipe, "launch": dict(launch)}, stack, script, inherited)
@@ -51,34 +63,31 @@ def config_keys(config: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(config) if field.init]
 
 
-def live_sharding(config: Any) -> Sharding | None:
+def live_sharding(config: Any, stack: Stack) -> Sharding | None:
     """What the config or the environment of this process has chosen. None: plain data parallel."""
     if plugin := getattr(config, "deepspeed_plugin", None):
-        return deepspeed_sharding(_with_batch_left_open(plugin.deepspeed_config, config))
-    written = getattr(config, "fsdp_config", None) or {}
-    if config.fsdp or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
-        version = int(os.environ.get("FSDP_VERSION") or written.get("version") or written.get("fsdp_version") or 1)
-        offloads = "offload" in str(config.fsdp) or os.environ.get("FSDP_OFFLOAD_PARAMS", "").lower() == "true"
-        strategy = Strategy.FSDP2 if version == 2 else Strategy.FSDP1
-        return Sharding(strategy, "all" if offloads else "none", fsdp={"fsdp_version": version})
-    return None
+        return deepspeed_sharding(read_deepspeed(_with_batch_left_open(plugin.deepspeed_config, config), None), None)
+    if config.deepspeed:  # under --inspect, which keeps DeepSpeed from starting
+        return deepspeed_sharding(read_deepspeed(_plain(config.deepspeed), None), None)
+    if os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
+        names = (name for name in os.environ if name.startswith("FSDP_"))
+        return fsdp_sharding({name.lower(): guess_value(os.environ[name]) for name in names})
+    return fsdp_of_recipe(_plain(config.fsdp), config.fsdp_config, stack, None) if config.fsdp else None
 
 
-def deepspeed_sharding(config: Mapping[str, Any]) -> Sharding:
-    strategy = ZERO_STAGES[int(config.get("zero_optimization", {}).get("stage", 0))]
-    if strategy is Strategy.ZERO3 and is_offloaded(config, "param"):
-        return Sharding(strategy, "all", config)
-    return Sharding(strategy, "optimizer" if is_offloaded(config, "optimizer") else "none", config)
+def deepspeed_batch(config: Any) -> dict[str, int]:
+    """What transformers derives from the config for DeepSpeed's JSON."""
+    micro_batch, steps = config.per_device_train_batch_size, config.gradient_accumulation_steps
+    return {
+        "train_micro_batch_size_per_gpu": micro_batch,
+        "gradient_accumulation_steps": steps,
+        "train_batch_size": micro_batch * steps * config.world_size,
+    }
 
 
 def _with_batch_left_open(deepspeed: Mapping[str, Any], config: Any) -> Mapping[str, Any]:
     """transformers has filled the batch in from the config, and it is filled in again after a correction."""
-    derived = {
-        "train_micro_batch_size_per_gpu": config.per_device_train_batch_size,
-        "gradient_accumulation_steps": config.gradient_accumulation_steps,
-        "train_batch_size": config.per_device_train_batch_size * config.gradient_accumulation_steps * config.world_size,
-    }
-    for name, value in derived.items():
+    for name, value in deepspeed_batch(config).items():
         if deepspeed.get(name) == value:
             deepspeed = with_value(deepspeed, name, AUTO)
     return deepspeed

@@ -1,0 +1,28 @@
+"""What `--inspect` does with a script that never comes to the door. None of it needs the training stack."""
+
+from tests.planning import run_cli
+
+REJECTION = "generation_batch_size (6) must be divisible by num_generations (4)."
+
+
+def inspect(folder, script):
+    (folder / "train.py").write_text(script)
+    return run_cli(folder, "--gpus", "2xL4", "--inspect", "train.py")
+
+
+def test_a_batch_that_the_config_rejects_is_a_refusal(tmp_path):
+    done = inspect(tmp_path, f"raise SystemExit('ValueError: {REJECTION}')")
+    assert done.returncode == 3
+    assert REJECTION in done.stderr
+    assert "error[batch-not-divisible]" in done.stdout + done.stderr
+
+
+def test_a_trainer_that_the_door_does_not_know_never_trains(tmp_path):
+    (tmp_path / "trl.py").write_text("")
+    (tmp_path / "transformers").mkdir()
+    (tmp_path / "transformers/__init__.py").write_text("")
+    (tmp_path / "transformers/trainer.py").write_text("class Trainer:\n  def train(self): open('trained', 'w')")
+    done = inspect(tmp_path, "import trl\nfrom transformers.trainer import Trainer\nTrainer().train()")
+    assert done.returncode == 2
+    assert "A dry run stops here" in done.stderr
+    assert not (tmp_path / "trained").exists()

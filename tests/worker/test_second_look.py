@@ -1,0 +1,82 @@
+"""The plan at the door, from TRL's real config in this process."""
+
+from dataclasses import replace
+
+import pytest
+
+import grpo_launch
+from grpo_launch.run.door import DoorRequest
+from grpo_launch.worker.door import _doubts_about
+from tests.planning import corrections, make_facts, problems
+
+pytestmark = pytest.mark.stack
+
+
+@pytest.fixture
+def config(tmp_path):
+    from trl import GRPOConfig
+
+    return GRPOConfig(str(tmp_path), bf16=False, max_completion_length=16)
+
+
+@pytest.fixture
+def look(tiny_model, config):
+    from datasets import Dataset
+
+    from grpo_launch.probe.live.arguments import TrainerArguments
+    from grpo_launch.worker.second_look import plan_at_the_door
+
+    def plan(column="prompt", doubts=None, machine=None, **fields):
+        given = TrainerArguments(str(tiny_model), config, train_dataset=Dataset.from_dict({column: ["two"] * 8}))
+        request = DoorRequest(machine or make_facts(gpus="2xL4").machine, {}, "safe", (), **fields)
+        return plan_at_the_door(given, request, doubts or {})
+
+    return plan
+
+
+def test_server_mode_without_a_server_becomes_colocate(look, config):
+    config.use_vllm, config.vllm_mode = True, "server"
+    assert corrections(look())["vllm_mode"] == "colocate"
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "strategy"),
+    [("deepspeed", {"zero_optimization": {"stage": 3}}, "zero3"), ("fsdp", True, "fsdp2")],
+)
+def test_sharding_chosen_in_code_is_planned_and_no_flag_is_offered_against_it(look, config, name, value, strategy):
+    assert look(ranks=2, typed_line="train.py").job.inherited.typed_line
+    setattr(config, name, value)
+    job = look(ranks=2, typed_line="train.py").job
+    assert (job.sharding.strategy, job.inherited.typed_line) == (strategy, "")
+
+
+def test_the_gpu_is_the_one_that_the_process_sees(look, monkeypatch):
+    machine = replace(make_facts(gpus="2xL4", free_gib={0: 0.5}).machine, is_here=True)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    assert "out-of-memory" in problems(look(machine=machine))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    assert "out-of-memory" not in problems(look(machine=machine))
+
+
+def test_named_releases_are_planned_for_and_their_defaults_are_skipped(look):
+    plan = look(ranks=1, versions={"trl": "0.24.0"})
+    assert plan.job.stack.label("trl") == "trl 0.24.0"
+    assert "the defaults of trl 0.24.0" in [each.check for each in plan.skipped]
+
+
+def test_data_is_not_refused_for_a_subclass_that_makes_its_own_prompts(look):
+    from trl import GRPOTrainer
+
+    plain = type("Plain", (GRPOTrainer,), {"log": print})
+    own = type("Own", (GRPOTrainer,), {"_generate_and_score_completions": print})
+    verdicts = [look("question", _doubts_about(each, GRPOTrainer)).verdict for each in (plain, own)]
+    assert verdicts == ["refused", "ready"]
+
+
+def test_preflight_plans_for_named_gpus_from_a_config_that_was_built_without_one(tiny_model, config):
+    config.use_cpu = True
+    result = grpo_launch.preflight(str(tiny_model), config, gpus="2xL4")
+    assert len(result.to_dict()["gpus"]) == 2
+    assert result.config.use_cpu
+    with pytest.raises(grpo_launch.LaunchError, match="zero3"):
+        grpo_launch.preflight(str(tiny_model), config, launch={"strategy": "zero4"})
