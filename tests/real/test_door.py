@@ -61,6 +61,7 @@ def test_a_healthy_script_trains_to_the_same_weights_as_under_plain_python(make_
 
     assert door_plan(workspace)["verdict"] == "ready"
     assert set(re.findall(r"warning\[(.*?)\]", run.output)) == {"cpu-build"}  # which the stand-ins overrule
+    assert run.output.count("warning[cpu-build]") == 1
     assert workspace.weight_change("out", "model") > 0
     assert workspace.weight_change("out", "plain") == 0
     assert seen(workspace, "out") == {**seen(workspace, "plain"), "argv": ["train.py", "out"]}
@@ -82,6 +83,7 @@ def test_less_data_than_one_batch_is_refused_on_every_rank(workspace):
     write_script(workspace, rows=1)
     run = workspace.launch("--", "torchrun", "--nproc_per_node", "2", "train.py", "out").check(3)
     assert door_plan(workspace)["verdict"] == "refused"
+    assert run.stderr.rindex("error[dataset-smaller-than-batch]") > run.stderr.rindex("ChildFailedError")
     assert not run.steps
     assert not (workspace.folder / "out" / "model.safetensors").exists()
 
@@ -126,6 +128,31 @@ def test_inspect_plans_for_the_named_gpus_from_one_process_and_trains_nothing(wo
     assert (plan["verdict"], len(plan["gpus"]), plan["recipe"]["lora_r"]) == ("ready", 4, 4)
     assert plan["engine"]["kv_tokens"] > 0
     assert {path.name for path in set(workspace.folder.iterdir()) - before} <= {"__pycache__", ".cache"}
+
+
+def test_a_trainer_without_a_config_is_checked_like_any_other(workspace):
+    workspace.write(
+        "train.py",
+        """
+        from datasets import Dataset
+        from trl import GRPOTrainer
+        from rewards import letter_share
+
+        GRPOTrainer("model", letter_share, train_dataset=Dataset.from_dict({"prompt": ["one"]})).train()
+        """,
+    )
+    run = workspace.run("grpo-launch", "--gpus", "2xL4", "--inspect", "train.py").check(3)
+    assert "error[dataset-smaller-than-batch]" in run.stdout
+
+
+def test_zero_that_the_launcher_chose_takes_the_precision_of_a_config_in_code_on_a_2025_release(
+    make_workspace, stack_2025
+):
+    workspace = make_workspace(gpus=1, overlay=stack_2025)
+    write_script(workspace, bf16=True, max_steps=1)
+    run = workspace.launch(*HIDDEN_VLLM, "--launch.strategy", "zero2", "--", "python", "train.py", "out").check()
+    assert "warning[deepspeed-precision-too-late]" in run.output
+    assert len(run.steps) == 1
 
 
 def test_a_plain_dry_run_never_runs_the_script(workspace):

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from grpo_launch.checks.registry import Outcome, Situation, check
-from grpo_launch.findings import Change, Finding, Kind, Place, Premise, Severity, Skipped
+from grpo_launch.findings import Change, Finding, Kind, Place, Premise, Severity, Skipped, Workaround
 from grpo_launch.recipe.flags import near_miss
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.json_file import value_at
 from grpo_launch.recipe.sharding import AUTO, Strategy
 from grpo_launch.stack.key import show
+from grpo_launch.stack.launching import DEEPSPEED_PRECISION_IS_THE_LAUNCHERS
 
 DEEPSPEED_DISAGREES = Kind(
     "deepspeed-disagrees",
@@ -26,7 +27,13 @@ WEIGHTS_NOT_SAVED = Kind(
     fix="Set zero3_save_16bit_model: true in the accelerate file, or stage3_gather_16bit_weights_on_model_save in the "
     "DeepSpeed JSON. Shards that are already saved convert with zero_to_fp32.py.",
 )
-
+PRECISION_SET_TOO_LATE = Kind(
+    "deepspeed-precision-too-late",
+    Severity.WARNING,
+    cause="transformers 4.57 gives DeepSpeed the launcher's precision, not the config's, and then stops on the "
+    "difference. The launcher cannot know a precision that the script chooses.",
+    fix="A workaround passes the config's precision on in time. Naming --mixed_precision makes it unnecessary.",
+)
 MISSPELT_ZERO_KEY = Kind(
     "misspelt-deepspeed-key",
     Severity.ERROR,
@@ -80,6 +87,20 @@ def deepspeed_values(situation: Situation) -> Iterator[Outcome]:
         )
     yield from _missing_accumulation(job)
     yield from _precision_of_the_launcher(job)
+
+
+@check
+def precision_chosen_in_code(situation: Situation) -> Iterator[Finding]:
+    job = situation.job
+    is_unknown = Premise.SETTINGS in job.script.doubts and job.inherited.mixed_precision in (None, "no")
+    is_left_open = value_at(job.sharding.deepspeed, "bf16.enabled") in (None, AUTO)
+    is_the_launchers = job.sharding.deepspeed and not job.value("deepspeed")
+    if is_unknown and is_left_open and is_the_launchers and job.stack.has(DEEPSPEED_PRECISION_IS_THE_LAUNCHERS):
+        yield PRECISION_SET_TOO_LATE.found(
+            f"on {job.stack.label('transformers')}, DeepSpeed would not learn of a precision that the script chooses",
+            keys=["launch.strategy"],
+            workaround=Workaround("the config's precision is passed on as it is built", patch="early-precision"),
+        )
 
 
 @check

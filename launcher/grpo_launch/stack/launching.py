@@ -6,6 +6,8 @@ from grpo_launch.stack.releases import Span
 CLI_TAKES_LAUNCHER_FLAGS = Span("trl", since="0.29")
 CLI_PREFERS_TORCHRUN = Span("trl", since="1.18")
 FSDP_KEY_MEANS_FSDP2 = Span("transformers", since="5.10")
+# DeepSpeed's "auto" precision is filled in from the launcher's variable, before the config has set that variable.
+DEEPSPEED_PRECISION_IS_THE_LAUNCHERS = Span("transformers", since="4.57", before="5.0")
 
 SERVER_IS_VLLMS_OWN = Span("trl", since="1.11")
 SERVER_NEEDS_SCALE_OUT = (Span("trl", since="1.14"), Span("vllm", since="0.30"))

@@ -1,6 +1,7 @@
 """Workarounds for known upstream faults. A rank applies only those that the plan names."""
 
 import functools
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -10,6 +11,7 @@ from typing import Any
 from grpo_launch.worker.hooks import Harmless, after_import
 
 ZERO3_ENGINE_INIT = "zero3-engine-init"
+EARLY_PRECISION = "early-precision"
 
 
 def _build_the_engine_outside_zero3() -> None:
@@ -48,4 +50,24 @@ def _deepspeed_config_hidden() -> Iterator[None]:
         integration._hf_deepspeed_config_weak_ref = registered
 
 
-WORKAROUNDS: Mapping[str, Callable[[], None]] = {ZERO3_ENGINE_INIT: _build_the_engine_outside_zero3}
+def _state_the_precision_early() -> None:
+    """Set accelerate's variable before the config reads it for DeepSpeed, as other releases of transformers do."""
+
+    def wrap_post_init(module: ModuleType) -> None:
+        finish = module.TrainingArguments.__post_init__
+
+        @functools.wraps(finish)
+        def finish_with_precision(config: Any) -> None:
+            if config.fp16 or config.bf16:
+                os.environ["ACCELERATE_MIXED_PRECISION"] = "fp16" if config.fp16 else "bf16"
+            finish(config)
+
+        module.TrainingArguments.__post_init__ = finish_with_precision
+
+    after_import("transformers.training_args", wrap_post_init)
+
+
+WORKAROUNDS: Mapping[str, Callable[[], None]] = {
+    ZERO3_ENGINE_INIT: _build_the_engine_outside_zero3,
+    EARLY_PRECISION: _state_the_precision_early,
+}
