@@ -1,7 +1,9 @@
+import pytest
+
 from grpo_launch.planner.fit import fewest_gpus, largest_micro_batch, longest_completion
 from grpo_launch.planner.plan import Verdict
 from tests.builders import make_job
-from tests.planning import make_facts, plan_of
+from tests.planning import make_facts, plan_of, problems
 
 FACTS = make_facts("qwen3-1.7b", "1xA100-40GB")
 
@@ -22,16 +24,27 @@ def test_the_longest_completion_stops_at_the_context():
     assert longest_completion(plan_of(make_facts("smollm2-135m"))) == 8192 - 100
 
 
-def test_the_largest_micro_batch_fits_and_one_more_does_not():
+def test_the_largest_micro_batch_fits_and_the_next_does_not():
     size = largest_micro_batch(plan_of(FACTS))
 
     def keeps_margin(size):
-        return plan_of(
-            FACTS, fix="none", per_device_train_batch_size=size, gradient_accumulation_steps=1
-        ).budget.keeps_margin
+        return plan_of(FACTS, fix="none", per_device_train_batch_size=size).budget.keeps_margin
 
     assert keeps_margin(size)
-    assert not keeps_margin(size + 1)
+    assert not keeps_margin(size + 2)  # 4 steps of an odd size are no whole groups of 8
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"num_generations": 7, "per_device_train_batch_size": 7},
+        {"generation_batch_size": 96},
+        {"use_vllm": False, "gradient_accumulation_steps": 16},
+    ],
+)
+def test_the_largest_micro_batch_runs_as_it_is_written(keys):
+    size = largest_micro_batch(plan_of(FACTS, **keys))
+    assert not problems(plan_of(FACTS, fix="none", **{**keys, "per_device_train_batch_size": size}))
 
 
 def test_nothing_fits_a_card_that_cannot_hold_the_model():

@@ -68,14 +68,17 @@ def longest_completion(plan: Plan) -> int | None:
 
 
 def largest_micro_batch(plan: Plan) -> int | None:
+    """Only that key changes, so the answer can be written into the recipe as it is."""
+
     def enlarged(size: int) -> Job:
-        # Accumulation gives way, as it would for anyone who keeps the completions per step.
-        steps = -(-plan.job.batch.sequences_per_rank // size)
-        key = "steps_per_generation" if plan.job.settings.steps_per_generation else "gradient_accumulation_steps"
-        return plan.job.changed(Change("", {"per_device_train_batch_size": size, key: steps}))
+        return plan.job.changed(Change("", {"per_device_train_batch_size": size}))
 
     sizes = range(1, _LARGEST_CONSIDERED_MICRO_BATCH + 1)
-    return bisect_left(sizes, True, key=lambda size: not _fits(plan, enlarged(size))) or None
+    fitting = sizes[: bisect_left(sizes, True, key=lambda size: not _fits(plan, enlarged(size)))]
+    return next(
+        (size for size in reversed(fitting) if _batch_is_valid(Situation(enlarged(size), plan.facts, plan.placement))),
+        None,
+    )
 
 
 def fewest_gpus(job: Job, facts: Facts, card: Gpu, at_least: int = 1) -> GpusNeeded | None:
@@ -98,12 +101,16 @@ def _situations(job: Job, facts: Facts, card: Gpu, counts: list[int]) -> Iterato
         idle = replace(facts, machine=Machine(gpus), claimed_gpus=frozenset(), overrun=None)
         ranked = job.changed(Change("", {"launch.num_processes": default_ranks(job, idle)}))
         situation = Situation(ranked, idle, place(ranked, idle))
-        if situation.placement.missing_gpus or any(whole_groups(situation)) or any(generation_batch(situation)):
+        if situation.placement.missing_gpus or not _batch_is_valid(situation):
             continue
         mends = [outcome.correction for outcome in tensor_parallel(situation) if isinstance(outcome, Finding)]
         ranked = ranked.changed(*filter(None, [*mends, needed_length(situation)]))
         placement = place(ranked, idle)
         yield Situation(ranked, idle, placement, budget_for(ranked, idle, placement))
+
+
+def _batch_is_valid(situation: Situation) -> bool:
+    return not any(whole_groups(situation)) and not any(generation_batch(situation))
 
 
 def _portable(plan: Plan) -> Job:
