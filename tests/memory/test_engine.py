@@ -135,3 +135,12 @@ def test_a_share_below_the_weights_leaves_no_pool(share):
     memory = memory_of(gpu_memory_utilization=share)
     assert (memory.kv_cache_bytes, memory.kv_tokens, memory.concurrent_requests(1)) == (0, 0, 0)
     assert not memory.holds_one_request()
+
+
+def test_a_pipeline_stage_holds_its_layers_and_one_end():
+    server = {"mode": EngineMode.SERVER, "max_model_len": 2048}
+    whole, stage = (memory_of("llama-3.1-8b", **server, pipeline_parallel_size=size) for size in (1, 4))
+    end_bytes = 128256 * 4096 * 2
+    assert stage.weights_bytes == pytest.approx((whole.weights_bytes - 2 * end_bytes) / 4 + end_bytes, rel=0.01)
+    assert stage.kv_bytes_per_token == whole.kv_bytes_per_token // 4
+    assert make_engine(**server, tensor_parallel_size=2, pipeline_parallel_size=4).own_gpu_count == 8

@@ -25,6 +25,7 @@ class EngineArguments(BaseModel):
 
     gpu_memory_utilization: float | None = Field(None, gt=0, le=1)
     tensor_parallel_size: int = Field(1, ge=1)
+    pipeline_parallel_size: int = Field(1, ge=1)
     data_parallel_size: int = Field(1, ge=1)
     max_model_len: int | None = Field(None, ge=1)
     max_num_seqs: int | None = Field(None, ge=1)
@@ -52,7 +53,8 @@ class Engine:
         """GPUs that it needs besides the trainer's."""
         if self.mode is EngineMode.COLOCATE:
             return 0
-        return self.arguments.tensor_parallel_size * self.arguments.data_parallel_size
+        arguments = self.arguments
+        return arguments.tensor_parallel_size * arguments.pipeline_parallel_size * arguments.data_parallel_size
 
 
 def engine_of(settings: Settings, launch: Launch, batch: Batch, stack: Stack) -> Engine | None:

@@ -9,7 +9,7 @@ from grpo_launch.frozen import frozen
 from grpo_launch.memory.engine.cache import CacheLayout, cache_layout
 from grpo_launch.memory.engine.profile import Overheads, overheads_of
 from grpo_launch.memory.engine.setup import Setup, setup_of
-from grpo_launch.memory.engine.weights import weights_bytes
+from grpo_launch.memory.engine.weights import fullest_stage, weights_bytes
 from grpo_launch.memory.phases import Usage
 from grpo_launch.recipe.engine import Engine, EngineMode
 from grpo_launch.stack import vllm
@@ -88,6 +88,7 @@ def engine_memory(
 
     `beside_trainer` says that an engine inside rank 0 has that rank's GPU, not a spare one.
     """
+    model = fullest_stage(model, engine.arguments.pipeline_parallel_size)
     sizing = _sizing(engine, model, gpu, stack, others_bytes, beside_trainer)
     setup, overheads = sizing.setup, sizing.overheads
     pool_bytes = _pool_bytes(sizing, gpu, others_bytes)

@@ -1,10 +1,11 @@
 """What vLLM reports as the model's weights on one GPU: its shard of the parameters, and the rotary tables."""
 
 from collections import Counter
+from dataclasses import replace
 from functools import lru_cache
 
 from grpo_launch.facts.model import BITSANDBYTES_4BIT, Mixer, Model, Packing, Role, Tensor
-from grpo_launch.memory.engine.setup import Setup, round_up
+from grpo_launch.memory.engine.setup import Setup, ceil_div, round_up
 from grpo_launch.stack import vllm
 from grpo_launch.stack.releases import Stack
 from grpo_launch.units import MIB
@@ -26,6 +27,19 @@ def weights_bytes(model: Model, setup: Setup, stack: Stack) -> int:
         model, setup.tensor_parallel, setup.data_parallel, setup.dtype_bytes, packing, splits_blocks
     )
     return parameters + _rotary_elements(model) * setup.dtype_bytes
+
+
+@lru_cache(maxsize=16)
+def fullest_stage(model: Model, stages: int) -> Model:
+    """A pipeline's stage has its part of the layers, and at either end the embedding or the head."""
+    if stages == 1:
+        return model
+    tensors = tuple(
+        tensor if tensor.role is Role.VISION else replace(tensor, count=ceil_div(tensor.count, stages))
+        for tensor in model.tensors
+        if tensor.role is not Role.HEAD
+    )
+    return replace(model, layers=model.layers[-ceil_div(len(model.layers), stages) :], tensors=tensors)
 
 
 def kv_heads_per_gpu(model: Model, tensor_parallel: int) -> int:
