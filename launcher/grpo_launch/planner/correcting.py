@@ -50,13 +50,18 @@ class Corrector:
         return None
 
     def make_fit(self, assessment: Assessment) -> Step | None:
-        if not shortages(assessment) or assessment.situation.placement.missing_gpus:
+        if not self._is_short(assessment) or assessment.situation.placement.missing_gpus:
             return None
         for changes in self._remedies(assessment):
             step = self._try(assessment, changes)
-            if step and not shortages(step.after) and step.after.errors <= assessment.errors:
+            if step and not self._is_short(step.after) and step.after.errors <= assessment.errors:
                 return step
         return None
+
+    def _is_short(self, assessment: Assessment) -> bool:
+        """An overflow that rests on assumed prompts is too unsure to refuse a run, but not to correct it."""
+        overflows = (finding for finding in assessment.findings if finding.kind is OUT_OF_MEMORY)
+        return bool(shortages(assessment)) or any(self.assessor.stands_by(each, assessment.job) for each in overflows)
 
     def _remedies(self, assessment: Assessment) -> Iterator[Changes]:
         yield from self._remedies_in_place(assessment)

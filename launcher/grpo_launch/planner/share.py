@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import cache
+from math import ceil
 
 from grpo_launch.checks.registry import Situation
 from grpo_launch.findings import Change
@@ -10,8 +11,10 @@ from grpo_launch.frozen import frozen
 from grpo_launch.memory.budget import Budget, budget_for
 from grpo_launch.memory.lengths import rounded_length
 from grpo_launch.recipe.job import Job
+from grpo_launch.units import GIB
 
 _PERCENTS = range(1, 96)  # above 0.95, vLLM has no room left for what it does not count
+_POOL_ERROR_BYTES = GIB  # a share that we raise gets this to spare, or a small pool could turn out to be none
 
 
 @frozen
@@ -49,7 +52,9 @@ def fit_engine(
     if not budget.keeps_margin:
         return Fitted((Change("the largest share that leaves the trainer room", {key: largest / 100}),), at(largest))
     wanted = min(budget.engine_sequences, at(largest).concurrent_sequences)
-    percent = 1 + bisect_left(_PERCENTS, True, hi=largest, key=lambda p: _holds(at(p), wanted))
+    smallest = 1 + bisect_left(_PERCENTS, True, hi=largest, key=lambda p: _holds(at(p), wanted))
+    total_bytes = min(gpu.total_bytes for gpu in situation.facts.machine.gpus)
+    percent = min(largest, smallest + ceil(100 * _POOL_ERROR_BYTES / total_bytes))
     reason = f"its KV cache then holds {wanted:,} of a generation's {budget.engine_sequences:,} sequences"
     return Fitted((Change(reason, {key: percent / 100}),), at(percent))
 
