@@ -85,7 +85,8 @@ def signal_the_launcher(number: signal.Signals, trial: Trial) -> None:
 def kill_a_rank(trial: Trial) -> None:
     trial.start()
     trial.run.signal(f"rank-{trial.any_rank()}", signal.SIGKILL)
-    trial.ends(1, "failed")
+    trial.ends(128 + signal.SIGKILL, "failed")
+    assert trial.run.record().findings[0].code == "host-memory", trial.run.output[-2000:]
 
 
 def stop_a_rank(trial: Trial) -> None:

@@ -3,27 +3,31 @@
 import io
 import sys
 from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from grpo_launch import recovery
 from grpo_launch.checks.memory import OUT_OF_MEMORY
 from grpo_launch.errors import ExitStatus
 from grpo_launch.facts.machine import Gpu
 from grpo_launch.findings import Finding, Severity
-from grpo_launch.planner.circumstances import Circumstances, footprint_of
+from grpo_launch.planner.circumstances import Circumstances
 from grpo_launch.planner.plan import Plan, Verdict
 from grpo_launch.probe.checkpoint_files import last_complete
 from grpo_launch.recipe.engine import EngineMode
+from grpo_launch.recipe.job import Job
 from grpo_launch.run.claims import Claims, claimed_by_others
 from grpo_launch.run.command import Invocation, Ports
 from grpo_launch.run.console import Console
-from grpo_launch.run.door import read_answer
 from grpo_launch.run.folders import create_folder, next_folder
 from grpo_launch.run.invocation import invocation_for
 from grpo_launch.run.record import Record
-from grpo_launch.worker.resume import LAST
+from grpo_launch.worker.environment import LAST
+
+if TYPE_CHECKING:
+    from grpo_launch.run.company import Company
 
 _OUR_SERVERS_PORT = 18000  # not TRL's default, where the next launch would take our server for the user's
 
@@ -41,22 +45,34 @@ def plan_to_run(replan: Replan, *, resume: bool) -> Plan:
     return _first_plan(replan, resume)[0]
 
 
-def launch(replan: Replan, show: Show, *, resume: bool, output: TextIO, ignored: Collection[str] = ()) -> int:
+def launch(job: Job, replan: Replan, show: Show, *, resume: bool, output: TextIO, ignored: Collection[str] = ()) -> int:
     """Returns the exit status. The run's standard output goes to `output`, and everything else to standard error."""
-    from grpo_launch.report.json import dumps, plan_json
-    from grpo_launch.run.attempt import Attempt
-
-    plan, circumstances, resume_from = _first_plan(replan, resume)
     console = Console(output, sys.stderr, _rendered)
+    if job.num_machines == 1:
+        return _attempts(replan, show, resume, console, None)
+    from grpo_launch.run.meeting import meet
+
+    # Before anything is probed, so that the other machines hear of whatever stops this one.
+    with meet(job, ignored, console.say) or nullcontext() as company:
+        return _attempts(replan, show, resume, console, company)
+
+
+def _attempts(replan: Replan, show: Show, resume: bool, console: Console, company: "Company | None") -> int:
+    plan, circumstances, resume_from = _first_plan(replan, resume)
     failures: list[Record] = []
     while True:
         with Claims() as claims:
             while plan.verdict is not Verdict.REFUSED and (taken := claims.take_gpus(_gpus(plan))):
                 circumstances = replace(circumstances, claimed_gpus=circumstances.claimed_gpus | {taken.index})
                 plan, circumstances = _around_other_launches(replan, circumstances)
+            plan = _agreed(plan, replan, circumstances, company) if company else plan
             if plan.verdict is Verdict.REFUSED:
                 show(plan, None)
                 return ExitStatus.REFUSED
+
+            # Only now, so that a refusal does not wait for them.
+            from grpo_launch.report.json import dumps, plan_json
+            from grpo_launch.run.attempt import Attempt
 
             invocation = invocation_for(plan, create_folder(plan.job), _ports(plan, claims))
             show(plan, invocation)
@@ -65,7 +81,7 @@ def launch(replan: Replan, show: Show, *, resume: bool, output: TextIO, ignored:
             elif resume or failures:
                 console.say("there is no complete checkpoint to resume from, so training starts from the beginning")
             text = dumps(plan_json(plan, invocation)) + "\n"
-            record = Attempt(plan, invocation, text, resume_from, claims, ignored).run(console, _explain)
+            record = Attempt(plan, invocation, text, resume_from, claims, company).run(console, _explain)
 
         assert record.exit_status is not None
         failures.append(record)
@@ -74,20 +90,21 @@ def launch(replan: Replan, show: Show, *, resume: bool, output: TextIO, ignored:
         checkpoint = recovery.checkpoint_since(record.output_dir, failures[0].started_at)
         resume_from = str(checkpoint.path.absolute()) if checkpoint else resume_from
         failed = plan
-        at_the_door = read_answer(invocation.folder)
-        footprint = (at_the_door and at_the_door.footprint) or footprint_of(plan)
-        plan, circumstances = _around_other_launches(
-            replan, recovery.after_running_out(plan, footprint, record, invocation.folder, circumstances, checkpoint)
-        )
-        is_left_to_the_door = bool(plan.job.script.doubts)
-        if plan.verdict is Verdict.REFUSED or not (
-            recovery.differs(plan, failed) or (at_the_door and is_left_to_the_door)
-        ):
+        circumstances = recovery.after_running_out(failed, record, invocation.folder, circumstances, checkpoint)
+        plan, circumstances = _around_other_launches(replan, circumstances)
+        remedy = recovery.remedy(plan, failed, record, invocation.folder)
+        if remedy is None:
             console.say("no safe change would take less memory, so there is no new attempt")
             for finding in filter(lambda finding: finding.blocks, plan.findings):
                 console.report(finding)
             return record.exit_status
-        console.say(f"out of memory: retry {len(failures)} of {failed.job.launch.retries}, with a new plan")
+        console.say(f"out of memory: retry {len(failures)} of {failed.job.launch.retries}, with {remedy}")
+
+
+def _agreed(own: Plan, replan: Replan, circumstances: Circumstances, company: "Company") -> Plan:
+    from grpo_launch.run.agreement import agree
+
+    return agree(own, lambda machine: replan(replace(circumstances, machine=machine)), company)
 
 
 def _first_plan(replan: Replan, resume: bool) -> tuple[Plan, Circumstances, str | None]:

@@ -32,7 +32,7 @@ class Planning:
     def plan(self, circumstances: Circumstances = Circumstances()) -> Plan:
         """Looks at the machine afresh each time."""
         job = self.job.changed(*circumstances.changes)
-        fix = "safe" if circumstances.failed and self.fix == "all" else self.fix  # a retry keeps the experiment
+        fix = "safe" if circumstances.is_retry and self.fix == "all" else self.fix  # a retry keeps the experiment
         plan_for = partial(make_plan, self.job, fix=fix, ignore=self.ignore, circumstances=circumstances)
         facts = with_models(gather_machine(job, self.target), job)
         if not self.target.is_dry_run:

@@ -1,5 +1,6 @@
 """What a new attempt takes over from a checkpoint, and from an attempt that ran out of memory."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -8,13 +9,17 @@ from grpo_launch.facts.checkpoint import Checkpoint
 from grpo_launch.findings import Change
 from grpo_launch.memory.phases import Phase
 from grpo_launch.memory.placement import GpuRole
-from grpo_launch.planner.circumstances import Circumstances, Footprint
-from grpo_launch.planner.plan import Plan
+from grpo_launch.planner.circumstances import Circumstances, footprint_of
+from grpo_launch.planner.plan import Plan, Verdict
 from grpo_launch.probe.checkpoint_files import last_complete
 from grpo_launch.probe.checkpoints import RESUME_KEY
 from grpo_launch.recipe.job import Job
+from grpo_launch.run.door import read_answer
 from grpo_launch.run.folders import log_path
 from grpo_launch.run.record import Ending, Record
+from grpo_launch.stack.launching import SERVER_DEFAULT_SHARE
+
+_SHARE_KEPT = 0.9  # by a server that ran out of memory. Its error tells only of one allocation, so this is a step
 
 
 def checkpoint_since(output_dir: str | None, start: datetime) -> Checkpoint | None:
@@ -33,7 +38,7 @@ def resuming(job: Job, checkpoint: Checkpoint) -> Change:
 
 
 def after_running_out(
-    plan: Plan, footprint: Footprint, record: Record, folder: Path, before: Circumstances, checkpoint: Checkpoint | None
+    plan: Plan, record: Record, folder: Path, before: Circumstances, checkpoint: Checkpoint | None
 ) -> Circumstances:
     """The next attempt starts from the job that failed, so that it keeps its corrections and its ranks."""
     sets = {correction.key: correction.after for correction in plan.corrections if correction.after is not None}
@@ -42,22 +47,28 @@ def after_running_out(
     locked = {"launch.num_processes"}
     if checkpoint or plan.facts.checkpoint:
         locked |= {"launch.strategy", "launch.offload"}  # offload brings another optimizer, with other saved state
+    changes = (*before.changes, kept, *([resuming(plan.job, checkpoint)] if checkpoint else []))
+    after = replace(before, changes=changes, locked_keys=frozenset(locked), is_retry=True)
+    if record.ending is Ending.SERVER_DIED:
+        return replace(after, changes=(*changes, *_smaller_server(plan)))
+    at_the_door = read_answer(folder)
+    footprint = (at_the_door and at_the_door.footprint) or footprint_of(plan)
     phase, needed_bytes = _what_ran_out(record, folder)
-    return replace(
-        before,
-        changes=(*before.changes, kept, *([resuming(plan.job, checkpoint)] if checkpoint else [])),
-        locked_keys=frozenset(locked),
-        failed=footprint,
-        failed_phase=phase,
-        needed_bytes_at_least=needed_bytes,
-    )
+    return replace(after, failed=footprint, failed_phase=phase, needed_bytes_at_least=needed_bytes)
+
+
+def _smaller_server(plan: Plan) -> Iterator[Change]:
+    """A server has its GPUs to itself, so what overflowed lies outside its share, and the trainer is not to blame."""
+    if plan.job.engine and plan.fix != "none":
+        share = plan.job.engine.arguments.gpu_memory_utilization or SERVER_DEFAULT_SHARE
+        yield Change("the server ran out of memory", {plan.job.engine.share_key: round(share * _SHARE_KEPT, 2)})
 
 
 def _what_ran_out(record: Record, folder: Path) -> tuple[Phase | None, int]:
     """The phase, and the least that a training GPU needed. The error's own words come before our samples."""
     from grpo_launch.explain import gpu_overflow
 
-    overflow = gpu_overflow(log_path(folder, "trainer")) if record.ending is Ending.FAILED else None
+    overflow = gpu_overflow(log_path(folder, "trainer"))
     reported = {rank.phase for rank in record.ranks}
     phase = next((phase for phase in Phase if reported == {phase.value}), None)
     sampled = [gpu.measured_peak_bytes or 0 for gpu in record.gpus if gpu.role != GpuRole.ENGINE]
@@ -66,8 +77,21 @@ def _what_ran_out(record: Record, folder: Path) -> tuple[Phase | None, int]:
     return overflow.phase or phase, max([overflow.needed_bytes or 0, *sampled])
 
 
-def differs(plan: Plan, failed: Plan) -> bool:
-    def recipe(plan: Plan) -> dict[str, object]:
-        return {key: value for key, value in plan.job.recipe.items() if key != RESUME_KEY}
+def remedy(plan: Plan, failed: Plan, record: Record, folder: Path) -> str | None:
+    """In words, what the new plan does otherwise. None if it would only fail again."""
+    if plan.verdict is Verdict.REFUSED:
+        return None
+    new, old = dict(_dotted(plan.job.recipe)), dict(_dotted(failed.job.recipe))
+    changed = [key for key in {**new, **old} if key != RESUME_KEY and new.get(key) != old.get(key)]
+    if changed:
+        return ", ".join(f"{key}: {new.get(key, 'unset')}" for key in changed)
+    is_left_to_the_door = plan.job.script.doubts and record.ending is Ending.FAILED and read_answer(folder)
+    return "a new plan at the trainer's door" if is_left_to_the_door else None
 
-    return recipe(plan) != recipe(failed)
+
+def _dotted(mapping: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+    for key, value in mapping.items():
+        if isinstance(value, Mapping):
+            yield from _dotted(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

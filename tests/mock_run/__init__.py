@@ -99,6 +99,12 @@ class MockRun:
             self.launcher = subprocess.Popen(argv, cwd=self.folder, env=self.env, start_new_session=True, **popen)
         return self
 
+    def run_command(self, *command):
+        """`grpo-launch -- COMMAND 2>&1`, to its end."""
+        argv = [sys.executable, "-m", "grpo_launch", "--ignore", "cpu-build", "--", *command]
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        return subprocess.run(argv, cwd=self.folder, env=self.env, text=True, timeout=PATIENCE_SECONDS, **pipes)
+
     def tell(self, name, value):
         (self.stage / f".{name}").write_text(json.dumps(value))
         (self.stage / f".{name}").replace(self.stage / name)

@@ -3,6 +3,7 @@ import os
 import yaml
 
 from tests.checkpoints import cut_short, write_checkpoint
+from tests.mock_run import SERVER_MODE
 
 RUNS_OUT = "raise RuntimeError('CUDA out of memory. Tried to allocate 2.00 GiB')"
 
@@ -24,11 +25,19 @@ def test_a_retry_splits_the_micro_batch_and_resumes_from_its_own_checkpoint(mock
     assert run.record(2).resumed_from.endswith("checkpoint-3")
 
 
+def test_a_server_that_runs_out_is_given_a_smaller_share_and_the_trainer_is_left_alone(mock_run):
+    run = mock_run()
+    run.tell("as-the-server-starts", f"if '0.9' in sys.argv: {RUNS_OUT}")
+    run.start(recipe={**SERVER_MODE, "max_steps": 1, "launch": {"retries": 1}}).check(0)
+    assert "retry 1 of 1, with launch.server.gpu_memory_utilization: 0.81\n" in run.output
+    assert recipe_of(run, 2)["per_device_train_batch_size"] == 8
+
+
 def test_retries_run_out_and_the_runs_own_status_stands(mock_run):
     run = mock_run()
     run.tell("in-each-step", RUNS_OUT)
     run.start(recipe={"launch": {"retries": 1}}).check(1)
-    assert [folder.name for folder in sorted(run.attempt().parent.iterdir())] == ["001", "002"]
+    assert [folder.name for folder in sorted(run.attempt().parent.glob("0*"))] == ["001", "002"]
     assert "error[out-of-memory]" in run.output
 
 

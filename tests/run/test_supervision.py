@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from grpo_launch.probe.ports import free_port
+from grpo_launch.run.record import read_record
 from grpo_launch.units import MIB
 from tests.fake_nvml import FakeGpu, fake_nvml_environment
 from tests.mock_run import SERVER_MODE, wait_for
@@ -84,6 +85,26 @@ def test_a_script_that_never_came_to_the_door_is_said_to_be_unchecked(mock_run):
     assert "nothing was checked" in run.start(recipe={"launch": {"script": "train.py"}}).check(0).output
 
 
+@pytest.mark.parametrize(("end", "status"), [("exit(7)", 7), ("import os; os.kill(os.getpid(), 11)", 139)])
+def test_a_ranks_own_status_comes_through_its_launcher(mock_run, end, status):
+    run = mock_run()
+    run.tell("in-each-step", f"if rank == 1: {end}")
+    assert run.start().check(status).record().exit_status == status
+
+
+def test_a_lone_process_that_is_killed_is_explained_though_it_said_nothing(mock_run):
+    run = mock_run(gpus=1)
+    (run.folder / "train.py").write_text("import os; os.kill(os.getpid(), 9)")
+    assert run.run_command(sys.executable, "train.py").returncode == 137
+    assert read_record(run.folder / "_launch/001").findings[0].code == "host-memory"
+
+
+def test_two_streams_that_go_to_one_place_keep_their_order(mock_run):
+    run = mock_run(gpus=1)
+    (run.folder / "train.py").write_text("import os\nfor n in range(200): os.write(1 + n % 2, b'%d ' % n)")
+    assert " ".join(map(str, range(200))) in run.run_command(sys.executable, "train.py").stdout
+
+
 def test_nohup_keeps_working(mock_run):
     run = mock_run().start(ignoring=[signal.SIGHUP])
     run.told("saved-3")
@@ -148,6 +169,14 @@ def test_the_users_server_is_waited_for_and_checked_and_never_stopped(mock_run, 
     users.launcher = subprocess.Popen(list(map(str, argv)), env={**users.env, "CUDA_VISIBLE_DEVICES": ""})
     run.check(status)
     assert users.launcher.poll() is None
+
+
+def test_our_server_is_given_up_when_its_start_makes_no_progress(mock_run):
+    run = mock_run()
+    run.tell("as-the-server-starts", "time.sleep(3600)")
+    record = run.start(recipe={**SERVER_MODE, "vllm_server_timeout": 1}).check(1).record()
+    assert [finding.code for finding in record.findings] == ["server-does-not-answer"]
+    assert run.processes() == []
 
 
 def test_a_users_server_that_never_comes_is_named(mock_run):

@@ -1,5 +1,6 @@
 """What each verb does. Each imports what it needs, as start-up time is most of a plan's cost."""
 
+import os
 import sys
 from typing import TYPE_CHECKING
 
@@ -34,16 +35,17 @@ def launch(arguments: Arguments) -> int:
     if not arguments.dry_run:
         output = sys.stderr if arguments.json else sys.stdout
         status = attempts.launch(
-            planning.plan, present, resume=arguments.resume, output=output, ignored=arguments.ignore
+            planning.job, planning.plan, present, resume=arguments.resume, output=output, ignored=arguments.ignore
         )
         outputs.add_measurements()
         return status
     plan = attempts.plan_to_run(planning.plan, resume=arguments.resume)
     invocation = None if plan.verdict is Verdict.REFUSED else attempts.preview(plan)
     if arguments.inspect and invocation:
+        from grpo_launch.explain import explain_log
         from grpo_launch.run.inspection import inspect_script
 
-        plan = inspect_script(plan)
+        plan = inspect_script(plan, lambda log: explain_log(str(log)))
     is_refused = plan.verdict is Verdict.REFUSED
     present(plan, None if is_refused else invocation)
     return ExitStatus.REFUSED if is_refused else ExitStatus.OK
@@ -134,8 +136,10 @@ def _planning(arguments: Arguments, *, is_dry_run: bool) -> "Planning":
     from grpo_launch.cli.progress import Progress
     from grpo_launch.planning import Planning
     from grpo_launch.probe.gather import Target
+    from grpo_launch.probe.slurm import current_step
 
-    target = Target(arguments.gpus, arguments.machine, arguments.stack, is_dry_run)
+    step = None if arguments.gpus or arguments.machine else current_step(os.environ)
+    target = Target(arguments.gpus, arguments.machine, arguments.stack, is_dry_run, step)
     return Planning(arguments.request, target, arguments.fix, arguments.ignore, Progress(sys.stderr))
 
 

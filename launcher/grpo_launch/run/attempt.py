@@ -1,7 +1,7 @@
 """One attempt at a plan: its files, its processes and its record."""
 
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from grpo_launch.planner.plan import Plan, Verdict
 from grpo_launch.probe import nvml
 from grpo_launch.run.claims import Claims
 from grpo_launch.run.command import Invocation
+from grpo_launch.run.company import Company
 from grpo_launch.run.console import Console
 from grpo_launch.run.door import read_answer
 from grpo_launch.run.folders import cannot_write, write_atomically
@@ -18,7 +19,7 @@ from grpo_launch.run.meter import Meter
 from grpo_launch.run.record import PLAN_NAME, Ending, Record
 from grpo_launch.run.recorder import Recorder, peaks_beside_the_plan
 from grpo_launch.run.supervisor import Outcome, Supervisor
-from grpo_launch.worker.resume import RESUME_VARIABLE
+from grpo_launch.worker.environment import RESUME_VARIABLE
 
 
 @dataclass(frozen=True)
@@ -28,16 +29,16 @@ class Attempt:
     plan_text: str  # as JSON
     resume_from: str | None  # a value of RESUME_VARIABLE
     claims: Claims
-    ignored_codes: Collection[str]
+    company: Company | None = None
 
     def run(self, console: Console, explain: Callable[[Path], Sequence[Finding]]) -> Record:
         placement = self.plan.placement
         with nvml.held_open():
             meter = Meter(gpu.index for gpu in (*placement.trainer_gpus, *placement.engine_gpus))
             recorder = self._write_files(meter)
-            supervisor = Supervisor(self.plan.job, self.invocation, console, recorder, self.claims)
+            supervisor = Supervisor(self.plan, self.invocation, console, recorder, self.claims, self.company)
             env = {RESUME_VARIABLE: self.resume_from} if self.resume_from else {}
-            outcome = self._heeding_the_door(supervisor.run(env, self.ignored_codes), console)
+            outcome = self._heeding_the_door(supervisor.run(env), console)
 
         # Reading a long log takes time and may be interrupted, so the outcome is on record before.
         self._record(recorder, outcome, supervisor.warnings)
@@ -48,6 +49,9 @@ class Attempt:
                 console.say(f"{outcome.failed_log} could not be explained: {error}")
         if failure := self._record(recorder, outcome, supervisor.warnings):
             console.say(f"the run's record could not be written: {failure.strerror}")
+        if self.company:
+            reason = outcome.findings[0].message if outcome.findings else _ENDINGS[outcome.ending]
+            self.company.leave(outcome.exit_status, reason)
         self._sum_up(console, outcome, recorder.record)
         return recorder.record
 
@@ -62,8 +66,9 @@ class Attempt:
     def _heeding_the_door(self, outcome: Outcome, console: Console) -> Outcome:
         answer = read_answer(self.invocation.folder)
         verdict = answer.verdict if answer else None
-        if verdict == Verdict.REFUSED and outcome.ending is not Ending.SIGNALLED:
-            return Outcome(Ending.REFUSED, ExitStatus.REFUSED)  # torchrun turns any rank's status into 1
+        if answer and verdict == Verdict.REFUSED and outcome.ending is not Ending.SIGNALLED:
+            # Another rank may have ended first, and torchrun buries the cause under a report of its own.
+            return Outcome(Ending.REFUSED, ExitStatus.REFUSED, findings=answer.errors)
         if verdict is None and outcome.ending is Ending.FINISHED and not self.plan.job.script.is_trls_own:
             console.say("no GRPOTrainer was seen, so nothing was checked at the trainer's door")
         return outcome
@@ -94,4 +99,5 @@ _ENDINGS = {
     Ending.HUNG: "the run was stopped because it hung",
     Ending.SERVER_DIED: "the run was stopped because its server died",
     Ending.NO_SERVER: "the run did not start",
+    Ending.OTHER_MACHINE_ENDED: "the run was stopped because it ended on another machine",
 }

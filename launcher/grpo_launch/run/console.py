@@ -34,6 +34,13 @@ class Stream:
             return None if self._descriptor is None else os.get_terminal_size(self._descriptor).columns
         return None
 
+    def ends_up_with(self, other: "Stream") -> bool:
+        """As in a terminal, or under `2>&1`."""
+        with suppress(OSError):
+            if self._descriptor is not None and other._descriptor is not None:
+                return os.path.sameopenfile(self._descriptor, other._descriptor)
+        return self._stream is other._stream
+
     def write(self, data: bytes) -> None:
         if self._descriptor is None:
             with suppress(OSError, ValueError):

@@ -24,6 +24,7 @@ class Ending(str, Enum):
     HUNG = "hung"
     SERVER_DIED = "server-died"
     NO_SERVER = "no-server"
+    OTHER_MACHINE_ENDED = "other-machine-ended"
 
 
 class GpuRecord(BaseModel):

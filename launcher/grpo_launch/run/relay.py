@@ -50,6 +50,11 @@ class Relay:
                 self._file.close()
             self._file = None
 
+    def add(self, line: str) -> None:
+        """To the log alone, once it is drained."""
+        with suppress(OSError), self.log.open("a", encoding="utf-8") as file:
+            file.write(line)
+
     def _pump(self, source: IO[bytes], destination: Stream) -> None:
         unfinished = b""  # a secret may arrive in two pieces, so only whole lines are redacted
         with source:

@@ -1,4 +1,4 @@
-"""A vLLM server that the user runs: whether this job can train against it."""
+"""What can be wrong with a vLLM server, and whether this job can train against one that the user runs."""
 
 import re
 from pathlib import Path
@@ -31,6 +31,12 @@ NO_SERVER = Kind(
     Severity.ERROR,
     cause="The recipe names a vLLM server, and none answered there in time.",
     fix="Start it with `trl vllm-serve --model MODEL`, correct its address, or raise vllm_server_timeout.",
+)
+SERVER_DIED = Kind(
+    "server-died",
+    Severity.ERROR,
+    cause="The vLLM server ended while the run needed it.",
+    fix="The cause is in the server's log.",
 )
 
 _HUB_NAME = re.compile(r"[\w-][\w.-]*/[\w.-]+")

@@ -5,13 +5,14 @@ import select
 import signal
 import threading
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from grpo_launch.errors import ExitStatus
-from grpo_launch.findings import Finding, Kind, Premise, Severity
+from grpo_launch.findings import Finding, Premise, Severity
+from grpo_launch.planner.plan import Plan
 from grpo_launch.probe import server as probe
 from grpo_launch.recipe.engine import EngineMode
 from grpo_launch.recipe.job import Job
@@ -19,9 +20,11 @@ from grpo_launch.recipe.server import server_url
 from grpo_launch.run import hang, server
 from grpo_launch.run.claims import Claims
 from grpo_launch.run.command import Command, Invocation
+from grpo_launch.run.company import Company
 from grpo_launch.run.console import Console
 from grpo_launch.run.folders import log_path
 from grpo_launch.run.guardian import GRACE_SECONDS, STOP_SIGNALS
+from grpo_launch.run.rank_status import RankStatus, last_words
 from grpo_launch.run.record import Ending
 from grpo_launch.run.recorder import Recorder
 from grpo_launch.run.relay import Relay
@@ -31,15 +34,9 @@ from grpo_launch.run.watchdog import DEFAULT_HANG_SECONDS, Watchdog, heartbeat_s
 from grpo_launch.secrets import is_secret_variable
 from grpo_launch.worker.beat import INTERVAL_VARIABLE
 
-SERVER_DIED = Kind(
-    "server-died",
-    Severity.ERROR,
-    cause="The vLLM server ended while the run needed it.",
-    fix="The cause is in the server's log.",
-)
-
 _TICK_SECONDS = 0.5
 _DEFAULT_SERVER_TIMEOUT_SECONDS = 240.0
+_LEAST_SERVER_SILENCE_SECONDS = 5.0  # a timeout of 0 asks for no wait, but our server cannot be there yet
 _AFTER_SIGKILL_SECONDS = 6.0  # only a process that is stuck in the kernel takes longer
 
 
@@ -57,17 +54,27 @@ class _EndedError(Exception):
 
 
 class Supervisor:
-    def __init__(self, job: Job, invocation: Invocation, console: Console, recorder: Recorder, claims: Claims) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        invocation: Invocation,
+        console: Console,
+        recorder: Recorder,
+        claims: Claims,
+        company: Company | None,
+    ) -> None:
         self.warnings: list[Finding] = []  # already reported
-        self._job, self._folder, self._claims = job, invocation.folder, claims
+        self._job = job = plan.job
+        self._ignored_codes, self._folder, self._claims = plan.ignored_codes, invocation.folder, claims
         self._console, self._recorder = console, recorder
         self._commands = {command.role: command for command in invocation.commands}
         self._trees: dict[str, Tree] = {}
         self._relays: dict[str, Relay] = {}
-        self._stragglers = Stragglers()
+        self._stragglers, self._rank_status = Stragglers(), RankStatus(job.inherited.command.launcher)
         self._signal: int | None = None
         self._signalled_at = 0.0
-        self._chores = [self._recorder.measure, self._watch]
+        self._chores = [self._recorder.measure, self._watch, self._listen_to_other_machines]
+        self._company = company
 
         self._server_url = _server_url(job, self._commands.get("server"))
         peers = self._folder.with_name("progress") if job.num_machines > 1 else None
@@ -87,11 +94,11 @@ class Supervisor:
             for number, handler in previous.items():
                 signal.signal(number, handler)
 
-    def run(self, trainer_env: Mapping[str, str], ignored: Collection[str]) -> Outcome:
+    def run(self, trainer_env: Mapping[str, str]) -> Outcome:
         with self._handling_signals():
             try:
                 if self._server_url:
-                    self._provide_the_server(self._server_url, ignored)
+                    self._provide_the_server(self._server_url)
                 outcome = self._train(trainer_env)
             except _EndedError as ended:
                 outcome = ended.outcome
@@ -99,6 +106,11 @@ class Supervisor:
                 self._stop_everything()
         if self._signal is not None and outcome.ending is not Ending.FINISHED:
             return Outcome(Ending.SIGNALLED, 128 + self._signal)
+        if outcome.ending is Ending.FAILED:
+            outcome = replace(outcome, exit_status=self._rank_status.instead_of(outcome.exit_status))
+            self._relays["trainer"].add(last_words("trainer", outcome.exit_status))
+        elif outcome.ending is Ending.SERVER_DIED:
+            self._relays["server"].add(last_words("server", self._trees["server"].status or 0))
         return outcome
 
     def _on_signal(self, number: int, _frame: object) -> None:
@@ -110,35 +122,43 @@ class Supervisor:
         for tree in self._trees.values():
             tree.stop(number)
 
-    def _provide_the_server(self, url: str, ignored: Collection[str]) -> None:
+    def _provide_the_server(self, url: str) -> None:
         is_ours = "server" in self._commands
         if not is_ours and Premise.ENGINE in self._job.script.doubts:
             return  # the script may never call it
         is_shared = self._job.num_machines == 1 and not self._claims.take_server(url)
         if is_shared or (is_ours and probe.answers(url)):
-            self._refuse_or_warn(server.SERVER_IN_USE.found(f"the vLLM server at {url} is another run's"), ignored)
+            self._refuse_or_warn(server.SERVER_IN_USE.found(f"the vLLM server at {url} is another run's"))
         if is_ours:
             self._start_our_server(url)
         else:
             self._await_the_users_server(url)
             for finding in server.examine(self._job, url):
-                self._refuse_or_warn(finding, ignored)
+                self._refuse_or_warn(finding)
 
-    def _refuse_or_warn(self, finding: Finding, ignored: Collection[str]) -> None:
-        if finding.blocks and finding.code not in ignored:
+    def _refuse_or_warn(self, finding: Finding) -> None:
+        if finding.blocks and finding.code not in self._ignored_codes:
             raise _EndedError(Outcome(Ending.REFUSED, ExitStatus.REFUSED, (finding,)))
         self._warn(replace(finding, severity=Severity.WARNING))
 
     def _start_our_server(self, url: str) -> None:
         self._console.say(f"starting the vLLM server at {url}")
+        # Only time without progress counts, since the user could not start it ahead to download and compile.
+        patience_seconds = max(self._server_timeout_seconds, _LEAST_SERVER_SILENCE_SECONDS)
+        for_training, self._watchdog = self._watchdog, Watchdog(self._folder, patience_seconds)
         self._start(self._commands["server"], {})
         while not probe.answers(url):
             self._tick()
+        self._watchdog = for_training
         self._console.say("the vLLM server is ready")
 
-    def _await_the_users_server(self, url: str) -> None:
+    @property
+    def _server_timeout_seconds(self) -> float:
         written = self._job.value("vllm_server_timeout")
-        timeout_seconds = _DEFAULT_SERVER_TIMEOUT_SECONDS if written is None else float(written)
+        return _DEFAULT_SERVER_TIMEOUT_SECONDS if written is None else float(written)
+
+    def _await_the_users_server(self, url: str) -> None:
+        timeout_seconds = self._server_timeout_seconds
         deadline = time.monotonic() + timeout_seconds
         if not probe.answers(url):
             self._console.say(f"waiting up to {timeout_seconds:,.0f} s for the vLLM server at {url}")
@@ -168,10 +188,12 @@ class Supervisor:
         defaults = {"PYTHONUNBUFFERED": "1", **({"COLUMNS": str(columns), "LINES": "24"} if columns else {})}
         trains = command.role == "trainer"
         full_env = {**defaults, **os.environ, **command.real_env, **env}
-        tree = Tree(command.real_argv, full_env, reads_input=trains, holds=self._claims.descriptors)
+        # Where both streams end up in one place they share a pipe, or their lines would arrive out of order.
+        output, errors = self._console.output if trains else self._console.errors, self._console.errors
+        holds, merged = self._claims.descriptors, output.ends_up_with(errors)
+        tree = Tree(command.real_argv, full_env, reads_input=trains, merges_streams=merged, holds=holds)
         self._trees[command.role] = tree
-        routes = [(tree.stdout, self._console.output if trains else self._console.errors)]
-        routes.append((tree.stderr, self._console.errors))
+        routes = [(pipe, stream) for pipe, stream in ((tree.stdout, output), (tree.stderr, errors)) if pipe]
         self._relays[command.role] = Relay(
             log_path(self._folder, command.role), routes, _secrets(self._job, full_env), self._observe
         )
@@ -181,6 +203,7 @@ class Supervisor:
     def _observe(self, output: str) -> None:
         self._watchdog.observe(output)
         self._stragglers.observe(output)
+        self._rank_status.observe(output)
 
     def _tick(self, seconds: float = _TICK_SECONDS) -> None:
         """Wait a moment, or less if a command ends. Raises if the attempt is over."""
@@ -191,7 +214,9 @@ class Supervisor:
         statuses = {role: tree.status for role, tree in self._trees.items()}
         if statuses.get("server") is not None and statuses.get("trainer") != 0:
             log = self._relays["server"].log
-            death = SERVER_DIED.found(f"the vLLM server ended with status {statuses['server']}", help=f"See {log}.")
+            death = server.SERVER_DIED.found(
+                f"the vLLM server ended with status {statuses['server']}", help=f"See {log}."
+            )
             raise _EndedError(Outcome(Ending.SERVER_DIED, ExitStatus.STOPPED, (death,), log))
         for chore in list(self._chores):
             try:
@@ -219,6 +244,14 @@ class Supervisor:
             watchdog.note_progress()  # a pager that is left open holds the run up, and that is no fault of the run's
         if not watchdog.finds_a_hang(trees[-1]):  # a server that is ready spins whether or not it has work
             return
+        if "trainer" not in self._trees:
+            log = self._relays["server"].log
+            silence = server.NO_SERVER.found(
+                f"the vLLM server has made no progress in its start for {watchdog.silent_seconds:,.0f} s",
+                help=f"See where {log} stops. If it is only slow, raise vllm_server_timeout.",
+                keys=["vllm_server_timeout"],
+            )
+            raise _EndedError(Outcome(Ending.NO_SERVER, ExitStatus.STOPPED, (silence,)))
         finding = hang.diagnose(self._folder, trees, watchdog.beats, watchdog.silent_seconds)
         if watchdog.may_be_generating and not hang.stopped_processes(trees):
             doubt = "the vLLM server does not tell whether it is still generating, so the run is left to go on"
@@ -226,6 +259,11 @@ class Supervisor:
         elif self._job.launch.on_hang == "stop":
             raise _EndedError(Outcome(Ending.HUNG, ExitStatus.STOPPED, (replace(finding, severity=Severity.ERROR),)))
         self._warn(finding)
+
+    def _listen_to_other_machines(self) -> None:
+        is_over = "trainer" in self._trees and self._trees["trainer"].status is not None
+        if self._company and (error := self._company.failure()) and not is_over:
+            raise _EndedError(Outcome(Ending.OTHER_MACHINE_ENDED, error.exit_status, (error.finding,)))
 
     def _warn(self, finding: Finding) -> None:
         self.warnings.append(finding)

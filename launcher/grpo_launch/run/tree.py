@@ -17,7 +17,13 @@ if TYPE_CHECKING:
 
 class Tree:
     def __init__(
-        self, argv: Sequence[str], env: Mapping[str, str], *, reads_input: bool = False, holds: Sequence[int] = ()
+        self,
+        argv: Sequence[str],
+        env: Mapping[str, str],
+        *,
+        reads_input: bool = False,
+        merges_streams: bool = False,
+        holds: Sequence[int] = (),
     ) -> None:
         """Start the command. The descriptors in `holds` stay open until the last of its processes is gone."""
         self.status: int | None = None  # the command's own, as a shell gives it
@@ -30,14 +36,13 @@ class Tree:
                 [sys.executable, "-I", "-S", guardian.__file__, str(far_end.fileno())],
                 stdin=None if reads_input else subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
+                stderr=subprocess.STDOUT if merges_streams else subprocess.PIPE,
                 bufsize=0,
                 pass_fds=(far_end.fileno(), *holds),
                 start_new_session=True,
             )
         assert self._guardian.stdout
-        assert self._guardian.stderr
-        self.stdout, self.stderr = self._guardian.stdout, self._guardian.stderr
+        self.stdout, self.stderr = self._guardian.stdout, self._guardian.stderr  # no stderr if they are merged
         command = json.dumps({"argv": list(argv), "env": dict(env)}).encode()
         with suppress(OSError):  # a guardian that is already dead shows in `poll`
             self._socket.sendall(len(command).to_bytes(guardian.LENGTH_BYTES, "big") + command)

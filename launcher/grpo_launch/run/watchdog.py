@@ -24,7 +24,9 @@ def heartbeat_seconds(hang_seconds: float) -> float:
 
 
 class Watchdog:
-    def __init__(self, folder: Path, hang_seconds: float, server_url: str | None, peers: Path | None) -> None:
+    def __init__(
+        self, folder: Path, hang_seconds: float, server_url: str | None = None, peers: Path | None = None
+    ) -> None:
         """`peers` is a file that the launchers of one job touch as they progress, where they share a file system."""
         self.hang_seconds = hang_seconds
         self.beats: dict[int, Beat] = {}
