@@ -94,6 +94,42 @@ def test_a_healthy_log_gets_no_error(noise):
     assert errors(noise + STEP) == []
 
 
+MODELS_TEXT = [
+    "If you see CUDA out of memory, lower the batch.\nA null pointer gives a Segmentation fault.\n",
+    '{"step": 3, "text": "RuntimeError: CUDA out of memory. Tried to allocate 2 GiB"}\n',
+    "| why? | No space left on device | 0.0 |\n",
+    traceback("NameError: name 'x' is not defined", package="solution"),  # a reward's sandbox ran the model's code
+]
+
+
+@pytest.mark.parametrize("text", MODELS_TEXT)
+def test_text_that_training_went_on_from_is_no_failure_and_hides_none(text):
+    assert explained(text + STEP + FINISH) == []
+    assert errors(text + STEP) == []
+    [finding] = explained(text + STEP + traceback("KeyError: 'answer'", "train") + torchrun_ends())
+    assert "KeyError" in finding.message
+
+
+def test_a_sandboxs_traceback_does_not_hide_the_trainers_in_the_same_step():
+    assert "KeyError" in explained(MODELS_TEXT[-1] + traceback("KeyError: 'answer'", "train"))[0].message
+
+
+def test_an_error_line_counts_when_standard_output_was_appended_to_standard_error():
+    assert errors(f"{OVERFLOW}\n{STEP}") == ["out-of-memory"]
+    assert errors(f"slurmstepd: error: *** JOB 7 DUE TO TIME LIMIT ***\n{STEP}") == ["killed"]
+
+
+def test_a_script_that_does_not_compile_is_named_though_python_prints_no_traceback():
+    output = subprocess.run([sys.executable, "-c", "def f("], capture_output=True, text=True).stderr
+    for log in (output, output + torchrun_ends()):
+        assert explained(log)[0].message.startswith("SyntaxError")
+
+
+def test_the_caught_exception_that_ends_the_log_is_the_one_shown():
+    last = traceback("KeyError: 'answer'", "train", outermost="main")
+    assert "KeyError" in explained(CAUGHT + last)[0].message
+
+
 def test_secrets_and_control_characters_are_not_quoted():
     token = "hf_" + "a1" * 17
     [finding] = explained(traceback(f"OSError: 401 for https://me:hunter22@hub.example/m with {token} \x07"))

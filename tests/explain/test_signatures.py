@@ -45,6 +45,7 @@ RAISED = [
     ("torch.distributed.DistNetworkError: The server socket has failed to listen. port: 29500, useIpv6: false, code: -98, name: EADDRINUSE", "port-in-use", "port 29500"),
     ("torch.distributed.DistNetworkError: The client socket has timed out after 600000ms while trying to connect to (node1, 29500).", "rendezvous-failed", "node1"),
     ("RuntimeError: probability tensor contains either `inf`, `nan` or element < 0", "diverged", "nan"),
+    ("torch.distributed.DistBackendError: NCCL error in: NCCLUtils.cpp:77, unhandled system error, NCCL version 2.27.5\nncclSystemError: System call failed", "nccl-failure", "2.27.5"),
     ("KeyboardInterrupt", "killed", "Ctrl-C"),
 ]  # fmt: skip
 PRINTED = [
@@ -56,6 +57,8 @@ PRINTED = [
     ("Duplicate GPU detected : rank 1 and rank 0 both on CUDA device 1000", "shared-gpu", "rank 1"),
     ("grpo.py: error: argument --dtype: invalid choice: 'bf16'", "bad-value", "bf16"),
     ("/env/bin/python3.11: can't open file '/home/me/trian.py': [Errno 2] No such file or directory", "unreadable-input", "trian.py"),
+    ("subprocess.CalledProcessError: Command '['python', 'x.py']' died with <Signals.SIGSEGV: 11>.", "native-crash", "signal 11"),
+    ("terminate called after throwing an instance of 'std::bad_alloc'", "host-memory", "RAM"),
     ("Fatal Python error: Segmentation fault", "native-crash", "Segmentation"),
 ]  # fmt: skip
 ENGINE_START = "INFO [core.py:58] Initializing a V1 LLM engine (v0.9.1) with config: model='m', served_model_name=other, device_config=cuda:2\n"
@@ -79,7 +82,7 @@ def test_a_known_line_is_the_only_error(line, code, figure):
 
 def test_a_phrase_that_is_searched_for_is_long_enough_to_be_filtered():
     searched = [needle for signature in SIGNATURES if not signature.only_raised for needle in signature.needles]
-    assert [needle for needle in searched if len(needle) < 15] == ["Killed"]
+    assert [needle for needle in searched if len(needle) < 15] == ["Killed", "SyntaxError: "]
 
 
 @pytest.mark.parametrize(
@@ -100,6 +103,31 @@ def test_the_advice_for_memory_follows_the_phase(tmp_path, functions, phase, adv
     assert "other processes held 8.69 GiB" in finding.notes[0]
 
 
+@pytest.mark.parametrize(
+    ("exception", "function", "argument"),
+    [
+        (OVERFLOW, "execute_model", "gpu_memory_utilization"),
+        (OVERFLOW, "load_model", "tensor_parallel_size"),
+        ("ValueError: User-specified max_model_len (9000) is greater", "verify", "max_model_len"),
+    ],
+)
+def test_a_servers_failure_gets_advice_for_the_server(exception, function, argument):
+    log = "(APIServer pid=4) INFO starting\n"
+    [finding] = explained(log + traceback(exception, function, prefix="(EngineCore pid=5) ERROR ", package="vllm"))
+    assert finding.keys == (f"launch.server.{argument}",)
+    assert f"--{argument.replace('_', '-')}" in finding.help
+    assert "batch" not in finding.help
+    assert "launch.server" not in explained(log + traceback(exception, function, prefix="[rank0]: "))[0].help
+
+
+def test_the_lines_of_a_pydantic_error_are_one_exception():
+    error = (
+        "pydantic_core.ValidationError: 1 validation error for CacheConfig\nblock_size\n  Input is odd [type=x]\nFor"
+    )
+    [finding] = explained(traceback(error))
+    assert finding.message.endswith("CacheConfig block_size Input is odd [type=x]")
+
+
 def test_a_profile_that_saw_no_weights_is_named_as_the_cause():
     profile = "INFO model weights take {}GiB; the rest of the memory reserved for KV Cache is 63.35GiB.\n"
     failure = traceback(OVERFLOW, "_allocate_kv_cache")
@@ -114,6 +142,8 @@ def test_a_profile_that_saw_no_weights_is_named_as_the_cause():
         ("TypeError: f() missing 1 required positional argument: 'answer'", ["_calculate_rewards", "f"], "trl", "unknown-failure"),
         ("NotImplementedError: Cannot copy out of meta tensor; no data!", ["load_model"], "vllm", "zero3-engine-init"),
         ("NotImplementedError: Cannot copy out of meta tensor; no data!", ["to"], "torch", "unknown-failure"),
+        ("Exception: Request failed: 500, Internal Server Error", ["generate"], "trl/vllm_client.py", "server-died"),
+        ("Exception: Request failed: 500, Internal Server Error", ["ask"], "judge", "unknown-failure"),
     ],
 )  # fmt: skip
 def test_common_words_count_only_in_the_right_frames(exception, functions, package, code):

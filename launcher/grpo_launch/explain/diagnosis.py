@@ -23,6 +23,12 @@ from grpo_launch.secrets import redact
 
 _ENDS_OF_A_WAIT = (COLLECTIVE_TIMEOUT, KILLED, RENDEZVOUS_FAILED)
 _MOST_FAILURES = 3  # beyond these, they follow from the first
+# The recipe's vllm_* keys do not reach a server.
+_SERVER_ARGUMENTS = {
+    "vllm_gpu_memory_utilization": "gpu_memory_utilization",
+    "vllm_max_model_length": "max_model_len",
+    "vllm_tensor_parallel_size": "tensor_parallel_size",
+}
 
 
 def diagnose(evidence: Evidence, source: str) -> list[Finding]:
@@ -37,7 +43,7 @@ def diagnose(evidence: Evidence, source: str) -> list[Finding]:
         findings[:0] = start_hang(evidence.clues, source)
     findings = findings or list(_refusal(evidence.tail, source))
     for sighting in evidence.overcome.values():
-        if sighting.role is Role.CAUSE:
+        if sighting.role is Role.CAUSE and (sighting.is_the_runs_own or sighting.line.reports_an_error):
             findings.append(shown(sighting, Severity.WARNING, "training went on after this, and finished"))
     findings += [shown(sighting, None) for sighting in evidence.risks.values()]
     findings += _divergence(evidence.clues, source)
@@ -53,7 +59,7 @@ def diagnose(evidence: Evidence, source: str) -> list[Finding]:
 
 def failures_in(evidence: Evidence) -> list[Sighting]:
     """What ended the run: a known cause before a mere ending, the latest attempt's first, then in the log's order."""
-    seen = sorted(evidence.recent.values(), key=_order) + sorted(evidence.earlier.values(), key=_order)
+    seen = sorted(evidence.recent.values(), key=_order) + sorted(_not_outlived(evidence), key=_order)
     seen.sort(key=lambda sighting: sighting.role)
     if not seen or seen[0].role is Role.CAUGHT:
         # Nothing says that the run failed, unless a launcher does or the log stops there.
@@ -70,13 +76,29 @@ def failures_in(evidence: Evidence) -> list[Sighting]:
     return [first, *kept][:_MOST_FAILURES]
 
 
+def _not_outlived(evidence: Evidence) -> Iterator[Sighting]:
+    """Training steps came after these. The run went on from them, unless a buffer only wrote those steps late."""
+    ends_otherwise = any(each.role <= Role.ENDING for each in evidence.recent.values())
+    echoes = [each.offset for each in evidence.earlier.values() if each.role is Role.ECHO]
+    for sighting in evidence.earlier.values():
+        was_reported = any(offset >= sighting.offset for offset in echoes)
+        if ends_otherwise:
+            counts = sighting.is_the_runs_own and not was_reported  # or it ended an attempt before the last
+        else:
+            is_plain = sighting.role is Role.CAUSE and sighting.line.reports_an_error
+            counts = sighting.is_the_runs_own or was_reported or is_plain
+        if counts:
+            yield sighting
+
+
 def _order(sighting: Sighting) -> tuple[Role, int]:
     return sighting.role, sighting.offset
 
 
 def _ends_log(sighting: Sighting, evidence: Evidence) -> bool:
     last_lines = [line for line in lines_of(evidence.tail) if line.strip()][-3:]
-    is_last = any(sighting.chain[-1].text[:80] in line for line in last_lines)
+    last_words = sighting.chain[-1].text if sighting.chain else sighting.text
+    is_last = any(last_words[:80] in line for line in last_lines)
     return is_last and Clue.FINISH not in evidence.clues
 
 
@@ -124,8 +146,19 @@ def _finding(sighting: Sighting, evidence: Evidence) -> Finding:
         figures = re.search(signature.figures, sighting.text)
         message = signature.says.format(**figures.groupdict()) if signature.says and figures else sighting.text
         finding = signature.kind.found(quotable(message), help=signature.help, keys=signature.keys)
+    if sighting.is_a_servers(evidence.clues):
+        finding = _for_a_server(finding)
     # A check may rest on an estimate, and be overruled. This happened.
     return replace(finding, kind=replace(finding.kind, estimated=False), message=redact(finding.message))
+
+
+def _for_a_server(finding: Finding) -> Finding:
+    help, keys = finding.help, finding.keys
+    for key, argument in _SERVER_ARGUMENTS.items():
+        flag = f"--{argument.replace('_', '-')}"
+        help = help.replace(key, f"the server's {flag} (launch.server.{argument})")
+        keys = tuple(f"launch.server.{argument}" if each == key else each for each in keys)
+    return replace(finding, help=help, keys=keys)
 
 
 def _unknown(sighting: Sighting) -> Finding:

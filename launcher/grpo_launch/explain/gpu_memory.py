@@ -14,6 +14,7 @@ _SIZE = r"([0-9]{1,15}(?:\.[0-9]{1,9})?) (bytes|KiB|MiB|GiB)"
 _UNIT_BYTES = {"bytes": 1, "KiB": 1024, "MiB": MIB, "GiB": GIB}
 _EXCERPT_LINES = 100
 _SHARE = "vllm_gpu_memory_utilization"
+_TENSOR_PARALLEL = "vllm_tensor_parallel_size"
 _BATCH = "per_device_train_batch_size"
 _SPLIT = f"halve {_BATCH} and double gradient_accumulation_steps, which keeps the batch"
 
@@ -98,6 +99,18 @@ _STAGES = {
     ),
 }
 _ANY_STAGE = _Stage("", "", f"{_SPLIT}; lower {_SHARE}; or shard with launch.strategy: zero3", (_BATCH, _SHARE))
+_ENGINE_WEIGHTS = _Stage(
+    "load_model",
+    "as vLLM loaded its weights",
+    f"spread them over more GPUs with {_TENSOR_PARALLEL}, since vLLM's share does not bound them",
+    (_TENSOR_PARALLEL,),
+)
+_IN_THE_ENGINE = _Stage(
+    "",
+    "in vLLM's own process",
+    f"lower {_SHARE}, to leave room for what vLLM does not profile, such as the weights that it is sent",
+    (_SHARE,),
+)
 
 
 def overflow_in(sighting: Sighting) -> GpuOverflow:
@@ -119,7 +132,7 @@ def overflow_in(sighting: Sighting) -> GpuOverflow:
 
 def describe_overflow(sighting: Sighting, clues: Clues) -> Finding:
     overflow = overflow_in(sighting)
-    stage = _STAGES[overflow.phase] if overflow.phase else _ANY_STAGE
+    stage = _stage(sighting, overflow.phase, clues)
     message = f"{'a GPU' if overflow.gpu is None else f'GPU {overflow.gpu}'} ran out of memory {stage.when}".strip()
     if overflow.tried_bytes is not None:
         message += f": {_size(overflow.tried_bytes)} more was needed"
@@ -133,6 +146,13 @@ def describe_overflow(sighting: Sighting, clues: Clues) -> Finding:
         return _profiled_another_gpu(message, clues)
     help = f"{stage.help}. `grpo-launch RECIPE --dry-run` shows what fits"
     return OUT_OF_MEMORY.found(message, help=help, keys=stage.keys, notes=_notes(overflow))
+
+
+def _stage(sighting: Sighting, phase: Phase | None, clues: Clues) -> _Stage:
+    is_the_engines = sighting.is_a_servers(clues) or "EngineCore" in sighting.line.writer
+    if (is_the_engines or phase is Phase.ENGINE_START) and _ENGINE_WEIGHTS.functions in _functions(sighting):
+        return _ENGINE_WEIGHTS
+    return _IN_THE_ENGINE if is_the_engines else _STAGES[phase] if phase else _ANY_STAGE
 
 
 def _profiled_another_gpu(message: str, clues: Clues) -> Finding:
@@ -161,11 +181,15 @@ def _notes(overflow: GpuOverflow) -> list[str]:
     return notes
 
 
+def _functions(sighting: Sighting) -> list[str]:
+    if sighting.chain and sighting.chain[0].frames:
+        return [frame.function for frame in sighting.chain[0].frames]
+    excerpt = lines_of(sighting.before, sighting.line.writer)[-_EXCERPT_LINES:]  # it starts within the traceback
+    return re.findall(r", line [0-9]{1,9}, in (\w{1,80})", "\n".join(excerpt))
+
+
 def _phase(sighting: Sighting) -> Phase | None:
-    functions = [frame.function for raised in sighting.chain[:1] for frame in raised.frames]
-    if not functions:  # an excerpt that starts within the traceback
-        frames = "\n".join(lines_of(sighting.before, sighting.line.writer)[-_EXCERPT_LINES:])
-        functions = re.findall(r", line [0-9]{1,9}, in (\w{1,80})", frames)
+    functions = _functions(sighting)
     shown = (phase for phase, stage in _STAGES.items() if any(re.fullmatch(stage.functions, f) for f in functions))
     return next(shown, None)
 

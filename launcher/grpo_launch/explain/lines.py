@@ -14,9 +14,12 @@ _QUOTED_CHARACTERS = 400
 _RANK = re.compile(r"\[rank(\d{1,6})\]:")
 _WRITER = re.compile(r"\[(?:rank|default)\d{1,6}\]:|\([\w.-]{1,40} pid=\d{1,9}[^)]{0,40}\)|^ {0,4}\d{1,5}: ")
 _EXCEPTION_NAME = re.compile(r"\b\w{1,60}(?:Error|Exception): .{0,100}$")
+_REPORTS = re.compile(r"^[\w.]{0,100}(?:Error|Exception): |\bERROR\b|\b(?:slurmstepd|srun)\S{0,40}: error: ")
 _ONLY_MENTIONS = re.compile(
     r"\b(?:WARNING|INFO|DEBUG)\b|Warning: "  # something that was caught
-    r"|[\u2502\u2503]|\b(?:prompt|completion|content|response)s?['\"]? ?[:=] ?[\['\"]"  # the model's text
+    # The model's text: in a table, as a value, or after a label.
+    r"|[\u2502\u2503]|\b(?:prompt|completion|content|response|text)s?['\"]? ?[:=] ?[\['\"]"
+    r"|\b(?i:prompt|completion|question|answer)(?: \d{1,9})?: "
     r"|\braise [\w.]+\(|^\s*(?:assert .*|if |elif )?f?[\"']"  # source code, as a traceback quotes it
 )
 
@@ -52,6 +55,10 @@ class Line:
     @property
     def only_mentions(self) -> bool:
         return _ONLY_MENTIONS.search(_WRITER.sub("", self.lead)) is not None
+
+    @property
+    def reports_an_error(self) -> bool:
+        return _REPORTS.search(_WRITER.sub("", self.whole).lstrip()) is not None
 
     @property
     def message(self) -> str:

@@ -102,17 +102,21 @@ class _BlockScan:
         headers = set(self._positions(self._possible & {HEADER}))
         headers |= {position + 3 for position in self._positions(self._possible & {_RANK_HEADER})}
         for position in sorted(headers):
-            if any(role <= Role.ENDING and sighting.chain for (_, role), sighting in recent.items()):
+            if any(each.role <= Role.ENDING and each.chain and each.is_the_runs_own for each in recent.values()):
                 return  # every later one follows from it
             if traceback := traceback_at(self._data, position):
                 signature, text = signature_of(traceback.chain)
                 role = signature.role if traceback.was_fatal else max(signature.role, Role.CAUGHT)
-                if (signature, role) in recent:
-                    recent[signature, role] = replace(recent[signature, role], chain=traceback.chain)
-                elif traceback.was_fatal or role is Role.CAUGHT:
-                    raised_at = self._data.find(text[:80].encode(), position, position + CONTEXT_BYTES)
-                    sighting = self._sighting(signature, max(position, raised_at), Line.at(self._data, position))
-                    recent[signature, role] = replace(sighting, role=role, text=text, chain=traceback.chain)
+                if not traceback.was_fatal and role is not Role.CAUGHT:
+                    continue
+                raised_at = self._data.find(text[:40].encode(), position, position + CONTEXT_BYTES)
+                new = self._sighting(signature, max(position, raised_at), Line.at(self._data, position))
+                new = replace(new, role=role, text=text, chain=traceback.chain)
+                old = recent.get((signature, role))
+                if old is None or role is Role.CAUGHT or (new.is_the_runs_own and not old.is_the_runs_own):
+                    recent[signature, role] = new
+                elif not old.chain:
+                    recent[signature, role] = replace(old, chain=traceback.chain)
 
     def _sighting(self, signature: Signature, position: int, line: Line) -> Sighting:
         number = self._evidence.line_count + self._data.count(b"\n", self._start, position) + 1

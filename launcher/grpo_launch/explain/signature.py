@@ -1,6 +1,7 @@
 """How a failure shows in a log, and what was seen of one."""
 
 import re
+import signal
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, IntEnum
@@ -33,6 +34,12 @@ class Clue(Enum):
     KV_TOKEN_BYTES = ("kv one token size: ",)
     THROUGHPUT = ("Avg generation throughput: ",)
     UNDER_TORCHRUN = ("accelerate launch", "Initializing TorchBackend", "Setting OMP_NUM_THREADS environment")
+    SERVER = (
+        "(APIServer pid=",
+        "vLLM API server version",
+        "trl/scripts/vllm_serve.py",
+        "grpo-launch: the server ended",
+    )
     STEP = ("'learning_rate': ",)
     FINISH = ("'train_runtime': ", "Training completed")
 
@@ -48,6 +55,16 @@ class Sighting:
     before: bytes = b""  # the log just before it
     chain: tuple[Raised, ...] = ()
     count: int = 1
+
+    @property
+    def is_the_runs_own(self) -> bool:
+        """For certain. Anything else may be the model's text, or a reward's sandbox running the model's code."""
+        return self.line.rank is not None or any(raised.passed_through_the_stack for raised in self.chain)
+
+    def is_a_servers(self, clues: "Clues") -> bool:
+        """A job script may have sent the server's output and the trainer's to one log."""
+        is_a_trainers = any("trainer" in frame.path.rpartition("/")[2] for each in self.chain for frame in each.frames)
+        return Clue.SERVER in clues and self.line.rank is None and not is_a_trainers
 
 
 @frozen
@@ -77,6 +94,15 @@ class Signature:
         if not any(needle in text for needle in self.needles) or not re.search(self.only_where, text):
             return False
         return bool(re.search(self.only_through, " ".join(f"{frame.path} {frame.function}" for frame in frames)))
+
+
+def deaths_by(number: signal.Signals) -> tuple[str, ...]:
+    """How torchrun, twice, and accelerate say that this signal ended a process. grpo-launch uses the first."""
+    return (
+        f"Signal {number.value} ({number.name})",
+        f"failed (exitcode: -{number.value})",
+        f"<Signals.{number.name}: {number.value}>",
+    )
 
 
 def figure(clues: Clues, clue: Clue, pattern: str) -> str | None:

@@ -17,6 +17,9 @@ _CHAINED = ("During handling of the above exception", "The above exception was t
 # Python prints these and carries on.
 _IGNORED_AFTER = re.compile(r"Exception ignored|failed to import|--- Logging error ---")
 _IGNORED_FRAMES = ("_exitfunc", "__del__")
+_STACKS_OWN = re.compile(r"/(?:trl|transformers|accelerate|deepspeed|torch|vllm|sglang)/")
+# Its message starts on the next line, or, in pydantic's errors, runs until the line that names the error's type.
+_UNFINISHED = re.compile(r":$|validation errors? for (?!.*\[type=)")
 _OUTERMOST_FRAMES = ("<module>", "_run_module_as_main", "_bootstrap")
 
 
@@ -35,6 +38,10 @@ class Frame:
 class Raised:
     text: str  # "KeyError: 'solution'"
     frames: tuple[Frame, ...]
+
+    @property
+    def passed_through_the_stack(self) -> bool:
+        return any(_STACKS_OWN.search(frame.path) for frame in self.frames)
 
     @property
     def origin(self) -> Frame | None:
@@ -86,7 +93,7 @@ def _chain(lines: list[str], header: Line) -> tuple[tuple[Raised, ...], bool]:
                 frames, lines_since_exception = [], None
             elif lines_since_exception > 3:
                 return tuple(chain), True
-            elif lines_since_exception == 1 and chain[-1].text.endswith(":"):  # its message starts on the next line
+            elif lines_since_exception <= 2 and _UNFINISHED.search(chain[-1].text) and HEADER.decode() not in line:
                 chain[-1] = Raised(f"{chain[-1].text} {line[len(header.lead) :].strip()}", chain[-1].frames)
         elif frame := _FRAME.search(line):
             frames.append(Frame(frame[1], int(frame[2]), frame[3]))

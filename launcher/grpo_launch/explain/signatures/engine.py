@@ -14,7 +14,7 @@ from grpo_launch.checks.tokenizer import TOKEN_ID_OUT_OF_VOCABULARY
 from grpo_launch.explain.kinds import SHARED_GPU, STALE_SERVER_GROUP, WEIGHTS_DO_NOT_MATCH
 from grpo_launch.explain.signature import Clue, Clues, Role, Sighting, Signature, figure
 from grpo_launch.findings import Finding, Severity
-from grpo_launch.run.server import NO_SERVER, WRONG_SERVER
+from grpo_launch.run.server import NO_SERVER, SERVER_DIED, WRONG_SERVER
 from grpo_launch.units import plural
 
 _SHARE = "vllm_gpu_memory_utilization"
@@ -192,6 +192,14 @@ SIGNATURES = (
         figures=r"reached at (?P<address>\S+) after (?P<seconds>[\d.]+)",
         help="start one on GPUs of its own (grpo-launch does, for a local address), or set vllm_mode: colocate",
         keys=("vllm_mode",),
+    ),
+    Signature(
+        SERVER_DIED,
+        ("Max retries exceeded with url", "Connection aborted.", "Request failed: 50"),
+        only_through=r"/vllm_client\.py",
+        says="the vLLM server failed, or went away, while the trainer was calling it",
+        only_raised=True,
+        role=Role.ENDING,
     ),
     Signature(WRONG_SERVER, ("Request failed: 404", "has no weight-transfer engine")),
     Signature(SHARED_GPU, ("Attempting to use the same CUDA device", "Duplicate GPU detected")),

@@ -1,5 +1,7 @@
 """Memory, disk, drivers and installed packages."""
 
+import signal
+
 from grpo_launch.checks.builds import CPU_BUILD, DRIVER_TOO_OLD, GPU_NOT_IN_BUILD, OFFLOAD_COMPILER
 from grpo_launch.checks.devices import NOT_ENOUGH_GPUS
 from grpo_launch.checks.hardware import GPU_TOO_OLD, PEER_TO_PEER_BROKEN
@@ -8,7 +10,7 @@ from grpo_launch.checks.memory import OUT_OF_MEMORY
 from grpo_launch.checks.packages import FLASH_ATTN_ABI, MISSING_PACKAGE
 from grpo_launch.explain.gpu_memory import describe_overflow
 from grpo_launch.explain.kinds import GPU_FAULT
-from grpo_launch.explain.signature import Role, Signature
+from grpo_launch.explain.signature import Role, Signature, deaths_by
 
 _DOCTOR = "`grpo-launch doctor` shows what this machine has"
 
@@ -41,17 +43,14 @@ SIGNATURES = (
         figures=r"allocate (?P<size>\d+) bytes",
     ),
     Signature(
+        HOST_MEMORY, ("instance of 'std::bad_alloc'",), says="compiled code could not get the RAM that it asked for"
+    ),
+    Signature(
         HOST_MEMORY, ("Cannot allocate memory", "MemoryError"), only_where=r"Errno 12|^MemoryError", only_raised=True
     ),
     Signature(
         HOST_MEMORY,
-        (
-            "failed (exitcode: -9)",
-            "Signal 9 (SIGKILL)",
-            "<Signals.SIGKILL: 9>",
-            "exits with return code = -9",
-            "Killed",
-        ),
+        (*deaths_by(signal.SIGKILL), "exits with return code = -9", "Killed"),
         only_where=r"-9|SIGKILL|OOMKilled|by signal: Killed|(?:^|\d |: )Killed(?:$|  )",
         says="a process was killed with SIGKILL, which is how the kernel ends one when the host runs out of RAM",
         help="confirm it with `dmesg -T | grep -i oom` or `sacct`; then ask for more RAM (Slurm's --mem, Docker's "
@@ -71,7 +70,7 @@ SIGNATURES = (
     ),
     Signature(
         SHM_TOO_SMALL,
-        ("Bus error (core dumped)", "Signal 7 (SIGBUS)", "failed (exitcode: -7)", "Caught signal 7 (Bus error"),
+        (*deaths_by(signal.SIGBUS), "Bus error (core dumped)", "Caught signal 7 (Bus error"),
         says="a process died of a bus error, which most often means that /dev/shm is full",
         role=Role.ENDING,
     ),

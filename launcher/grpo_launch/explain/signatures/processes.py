@@ -1,5 +1,7 @@
 """How processes end, wait for each other and report each other's end."""
 
+import signal
+
 from grpo_launch.checks.launch_files import PORT_IN_USE
 from grpo_launch.explain.kinds import (
     COLLECTIVE_TIMEOUT,
@@ -9,7 +11,7 @@ from grpo_launch.explain.kinds import (
     RENDEZVOUS_FAILED,
     UNKNOWN_FAILURE,
 )
-from grpo_launch.explain.signature import Role, Signature
+from grpo_launch.explain.signature import Role, Signature, deaths_by
 
 _LOOK_ELSEWHERE = "the process that failed first left no message here: see the other ranks', machines' or server's logs"
 
@@ -54,19 +56,24 @@ SIGNATURES = (
             "ncclInternalError",
             "NCCL error: unhandled",
             "NCCL error: invalid",
+            ", unhandled system error",  # torch names the error's class only on the message's second line
+            ", unhandled cuda error",
+            ", internal error - please report",
         ),
         role=Role.ENDING,
     ),
     Signature(
         NATIVE_CRASH,
         (
+            *deaths_by(signal.SIGSEGV),
+            *deaths_by(signal.SIGILL),
             "Segmentation fault",
-            "Signal 11 (SIGSEGV)",
-            "failed (exitcode: -11)",
             "Illegal instruction",
             "an illegal memory access was encountered",
             "device-side assert triggered",
         ),
+        says="a process died of signal {number}, a fault in compiled code",
+        figures=r"(?:Signal |exitcode: -|<Signals\.\w+: )(?P<number>\d+)",
         role=Role.ENDING,
     ),
     Signature(KILLED, ("DUE TO TIME LIMIT",), says="Slurm ended the job at its time limit"),
@@ -81,13 +88,21 @@ SIGNATURES = (
     ),
     Signature(KILLED, (" death signal, shutting down",), only_where=r"^(?!.*(?:SIGHUP|Received 1 ))", role=Role.ENDING),
     Signature(
+        UNKNOWN_FAILURE,
+        ("SyntaxError: ", "IndentationError: "),  # in the script itself, where Python prints no traceback
+        help="the script does not compile: the lines above this one show where",
+        only_where=r"^(?:Syntax|Indentation)Error",
+        only_through="^$",
+        role=Role.CAUGHT,
+    ),
+    Signature(
         KILLED, ("KeyboardInterrupt",), says="the run was interrupted (Ctrl-C)", only_raised=True, role=Role.ENDING
     ),
     Signature(
         UNKNOWN_FAILURE,
-        ("failed (exitcode: ", "exits with return code = "),
+        ("failed (exitcode: ", "exits with return code = ", "grpo-launch: the trainer ended with status "),
         says="a rank ended with status {status}, and the log does not show why",
-        figures=r"(?:exitcode:|return code =) (?P<status>-?\d+)",
+        figures=r"(?:exitcode:|return code =|with status) (?P<status>-?\d+)",
         help=_LOOK_ELSEWHERE,
         role=Role.ECHO,
     ),
@@ -114,10 +129,10 @@ SIGNATURES = (
     ),
     Signature(
         UNKNOWN_FAILURE,
-        ("returned non-zero exit status",),
+        ("returned non-zero exit status", "died with <Signals."),
         only_where=r"python[\d.]*'",  # as accelerate reports its one process; any other command is a failure of its own
-        says="the training process ended with status {status}, and the log does not show why",
-        figures=r"exit status (?P<status>\d+)",
+        says="the training process ended with {status}, and the log does not show why",
+        figures=r"(?:exit |<Signals\.)(?P<status>status \d+|SIG\w+)",
         help=_LOOK_ELSEWHERE,
         only_raised=True,
         role=Role.ECHO,
