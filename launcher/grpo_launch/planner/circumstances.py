@@ -1,15 +1,14 @@
 """What an attempt knows beyond the user's words."""
 
-from dataclasses import dataclass
-
 from grpo_launch.facts import Overrun
 from grpo_launch.facts.machine import Machine
 from grpo_launch.findings import Change
+from grpo_launch.frozen import frozen
 from grpo_launch.memory.phases import Phase
 from grpo_launch.planner.plan import Plan
 
 
-@dataclass(frozen=True)
+@frozen
 class Footprint:
     """What a plan expected of its fullest GPU."""
 
@@ -27,7 +26,7 @@ def footprint_of(plan: Plan) -> Footprint:
     return Footprint(micro_sequences, fullest.peak_bytes - excess_bytes, fullest.gpu.free_bytes)
 
 
-@dataclass(frozen=True)
+@frozen
 class Circumstances:
     claimed_gpus: frozenset[int] = frozenset()  # held by other launches
     machine: Machine | None = None  # planned for in place of this one: the tightest of a job's machines

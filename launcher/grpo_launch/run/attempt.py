@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from grpo_launch.errors import ExitStatus
 from grpo_launch.findings import Finding
+from grpo_launch.frozen import frozen
 from grpo_launch.planner.plan import Plan, Verdict
 from grpo_launch.probe import nvml
 from grpo_launch.run.claims import Claims
@@ -22,7 +23,7 @@ from grpo_launch.run.supervisor import Outcome, Supervisor
 from grpo_launch.worker.environment import RESUME_VARIABLE
 
 
-@dataclass(frozen=True)
+@frozen
 class Attempt:
     plan: Plan
     invocation: Invocation

@@ -7,11 +7,12 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from grpo_launch.errors import ExitStatus
 from grpo_launch.findings import Finding, Premise, Severity
+from grpo_launch.frozen import frozen
 from grpo_launch.planner.plan import Plan
 from grpo_launch.probe import server as probe
 from grpo_launch.recipe.engine import EngineMode
@@ -40,7 +41,7 @@ _LEAST_SERVER_SILENCE_SECONDS = 5.0  # a timeout of 0 asks for no wait, but our 
 _AFTER_SIGKILL_SECONDS = 6.0  # only a process that is stuck in the kernel takes longer
 
 
-@dataclass(frozen=True)
+@frozen
 class Outcome:
     ending: Ending
     exit_status: int

@@ -1,11 +1,11 @@
 """Which of a model's tensors PEFT adapts or trains, and how large the adapters are."""
 
 import re
-from dataclasses import dataclass
 from math import prod
 from typing import Any
 
 from grpo_launch.facts.model import Model, Role, Tensor
+from grpo_launch.frozen import frozen
 from grpo_launch.memory.training.loading import uses_peft
 from grpo_launch.recipe.job import Job
 from grpo_launch.stack import trl_memory
@@ -16,7 +16,7 @@ _DEFAULT_RANK = 16
 _EXPERT_PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "down_proj": ("down_proj", "w2")}
 
 
-@dataclass(frozen=True)
+@frozen
 class Lora:
     rank: int
     dropout: bool

@@ -1,7 +1,6 @@
 """What each of transformers' and DeepSpeed's optimizers keeps for a parameter, and allocates while it steps."""
 
-from dataclasses import dataclass
-
+from grpo_launch.frozen import frozen
 from grpo_launch.memory.training.loading import FLOAT32
 from grpo_launch.recipe.job import Job
 from grpo_launch.stack import trl_memory
@@ -10,7 +9,7 @@ _EIGHT_BIT = 1 + FLOAT32 / 256  # and a scale to each block
 _FOUR_BIT = 0.5 + FLOAT32 / 128
 
 
-@dataclass(frozen=True)
+@frozen
 class Optimizer:
     moments: int
     moment_bytes: float | None = None  # None: the parameter's own dtype

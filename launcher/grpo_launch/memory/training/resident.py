@@ -1,8 +1,9 @@
 """The models that a training rank holds."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from grpo_launch.facts.model import Model, Role
+from grpo_launch.frozen import frozen
 from grpo_launch.memory.training.fsdp import fsdp_states
 from grpo_launch.memory.training.loading import DTYPE_BYTES, HALF, Loading, has_reference_model, loading_of
 from grpo_launch.memory.training.lora import lora_of
@@ -15,7 +16,7 @@ from grpo_launch.recipe.sharding import Strategy
 from grpo_launch.stack import trl_memory
 
 
-@dataclass(frozen=True)
+@frozen
 class Resident:
     model: Model
     loading: Loading
@@ -23,7 +24,7 @@ class Resident:
     states: States
 
 
-@dataclass(frozen=True)
+@frozen
 class Residents:
     policy: Resident
     reference: Resident | None

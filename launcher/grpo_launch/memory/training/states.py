@@ -1,10 +1,11 @@
 """Weights, gradients and optimizer states on one rank, whatever the batch."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum
 
 from grpo_launch.facts.model import Model
+from grpo_launch.frozen import frozen
 from grpo_launch.memory.training.loading import DTYPE_BYTES, FLOAT32, Loading
 from grpo_launch.memory.training.optimizers import Optimizer
 from grpo_launch.memory.training.weights import Weights
@@ -25,7 +26,7 @@ class Point(Enum):
 BACKWARD_POINTS = (Point.LAST_LAYER, Point.FIRST_LAYER, Point.EMBEDDING)
 
 
-@dataclass(frozen=True)
+@frozen
 class States:
     """Bytes on the device, except where the name says host."""
 

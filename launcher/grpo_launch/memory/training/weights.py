@@ -1,9 +1,10 @@
 """A model's parameters as the trainer holds them: their size, and which of them train."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 from grpo_launch.facts.model import Model, Role, Tensor
+from grpo_launch.frozen import frozen
 from grpo_launch.memory.training.loading import FLOAT32, HALF, Loading
 from grpo_launch.memory.training.lora import Lora
 from grpo_launch.recipe.job import Job
@@ -15,7 +16,7 @@ _BNB_BLOCK = 64  # weights to a scale
 _BNB_NESTED_BLOCK = 256  # scales to a scale of scales
 
 
-@dataclass(frozen=True)
+@frozen
 class Weight:
     tensor: Tensor
     element_bytes: float
@@ -29,7 +30,7 @@ class Weight:
         return (self.tensor.elements if self.trains else 0) + self.adapter_elements
 
 
-@dataclass(frozen=True)
+@frozen
 class Weights:
     all: tuple[Weight, ...]
     head: Weight  # the embedding, if they are tied

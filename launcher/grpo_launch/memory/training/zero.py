@@ -1,11 +1,12 @@
 """Model states under DeepSpeed. Source: runtime/zero/stage_1_and_2.py, stage3.py and config.py."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import ceil, isfinite
 from typing import Any
 
 from grpo_launch.facts.model import Model
+from grpo_launch.frozen import frozen
 from grpo_launch.memory.training.loading import DTYPE_BYTES, FLOAT32, HALF, Loading
 from grpo_launch.memory.training.optimizers import Optimizer
 from grpo_launch.memory.training.states import BACKWARD_POINTS, Point, States, host_copy_bytes
@@ -16,7 +17,7 @@ from grpo_launch.recipe.sharding import Strategy
 _FLOAT64 = 8
 
 
-@dataclass(frozen=True)
+@frozen
 class _Config:
     """Sizes in elements."""
 
