@@ -128,8 +128,9 @@ class Bench:
         yield Result("added to the demo's training", added_percent, 5, "%", _against(ours, theirs))
 
     def idle(self) -> Iterator[Result]:
-        """Eight mock ranks keep printing and stepping, on GPUs that the supervisor samples through a mock NVML."""
+        """Eight mock ranks step and print once a second, on GPUs that the supervisor samples through a mock NVML."""
         with MockRun(self.folder / "idle", gpus=8) as run:
+            run.tell("in-each-step", "import time; time.sleep(1)")
             run.start().told("step-of-7")
             launcher = psutil.Process(run.launcher.pid)
             supervisors = [launcher, *launcher.children()]  # its children are the guardians
