@@ -1,6 +1,6 @@
 import pytest
 
-from grpo_launch.planner.fit import fewest_gpus, largest_micro_batch, longest_completion
+from grpo_launch.planner.fit import fewest_gpus, fit, largest_micro_batch, longest_completion
 from grpo_launch.planner.plan import Verdict
 from tests.builders import make_job
 from tests.planning import make_facts, plan_of, problems
@@ -62,3 +62,19 @@ def test_the_fewest_gpus_plan_without_offload_and_one_fewer_do_not():
 
     assert fits_without_offload(needed.count)
     assert not fits_without_offload(needed.count - 1)
+
+
+def test_the_fewest_gpus_do_not_depend_on_the_gpus_that_were_planned_for():
+    """On the small cards the plan takes ZeRO, whose master weights one large card could not hold."""
+    large = make_facts("qwen2.5-7b", "1xB200")
+    answers = [
+        fit(plan_of(facts), large.machine.gpus).fewest_gpus["B200"].count
+        for facts in (large, make_facts("qwen2.5-7b", "8xA100-40GB"))
+    ]
+    assert answers == [1, 1]
+
+
+def test_the_fewest_gpus_count_on_a_shorter_engine_where_prompts_were_not_read():
+    facts = make_facts("llama-3.1-8b", "1xL40S", prompt_tokens=None)
+    job = make_job(use_peft=True, vllm_max_model_length=None, vllm_enable_sleep_mode=False)
+    assert fewest_gpus(job, facts, facts.machine.gpus[0]).count == 1

@@ -18,6 +18,7 @@ from grpo_launch.planner.assessment import Assessor
 from grpo_launch.planner.devices import default_ranks, place
 from grpo_launch.planner.plan import Plan
 from grpo_launch.planner.search import Search
+from grpo_launch.planner.share import shorter_engine
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.sharding import Strategy
 
@@ -43,11 +44,12 @@ class Fit:
 
 
 def fit(plan: Plan, cards: Iterable[Gpu]) -> Fit:
+    portable = _portable(plan)
     return Fit(
         plan,
         longest_completion_tokens=longest_completion(plan),
         largest_micro_batch=largest_micro_batch(plan),
-        fewest_gpus={card.name: fewest_gpus(_portable(plan), plan.facts, card) for card in cards},
+        fewest_gpus={card.name: fewest_gpus(portable, plan.facts, card) for card in cards},
     )
 
 
@@ -104,9 +106,14 @@ def _situations(job: Job, facts: Facts, card: Gpu, counts: list[int]) -> Iterato
         if situation.placement.missing_gpus or not _batch_is_valid(situation):
             continue
         mends = [outcome.correction for outcome in tensor_parallel(situation) if isinstance(outcome, Finding)]
-        ranked = ranked.changed(*filter(None, [*mends, needed_length(situation)]))
-        placement = place(ranked, idle)
-        yield Situation(ranked, idle, placement, budget_for(ranked, idle, placement))
+        situation = _budgeted(ranked.changed(*filter(None, [*mends, needed_length(situation)])), idle)
+        shorter = shorter_engine(situation)
+        yield _budgeted(situation.job.changed(shorter), idle) if shorter else situation
+
+
+def _budgeted(job: Job, facts: Facts) -> Situation:
+    placement = place(job, facts)
+    return Situation(job, facts, placement, budget_for(job, facts, placement))
 
 
 def _batch_is_valid(situation: Situation) -> bool:
@@ -114,10 +121,11 @@ def _batch_is_valid(situation: Situation) -> bool:
 
 
 def _portable(plan: Plan) -> Job:
-    """The plan's job, without an offload that only these GPUs needed."""
-    if plan.job.sharding.offload == plan.written.sharding.offload:
-        return plan.job
-    return plan.job.changed(Change("", {"launch.offload": plan.written.sharding.offload}))
+    """The plan's job, without the corrections that only this machine's memory needed."""
+    changes = (change for finding in plan.findings if finding.kind.estimated for change in finding.fixed_by)
+    written = {key: plan.written.written(key) for change in changes for key in (*change.sets, *change.removes)}
+    restored = {key: value for key, value in written.items() if value is not None}
+    return plan.job.changed(Change("", restored, removes=tuple(written.keys() - restored.keys())))
 
 
 def _fits(plan: Plan, job: Job) -> bool:
