@@ -148,6 +148,39 @@ def test_a_quantized_checkpoint_is_unpacked_only_by_releases_that_do_so():
     assert packed < 0.6 * unpacked
 
 
+def test_a_4_bit_model_without_a_dtype_loads_in_float16_under_transformers_4():
+    assert memory_of(trl="0.26.2", use_peft=True, load_in_4bit=True, dtype=None).load_dtype == "float16"
+
+
+def test_4_bit_projections_keep_float32_activations_despite_autocast():
+    keys = {"use_peft": True, "dtype": "float32", "bf16": True, "gradient_checkpointing": False}
+    activations = memory_of(load_in_4bit=True, **keys).phases[Phase.BACKWARD]["activations"]
+    gate_up_and_activation = 3 * 28 * 4 * 1280 * 18944
+    assert activations > gate_up_and_activation * 4
+
+
+@pytest.mark.parametrize(("trl", "bf16", "size"), [("0.24.0", False, 4), ("0.24.0", True, 2), ("0.25.1", False, 2)])
+def test_kbit_training_leaves_embeddings_in_float32_only_without_bf16_before_0_25(trl, bf16, size):
+    loaded = {"dtype": "float16", "load_in_4bit": True}
+    weights = idle(memory_of(trl=trl, use_peft=True, bf16=bf16, model_init_kwargs=loaded))["policy_weights"]
+    assert weights == pytest.approx((PARAMETERS - 2 * EMBEDDING) * 4.5 / 8 + 2 * EMBEDDING * size, rel=0.005)
+
+
+def test_ligers_loss_runs_without_autocast():
+    mixed, plain = (
+        memory_of(trl="0.26.2", use_liger_kernel=True, dtype="float32", bf16=flag).phases[Phase.BACKWARD]
+        for flag in (True, False)
+    )
+    assert mixed == plain
+
+
+@pytest.mark.parametrize(("liger", "size"), [("0.6.4", 2 + 2), ("0.8.2", 2 + 4 + 2)])
+def test_liger_differentiates_a_frozen_head(liger, size):
+    job = make_job(make_stack(trl="1.9.2", **{"liger-kernel": liger}), use_peft=True, use_liger_kernel=True)
+    logits = trainer_memory(job, QWEN, (), 1, 1).phases[Phase.BACKWARD]["logits"]
+    assert logits == about(EMBEDDING * size)
+
+
 def test_liger_spares_the_logits_of_a_large_batch():
     plain, liger = (
         memory_of(make_model(), "0.26.2", per_device_train_batch_size=16, use_vllm=False, use_liger_kernel=flag)

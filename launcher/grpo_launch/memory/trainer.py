@@ -1,7 +1,7 @@
 """The trainer's tensors on one rank."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil
 
@@ -10,7 +10,7 @@ from grpo_launch.memory.phases import Phase, Usage
 from grpo_launch.memory.training import passes
 from grpo_launch.memory.training.head import HeadCost, head_cost
 from grpo_launch.memory.training.layers import Layers
-from grpo_launch.memory.training.loading import Attention, scores_with_reference
+from grpo_launch.memory.training.loading import Attention, scores_with_reference, while_training
 from grpo_launch.memory.training.passes import Moment
 from grpo_launch.memory.training.resident import Resident, Residents, residents_of
 from grpo_launch.memory.training.states import BACKWARD_POINTS, States, loads_onto_the_gpu
@@ -136,9 +136,10 @@ class _Step:
         job, states = self.job, self.policy.states
         accumulates = job.batch.accumulation_steps > 1
         fsdp_checkpoints = job.sharding.fsdp.get("fsdp_activation_checkpointing") is True
+        policy = replace(self.policy, loading=while_training(job, self.policy.loading))
         moments = passes.training_moments(
-            self._layers(self.policy, job.batch.micro_sequences, self._length),
-            self._head(job.batch.micro_sequences),
+            self._layers(policy, job.batch.micro_sequences, self._length),
+            self._head(policy, job.batch.micro_sequences),
             checkpointing=job.settings.gradient_checkpointing or fsdp_checkpoints,
             accumulates=accumulates or not states.gradients_come_one_by_one,
         )
@@ -169,7 +170,7 @@ class _Step:
             sequences = max(sequences, job.batch.sequences_per_rank)
         moments = passes.inference_moments(
             self._layers(self.policy, sequences, self._length),
-            self._head(sequences).inference,
+            self._head(self.policy, sequences).inference,
             builds_cache=job.stack.has(trl_memory.SCORING_BUILDS_A_KV_CACHE),
         )
         return self._peak(moments, self.policy.states.most_gathered)
@@ -202,12 +203,12 @@ class _Step:
             resident.loading,
             sequences,
             length,
-            fused_kernels=resident is self.policy and bool(self.job.value("use_liger_kernel")),
+            fused_kernels=resident.model is self.policy.model and bool(self.job.value("use_liger_kernel")),
             grouped_experts=self.job.stack.has(trl_memory.EXPERTS_ARE_GROUPED),
         )
 
-    def _head(self, sequences: int) -> HeadCost:
-        policy, length = self.policy, self.completion_tokens
+    def _head(self, policy: Resident, sequences: int) -> HeadCost:
+        length = self.completion_tokens
         if self.job.settings.use_cpu and self.job.stack.has(trl_memory.FUSED_HEAD):
             length += self.prompt_tokens  # without Triton it scores every position
         return head_cost(self.job, policy.model, policy.weights, policy.loading, sequences, length)

@@ -30,7 +30,8 @@ REWARD_MODELS_BUILD_NO_CACHE = Span("trl", since="1.18")
 REFERENCE_PASS_IS_NOT_SPLIT = Span("trl", since="0.19", before="0.20")
 
 # Adapters.
-KBIT_TRAINING_UPCASTS = Span("trl", since="0.22", before="0.26")  # prepare_model_for_kbit_training
+KBIT_TRAINING_UPCASTS_NORMS = Span("trl", since="0.22", before="0.26")  # models/utils.py:prepare_peft_model
+KBIT_TRAINING_UPCASTS_EMBEDDINGS = Span("trl", since="0.22", before="0.25")
 QUANTIZED_ADAPTERS_ARE_16_BIT = Span("trl", since="0.26")
 LORA_REACHES_EXPERTS = Span("transformers", before="5.0")  # later, only through a conversion for these families:
 LORA_CONVERTS_EXPERT_TARGETS = (
@@ -59,6 +60,7 @@ ENTROPY_CHUNK_TOKENS = 128
 LOGPROB_KERNEL = Span("trl", since="1.14", before="1.15")  # with use_liger_kernel, the tiled head instead
 FUSED_HEAD = Span("trl", since="1.15")
 LIGER_KERNEL_FUSES_THE_LOSS = Span("trl", since="0.25", before="1.14")
+LIGER_MAKES_A_SEQUENCES_LOGITS = Span("liger-kernel", before="0.8")  # chunked_loss/fused_linear_ppo.py
 TILE_TOKENS = 4096
 TILE_VOCABULARY = 32768
 LIGER_TILE_VOCABULARY = 8192

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from grpo_launch.facts.model import Model
-from grpo_launch.memory.training.loading import FLOAT32, Loading
+from grpo_launch.memory.training.loading import FLOAT32, Loading, uses_liger_loss
 from grpo_launch.memory.training.weights import Weights
 from grpo_launch.recipe.job import Job
 from grpo_launch.stack import trl_memory
@@ -26,13 +26,10 @@ def head_cost(job: Job, model: Model, weights: Weights, loading: Loading, sequen
     """`length` is the completion's."""
     if job.stack.has(trl_memory.FUSED_HEAD):
         return _tiled(job, model, weights, loading, sequences * length, trl_memory.TILE_VOCABULARY)
-    liger_kernel = job.value("use_liger_kernel")
-    if liger_kernel and job.stack.has(trl_memory.LOGPROB_KERNEL):
+    if job.value("use_liger_kernel") and job.stack.has(trl_memory.LOGPROB_KERNEL):
         return _tiled(job, model, weights, loading, sequences * length, trl_memory.LIGER_TILE_VOCABULARY)
     full = _full_logits(job, model, weights, loading, sequences, length)
-    if job.value("use_liger_loss") or (liger_kernel and job.stack.has(trl_memory.LIGER_KERNEL_FUSES_THE_LOSS)):
-        return _liger(model, weights, loading, length, full.inference)
-    return full
+    return _liger(job, model, weights, loading, length, full.inference) if uses_liger_loss(job) else full
 
 
 def _tiled(job: Job, model: Model, weights: Weights, loading: Loading, tokens: int, width: int) -> HeadCost:
@@ -60,7 +57,7 @@ def _full_logits(job: Job, model: Model, weights: Weights, loading: Loading, seq
     raw = elements * compute
     logits = elements * FLOAT32 if loading.autocast else raw  # accelerate converts what an autocast model returns
     row = logits / sequences
-    cast = head.tensor.elements * compute if loading.stream_bytes > compute else 0
+    cast = head.tensor.elements * compute if loading.weight_bytes > compute else 0
     tanh = raw if model.config.get("final_logit_softcapping") else 0
 
     scoring: float
@@ -100,8 +97,15 @@ def _full_logits(job: Job, model: Model, weights: Weights, loading: Loading, seq
     )
 
 
-def _liger(model: Model, weights: Weights, loading: Loading, length: int, inference: float) -> HeadCost:
-    """Liger's loss takes one sequence at a time, and differentiates it at once. Scoring still makes full logits."""
-    row = length * model.vocab_size * (loading.compute_bytes + 2 * FLOAT32)
-    gradients = 2 * weights.head.tensor.elements * loading.stream_bytes  # the sum, and this sequence's
-    return HeadCost(inference=inference, forward=0, loss=row + gradients, backward=gradients)
+def _liger(job: Job, model: Model, weights: Weights, loading: Loading, length: int, inference: float) -> HeadCost:
+    """Liger's loss takes one sequence at a time, and differentiates it at once, by a frozen head too.
+
+    Scoring still makes full logits.
+    """
+    head = weights.head.tensor.elements
+    gradients = 2 * head * loading.weight_bytes  # the sum, and this sequence's
+    if job.stack.has(trl_memory.LIGER_MAKES_A_SEQUENCES_LOGITS):
+        working = length * model.vocab_size * (loading.compute_bytes + 2 * FLOAT32)
+    else:  # small tiles, whose gradients are summed in float32
+        working = head * FLOAT32 if loading.weight_bytes < FLOAT32 else 0
+    return HeadCost(inference=inference, forward=0, loss=working + gradients, backward=gradients)

@@ -98,7 +98,7 @@ class Layers:
 
         operations = self._linears(inputs)
         if self._has("q_norm"):
-            operations += [self.norm(query, compute), self.norm(own_kv // 2, compute)]
+            operations += [self.norm(width, self.loading.projected_bytes) for width in (query, own_kv // 2)]
         if mixer is Mixer.LATENT:
             operations.append(self.norm(self._setting("kv_lora_rank") + self._setting("q_lora_rank"), compute))
         if self.loading.attention is Attention.EAGER:
@@ -152,14 +152,14 @@ class Layers:
             return []
         if not outputs:
             return []
-        wide = self.tokens * outputs[0].tensor.shape[1] * self.loading.compute_bytes
-        projected = self.tokens * sum(weight.tensor.shape[0] for weight in inputs) * self.loading.compute_bytes
+        wide = self.tokens * outputs[0].tensor.shape[1] * self.loading.projected_bytes
+        projected = self.tokens * sum(weight.tensor.shape[0] for weight in inputs) * self.loading.projected_bytes
         # A gated MLP keeps both projections and the activation; its backward holds three gradients of that width.
         is_gated = projected >= 2 * wide
         saved: float = projected + (wide if is_gated and not self.fused_kernels else 0)
         if self.model.model_type in _TANH_GELU_IN_PYTHON:
             # It starts from a power, which autocast takes in float32.
-            saved += 3 * wide * (FLOAT32 / self.loading.compute_bytes if self.loading.autocast else 1)
+            saved += 3 * wide * (FLOAT32 / self.loading.projected_bytes if self.loading.autocast else 1)
         activation = Operation(
             saved=saved,
             forward=wide,

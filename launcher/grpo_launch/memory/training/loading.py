@@ -1,7 +1,7 @@
 """How the script loads a model, and the precision in which it then runs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
@@ -31,34 +31,58 @@ class Loading:
     bnb_bits: int | None  # bitsandbytes' quantization
     autocast: bool
     stored_bytes: int  # an unquantized weight, on the device
-    stream_bytes: int  # the residual stream, and the weights as the layers see them
+    stream_bytes: int  # the residual stream
     compute_bytes: int  # a matrix product's operands and result
 
     @property
     def casts_weights(self) -> bool:
         return self.stream_bytes > self.compute_bytes
 
+    @property
+    def weight_bytes(self) -> int:
+        """An unquantized weight, as the layers see it."""
+        return min(self.stored_bytes, self.stream_bytes)
+
+    @property
+    def projected_bytes(self) -> int:
+        """What a projection of the stream returns. bitsandbytes returns its input's dtype, even under autocast."""
+        return self.stream_bytes if self.bnb_bits else self.compute_bytes
+
 
 def loading_of(job: Job, model: Model) -> Loading:
     arguments = _from_pretrained_arguments(job)
-    dtype = _load_dtype(job, model, arguments)
     bnb_bits = 4 if arguments.get("load_in_4bit") else 8 if arguments.get("load_in_8bit") else None
+    dtype = _load_dtype(job, model, arguments, is_quantized=bnb_bits is not None)
     mixed = _is_mixed_precision(job)
 
-    stored_bytes = DTYPE_BYTES[dtype]
+    stored_bytes = stream_bytes = DTYPE_BYTES[dtype]
     if job.sharding.deepspeed:  # it casts the model, and runs without autocast
-        stored_bytes = HALF if mixed else FLOAT32
-    elif bnb_bits and uses_peft(job) and job.stack.has(trl_memory.KBIT_TRAINING_UPCASTS):
-        stored_bytes = FLOAT32
+        stored_bytes = stream_bytes = HALF if mixed else FLOAT32
+    elif bnb_bits and uses_peft(job) and job.stack.has(trl_memory.KBIT_TRAINING_UPCASTS_NORMS):
+        stream_bytes = FLOAT32
+        if bnb_bits == 4 and job.settings.bf16:  # peft_module_casting_to_bf16
+            stored_bytes = HALF
+        elif job.stack.has(trl_memory.KBIT_TRAINING_UPCASTS_EMBEDDINGS):
+            stored_bytes = FLOAT32
     return Loading(
         dtype=dtype,
         attention=_attention(arguments.get("attn_implementation"), model),
         bnb_bits=bnb_bits,
         autocast=mixed and not job.sharding.deepspeed,
         stored_bytes=stored_bytes,
-        stream_bytes=HALF if mixed and job.sharding.strategy.is_fsdp else stored_bytes,
-        compute_bytes=HALF if mixed else stored_bytes,
+        stream_bytes=HALF if mixed and job.sharding.strategy.is_fsdp else stream_bytes,
+        compute_bytes=HALF if mixed else stream_bytes,
     )
+
+
+def while_training(job: Job, loading: Loading) -> Loading:
+    """For Liger's loss TRL swaps the model's `forward` out, and with it the autocast that accelerate put there."""
+    return replace(loading, autocast=False, compute_bytes=loading.stream_bytes) if uses_liger_loss(job) else loading
+
+
+def uses_liger_loss(job: Job) -> bool:
+    follows_kernels = job.stack.has(trl_memory.LIGER_KERNEL_FUSES_THE_LOSS)
+    return bool(job.value("use_liger_loss") or (follows_kernels and job.value("use_liger_kernel")))
 
 
 def uses_peft(job: Job) -> bool:
@@ -108,7 +132,7 @@ def _from_pretrained_arguments(job: Job) -> Mapping[str, Any]:
     return arguments
 
 
-def _load_dtype(job: Job, model: Model, arguments: Mapping[str, Any]) -> str:
+def _load_dtype(job: Job, model: Model, arguments: Mapping[str, Any], *, is_quantized: bool) -> str:
     dtype = str(arguments.get("dtype")).removeprefix("torch.")
     if dtype in DTYPE_BYTES:
         return dtype
@@ -118,7 +142,9 @@ def _load_dtype(job: Job, model: Model, arguments: Mapping[str, Any]) -> str:
         return "float32"
     if "dtype" not in arguments and job.stack.has(trl_memory.TRAINER_LOADS_THE_CHECKPOINTS_DTYPE):
         return model.checkpoint_dtype
-    return model.checkpoint_dtype if job.stack.has(trl_memory.UNSET_DTYPE_IS_THE_CHECKPOINTS) else "float32"
+    if job.stack.has(trl_memory.UNSET_DTYPE_IS_THE_CHECKPOINTS):
+        return model.checkpoint_dtype
+    return "float16" if is_quantized else "float32"  # the bitsandbytes quantizers' update_dtype
 
 
 def _attention(name: object, model: Model) -> Attention:

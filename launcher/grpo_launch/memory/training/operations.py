@@ -53,9 +53,13 @@ class Linear:
     reads_the_stream: bool  # whose dtype autocast may have to lower
 
     @property
+    def input_bytes(self) -> int:
+        return self.loading.stream_bytes if self.reads_the_stream else self.loading.projected_bytes
+
+    @property
     def copies_input(self) -> bool:
         lora = self.weights.lora
-        if self.loading.casts_weights and self.reads_the_stream:
+        if self.input_bytes > self.loading.compute_bytes:
             return True
         if lora is None or not self.weight.adapter_elements:
             return False
@@ -73,7 +77,7 @@ class Linear:
         saved, passing = self._adapter(source, result)
         if (weight.trains and self.copies_input) or (self.saves_shared_input and not input_is_saved):
             saved += source * compute
-        passing += (source + result) * compute + unpacked
+        passing += (source + result) * self.loading.projected_bytes + unpacked
         return Operation(
             saved=saved + (0 if weight.trains else cast),
             forward=passing,
@@ -91,8 +95,11 @@ class Linear:
         operand = self.loading.compute_bytes if self.loading.autocast else own
         dropout_mask = source if lora.dropout else 0
         saved = (self.tokens * lora.rank + (source if self.copies_input else 0)) * operand + dropout_mask
-        # The input in the adapter's dtype, before and after dropout; or the update, before and after it is scaled.
-        passing = max((source + dropout_mask) * own, 2 * result * operand)
+        # The input is cast to the adapter's dtype, dropped out and cast to the operand's. The last copy is saved.
+        # Over bitsandbytes' layers, PEFT leaves the first cast to autocast.
+        carried = self.input_bytes if self.weight.is_quantized and self.loading.autocast else own
+        copies = (carried != self.input_bytes) + lora.dropout - (carried == operand)
+        passing = max(copies * source * carried, 2 * result * operand)  # or the update, before and after it is scaled
         if lora.dora:  # it keeps the base's and the adapter's results, and after dropout applies the weight again
             saved += (2 * result + (tensor.elements if lora.dropout else 0)) * operand
             passing += (2 * tensor.elements + tensor.shape[1] ** 2) * own

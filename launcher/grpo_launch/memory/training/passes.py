@@ -88,7 +88,8 @@ def generation_moments(prefill: Layers, completion_tokens: int) -> list[Moment]:
     """transformers' `generate`: the prompts all at once, and the last step of decoding."""
     model, loading, sequences = prefill.model, prefill.loading, prefill.sequences
     length = prefill.length + completion_tokens
-    head_cast = prefill.weights.head.tensor.elements * loading.compute_bytes if loading.casts_weights else 0
+    casts_head = loading.weight_bytes > loading.compute_bytes
+    head_cast = prefill.weights.head.tensor.elements * loading.compute_bytes if casts_head else 0
     sampling = _SAMPLING_COPIES * sequences * model.vocab_size * FLOAT32
     moments = inference_moments(prefill, sampling + head_cast, builds_cache=True)
     # One layer's keys and values are copied to append to them, and again for every head that shares them.
