@@ -105,3 +105,16 @@ def test_tensor_parallelism_is_lowered_until_it_divides(model, gpus, obstacle, s
 
 def test_tensor_parallelism_that_divides_is_kept():
     assert not problems(plan_of(make_facts(gpus="4xH100"), vllm_tensor_parallel_size=4))
+
+
+def limited_to(*gpu_ids, stack=None):
+    return problems(make_plan(replace(make_job(stack), inherited=Inherited(gpu_ids=gpu_ids)), make_facts()))
+
+
+def test_a_limit_that_names_no_gpu_is_given_as_the_cause():
+    assert "'5'" in limited_to("5")["not-enough-gpus"].message
+
+
+def test_described_cards_stand_for_the_uuids_that_are_named():
+    assert not limited_to("GPU-5c89")
+    assert "mig-slice" in limited_to("MIG-5c89", stack=stack_of(trl="0.26.2", vllm="0.10.2"))

@@ -41,3 +41,8 @@ def test_a_key_that_a_script_of_the_user_s_never_uses():
     script = Script("a.py", False, ignores=frozenset({"use_peft"}))
     assert only_finding(replace(job_on(use_peft=True), script=script), "ignored-key").keys == ("use_peft",)
     assert findings_for(replace(job_on(use_peft=False), script=script)) == []
+
+
+def test_checkpointing_under_both_its_names():
+    only_finding(job_on(gradient_checkpointing=True, activation_checkpointing=False), "ignored-key")
+    assert findings_for(job_on(gradient_checkpointing=True, activation_checkpointing=True)) == []

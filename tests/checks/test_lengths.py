@@ -56,3 +56,11 @@ def test_the_v0_engine_must_take_a_request_in_one_pass(use_v1, fires):
 def test_a_batch_smaller_than_the_warm_up_is_a_risk_where_trl_does_not_guard_it(trl, fires):
     keys = {"gradient_accumulation_steps": 2, "vllm_max_model_length": 384}
     assert ("engine-batch-limit" in problems(plan_of(stack=stack_of(trl=trl, vllm="0.32.0"), **keys))) == fires
+
+
+@pytest.mark.parametrize("length", [1024, None])
+def test_the_length_is_long_enough_for_the_warm_up(length):
+    batch = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 1, "num_generations": 2}
+    facts, stack = make_facts("llama-3.1-8b"), stack_of(trl="1.9.2", vllm="0.23.0")
+    plan = plan_of(facts, stack, use_peft=True, vllm_max_model_length=length, **batch)
+    assert corrections(plan) == {"vllm_max_model_length": 2048}

@@ -175,3 +175,13 @@ def test_an_overflow_that_rests_on_assumed_prompts_is_corrected_but_not_refused(
     assert as_written.verdict is Verdict.READY
     assert "out-of-memory" in problems(as_written)
     assert plan_of(facts, **keys).budget.keeps_margin
+
+
+def test_no_offload_is_chosen_that_no_host_could_hold(monkeypatch):
+    monkeypatch.setattr("grpo_launch.planner.search._LARGEST_HOST_BYTES", 2**36)
+    assert problems(plan_of(make_facts("qwen3-8b"), dtype="float32"))["out-of-memory"].blocks
+
+
+def test_busy_gpus_are_named_as_what_stands_in_the_way():
+    plan = plan_of(make_facts(gpus="2xH100", free_gib={0: 2, 1: 2}))
+    assert "free of other work" in problems(plan)["out-of-memory"].help

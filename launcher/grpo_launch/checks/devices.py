@@ -9,7 +9,7 @@ from grpo_launch.findings import Change, Finding, Kind, Premise, Severity, Skipp
 from grpo_launch.recipe.engine import EngineMode
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.server import names_a_server, server_url
-from grpo_launch.units import gib, plural
+from grpo_launch.units import gib, index_ranges, plural
 
 NOT_ENOUGH_GPUS = Kind(
     "not-enough-gpus",
@@ -56,6 +56,14 @@ def enough_gpus(situation: Situation) -> Iterator[Outcome]:
     taken = [f"GPU {gpu.index} is taken by another launch" for gpu in placement.busy_gpus]
     if job.script.may_choose_the_cpu and Premise.SETTINGS in job.script.doubts:
         yield Skipped("GPUs", job.script.doubts[Premise.SETTINGS])
+    elif not present and not taken and job.inherited.gpu_ids is not None and situation.facts.machine.gpus:
+        indices = index_ranges(gpu.index for gpu in situation.facts.machine.gpus)
+        yield NOT_ENOUGH_GPUS.found(
+            f"the run is limited to the GPUs {','.join(job.inherited.gpu_ids)!r}, but the machine has GPU {indices}",
+            help="Correct gpu_ids or CUDA_VISIBLE_DEVICES, or remove it.",
+            keys=["env.CUDA_VISIBLE_DEVICES" if "CUDA_VISIBLE_DEVICES" in job.env else "gpu_ids"],
+            place=job.inherited.places.get("gpu_ids"),
+        )
     elif not present:
         yield NOT_ENOUGH_GPUS.found(
             "there is no GPU to train on",

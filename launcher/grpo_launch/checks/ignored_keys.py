@@ -123,6 +123,14 @@ def ignored_by_the_trainer(situation: Situation) -> Iterator[Finding]:
             )
 
 
+@check
+def checkpointing_written_twice(situation: Situation) -> Iterator[Finding]:
+    job = situation.job
+    old, new = "gradient_checkpointing", "activation_checkpointing"
+    if old in job.recipe and job.value(new) not in (None, job.value(old)):
+        yield IGNORED_KEY.found(f"{old} and {new} disagree, and {new} wins", help="Keep one of them.", keys=[old, new])
+
+
 def _is_set(job: Job, name: str) -> bool:
     """Written, and to something other than upstream's default. A script that declares the key anew has a use for it."""
     key = job.keys.get(name)

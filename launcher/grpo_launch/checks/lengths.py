@@ -8,7 +8,7 @@ from grpo_launch.facts.model import Model
 from grpo_launch.findings import Change, Finding, Kind, Premise, Severity, Skipped
 from grpo_launch.memory.lengths import ASSUMED_PROMPT_TOKENS, context_tokens, engine_prompt_tokens, rounded_length
 from grpo_launch.recipe.job import Job
-from grpo_launch.stack import vllm_faults
+from grpo_launch.stack import trl, vllm_faults
 
 _PREMISES = (Premise.SETTINGS, Premise.MODEL, Premise.ENGINE)
 
@@ -50,7 +50,18 @@ def needed_length(situation: Situation) -> Change | None:
     if not (job.engine and job.engine.length_key and model and prompt and completion):
         return None
     reason = f"longest prompt {prompt:,} + max_completion_length {completion:,}, rounded up"
-    return Change(reason, {job.engine.length_key: rounded_length(prompt + completion, job, model)})
+    length = rounded_length(max(prompt + completion, _warm_up_length(job)), job, model)
+    return Change(reason, {job.engine.length_key: length})
+
+
+def _warm_up_length(job: Job) -> int:
+    """The least length at which the engine's sequences add up to the tokens that it warms up on."""
+    if not (job.engine and job.stack.has(vllm_faults.WARM_UP_IGNORES_THE_BATCH)):
+        return 0
+    arguments = job.engine.arguments
+    if job.stack.has(trl.ENGINE_BATCHED_TOKENS_FIT_THE_BATCH) or not arguments.max_num_seqs:
+        return 0
+    return -(-(arguments.max_num_batched_tokens or 0) // arguments.max_num_seqs)
 
 
 @check
@@ -150,14 +161,17 @@ def engine_batch_limits(situation: Situation) -> Iterator[Finding]:
             help=f"Keep prompt and completion within {tokens:,} tokens, or use the V1 engine.",
             keys=_length_keys(job),
         )
-    key = job.engine.length_key
-    if key and length and sequences * length < tokens and job.stack.has(vllm_faults.WARM_UP_IGNORES_THE_BATCH):
+    key, model, least = job.engine.length_key, situation.facts.model, _warm_up_length(job)
+    if key and length and length < least:
+        can_be_raised = model is not None and least <= (context_tokens(job, model) or least)
+        is_certain = job.stack.has(vllm_faults.WARM_UP_IS_KNOWN_TO_CRASH) and "vllm" in job.stack.stated
         yield ENGINE_BATCH_LIMIT.found(
             f"{job.stack.label('vllm')} can crash while it warms up on {tokens:,} tokens, as {sequences} sequences of "
             f"{length:,} hold fewer",
-            help=f"Set {key} to at least {-(-tokens // sequences):,}.",
+            help=f"Set {key} to at least {least:,}.",
             keys=[key],
-            severity=Severity.WARNING,
+            severity=None if is_certain else Severity.WARNING,
+            correction=Change("long enough for vLLM's warm-up", {key: least}) if can_be_raised else None,
         )
 
 

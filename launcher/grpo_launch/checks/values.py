@@ -103,4 +103,5 @@ def _bad(job: Job, key: Key, value: Any, error: ValueError) -> Finding:
     for guess in get_close_matches(_SHORT_FOR.get(spelling, spelling), key.choices, n=1, cutoff=0.75):
         suggestion = Change(f"the choice nearest to {show(value)}", {key.name: guess})
         return BAD_VALUE.found(message, help=f"Did you mean {guess}?", keys=[key.name], suggestion=suggestion)
-    return BAD_VALUE.found(message, keys=[key.name], notes=[key.help] if key.help else [])
+    advice = "Correct it." if key.required else f"Correct it, or remove it to take the default, {show(key.default)}."
+    return BAD_VALUE.found(message, help=advice, keys=[key.name], notes=[key.help] if key.help else [])

@@ -1,6 +1,7 @@
 """Assigning GPUs by what is free."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from grpo_launch.facts import Facts
 from grpo_launch.facts.machine import Gpu
@@ -20,7 +21,7 @@ def default_ranks(job: Job, facts: Facts) -> int:
     if job.settings.use_cpu:
         return job.num_machines
     candidates = _candidates(job, facts)
-    usable = [gpu for gpu in candidates if not _is_busy(gpu)] or candidates
+    usable = [gpu for gpu in candidates if not is_busy(gpu)] or candidates
     return max(1, len(usable) - _engine_gpu_count(job, facts)) * job.num_machines
 
 
@@ -43,7 +44,7 @@ def place(job: Job, facts: Facts) -> Placement:
         skipped_gpus=chosen[ranks : ranks + skipped_count],
         engine_gpus=chosen[ranks + skipped_count :],
         shared_gpu=trainer_gpus[position] if position is not None and position < len(trainer_gpus) else None,
-        busy_gpus=tuple(gpu for gpu in others if _is_busy(gpu) or gpu.index in facts.claimed_gpus),
+        busy_gpus=tuple(gpu for gpu in others if is_busy(gpu) or gpu.index in facts.claimed_gpus),
         missing_gpus=needed - len(chosen),
     )
 
@@ -53,9 +54,14 @@ def _named(job: Job, facts: Facts) -> Sequence[Gpu]:
     gpus = facts.machine.gpus
     if job.inherited.gpu_ids is None:
         return gpus
+    names = dict.fromkeys(job.inherited.gpu_ids)
+    if not any(gpu.uuid for gpu in gpus) and all(name.startswith(("GPU-", "MIG-")) for name in names):
+        # Cards that are only described have no UUID, so any of them can stand for the one that is meant.
+        named = ((gpu, name, name.startswith("MIG-")) for gpu, name in zip(gpus, names, strict=False))
+        return [replace(gpu, uuid=name, is_mig=is_slice, needs_uuid=is_slice) for gpu, name, is_slice in named]
     matches = (
         next((gpu for gpu in gpus if name == str(gpu.index) or (gpu.uuid or "").startswith(name)), None)
-        for name in dict.fromkeys(job.inherited.gpu_ids)
+        for name in names
     )
     return [gpu for gpu in matches if gpu]
 
@@ -64,7 +70,7 @@ def _candidates(job: Job, facts: Facts) -> Sequence[Gpu]:
     return [gpu for gpu in _named(job, facts) if gpu.index not in facts.claimed_gpus]
 
 
-def _is_busy(gpu: Gpu) -> bool:
+def is_busy(gpu: Gpu) -> bool:
     return gpu.total_bytes - gpu.free_bytes > _BUSY_FRACTION * gpu.total_bytes
 
 
@@ -72,7 +78,7 @@ def _freest(gpus: Sequence[Gpu], count: int) -> tuple[Gpu, ...]:
     if count >= len(gpus):
         return tuple(gpus)
     # Whole GiB, so that a few stray MiB do not split neighbours, which usually share the faster link.
-    ranked = sorted(gpus, key=lambda gpu: (_is_busy(gpu), -round(gpu.free_bytes / GIB)))
+    ranked = sorted(gpus, key=lambda gpu: (is_busy(gpu), -round(gpu.free_bytes / GIB)))
     chosen = {gpu.index for gpu in ranked[:count]}
     return tuple(gpu for gpu in gpus if gpu.index in chosen)
 

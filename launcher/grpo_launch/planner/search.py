@@ -19,8 +19,11 @@ from grpo_launch.memory.split import loss_depends_on_split, micro_batch_splits
 from grpo_launch.planner import levers
 from grpo_launch.planner.assessment import Assessor
 from grpo_launch.planner.share import Fitted, fit_engine
+from grpo_launch.units import GIB
 
 Changes = tuple[Change, ...]
+
+_LARGEST_HOST_BYTES = 4096 * GIB  # where the RAM is not stated, no offload is chosen that needs more
 
 
 @frozen
@@ -85,6 +88,9 @@ class Search:
         job = self.situation.job
         fitted = fit_engine(self.situation, job.changed(*changes), None, self._may_change)
         if fitted is None or (self._before.trainer.has_master_weights and not fitted.budget.trainer.has_master_weights):
+            return None
+        is_host_known = self.situation.facts.machine.host.memory_bytes is not None
+        if not is_host_known and sum(fitted.budget.host.values()) > _LARGEST_HOST_BYTES:
             return None
         if fitted.budget.trainer.has_master_weights and not self._before.trainer.has_master_weights:
             gained = f"{changes[0].reason}; the optimizer gains float32 master weights"

@@ -8,6 +8,7 @@ from grpo_launch.checks.registry import Situation
 from grpo_launch.findings import Change
 from grpo_launch.memory.budget import budget_for
 from grpo_launch.planner.assessment import Assessor
+from grpo_launch.planner.devices import is_busy, place
 from grpo_launch.planner.fit import fewest_gpus
 from grpo_launch.planner.search import Search
 from grpo_launch.recipe.job import Job
@@ -34,7 +35,9 @@ def what_would_work(assessor: Assessor, situation: Situation) -> tuple[str, Chan
     best = next((change for change in unsafe if _fits(assessor, situation, job.changed(change)) is not None), None)
     if best:
         options.append(describe_edits([best]))
-    if situation.placement.trainer_gpus and not needs_only_a_new_launch:
+    if _fits_on_idle_gpus(assessor, situation):
+        options.insert(0, "these GPUs free of other work")
+    elif situation.placement.trainer_gpus and not needs_only_a_new_launch:
         gpu = situation.placement.trainer_gpus[0]
         needed = fewest_gpus(job, situation.facts, gpu, at_least=len(situation.placement.visible_gpus) + 1)
         if needed:
@@ -72,6 +75,15 @@ def _unsafe_changes(situation: Situation) -> Iterator[Change]:
     while tokens >= _SHORTEST_USEFUL_COMPLETION_TOKENS:
         yield Change("shorter completions", {"max_completion_length": tokens})
         tokens //= 2
+
+
+def _fits_on_idle_gpus(assessor: Assessor, situation: Situation) -> bool:
+    job, machine = situation.job, situation.facts.machine
+    if not any(map(is_busy, situation.placement.visible_gpus)):
+        return False
+    idle = tuple(replace(gpu, free_bytes=gpu.total_bytes) for gpu in machine.gpus)
+    facts = replace(situation.facts, machine=replace(machine, gpus=idle))
+    return _fits(assessor, replace(situation, facts=facts, placement=place(job, facts)), job) is not None
 
 
 def _fits(assessor: Assessor, situation: Situation, job: Job) -> tuple[Change, ...] | None:
