@@ -23,7 +23,7 @@ def test_vllms_own_server_takes_more():
     assert not problems(plan_of(make_facts(gpus="2xH100"), **recipe))
 
 
-@pytest.mark.parametrize("arguments", [{"dtype": "bf16"}, {"attn_implemention": "sdpa"}])
+@pytest.mark.parametrize("arguments", [{"dtype": "bf16"}, {"dtpye": "auto"}])
 def test_a_loading_argument_that_fails(arguments):
     assert problems(plan_of(model_init_kwargs=arguments))["loading-argument"].blocks
 

@@ -77,7 +77,7 @@ def loading_arguments(situation: Situation) -> Iterator[Finding]:
         return  # reported as an ignored key
     for name, value in written.items():
         key = f"{_LOADING}.{name}"
-        if name not in _USUAL_LOADING_ARGUMENTS and (meant := near_miss(str(name), _USUAL_LOADING_ARGUMENTS)):
+        if name not in _USUAL_LOADING_ARGUMENTS and (meant := near_miss(str(name), _USUAL_LOADING_ARGUMENTS, 0.8)):
             message = f"{key} is not an argument of from_pretrained"
             yield LOADING_ARGUMENT.found(message, help=f"Did you mean {meant}?", keys=[key])
         elif name in ("dtype", "torch_dtype") and value not in (None, "auto", *DTYPE_BYTES):

@@ -129,6 +129,6 @@ def did_you_mean(word: str, known: Iterable[str], otherwise: str) -> str:
 
 
 @lru_cache(maxsize=256)  # the checks ask again for every candidate of the planner's
-def near_miss(word: str, known: frozenset[str] | tuple[str, ...]) -> str | None:
+def near_miss(word: str, known: frozenset[str] | tuple[str, ...], likeness: float = 0.85) -> str | None:
     """The known name that `word` misspells, if it is so close that it is hardly anything else."""
-    return next(iter(get_close_matches(word[:100], known, n=1, cutoff=0.85)), None)
+    return next(iter(get_close_matches(word[:100], known, n=1, cutoff=likeness)), None)
