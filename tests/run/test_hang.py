@@ -22,7 +22,7 @@ def rank(number, phase="reward", entered=5, stack=""):
         ([rank(0, "generate", entered=4), rank(1, "backward")], {}, "rank 0 is stuck in phase generate"),
         ([rank(0, stack=IN_A_COLLECTIVE), rank(1, stack=IN_A_COLLECTIVE)], {}, "every rank on this machine is stuck"),
         ([], {7: "rank 1 (process 7)"}, "rank 1 (process 7) is stopped"),
-        ([], {}, "before any rank has imported TRL"),
+        ([], {}, "none of its processes is a rank"),
     ],
 )
 def test_the_stuck_rank_is_told_from_those_that_wait_for_it(ranks, stopped, said):

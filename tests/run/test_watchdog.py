@@ -32,6 +32,16 @@ def test_burning_cpu_in_one_place_is_a_hang(mock_run):
     assert "training_step" in (run.attempt() / "stacks-1.txt").read_text()
 
 
+def test_a_rank_that_hangs_before_it_imports_trl_is_named_with_its_stack(mock_run):
+    run = mock_run()
+    script = "import os, time\ndef fetch(): time.sleep(3600)\nif os.environ['RANK'] == '0': fetch()"
+    (run.folder / "train.py").write_text(script)
+    launch = {"script": "train.py", "hang_timeout": 2, "on_hang": "stop"}
+    [finding] = run.start(recipe={"launch": launch}).check(1).record().findings
+    assert "rank 0 is stuck" in finding.message
+    assert "in fetch" in (run.attempt() / "stacks-1.txt").read_text()
+
+
 SLOW_WORK = {
     "download": "with open('file', 'wb', 0) as file:\n while busy(): file.write(bytes(10**5)); time.sleep(0.05)",
     "bar": "while busy(): print(f'\\r{time.monotonic_ns()}/9 [00:01<00:02]', end=''); time.sleep(0.1)",

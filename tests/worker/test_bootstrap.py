@@ -88,6 +88,7 @@ def test_a_process_without_trl_loads_almost_nothing(run):
         "grpo_launch.worker",
         "grpo_launch.worker.hooks",
         "grpo_launch.worker.install",
+        "grpo_launch.worker.stacks",
     }
 
 

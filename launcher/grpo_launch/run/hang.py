@@ -4,13 +4,15 @@ import re
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from grpo_launch.findings import Finding, Kind, Severity
 from grpo_launch.run.folders import write_atomically
 from grpo_launch.run.tree import Tree
 from grpo_launch.secrets import redact
-from grpo_launch.worker.beat import STACK_SIGNAL, Beat, of_ranks, stack_path
+from grpo_launch.worker.beat import Beat, of_ranks
+from grpo_launch.worker.stacks import ANSWER_NAME, STACK_SIGNAL
 
 HANG = Kind(
     "hang",
@@ -19,7 +21,8 @@ HANG = Kind(
     fix="Look at the saved stacks. If the run is only slow, raise launch.hang_timeout.",
 )
 
-_DUMP_SECONDS = 2.0
+_DUMP_SECONDS = 2.0  # for each rank that does not answer
+_LAUNCHER = re.compile(r"(?:/|-m )(?:accelerate|torchrun|torch\.distributed|deepspeed)(?:\.\w+)*(?: |$)|guardian\.py")
 _COLLECTIVE = re.compile(r"torch/distributed/|deepspeed/comm/|accelerate/utils/operations|nn/parallel/distributed")
 _FRAMES_THAT_WAIT = 6  # how near the top of the stack a collective must be
 
@@ -30,10 +33,13 @@ def diagnose(folder: Path, trees: Sequence[Tree], beats: Mapping[int, Beat], sec
     alive = {process.pid for tree in trees for process in tree.processes()}
     # Ranks may have ended or been restarted. In a container of their own, none has an id that we know.
     ranks = of_ranks({pid: beat for pid, beat in beats.items() if pid in alive} or dict(beats))
+    ranks = sorted([*ranks, *_unreported(trees[-1], ranks)], key=lambda beat: beat.rank or 0)
+    dumps = {beat.pid: _ask(folder, trees[-1], beat.pid) for beat in ranks if beat.pid in alive - set(stopped)}
+    ranks = [replace(beat, stack=beat.stack or _main_thread(dumps.get(beat.pid, ""))) for beat in ranks]
     notes = [f"{_name(beat)}: {_position(beat)}, at{_innermost(beat)}" for beat in _one_of_each(ranks)]
     path = next(path for number in range(1, 10**6) if not (path := folder / f"stacks-{number}.txt").exists())
     with suppress(OSError):
-        write_atomically(path, redact(_stacks(folder, trees, ranks, stopped)))
+        write_atomically(path, redact(_stacks(ranks, dumps)))
         notes.append(f"every rank's stack is in {path}")
     return HANG.found(f"no progress for {seconds:,.0f} s: {culprit(ranks, stopped)}", notes=notes)
 
@@ -45,7 +51,7 @@ def culprit(ranks: Sequence[Beat], stopped: Mapping[int, str]) -> str:
     if stopped:
         return f"{', '.join(stopped.values())} {'is' if len(stopped) == 1 else 'are'} stopped by a signal"
     if not ranks:
-        return "the run is stuck in its start, before any rank has imported TRL"
+        return "the run is stuck, and none of its processes is a rank"
     # The others wait in a collective, or have gone further and wait there.
     suspects = [beat for beat in ranks if not _waits_for_others(beat)] or ranks
     least = min(beat.phases_entered for beat in suspects)
@@ -91,31 +97,47 @@ def stopped_processes(trees: Sequence[Tree]) -> dict[int, str]:
     return stopped
 
 
-def _stacks(folder: Path, trees: Sequence[Tree], ranks: Sequence[Beat], stopped: Mapping[int, str]) -> str:
-    asked = [beat.pid for beat in ranks if beat.pid not in stopped]
-    for pid in asked:
-        with suppress(OSError):
-            stack_path(folder, pid).write_bytes(b"")
-    for tree in trees:
-        tree.signal_members(asked, STACK_SIGNAL)
+def _unreported(tree: Tree, reported: Sequence[Beat]) -> list[Beat]:
+    """The ranks that have not imported TRL: the topmost Python process of each number, or else the lone script."""
+    import psutil
 
-    deadline = time.monotonic() + _DUMP_SECONDS
-    dumps: dict[int, str] = {}
-    while time.monotonic() < deadline:
-        time.sleep(0.1)
-        before, dumps = dumps, {pid: _read(stack_path(folder, pid)) for pid in asked}
-        if dumps == before and all(dumps.values()):
-            break
+    pids: dict[int | None, int] = {}
+    for process in tree.processes():  # a parent comes before its children
+        with suppress(psutil.Error):
+            command = " ".join(process.cmdline()[:4])
+            if "python" in process.exe() and (
+                (rank := process.environ().get("RANK", "")) or not _LAUNCHER.search(command)
+            ):
+                pids.setdefault(int(rank) if rank.isdecimal() else None, process.pid)
+    if reported or len(pids) > 1:
+        pids.pop(None, None)
+    known = {beat.rank for beat in reported}
+    return [Beat(pid, rank) for rank, pid in pids.items() if rank not in known]
+
+
+def _ask(folder: Path, tree: Tree, pid: int) -> str:
+    """Every thread's stack, or nothing if the process does not answer."""
+    answer, dump = folder / ANSWER_NAME, ""
+    with suppress(OSError):
+        answer.write_bytes(b"")
+        tree.signal_members([pid], STACK_SIGNAL)
+        deadline = time.monotonic() + _DUMP_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(0.05)
+            before, dump = dump, answer.read_text(errors="replace")
+            if dump and dump == before:
+                break
+    return dump
+
+
+def _main_thread(dump: str) -> str:
+    return dump.rpartition("(most recent call first):\n")[2].rstrip()  # faulthandler lists the oldest thread last
+
+
+def _stacks(ranks: Sequence[Beat], dumps: Mapping[int, str]) -> str:
     sections = (
         f"{_name(beat)} (process {beat.pid}), {_position(beat)}\n"
         + (dumps.get(beat.pid) or f"It cannot answer. Its main thread was last seen here:\n{beat.stack}\n")
         for beat in ranks
     )
-    return "\n".join(sections) or "No rank has imported TRL, so none can tell its stack.\n"
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""
+    return "\n".join(sections) or "None of the run's processes is a rank, so none can tell its stack.\n"

@@ -33,7 +33,8 @@ from grpo_launch.run.stragglers import Stragglers
 from grpo_launch.run.tree import Tree
 from grpo_launch.run.watchdog import DEFAULT_HANG_SECONDS, Watchdog, heartbeat_seconds
 from grpo_launch.secrets import is_secret_variable
-from grpo_launch.worker.beat import INTERVAL_VARIABLE
+from grpo_launch.worker.environment import INTERVAL_VARIABLE
+from grpo_launch.worker.stacks import ANSWER_NAME, ANSWER_VARIABLE
 
 _TICK_SECONDS = 0.5
 _DEFAULT_SERVER_TIMEOUT_SECONDS = 240.0
@@ -172,7 +173,8 @@ class Supervisor:
     def _train(self, env: Mapping[str, str]) -> Outcome:
         self._tick(0)
         interval = str(heartbeat_seconds(self._watchdog.hang_seconds))
-        trainer = self._start(self._commands["trainer"], {**env, INTERVAL_VARIABLE: interval})
+        watched = {INTERVAL_VARIABLE: interval, ANSWER_VARIABLE: str(self._folder / ANSWER_NAME)}
+        trainer = self._start(self._commands["trainer"], {**env, **watched})
         while trainer.status is None:
             self._tick()
             self._stragglers.end_overdue(trainer)

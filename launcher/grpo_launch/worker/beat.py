@@ -1,15 +1,11 @@
 """What a rank tells the launcher about itself: one small file for each process, rewritten in place."""
 
 import json
-import signal
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-INTERVAL_VARIABLE = "GRPO_LAUNCH_HEARTBEAT_SECONDS"
 RANKS_FOLDER = "ranks"
-# Ignored by default, so it cannot kill a rank that has no handler yet, or none any more.
-STACK_SIGNAL = signal.SIGURG
 # Always one whole page, so that rewriting it needs no new space on a full disk.
 BEAT_BYTES = 4096
 
@@ -36,10 +32,6 @@ class Beat:
 
 def beat_path(attempt: Path, pid: int) -> Path:
     return attempt / RANKS_FOLDER / f"{pid}.json"
-
-
-def stack_path(attempt: Path, pid: int) -> Path:
-    return attempt / RANKS_FOLDER / f"{pid}.stack"
 
 
 def read_beats(attempt: Path) -> dict[int, Beat]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 ATTEMPT_VARIABLE = "GRPO_LAUNCH_ATTEMPT"
+INTERVAL_VARIABLE = "GRPO_LAUNCH_HEARTBEAT_SECONDS"  # set only for processes that the watchdog watches
 PATCHES_VARIABLE = "GRPO_LAUNCH_PATCHES"
 INSPECT_VARIABLE = "GRPO_LAUNCH_INSPECT_RANKS"
 RESUME_VARIABLE = "GRPO_LAUNCH_RESUME"  # a checkpoint's path, or LAST where only the script knows its output folder

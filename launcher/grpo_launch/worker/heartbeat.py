@@ -4,7 +4,6 @@ Burning CPU is no sign of progress, since NCCL waits by spinning. A rank progres
 generates a token, or reaches code that it has not yet been seen in during this phase, as a compiler keeps doing.
 """
 
-import faulthandler
 import functools
 import os
 import sys
@@ -17,8 +16,8 @@ from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
-from grpo_launch.worker.beat import INTERVAL_VARIABLE, STACK_SIGNAL, Beat, beat_path, stack_path
-from grpo_launch.worker.environment import ATTEMPT_VARIABLE
+from grpo_launch.worker.beat import Beat, beat_path
+from grpo_launch.worker.environment import ATTEMPT_VARIABLE, INTERVAL_VARIABLE
 from grpo_launch.worker.hooks import after_import
 
 _TOKEN = "token"  # not a phase: it is called once for each token generated
@@ -75,9 +74,6 @@ class _Heart:
         path.parent.mkdir(exist_ok=True)
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
         self._write()
-        # faulthandler writes from the signal handler itself, so it works while the GIL is held or a thread is in C.
-        stacks = os.open(stack_path(attempt, self._beat.pid), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        faulthandler.register(STACK_SIGNAL, stacks, all_threads=True)
 
     def attach(self, class_name: str, phases: dict[str, str], module: ModuleType) -> None:
         owner = getattr(module, class_name, None)

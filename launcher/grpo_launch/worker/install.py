@@ -6,11 +6,13 @@ Every Python process of a run imports this module as it starts, so whatever is h
 import os
 from types import ModuleType
 
+from grpo_launch.worker import stacks
 from grpo_launch.worker.hooks import Harmless, after_import
 
 
 def install() -> None:
     after_import("trl", _attach)
+    stacks.install()
 
 
 def _attach(_trl: ModuleType) -> None:
