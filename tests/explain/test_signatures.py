@@ -18,6 +18,8 @@ RAISED = [
     ("ValueError: The decoder prompt (length 1300) is longer than the maximum model length of 1024.", "prompt-too-long", "1300 tokens"),
     ("ValueError: Prompt length of 1300 is longer than the maximum model length of 1024.", "prompt-too-long", "limit of 1024"),
     ("ValueError: User-specified max_model_len (9000) is greater than the derived max_model_len (8192)", "length-exceeds-context", "9000"),
+    ("vllm.exceptions.VLLMValidationError: This model's maximum context length is 10 tokens. However, your prompt contains 33 input tokens", "prompt-too-long", "33 tokens does not fit"),
+    ("Exception: Request failed: 400, This model's maximum context length is 10 tokens.", "prompt-too-long", "10 tokens"),
     ("ValueError: Token id 151700 is out of vocabulary", "token-id-out-of-vocabulary", "151700"),
     ("ValueError: Total number of attention heads (14) must be divisible by tensor parallel size (4).", "tensor-parallel-indivisible", "14"),
     ("ValueError: invalid literal for int() with base 10: 'MIG-4f2c'", "mig-slice", "UUID"),
