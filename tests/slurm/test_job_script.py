@@ -24,6 +24,11 @@ def plans(workspace):
     return [json.loads(path.read_text()) for path in workspace.folder.glob("out/_launch/*/plan.json")]
 
 
+def steps_by_node(workspace):
+    """From the attempts' own logs, since srun's labels break long lines."""
+    return [len(Run(0, log.read_text(), "").steps) for log in workspace.folder.glob("out/_launch/*/trainer.log")]
+
+
 def flag_of(plan, name):
     argv = plan["commands"][-1]["argv"]
     return argv[argv.index(name) + 1]
@@ -32,11 +37,11 @@ def flag_of(plan, name):
 def test_one_node_trains_on_the_gpu_that_slurm_gave_it(workspace):
     workspace.write_recipe()
 
-    run = submit(workspace, "--nodes=1", "--gpus-per-node=1").check()
+    submit(workspace, "--nodes=1", "--gpus-per-node=1").check()
 
     [plan] = plans(workspace)
     assert len(plan["gpus"]) == 1  # of the two that NVML shows
-    assert len(run.steps) == 2
+    assert steps_by_node(workspace) == [2]
     assert workspace.weight_change() > 1e-3
 
 
@@ -45,14 +50,14 @@ def test_two_nodes_train_while_a_third_serves(make_workspace):
     workspace.write_recipe(use_vllm=True, vllm_mode="server", use_cpu=True)  # the nodes' stand-in GPUs are the same two
     workspace.env["SERVE"] = "model"
 
-    run = submit(workspace, "--nodes=3", "--gpus-per-node=1").check()
+    submit(workspace, "--nodes=3", "--gpus-per-node=1").check()
 
     both = plans(workspace)
     assert sorted(flag_of(plan, "--machine_rank") for plan in both) == ["0", "1"]
     assert {(flag_of(plan, "--num_machines"), flag_of(plan, "--main_process_ip")) for plan in both} == {("2", "node01")}
     assert both[0]["recipe"] == both[1]["recipe"]
     assert both[0]["recipe"]["vllm_server_host"] == "node03"
-    assert len(run.steps) >= 2
+    assert steps_by_node(workspace) == [2, 2]
     assert workspace.weight_change() > 1e-3
 
 
@@ -64,9 +69,9 @@ def test_a_task_for_each_gpu_is_refused(workspace):
 
 def test_the_nodes_are_the_steps_and_not_the_jobs(workspace):
     workspace.write_recipe(use_cpu=True)
-    step = "srun --nodes=2 --nodelist=node02,node03 --output=plan-%N.json --error=errors grpo-launch recipe.yaml"
+    step = "srun --nodes=2 --nodelist=node02,node03 --output=plan-%n.json --error=errors grpo-launch recipe.yaml"
     workspace.run("salloc", "--nodes=3", *step.split(), "--dry-run", "--json").check()
 
-    for rank, node in enumerate(("node02", "node03")):
-        plan = json.loads((workspace.folder / f"plan-{node}.json").read_text())
+    for rank in (0, 1):
+        plan = json.loads((workspace.folder / f"plan-{rank}.json").read_text())
         assert (flag_of(plan, "--machine_rank"), flag_of(plan, "--main_process_ip")) == (str(rank), "node02")

@@ -52,7 +52,8 @@ class Attempt:
             console.say(f"the run's record could not be written: {failure.strerror}")
         if self.company:
             reason = outcome.findings[0].message if outcome.findings else _ENDINGS[outcome.ending]
-            self.company.leave(outcome.exit_status, reason)
+            # A rank's own 2 or 3 would read as a refusal.
+            self.company.leave(ExitStatus.STOPPED if outcome.ending is Ending.FAILED else outcome.exit_status, reason)
         self._sum_up(console, outcome, recorder.record)
         return recorder.record
 
@@ -68,6 +69,8 @@ class Attempt:
         answer = read_answer(self.invocation.folder)
         verdict = answer.verdict if answer else None
         if answer and verdict == Verdict.REFUSED and outcome.ending is not Ending.SIGNALLED:
+            if not answer.plan:
+                console.say("rank 0 refused the run at the trainer's door, and its machine's output says why")
             # Another rank may have ended first, and torchrun buries the cause under a report of its own.
             return Outcome(Ending.REFUSED, ExitStatus.REFUSED, findings=answer.errors)
         if verdict is None and outcome.ending is Ending.FINISHED and not self.plan.job.script.is_trls_own:

@@ -75,19 +75,21 @@ class _Meeting:
         may_host = self._hello.rank == 0 or not self._rendezvous.is_static
         free_at, obstacle = time.monotonic(), ""
         while True:
-            is_taken = False
+            hosting_errno = None
             try:
                 if may_host:
                     return self._host(self._listen())
             except (OSError, UnicodeError) as error:
-                is_taken = getattr(error, "errno", None) == errno.EADDRINUSE
+                hosting_errno = getattr(error, "errno", None)
             try:
                 return self._join()
             except LinkLostError:
                 obstacle = "no launcher answers there"
             except (OSError, UnicodeError) as error:
                 obstacle = getattr(error, "strerror", None) or str(error)
-            if not is_taken or self._has_been_welcomed:
+            if hosting_errno == errno.EADDRNOTAVAIL and self._rendezvous.is_static:
+                obstacle += "; this machine has rank 0, but not that address"
+            if hosting_errno != errno.EADDRINUSE or self._has_been_welcomed:
                 free_at = time.monotonic()
             if time.monotonic() - free_at > _WELCOME_SECONDS:
                 raise BadValueError(PORT_IN_USE.found(f"{self._rendezvous} is already in use by another program"))
