@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 import grpo_launch
+from grpo_launch.report.wording import verdict_sentence
 from grpo_launch.run.door import DoorRequest
 from grpo_launch.worker.door import _doubts_about
 from tests.planning import corrections, make_facts, problems
@@ -69,8 +70,19 @@ def test_data_is_not_refused_for_a_subclass_that_makes_its_own_prompts(look):
 
     plain = type("Plain", (GRPOTrainer,), {"log": print})
     own = type("Own", (GRPOTrainer,), {"_generate_and_score_completions": print})
-    verdicts = [look("question", _doubts_about(each, GRPOTrainer)).verdict for each in (plain, own)]
-    assert verdicts == ["refused", "ready"]
+    plans = [look("question", _doubts_about(each, GRPOTrainer)) for each in (plain, own)]
+    assert [plan.verdict for plan in plans] == ["refused", "ready"]
+    assert "not all of it could be checked" in verdict_sentence(plans[1])
+
+
+@pytest.mark.parametrize("env", [{"LOCAL_SIZE": "2"}, {"LOCAL_WORLD_SIZE": "2", "CUDA_VISIBLE_DEVICES": "0"}])
+def test_ranks_that_this_process_cannot_see_are_not_taken_to_lack_a_gpu(look, config, monkeypatch, env):
+    monkeypatch.setattr(type(config), "world_size", 4)
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    plan = look(machine=replace(make_facts(gpus="2xL4").machine, is_here=True))
+    assert plan.job.num_machines == 2
+    assert "not-enough-gpus" not in problems(plan)
 
 
 def test_preflight_plans_for_named_gpus_from_a_config_that_was_built_without_one(tiny_model, config):
@@ -80,3 +92,16 @@ def test_preflight_plans_for_named_gpus_from_a_config_that_was_built_without_one
     assert result.config.use_cpu
     with pytest.raises(grpo_launch.LaunchError, match="zero3"):
         grpo_launch.preflight(str(tiny_model), config, launch={"strategy": "zero4"})
+
+
+def test_a_healthy_model_gets_no_warning_whether_loaded_or_named(tiny_model, config):
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(tiny_model), LoraConfig(r=4, task_type="CAUSAL_LM"))
+    plan = grpo_launch.preflight(adapted, config, gpus="1xL4")
+    assert (problems(plan), plan.recipe["lora_r"]) == ({}, 4)
+    config.model_init_kwargs = {"dtype": torch.bfloat16, "attn_implementation": None, "revision": "main"}
+    plan = grpo_launch.preflight(str(tiny_model), config, gpus="1xL4")
+    assert (problems(plan), plan.budget.trainer.load_dtype) == ({}, "bfloat16")

@@ -24,6 +24,7 @@ class Script:
     assigns: frozenset[str] = frozenset()  # keys that it overwrites in code
     ignores: frozenset[str] = frozenset()  # keys of ModelConfig that it parses and, by all signs, never uses
     builds_engine: bool = False  # it constructs vLLM's `LLM` itself
+    is_at_the_door: bool = False  # it has built its trainer, so no later look will settle a doubt
     may_choose_the_cpu: bool = False  # it passes `use_cpu` in code
 
     @property

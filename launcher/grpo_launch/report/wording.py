@@ -141,6 +141,8 @@ def verdict_sentence(plan: Plan) -> str:
     if plan.verdict is Verdict.REFUSED:
         return f"{plural(sum(finding.blocks for finding in plan.findings), 'error')} would spoil the run."
     how = f"with {plural(len(plan.corrections), 'key')} changed" if plan.corrections else "as written"
+    if plan.job.script.is_at_the_door and plan.job.script.doubts:
+        return f"it goes on {how}, though not all of it could be checked."
     if plan.job.script.is_taken_on_trust:
         return f"it starts {how}. The script is checked when it builds its trainer, or now with `--dry-run --inspect`."
     return f"it runs {how}."
@@ -149,7 +151,8 @@ def verdict_sentence(plan: Plan) -> str:
 def _common_reason(plan: Plan, check: str) -> str | None:
     if check in _CHECKS_OF_THE_MACHINE and not plan.facts.machine.is_here:
         return "not stated for that machine"
-    if any(check in _CHECKS_THAT_WAIT.get(premise, ()) for premise in plan.job.script.doubts):
+    script = plan.job.script
+    if not script.is_at_the_door and any(check in _CHECKS_THAT_WAIT.get(premise, ()) for premise in script.doubts):
         return "checked when the script builds its trainer"
     return None
 

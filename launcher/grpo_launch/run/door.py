@@ -33,9 +33,9 @@ class DoorRequest:
     has_shown_a_budget: bool = False
     typed_line: str = ""
     overrun: Overrun | None = None
+    num_machines: int = 1
     # Only where one process stands for all the ranks:
     ranks: int | None = None
-    num_machines: int = 1
     versions: dict[str, str] = field(default_factory=dict)  # of the packages to plan for
 
     def as_json(self) -> str:
@@ -63,6 +63,7 @@ def door_request(plan: Plan, trainer_gpus: tuple[Gpu, ...], starts_server: bool)
         has_shown_a_budget=plan.budget is not None and not job.script.is_taken_on_trust,
         typed_line=job.inherited.typed_line,
         overrun=plan.facts.overrun,
+        num_machines=job.num_machines,
     )
 
 

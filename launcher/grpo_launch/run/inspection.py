@@ -53,8 +53,8 @@ def _prepared_command(plan: Plan, folder: Path) -> Command:
     invocation = invocation_for(plan, folder, Ports(), always_at_the_door=True)
     for file_name, text in invocation.files.items():
         (folder / file_name).write_text(text, encoding="utf-8")
-    versions = {package: str(version) for package, version in job.stack.versions.items()}
-    request = replace(read_request(folder), ranks=job.ranks, num_machines=job.num_machines, versions=versions)
+    versions = {package: str(job.stack.versions[package]) for package in job.stack.stated}
+    request = replace(read_request(folder), ranks=job.ranks, versions=versions)
     (folder / DOOR_REQUEST_NAME).write_text(request.as_json(), encoding="utf-8")
 
     command = invocation.commands[-1]

@@ -27,6 +27,8 @@ from grpo_launch.run.door import DoorRequest, settled_codes
 from grpo_launch.stack.compatibility import resolve_stack
 from grpo_launch.stack.releases import Stack
 
+_LOCAL_RANKS_VARIABLES = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")  # torchrun, deepspeed, mpirun
+
 
 def plan_at_the_door(given: TrainerArguments, request: DoorRequest, doubts: Mapping[Premise, str]) -> Plan:
     """`doubts` are those that the trainer's class gives rise to."""
@@ -54,11 +56,10 @@ def plan_at_the_door(given: TrainerArguments, request: DoorRequest, doubts: Mapp
 
 
 def _how_it_was_started(config: Any, request: DoorRequest, installed: Stack) -> Inherited:
-    if request.ranks:
-        ranks, num_machines = request.ranks, request.num_machines
-    else:
-        ranks = config.world_size
-        num_machines = max(1, ranks // int(os.environ.get("LOCAL_WORLD_SIZE", ranks)))
+    ranks, num_machines = request.ranks or config.world_size, request.num_machines
+    local_ranks = next(filter(None, map(os.environ.get, _LOCAL_RANKS_VARIABLES)), None)
+    if local_ranks and not request.ranks:
+        num_machines = max(1, ranks // int(local_ranks))
     chosen = live_sharding(config, installed)
     sharding = chosen or (request.sharding if request.ranks else None)
     is_set_in_code = bool(config.deepspeed or config.fsdp) and chosen and chosen.strategy != request.sharding.strategy
@@ -67,7 +68,7 @@ def _how_it_was_started(config: Any, request: DoorRequest, installed: Stack) -> 
 
 def _machine(job: Job, request: DoorRequest) -> Machine:
     """With just the GPUs that the run has, so that the planner cannot hand out others."""
-    machine, visible = request.machine, _visible_gpus(request)
+    machine, visible = request.machine, _visible_gpus(request, job.ranks_per_machine)
     engine_takes_a_visible_gpu = job.engine is not None and job.engine.mode is EngineMode.RANK_ZERO
     gpus = visible if engine_takes_a_visible_gpu else visible[: job.ranks_per_machine] + request.server_gpus
     host = machine.host
@@ -77,11 +78,12 @@ def _machine(job: Job, request: DoorRequest) -> Machine:
     return replace(machine, gpus=gpus, host=host)
 
 
-def _visible_gpus(request: DoorRequest) -> tuple[Gpu, ...]:
+def _visible_gpus(request: DoorRequest, ranks: int) -> tuple[Gpu, ...]:
     """A shell script, or the training script itself, may have chosen others than the launcher did."""
     known = {name: gpu for gpu in request.machine.gpus for name in (str(gpu.index), gpu.uuid)}
     names = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")]
-    if request.machine.is_here and all(name in known for name in names):
+    shows_every_rank = len(names) >= ranks  # some launchers show each rank only its own
+    if request.machine.is_here and shows_every_rank and all(name in known for name in names):
         return tuple(known[name] for name in names)
     return request.trainer_gpus or request.machine.gpus
 

@@ -54,7 +54,9 @@ def live_job(
     recipe |= {"model_name_or_path": given.model_name, "model_init_kwargs": _loading(given), **_lora(given)}
     if given.has_own_rollouts:
         doubts = {**doubts, Premise.DATA: "the script makes its own rollouts"}
-    script = Script("the script", is_module=False, takes_config=False, takes_flags=False, doubts=doubts)
+    script = Script(
+        "the script", is_module=False, takes_config=False, takes_flags=False, doubts=doubts, is_at_the_door=True
+    )
     inherited = dataclasses.replace(inherited, launcher_is_fixed=True)
     return Job({**recipe, "launch": dict(launch)}, stack, script, inherited)
 
@@ -98,16 +100,21 @@ def _loading(given: TrainerArguments) -> dict[str, Any]:
     model, written = given.model, given.loading_arguments
     if isinstance(model, str):
         names = ("dtype", "torch_dtype", "attn_implementation", "revision")
-        loading = {name: None if written[name] is None else str(written[name]) for name in names if name in written}
+        loading = {name: _as_text(written[name]) for name in names if name in written}
         quantization = given.quantization_config or written.get("quantization_config")
     else:
         loading = {
-            "dtype": str(model.dtype),
+            "dtype": _as_text(model.dtype),
             "attn_implementation": getattr(model.config, "_attn_implementation", None),
         }
         quantization = getattr(model.config, "quantization_config", None)
     bits = {name: True for name in ("load_in_4bit", "load_in_8bit") if getattr(quantization, name, written.get(name))}
     return {**loading, **bits}
+
+
+def _as_text(value: Any) -> str | None:
+    """A torch dtype becomes the name that a recipe has for it."""
+    return value if value is None or isinstance(value, str) else str(value).removeprefix("torch.")
 
 
 def _lora(given: TrainerArguments) -> dict[str, Any]:
