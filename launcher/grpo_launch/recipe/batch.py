@@ -28,10 +28,6 @@ class Batch:
     def completions_per_step(self) -> int:
         return self.micro_sequences * self.accumulation_steps * self.ranks
 
-    @property
-    def prompts_per_generation(self) -> int:
-        return max(1, self.completions_per_generation // self.num_generations)
-
 
 def batch_of(settings: Settings, ranks: int, stack: Stack) -> Batch:
     """Values below one are taken as one, so that a recipe which the checks refuse can still be budgeted."""

@@ -7,7 +7,6 @@ BATCH_COUNTS_PROMPTS = Span("trl", before="0.15")
 # One generation serves several micro-batches, so accumulation counts towards the batch that num_generations divides.
 GENERATION_SPANS_ACCUMULATION = Span("trl", since="0.17")
 EVAL_BATCH_HOLDS_WHOLE_GROUPS = Span("trl", since="0.15")
-NEEDS_TWO_GENERATIONS = Span("trl", since="0.15")
 
 ENGINE_INSIDE_RANK_ZERO = Span("trl", before="0.16")
 ENGINE_MAY_SHARE_A_LONE_GPU = Span("trl", since="0.15.2", before="0.16")
