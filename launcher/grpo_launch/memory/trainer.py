@@ -1,11 +1,12 @@
 """The trainer's tensors on one rank."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from math import ceil
 
 from grpo_launch.facts.model import Model
+from grpo_launch.frozen import frozen
 from grpo_launch.memory.phases import Phase, Usage
 from grpo_launch.memory.training import passes
 from grpo_launch.memory.training.head import HeadCost, head_cost
@@ -26,7 +27,7 @@ from grpo_launch.recipe.sharding import Strategy
 from grpo_launch.stack import trl_memory
 
 
-@dataclass(frozen=True)
+@frozen
 class TrainerMemory:
     # Live tensors at each phase's peak, from the second step on. No CUDA context, NCCL, allocator slack or vLLM.
     # ENGINE_START holds what is already resident while vLLM profiles. It and WEIGHT_SYNC exist only with vLLM.
@@ -73,7 +74,7 @@ def trainer_memory(
 _Sizes = Mapping[str, float]
 
 
-@dataclass(frozen=True)
+@frozen
 class _Step:
     """The phases of a training step after the first, when the optimizer's states exist."""
 

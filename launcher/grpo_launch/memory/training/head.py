@@ -1,8 +1,7 @@
 """From the last hidden states to log-probabilities: full logits, a kernel over them, or the fused head."""
 
-from dataclasses import dataclass
-
 from grpo_launch.facts.model import Model
+from grpo_launch.frozen import frozen
 from grpo_launch.memory.training.loading import FLOAT32, Loading, uses_liger_loss
 from grpo_launch.memory.training.weights import Weights
 from grpo_launch.recipe.job import Job
@@ -11,7 +10,7 @@ from grpo_launch.stack import trl_memory
 _TILE_BYTES_WITHOUT_TRITON = 7 * FLOAT32 + 1  # `_backward_tile` holds seven float32 copies and a mask
 
 
-@dataclass(frozen=True)
+@frozen
 class HeadCost:
     """Peaks in bytes."""
 

@@ -6,10 +6,10 @@ Every size is in bytes for a whole batch.
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cached_property
 
 from grpo_launch.facts.model import Layer, Mixer, Model, Role
+from grpo_launch.frozen import frozen
 from grpo_launch.memory.training.loading import FLOAT32, Attention, Loading
 from grpo_launch.memory.training.operations import LayerCost, Linear, Operation
 from grpo_launch.memory.training.weights import Weight, Weights
@@ -20,7 +20,7 @@ _TANH_GELU_IN_PYTHON = ("gpt2", "gptj", "gpt_neo", "phi")
 _DELTA_RULE_CHUNK_TOKENS = 64
 
 
-@dataclass(frozen=True)
+@frozen
 class Layers:
     """The layers of one model, for one batch."""
 

@@ -1,11 +1,12 @@
 """How the script loads a model, and the precision in which it then runs."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import Enum
 from typing import Any
 
 from grpo_launch.facts.model import Model
+from grpo_launch.frozen import frozen
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.sharding import Strategy
 from grpo_launch.stack import trl_memory
@@ -24,7 +25,7 @@ class Attention(Enum):
     FLASH = "flash"  # any kernel that takes lengths instead of a mask
 
 
-@dataclass(frozen=True)
+@frozen
 class Loading:
     dtype: str
     attention: Attention

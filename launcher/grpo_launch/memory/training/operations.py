@@ -1,13 +1,13 @@
 """What one operation holds in each pass, how a layer's operations add up, and the commonest one: a projection."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from grpo_launch.frozen import frozen
 from grpo_launch.memory.training.loading import Loading
 from grpo_launch.memory.training.weights import Weight, Weights
 
 
-@dataclass(frozen=True)
+@frozen
 class Operation:
     saved: float = 0  # from the forward pass until the backward pass
     forward: float = 0  # more while it runs, when autograd is saving
@@ -17,7 +17,7 @@ class Operation:
     cached_casts: float = 0  # 16-bit copies of trainable weights, which autocast holds until the forward pass ends
 
 
-@dataclass(frozen=True)
+@frozen
 class LayerCost:
     saved: float
     cached_casts: float
@@ -42,7 +42,7 @@ class LayerCost:
         return cls(saved, casts, gradients, forward, inference, backward, first_backward)
 
 
-@dataclass(frozen=True)
+@frozen
 class Linear:
     """A projection with its adapter, if it has one. Source: PEFT's tuners/lora/layer.py and dora.py."""
 

@@ -1,9 +1,9 @@
 """Passes through a whole model, as the few moments at which their memory can peak."""
 
 from collections import Counter
-from dataclasses import dataclass
 
 from grpo_launch.facts.model import Mixer, Model
+from grpo_launch.frozen import frozen
 from grpo_launch.memory.training.head import HeadCost
 from grpo_launch.memory.training.layers import Layers
 from grpo_launch.memory.training.loading import FLOAT32, Attention
@@ -12,7 +12,7 @@ from grpo_launch.memory.training.states import Point
 _SAMPLING_COPIES = 4  # of one position's float32 logits: the original, the scaled and filtered ones, the softmax
 
 
-@dataclass(frozen=True)
+@frozen
 class Moment:
     point: Point
     activations: float
