@@ -33,6 +33,20 @@ def test_a_server_that_runs_out_is_given_a_smaller_share_and_the_trainer_is_left
     assert recipe_of(run, 2)["per_device_train_batch_size"] == 8
 
 
+def test_a_retry_goes_ahead_after_the_terminal_was_closed(mock_run):
+    run, (window, terminal) = mock_run(gpus=1), os.openpty()
+    closed = "import os, time\nwhile not os.path.exists('closed'): time.sleep(0.05)\nprint('on')\n"
+    run.tell("in-each-step", f"{closed}if args.train_batch_size == 8: {RUNS_OUT}")
+    run.start(recipe={"max_steps": 1, "launch": {"retries": 1}}, stdout=terminal, stderr=terminal)
+    os.close(terminal)
+    shown = b""
+    while b"starts at step" not in shown:
+        shown += os.read(window, 2**16)
+    os.close(window)
+    (run.folder / "closed").touch()
+    assert run.check(0).record(2).ending == "finished"
+
+
 def test_retries_run_out_and_the_runs_own_status_stands(mock_run):
     run = mock_run()
     run.tell("in-each-step", RUNS_OUT)

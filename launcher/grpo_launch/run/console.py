@@ -1,6 +1,7 @@
 """The launcher's two output streams, which may close, fill up or stall while a run goes on."""
 
 import codecs
+import errno
 import os
 import select
 import threading
@@ -13,6 +14,7 @@ from grpo_launch.findings import Finding
 from grpo_launch.secrets import redact
 
 _PATIENCE_SECONDS = 2.0
+_READER_IS_GONE = (errno.EPIPE, errno.EIO)  # a closed pipe, and a closed terminal after `disown`
 
 
 class Stream:
@@ -51,11 +53,12 @@ class Stream:
                 data = data[os.write(self._descriptor, data) :]
             except BlockingIOError:  # another program has made the shared terminal non-blocking
                 select.select([], [self._descriptor], [])
-            except BrokenPipeError:
-                with Path(os.devnull).open("wb") as nowhere:  # or Python's last flush would change the exit status
+            except OSError as error:
+                if error.errno not in _READER_IS_GONE:
+                    return
+                # Or printing a retry's plan would raise, and Python's last flush would change the exit status.
+                with Path(os.devnull).open("wb") as nowhere:
                     os.dup2(nowhere.fileno(), self._descriptor)
-            except OSError:
-                return
 
 
 class Console:
