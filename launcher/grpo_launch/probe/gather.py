@@ -11,19 +11,22 @@ from grpo_launch.facts.machine import Machine
 from grpo_launch.facts.model import Model
 from grpo_launch.findings import Premise, Skipped
 from grpo_launch.probe.checkpoints import checkpoint_to_resume
+from grpo_launch.probe.gpu_catalog import estimated_totals
 from grpo_launch.probe.machine import described_machine, read_machine_file, this_machine
 from grpo_launch.probe.model import probe_model
 from grpo_launch.probe.packages import installed_packages
 from grpo_launch.probe.script import examine_script
 from grpo_launch.probe.server import answers, is_starting
-from grpo_launch.probe.text import probe_text
 from grpo_launch.recipe.engine import EngineMode
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.read import read_job
 from grpo_launch.recipe.request import Request
 from grpo_launch.recipe.server import server_is_local, server_url
+from grpo_launch.recipe.slurm import Step, in_step
 from grpo_launch.stack.compatibility import PACKAGES, resolve_stack
 from grpo_launch.stack.releases import Stack
+
+_USUAL_MOST_GPUS = 8  # in one machine
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Target:
     machine_file: str | Path | None = None
     versions: Mapping[str, str] = field(default_factory=dict)
     is_dry_run: bool = True
+    step: Step | None = None  # the Slurm step whose nodes are the job's machines
 
     def described(self) -> Machine | None:
         if self.machine_file is not None:
@@ -45,7 +49,8 @@ def gather_job(request: Request, target: Target) -> Job:
     described = target.described()
     named = target.versions or _of_the_stack(described.packages if described else {})
     stack = resolve_stack(named) if named else installed_stack()
-    return read_job(request, stack, partial(examine_script, stack=stack, installed=not named))
+    job = read_job(request, stack, partial(examine_script, stack=stack, installed=not named))
+    return in_step(job, target.step) if target.step else job
 
 
 def installed_stack() -> Stack:
@@ -64,10 +69,12 @@ def gather_machine(job: Job, target: Target) -> Facts:
     """What can change from one moment to the next, and so is read again before each attempt."""
     output_dir = Path(job.settings.output_dir) if job.settings.output_dir else None
     machine = target.described() or this_machine(output_dir, dry_run=target.is_dry_run)
+    machine = _one_of_several(machine, job) if target.gpus else machine
     return Facts(
         machine,
         checkpoint=checkpoint_to_resume(job),
         server_answers=server_is_there(job, machine),
+        skipped=() if machine.is_here else tuple(estimated_totals(machine.gpus)),
     )
 
 
@@ -84,8 +91,17 @@ def with_models(facts: Facts, job: Job) -> Facts:
 
 
 def with_text(facts: Facts, job: Job, progress: Callable[[int], None] | None = None) -> Facts:
+    from grpo_launch.probe.text import probe_text  # a launch may be refused without it
+
     text, skipped = probe_text(job, is_here=facts.machine.is_here, progress=progress)
     return replace(facts, text=text, skipped=(*facts.skipped, *skipped))
+
+
+def _one_of_several(machine: Machine, job: Job) -> Machine:
+    """`--gpus` describes each machine, but 16xH100 on two surely means eight in each, unless the ranks need more."""
+    share, remainder = divmod(len(machine.gpus), job.num_machines)
+    is_the_total = len(machine.gpus) > _USUAL_MOST_GPUS and not remainder and job.ranks_per_machine <= share
+    return replace(machine, gpus=machine.gpus[:share]) if is_the_total else machine
 
 
 def _model(job: Job, key: str, revision: str | None) -> tuple[Model | None, list[Skipped]]:
