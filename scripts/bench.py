@@ -27,7 +27,7 @@ from tests.model_configs import write_model
 CHECKOUT = Path(__file__).parents[1]
 PROMPTS = 10_000
 IDLE_SECONDS = 20
-MEMORY_NOISE = 1.1  # two runs of one plan differ by some MiB, as their threads meet differently
+MEMORY_NOISE = 1.1  # threads meet differently in each run, and the table of encoded words takes a while to fill
 TRLS_SCRIPT = ("accelerate", "launch", "--num_processes", "1", "-m", "trl.scripts.grpo", "--config")
 FIT_CASES = {
     "8B on 8xH100": ("qwen3-8b", "8xH100"),

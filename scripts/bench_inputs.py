@@ -46,7 +46,7 @@ def write_recipe(path: Path, **keys: Any) -> str:
 
 
 def write_prompts(folder: Path, count: int) -> str:
-    """Chats of about 170 tokens, some of them five times that. No two are alike, and their numbers keep changing."""
+    """Chats of a hundred words or so, and some of 600. No two are alike, and their numbers keep changing."""
     if not folder.exists():
         folder.mkdir()
         dice = random.Random(0)
