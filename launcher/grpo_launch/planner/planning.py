@@ -26,6 +26,7 @@ def make_plan(
 ) -> Plan:
     facts = replace(
         facts,
+        machine=circumstances.machine or facts.machine,
         claimed_gpus=facts.claimed_gpus | circumstances.claimed_gpus,
         overrun=circumstances.overrun or facts.overrun,
     )
