@@ -57,6 +57,9 @@ has-recipe:
 
 # Working on it
 
+# A file's tests stay together, as they share real runs. Each worker may hold several GB.
+IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
+
 define lint
 	$(1)/bin/ruff check
 	$(1)/bin/ruff format --check
@@ -66,10 +69,10 @@ endef
 
 test: $(STACK)/.test $(STACK)/.2025 browser ## Run ruff, mypy and every test, real training included: [ARGS='-k server']
 	$(call lint,$(STACK))
-	$(STACK)/bin/pytest --require-stack $(ARGS)
+	$(STACK)/bin/pytest $(IN_PARALLEL) --require-stack $(ARGS)
 
 test-quick: $(PLAIN)/.dev ## Run the tests that need neither torch nor the network
-	$(PLAIN)/bin/pytest -m 'not stack and not network' $(ARGS)
+	$(PLAIN)/bin/pytest $(IN_PARALLEL) -m 'not stack and not network' $(ARGS)
 
 slurm-test: $(STACK)/.test ## Run the example job script under a real Slurm; needs root and Debian's Slurm packages
 	tests/slurm/with-slurm.sh $(STACK)/bin/pytest tests/slurm $(ARGS)

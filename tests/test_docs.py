@@ -1,0 +1,101 @@
+"""The README and the manual: their commands run, their examples are valid and their links lead somewhere."""
+
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from grpo_launch.cli import main
+from grpo_launch.probe.machine import read_machine_file
+from grpo_launch.recipe.launch import Launch
+from tests.builders import make_recipe
+from tests.model_configs import write_model
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NO_PLAN = {"explain", "doctor", "schema", "completion"}
+
+SCRIPT = """
+from trl import GRPOConfig, GRPOTrainer, ModelConfig, ScriptArguments, TrlParser, get_peft_config
+from trl.scripts.grpo import GRPOScriptArguments
+script, config, model = TrlParser((GRPOScriptArguments, GRPOConfig, ModelConfig)).parse_args_and_config()
+GRPOTrainer(model.model_name_or_path, args=config, peft_config=get_peft_config(model), dtype=model.dtype).train()
+"""
+
+
+def blocks(language):
+    found = (re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE) for page in PAGES)
+    return [block for page in found for block in page]
+
+
+def commands(program):
+    lines = (line for block in blocks("sh") for line in block.replace("\\\n", " ").splitlines())
+    pipelines = (part for line in lines for part in line.split(" | "))
+    words = (shlex.split(part.partition(" > ")[0], comments=True) for part in pipelines)
+    return [command[1:] for command in words if command[:1] == [program]]
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """Every file that the pages' commands name. Folders stand in for models on the Hub."""
+    shutil.copytree(ROOT / "recipes", tmp_path / "recipes")
+    shutil.copy(ROOT / "configs" / "zero3.yaml", tmp_path)
+    for name, shape in {"model": "qwen3-0.6b", "Qwen/Qwen3-0.6B": "qwen3-0.6b", "Qwen/Qwen3-8B": "qwen3-8b"}.items():
+        write_model(tmp_path / name, shape)
+    files = {
+        "recipe.yaml": yaml.safe_dump(make_recipe()),
+        "machine.json": blocks("json")[0],
+        "zero3.json": '{"zero_optimization": {"stage": 3}, "gradient_accumulation_steps": "auto"}',
+        "train.py": SCRIPT,
+        "my_project/__init__.py": "",
+        "my_project/grpo.py": SCRIPT,
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    return tmp_path
+
+
+@pytest.mark.parametrize("words", commands("grpo-launch"), ids=" ".join)
+def test_a_command_is_accepted(project, words):
+    """What would train is only planned here, on GPUs that are described; tests/real trains in each form."""
+    if words[0] == "explain":
+        words = ["explain", "train.py", *words[2:]]
+    elif words[0] not in NO_PLAN:
+        hardware = [] if {"--gpus", "--machine"} & set(words) else ["--gpus", "8xH100"]
+        words = [*hardware, "--stack", "trl=1.20.0", *(word for word in words if word != "--inspect")]
+    assert main(words) == 0
+
+
+@pytest.mark.parametrize("words", commands("make"), ids=" ".join)
+def test_a_make_target_exists(words):
+    assert subprocess.run(["make", "--dry-run", *words], cwd=ROOT, capture_output=True).returncode == 0
+
+
+def test_the_examples_of_files_are_valid(project):
+    examples = [example["launch"] for example in map(yaml.safe_load, blocks("yaml")) if "launch" in (example or {})]
+    assert examples
+    for example in examples:
+        Launch.model_validate(example)
+    assert len(read_machine_file("machine.json").gpus) == 2
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
