@@ -16,6 +16,7 @@ from grpo_launch.findings import Finding, Severity
 from grpo_launch.planner.circumstances import Circumstances
 from grpo_launch.planner.plan import Plan, Verdict
 from grpo_launch.probe.checkpoint_files import last_complete
+from grpo_launch.protocol.environment import LAST
 from grpo_launch.recipe.engine import EngineMode
 from grpo_launch.recipe.job import Job
 from grpo_launch.run.claims import Claims, claimed_by_others
@@ -24,10 +25,9 @@ from grpo_launch.run.console import Console
 from grpo_launch.run.folders import create_folder, next_folder
 from grpo_launch.run.invocation import invocation_for
 from grpo_launch.run.record import Record
-from grpo_launch.worker.environment import LAST
 
 if TYPE_CHECKING:
-    from grpo_launch.run.company import Company
+    from grpo_launch.run.machines.company import Company
 
 _OUR_SERVERS_PORT = 18000  # not TRL's default, where the next launch would take our server for the user's
 
@@ -50,7 +50,7 @@ def launch(job: Job, replan: Replan, show: Show, *, resume: bool, output: TextIO
     console = Console(output, sys.stderr, _rendered)
     if job.num_machines == 1:
         return _attempts(replan, show, resume, console, None)
-    from grpo_launch.run.meeting import meet
+    from grpo_launch.run.machines.meeting import meet
 
     # Before anything is probed, so that the other machines hear of whatever stops this one.
     with meet(job, ignored, console.say) or nullcontext() as company:
@@ -102,7 +102,7 @@ def _attempts(replan: Replan, show: Show, resume: bool, console: Console, compan
 
 
 def _agreed(own: Plan, replan: Replan, circumstances: Circumstances, company: "Company") -> Plan:
-    from grpo_launch.run.agreement import agree
+    from grpo_launch.run.machines.agreement import agree
 
     return agree(own, lambda machine: replan(replace(circumstances, machine=machine)), company)
 

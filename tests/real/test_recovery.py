@@ -8,8 +8,8 @@ import psutil
 import pytest
 import yaml
 
+from grpo_launch.protocol.beat import of_ranks, read_beats
 from grpo_launch.run.record import read_record
-from grpo_launch.worker.beat import of_ranks, read_beats
 from tests.cpu_stack.workspace import ON_STAND_INS, TIMEOUT_SECONDS
 from tests.mock_run import wait_for
 

@@ -1,7 +1,7 @@
 import pytest
 
+from grpo_launch.protocol.beat import BEAT_BYTES, Beat, beat_path, of_ranks, read_beats
 from grpo_launch.run.hang import culprit
-from grpo_launch.worker.beat import BEAT_BYTES, Beat, beat_path, of_ranks, read_beats
 
 IN_A_COLLECTIVE = '  File "site-packages/torch/distributed/distributed_c10d.py", line 1 in all_gather'
 

@@ -14,9 +14,9 @@ from grpo_launch.planner.plan import Verdict
 from grpo_launch.planner.planning import make_plan
 from grpo_launch.probe.ports import free_port, is_free
 from grpo_launch.recipe.rendezvous import flag_value
-from grpo_launch.run import meeting
-from grpo_launch.run.agreement import agree
-from grpo_launch.run.meeting import meet
+from grpo_launch.run.machines import meeting
+from grpo_launch.run.machines.agreement import agree
+from grpo_launch.run.machines.meeting import meet
 from tests.mock_run import PATIENCE_SECONDS, wait_for
 from tests.planning import corrections, make_facts, problems
 from tests.reading import enter_project, read

@@ -3,9 +3,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from grpo_launch.protocol.beat import Beat
 from grpo_launch.run import watchdog
 from grpo_launch.run.watchdog import Watchdog
-from grpo_launch.worker.beat import Beat
 from tests.mock_run import wait_for
 
 SPINS = """import os, time

@@ -8,7 +8,7 @@ import venv
 
 import pytest
 
-from grpo_launch.worker.environment import ATTEMPT_VARIABLE, worker_environment
+from grpo_launch.protocol.environment import ATTEMPT_VARIABLE, worker_environment
 from grpo_launch.worker.workarounds import ZERO3_ENGINE_INIT
 
 PACKAGES = {
@@ -85,10 +85,11 @@ def test_a_process_without_trl_loads_almost_nothing(run):
     assert "grpo_launch.worker.install" in added
     assert {name.partition(".")[0] for name in added} <= {*sys.stdlib_module_names, "grpo_launch", "sitecustomize"}
     assert {name for name in added if name.startswith("grpo_launch.")} <= {
+        "grpo_launch.protocol",
+        "grpo_launch.protocol.stacks",
         "grpo_launch.worker",
         "grpo_launch.worker.hooks",
         "grpo_launch.worker.install",
-        "grpo_launch.worker.stacks",
     }
 
 

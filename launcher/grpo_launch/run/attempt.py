@@ -10,17 +10,17 @@ from grpo_launch.findings import Finding
 from grpo_launch.frozen import frozen
 from grpo_launch.planner.plan import Plan, Verdict
 from grpo_launch.probe import nvml
+from grpo_launch.protocol.environment import RESUME_VARIABLE
 from grpo_launch.run.claims import Claims
 from grpo_launch.run.command import Invocation
-from grpo_launch.run.company import Company
 from grpo_launch.run.console import Console
 from grpo_launch.run.door import read_answer
 from grpo_launch.run.folders import cannot_write, write_atomically
+from grpo_launch.run.machines.company import Company
 from grpo_launch.run.meter import Meter
 from grpo_launch.run.record import PLAN_NAME, Ending, Record
 from grpo_launch.run.recorder import Recorder, peaks_beside_the_plan
 from grpo_launch.run.supervisor import Outcome, Supervisor
-from grpo_launch.worker.environment import RESUME_VARIABLE
 
 
 @frozen

@@ -14,8 +14,8 @@ from grpo_launch.findings import Finding
 from grpo_launch.frozen import frozen
 from grpo_launch.planner.circumstances import Footprint
 from grpo_launch.planner.plan import Fix, Plan
+from grpo_launch.protocol.environment import DOOR_REQUEST_NAME
 from grpo_launch.recipe.sharding import Sharding
-from grpo_launch.worker.environment import DOOR_REQUEST_NAME
 
 DOOR_NAME = "door.json"
 

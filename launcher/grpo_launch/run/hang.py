@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from grpo_launch.findings import Finding, Kind, Severity
+from grpo_launch.protocol.beat import Beat, of_ranks
+from grpo_launch.protocol.stacks import ANSWER_NAME, STACK_SIGNAL
 from grpo_launch.run.folders import write_atomically
 from grpo_launch.run.tree import Tree
 from grpo_launch.secrets import redact
-from grpo_launch.worker.beat import Beat, of_ranks
-from grpo_launch.worker.stacks import ANSWER_NAME, STACK_SIGNAL
 
 HANG = Kind(
     "hang",

@@ -16,12 +16,12 @@ from grpo_launch.checks.registry import all_kinds
 from grpo_launch.errors import BadValueError, InputError
 from grpo_launch.findings import Finding
 from grpo_launch.planner.plan import Plan
+from grpo_launch.protocol.environment import DOOR_REQUEST_NAME, INSPECT_VARIABLE
 from grpo_launch.recipe.launchers import Launcher
 from grpo_launch.run.command import Command, Ports
 from grpo_launch.run.door import read_request, settled_codes
 from grpo_launch.run.invocation import invocation_for
 from grpo_launch.secrets import redact
-from grpo_launch.worker.environment import DOOR_REQUEST_NAME, INSPECT_VARIABLE
 
 _INSPECTED_NAME = "inspected.pickle"  # only ever in a private temporary folder
 _LOG_NAME = "script.log"

@@ -11,13 +11,13 @@ from pathlib import Path
 
 from grpo_launch.findings import Finding
 from grpo_launch.planner.plan import Plan
+from grpo_launch.protocol.beat import of_ranks, read_beats
 from grpo_launch.run.door import read_answer
 from grpo_launch.run.folders import write_atomically
 from grpo_launch.run.meter import Meter
 from grpo_launch.run.record import RECORD_NAME, Ending, FindingRecord, GpuRecord, RankRecord, Record
 from grpo_launch.secrets import redact
 from grpo_launch.units import gib
-from grpo_launch.worker.beat import of_ranks, read_beats
 
 _REFRESH_SECONDS = 60.0  # so that a launcher which is killed still leaves its measurements
 _RESERVED_BYTES = 2**18

@@ -15,16 +15,18 @@ from grpo_launch.findings import Finding, Premise, Severity
 from grpo_launch.frozen import frozen
 from grpo_launch.planner.plan import Plan
 from grpo_launch.probe import server as probe
+from grpo_launch.protocol.environment import INTERVAL_VARIABLE
+from grpo_launch.protocol.stacks import ANSWER_NAME, ANSWER_VARIABLE
 from grpo_launch.recipe.engine import EngineMode
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.server import server_url
 from grpo_launch.run import hang, server
 from grpo_launch.run.claims import Claims
 from grpo_launch.run.command import Command, Invocation
-from grpo_launch.run.company import Company
 from grpo_launch.run.console import Console
 from grpo_launch.run.folders import log_path
 from grpo_launch.run.guardian import GRACE_SECONDS, STOP_SIGNALS
+from grpo_launch.run.machines.company import Company
 from grpo_launch.run.rank_status import RankStatus, last_words
 from grpo_launch.run.record import Ending
 from grpo_launch.run.recorder import Recorder
@@ -33,8 +35,6 @@ from grpo_launch.run.stragglers import Stragglers
 from grpo_launch.run.tree import Tree
 from grpo_launch.run.watchdog import DEFAULT_HANG_SECONDS, Watchdog, heartbeat_seconds
 from grpo_launch.secrets import is_secret_variable
-from grpo_launch.worker.environment import INTERVAL_VARIABLE
-from grpo_launch.worker.stacks import ANSWER_NAME, ANSWER_VARIABLE
 
 _TICK_SECONDS = 0.5
 _DEFAULT_SERVER_TIMEOUT_SECONDS = 240.0

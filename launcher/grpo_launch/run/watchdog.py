@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from grpo_launch.probe.server import tokens_processed
+from grpo_launch.protocol.beat import Beat, of_ranks, read_beats
 from grpo_launch.run.activity import Activity
 from grpo_launch.run.tree import Tree
-from grpo_launch.worker.beat import Beat, of_ranks, read_beats
 
 DEFAULT_HANG_SECONDS = 600.0
 

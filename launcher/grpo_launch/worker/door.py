@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from grpo_launch.findings import Premise, Severity
-from grpo_launch.worker.environment import INSPECT_VARIABLE, PATCHES_VARIABLE
+from grpo_launch.protocol.environment import INSPECT_VARIABLE, PATCHES_VARIABLE
 from grpo_launch.worker.hooks import Harmless, after_import, warn
 
 if TYPE_CHECKING:

@@ -16,8 +16,8 @@ from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
-from grpo_launch.worker.beat import Beat, beat_path
-from grpo_launch.worker.environment import ATTEMPT_VARIABLE, INTERVAL_VARIABLE
+from grpo_launch.protocol.beat import Beat, beat_path
+from grpo_launch.protocol.environment import ATTEMPT_VARIABLE, INTERVAL_VARIABLE
 from grpo_launch.worker.hooks import after_import
 
 _TOKEN = "token"  # not a phase: it is called once for each token generated

@@ -6,7 +6,7 @@ Every Python process of a run imports this module as it starts, so whatever is h
 import os
 from types import ModuleType
 
-from grpo_launch.worker import stacks
+from grpo_launch.protocol import stacks
 from grpo_launch.worker.hooks import Harmless, after_import
 
 
@@ -18,8 +18,8 @@ def install() -> None:
 def _attach(_trl: ModuleType) -> None:
     from pathlib import Path
 
+    from grpo_launch.protocol.environment import ATTEMPT_VARIABLE, DOOR_REQUEST_NAME, INSPECT_VARIABLE, PATCHES_VARIABLE
     from grpo_launch.worker import door, heartbeat, inspection, resume
-    from grpo_launch.worker.environment import ATTEMPT_VARIABLE, DOOR_REQUEST_NAME, INSPECT_VARIABLE, PATCHES_VARIABLE
     from grpo_launch.worker.workarounds import WORKAROUNDS
 
     for name in filter(None, os.environ.get(PATCHES_VARIABLE, "").split(",")):

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from grpo_launch.worker.environment import LAST, RESUME_VARIABLE
+from grpo_launch.protocol.environment import LAST, RESUME_VARIABLE
 from grpo_launch.worker.hooks import Harmless, after_import, warn
 
 

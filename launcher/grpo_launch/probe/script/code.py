@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from grpo_launch.frozen import frozen
-from grpo_launch.probe.script_source import Definition, Meaning, Module, Project
+from grpo_launch.probe.script.source import Definition, Meaning, Module, Project
 from grpo_launch.stack.declarations import last_name
 
 PARSING_METHODS = ("parse_args_and_config", "parse_args_into_dataclasses", "parse_yaml_file", "parse_json_file")

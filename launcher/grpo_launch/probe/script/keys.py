@@ -4,8 +4,8 @@ import ast
 from collections.abc import Mapping
 
 from grpo_launch.frozen import frozen
-from grpo_launch.probe.script_code import Call, Code
-from grpo_launch.probe.script_source import Definition, Meaning
+from grpo_launch.probe.script.code import Call, Code
+from grpo_launch.probe.script.source import Definition, Meaning
 from grpo_launch.stack.declarations import enums_in, is_dataclass, keys_declared, last_name, literal
 from grpo_launch.stack.keys import Key, keys_of_class, keys_of_trls_script
 from grpo_launch.stack.upstream import Classes

@@ -6,10 +6,10 @@ from pathlib import Path
 from grpo_launch.errors import InputError
 from grpo_launch.findings import Premise
 from grpo_launch.probe.installed import installed_classes, packages_to_read
-from grpo_launch.probe.script_code import Code
-from grpo_launch.probe.script_doubts import doubts_about, engine_constructions, keys_assigned, keys_ignored
-from grpo_launch.probe.script_keys import interface_of
-from grpo_launch.probe.script_source import Project, UnreadableSourceError, find_module, search_roots
+from grpo_launch.probe.script.code import Code
+from grpo_launch.probe.script.doubts import doubts_about, engine_constructions, keys_assigned, keys_ignored
+from grpo_launch.probe.script.keys import interface_of
+from grpo_launch.probe.script.source import Project, UnreadableSourceError, find_module, search_roots
 from grpo_launch.recipe.script import Script
 from grpo_launch.stack.compatibility import is_newer_than_tables
 from grpo_launch.stack.keys import KEYED_PACKAGES, classes_for, keys_of_trls_script

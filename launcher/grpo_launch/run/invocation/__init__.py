@@ -11,16 +11,16 @@ import yaml
 from grpo_launch.facts.machine import Gpu
 from grpo_launch.findings import Premise
 from grpo_launch.planner.plan import Plan
+from grpo_launch.protocol.environment import DOOR_REQUEST_NAME, worker_environment
 from grpo_launch.recipe.engine import EngineMode
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.launchers import Launcher
 from grpo_launch.run.command import Command, Invocation, Ports
 from grpo_launch.run.door import door_request, needs_the_door
-from grpo_launch.run.invocation_launcher import DEEPSPEED_FILE, launcher_for
-from grpo_launch.run.invocation_script import RECIPE_FILE, delivery_of
-from grpo_launch.run.invocation_server import server_command, server_keys, server_port
+from grpo_launch.run.invocation.launcher import DEEPSPEED_FILE, launcher_for
+from grpo_launch.run.invocation.script import RECIPE_FILE, delivery_of
+from grpo_launch.run.invocation.server import server_command, server_keys, server_port
 from grpo_launch.stack import trl
-from grpo_launch.worker.environment import DOOR_REQUEST_NAME, worker_environment
 
 
 def invocation_for(plan: Plan, folder: Path, ports: Ports, *, always_at_the_door: bool = False) -> Invocation:

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from grpo_launch.errors import ExitStatus, LaunchError
 from grpo_launch.findings import Finding, Kind, Severity
-from grpo_launch.run.link import Farewell, Link, LinkLostError, Reports, wait_for_any
+from grpo_launch.run.machines.link import Farewell, Link, LinkLostError, Reports, wait_for_any
 from grpo_launch.secrets import redact
 
 OTHER_MACHINE_ENDED = Kind(

@@ -16,8 +16,8 @@ from grpo_launch.errors import BadValueError, ExitStatus, LaunchError
 from grpo_launch.findings import Kind, Severity
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.rendezvous import Rendezvous, rendezvous_of, why_no_meeting
-from grpo_launch.run.company import TICK_SECONDS, Company, Patience, Say, StoppedError, ended_by
-from grpo_launch.run.link import (
+from grpo_launch.run.machines.company import TICK_SECONDS, Company, Patience, Say, StoppedError, ended_by
+from grpo_launch.run.machines.link import (
     GREETING_BYTES,
     MESSAGE_BYTES,
     Farewell,

@@ -4,9 +4,9 @@ import ast
 from collections.abc import Iterator, Mapping
 
 from grpo_launch.findings import Premise
-from grpo_launch.probe.script_code import Call, Code
-from grpo_launch.probe.script_keys import Interface
-from grpo_launch.probe.script_source import Definition
+from grpo_launch.probe.script.code import Call, Code
+from grpo_launch.probe.script.keys import Interface
+from grpo_launch.probe.script.source import Definition
 from grpo_launch.recipe.settings import Settings
 from grpo_launch.stack.declarations import last_name, literal
 

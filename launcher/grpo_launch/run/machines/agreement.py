@@ -22,9 +22,9 @@ from grpo_launch.planner.plan import Plan, Verdict
 from grpo_launch.planner.planning import make_plan
 from grpo_launch.probe.checkpoints import RESUME_KEY
 from grpo_launch.recipe.rendezvous import as_machine
-from grpo_launch.run.company import Company
 from grpo_launch.run.door import needs_the_door
-from grpo_launch.run.link import Text
+from grpo_launch.run.machines.company import Company
+from grpo_launch.run.machines.link import Text
 from grpo_launch.secrets import is_secret_key
 from grpo_launch.units import GIB, gib, plural
 
