@@ -141,6 +141,7 @@ class _Step:
         moments = passes.training_moments(
             self._layers(policy, job.batch.micro_sequences, self._length),
             self._head(policy, job.batch.micro_sequences),
+            self._scoring_moments(job.batch.micro_sequences) if _scores_within_the_loss(job) else (),
             checkpointing=job.settings.gradient_checkpointing or fsdp_checkpoints,
             accumulates=accumulates or not states.gradients_come_one_by_one,
         )
@@ -169,12 +170,14 @@ class _Step:
         sequences = max(job.batch.micro_sequences, self._evaluation_sequences)
         if scores_with_reference(job) and job.stack.has(trl_memory.REFERENCE_PASS_IS_NOT_SPLIT):
             sequences = max(sequences, job.batch.sequences_per_rank)
-        moments = passes.inference_moments(
+        return self._peak(self._scoring_moments(sequences), self.policy.states.most_gathered)
+
+    def _scoring_moments(self, sequences: int) -> list[Moment]:
+        return passes.inference_moments(
             self._layers(self.policy, sequences, self._length),
             self._head(self.policy, sequences).inference,
-            builds_cache=job.stack.has(trl_memory.SCORING_BUILDS_A_KV_CACHE),
+            builds_cache=self.job.stack.has(trl_memory.SCORING_BUILDS_A_KV_CACHE),
         )
-        return self._peak(moments, self.policy.states.most_gathered)
 
     def _reward_scoring(self, reward: Resident) -> _Sizes:
         """A reward model takes a rank's whole generation at once."""
@@ -230,6 +233,10 @@ def _scores_first(job: Job) -> bool:
         and job.stack.has(trl_memory.SAMPLING_CORRECTION_SCORES_FIRST)
     )
     return bool(scores_with_reference(job) or job.settings.evaluates or is_off_policy or corrects_sampling)
+
+
+def _scores_within_the_loss(job: Job) -> bool:
+    return scores_with_reference(job) and any(map(job.stack.has, trl_memory.REFERENCE_PASS_IS_IN_THE_LOSS))
 
 
 def _gradients_at(moment: Moment, states: States, *, accumulates: bool) -> float:

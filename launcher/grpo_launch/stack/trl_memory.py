@@ -27,6 +27,7 @@ FSDP_REFERENCE_DESPITE_PEFT = Span("trl", since="0.18", before="0.19")
 FSDP_SHARDS_THE_REFERENCE = Span("trl", since="0.18")
 DEEPSPEED_PREPARES_REWARD_MODELS = Span("trl", since="0.17")
 REWARD_MODELS_BUILD_NO_CACHE = Span("trl", since="1.18")
+REFERENCE_PASS_IS_IN_THE_LOSS = (Span("trl", before="0.15"), Span("trl", since="0.18", before="0.19"))
 REFERENCE_PASS_IS_NOT_SPLIT = Span("trl", since="0.19", before="0.20")
 
 # Adapters.

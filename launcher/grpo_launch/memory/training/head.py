@@ -18,6 +18,7 @@ class HeadCost:
     forward: float  # while the model's forward pass, and so autocast's cache, is still alive
     loss: float  # from there until the head's own backward
     backward: float  # with the gradient of the head's weight
+    saved: float = 0  # for the backward pass, once the log-probabilities are known
     gradient_is_a_view: bool = False  # so that autograd cannot add a tied embedding's to it in place
 
 
@@ -92,6 +93,7 @@ def _full_logits(job: Job, model: Model, weights: Weights, loading: Loading, seq
         forward=cast + raw + 2 * tanh,
         loss=cast + tanh + loss,
         backward=max(cast + raw + weight_gradient, weight_gradient + weights.gradient_bytes(head) if cast else 0),
+        saved=cast + tanh + logits,
         gradient_is_a_view=not cast,
     )
 

@@ -1,6 +1,7 @@
 """Passes through a whole model, as the few moments at which their memory can peak."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 from grpo_launch.facts.model import Mixer, Model
 from grpo_launch.frozen import frozen
@@ -23,9 +24,12 @@ class Moment:
     finished_share: float = 0  # of this pass's gradients
 
 
-def training_moments(layers: Layers, head: HeadCost, *, checkpointing: bool, accumulates: bool) -> list[Moment]:
+def training_moments(
+    layers: Layers, head: HeadCost, reference_pass: Iterable[Moment], *, checkpointing: bool, accumulates: bool
+) -> list[Moment]:
     """Between the first and the last layer memory changes linearly, so no other layer can hold the peak.
 
+    `reference_pass` runs between the forward and the backward pass, with frozen weights, whose casts are not cached.
     `accumulates`: a gradient is added to one that exists, and does not stay.
     """
     model, weights, stream = layers.model, layers.weights, layers.stream
@@ -48,6 +52,10 @@ def training_moments(layers: Layers, head: HeadCost, *, checkpointing: bool, acc
 
     moments = [
         Moment(Point.HEAD, at_head, head.forward, cached_casts),
+        *(
+            Moment(each.point, at_head + each.activations, head.saved + each.logits, kept_casts, each.kv_cache)
+            for each in reference_pass
+        ),
         Moment(Point.HEAD, at_head, max(head.loss, head.backward), kept_casts),
         backward(Point.LAST_LAYER, at_head + final_norm.backward, head_gradient - waiting, kept_casts),
         backward(Point.EMBEDDING, stream, everything - embedding_gradient, fresh=embedding_gradient + summed),
