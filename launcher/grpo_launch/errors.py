@@ -4,6 +4,8 @@ from enum import IntEnum
 
 from grpo_launch.findings import Finding, Kind, Place, Severity
 
+SIGNAL_BASE = 128  # an end by signal N has the status 128 + N
+
 
 class ExitStatus(IntEnum):
     OK = 0

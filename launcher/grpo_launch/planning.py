@@ -10,9 +10,10 @@ from grpo_launch.planner.circumstances import Circumstances
 from grpo_launch.planner.plan import Fix, Plan, Verdict
 from grpo_launch.planner.planning import make_plan
 from grpo_launch.probe.gather import Target, gather_job, gather_machine, with_models, with_text
-from grpo_launch.recipe.flags import COMMAND_LINE, did_you_mean
+from grpo_launch.recipe.flags import COMMAND_LINE
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.request import Request
+from grpo_launch.spelling import did_you_mean
 
 
 @frozen

@@ -1,6 +1,6 @@
 """What a new attempt takes over from a checkpoint, and from an attempt that ran out of memory."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -13,6 +13,7 @@ from grpo_launch.planner.circumstances import Circumstances, footprint_of
 from grpo_launch.planner.plan import Plan, Verdict
 from grpo_launch.probe.checkpoint_files import last_complete
 from grpo_launch.probe.checkpoints import RESUME_KEY
+from grpo_launch.recipe.dotted import leaves
 from grpo_launch.recipe.job import Job
 from grpo_launch.run.door import read_answer
 from grpo_launch.run.folders import log_path
@@ -81,17 +82,9 @@ def remedy(plan: Plan, failed: Plan, record: Record, folder: Path) -> str | None
     """In words, what the new plan does otherwise. None if it would only fail again."""
     if plan.verdict is Verdict.REFUSED:
         return None
-    new, old = dict(_dotted(plan.job.recipe)), dict(_dotted(failed.job.recipe))
+    new, old = dict(leaves(plan.job.recipe)), dict(leaves(failed.job.recipe))
     changed = [key for key in {**new, **old} if key != RESUME_KEY and new.get(key) != old.get(key)]
     if changed:
         return ", ".join(f"{key}: {new.get(key, 'unset')}" for key in changed)
     is_left_to_the_door = plan.job.script.doubts and record.ending is Ending.FAILED and read_answer(folder)
     return "a new plan at the trainer's door" if is_left_to_the_door else None
-
-
-def _dotted(mapping: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
-    for key, value in mapping.items():
-        if isinstance(value, Mapping):
-            yield from _dotted(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value

@@ -1,10 +1,18 @@
-"""Units, and how quantities are written for people."""
+"""Units, whole-number arithmetic, and how quantities are written for people."""
 
 from collections.abc import Iterable
 from itertools import groupby
 
 MIB = 2**20
 GIB = 2**30
+
+
+def ceil_div(number: int, divisor: int) -> int:
+    return -(-number // divisor)
+
+
+def round_up(number: int, multiple: int) -> int:
+    return ceil_div(number, multiple) * multiple
 
 
 def gib(size_bytes: float) -> str:

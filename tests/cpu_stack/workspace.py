@@ -14,9 +14,9 @@ from pathlib import Path
 import psutil
 import yaml
 
-from grpo_launch.probe.ports import free_port
 from tests.cpu_stack import tiny
 from tests.fake_nvml import FakeGpu, fake_nvml_environment
+from tests.ports import free_port
 
 SITE = Path(__file__).parent / "site"
 TIMEOUT_SECONDS = 600  # only ever reached by a hang

@@ -9,11 +9,11 @@ import yaml
 from grpo_launch.memory.phases import Phase
 from grpo_launch.memory.trainer import trainer_memory
 from grpo_launch.probe.model import model_from_config
-from grpo_launch.probe.ports import free_port
 from grpo_launch.recipe.job import Job
 from tests.cpu_stack import tiny
 from tests.cpu_stack.workspace import RECIPE, Workspace
 from tests.oracles.trainer_trace import EMPTY_CHECKPOINT, installed_stack
+from tests.ports import free_port
 
 RANKS = 2
 # 4 million parameters: enough for the batch's own tensors not to count.

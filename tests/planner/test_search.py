@@ -185,3 +185,9 @@ def test_no_offload_is_chosen_that_no_host_could_hold(monkeypatch):
 def test_busy_gpus_are_named_as_what_stands_in_the_way():
     plan = plan_of(make_facts(gpus="2xH100", free_gib={0: 2, 1: 2}))
     assert "free of other work" in problems(plan)["out-of-memory"].help
+
+
+def test_where_only_vllms_copy_does_not_fit_generating_without_it_is_suggested():
+    plan = plan_of(make_facts("qwen2.5-32b", "1xL40S"), use_peft=True, load_in_4bit=True)
+    assert plan.verdict is Verdict.REFUSED
+    assert problems(plan)["out-of-memory"].suggestion.sets == {"use_vllm": False}

@@ -9,7 +9,7 @@ from packaging.utils import canonicalize_name
 from grpo_launch.probe.builds import installed_builds
 from grpo_launch.probe.host import cgroup_limit_bytes, this_host
 from grpo_launch.probe.packages import installed_packages
-from grpo_launch.probe.ports import LOOPBACK, free_port, is_free, listening_ports
+from grpo_launch.probe.ports import LOOPBACK, is_free, listening_ports
 
 
 def write(path, text=""):
@@ -49,13 +49,12 @@ def test_the_toolkit_is_the_one_that_cuda_home_names(tmp_path, monkeypatch):
     assert this_host(None).toolchain.nvcc_cuda == (12, 4)
 
 
-def test_a_port_with_a_listener_is_passed_over():
+def test_a_port_with_a_listener_is_not_free():
     with socket.create_server((LOOPBACK, 0)) as server:
         port = server.getsockname()[1]
         assert port in listening_ports()
         assert not is_free(port)
-        assert free_port(port) != port
-    assert free_port(port) == port
+    assert is_free(port)
     assert not is_free(2**16)
 
 

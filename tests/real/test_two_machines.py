@@ -3,8 +3,8 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
-from grpo_launch.probe.ports import free_port
 from tests.fake_nvml import MIB, FakeGpu
+from tests.ports import free_port
 
 
 def test_machines_with_different_free_memory_and_the_same_rank_train_one_recipe(make_workspace):

@@ -12,13 +12,14 @@ from grpo_launch.facts.checkpoint import Checkpoint
 from grpo_launch.planner.circumstances import Circumstances
 from grpo_launch.planner.plan import Verdict
 from grpo_launch.planner.planning import make_plan
-from grpo_launch.probe.ports import free_port, is_free
+from grpo_launch.probe.ports import is_free
 from grpo_launch.recipe.rendezvous import flag_value
 from grpo_launch.run.machines import meeting
 from grpo_launch.run.machines.agreement import agree
 from grpo_launch.run.machines.meeting import meet
 from tests.mock_run import PATIENCE_SECONDS, wait_for
 from tests.planning import corrections, make_facts, problems
+from tests.ports import free_port
 from tests.reading import enter_project, read
 
 COLOCATED = "--use_vllm true --vllm_mode colocate --vllm_gpu_memory_utilization 0.6"

@@ -9,11 +9,11 @@ import sys
 import psutil
 import pytest
 
-from grpo_launch.probe.ports import free_port
 from grpo_launch.run.record import read_record
 from grpo_launch.units import MIB
 from tests.fake_nvml import FakeGpu, fake_nvml_environment
 from tests.mock_run import SERVER_MODE, wait_for
+from tests.ports import free_port
 
 SHORT = {"max_steps": 3}
 

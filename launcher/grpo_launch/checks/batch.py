@@ -7,7 +7,7 @@ from grpo_launch.checks.registry import Situation, check
 from grpo_launch.findings import Change, Finding, Kind, Premise, Severity
 from grpo_launch.recipe.job import Job
 from grpo_launch.stack import trl
-from grpo_launch.units import plural
+from grpo_launch.units import plural, round_up
 
 BATCH_NOT_DIVISIBLE = Kind(
     "batch-not-divisible",
@@ -95,7 +95,7 @@ def whole_groups(situation: Situation) -> Iterator[Finding]:
         return
     key, value = _batch_key(job)
     step = batch.num_generations // gcd(completions // value, batch.num_generations)
-    enlarged = -(-value // step) * step
+    enlarged = round_up(value, step)
     remedies = [f"{key}: {enlarged}"]
     if sizes := _group_sizes(completions):
         nearest = sorted(sizes, key=lambda size: abs(size - batch.num_generations))[:3]

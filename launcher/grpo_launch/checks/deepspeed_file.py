@@ -5,10 +5,10 @@ from typing import Any
 
 from grpo_launch.checks.registry import Outcome, Situation, check
 from grpo_launch.findings import Change, Finding, Kind, Place, Premise, Severity, Skipped, Workaround
-from grpo_launch.recipe.flags import near_miss
+from grpo_launch.recipe.dotted import value_at
 from grpo_launch.recipe.job import Job
-from grpo_launch.recipe.json_file import value_at
 from grpo_launch.recipe.sharding import AUTO, Strategy
+from grpo_launch.spelling import near_miss
 from grpo_launch.stack.key import show
 from grpo_launch.stack.launching import DEEPSPEED_PRECISION_IS_THE_LAUNCHERS
 

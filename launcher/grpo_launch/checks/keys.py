@@ -1,7 +1,6 @@
 """Keys that the script does not declare, or that it needs and is not given."""
 
 from collections.abc import Iterator
-from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
 
@@ -9,6 +8,7 @@ from grpo_launch.checks.registry import Outcome, Situation, check
 from grpo_launch.findings import Change, Finding, Kind, Premise, Severity, Skipped
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.launch import Launch
+from grpo_launch.spelling import closest
 from grpo_launch.stack import trl
 from grpo_launch.stack.faults import is_a_bad_guess
 from grpo_launch.stack.key_history import DROPPABLE, NEVER_READ, other_spellings
@@ -81,7 +81,7 @@ def _judged(job: Job, name: str, value: Any, absence: Absence | None, *, may_gue
     script = job.script
     if not script.takes_flags:
         return None  # it has a parser of its own
-    guess = _closest(name, frozenset(job.keys)) if may_guess and not absence else None
+    guess = _meant_key(name, frozenset(job.keys)) if may_guess and not absence else None
     if script.keys_are_complete or (script.is_trls_own and (absence or guess)):
         return (
             _renamed(job, name, value, absence)
@@ -168,13 +168,12 @@ def _is_below_one(value: Any) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _closest(name: str, declared: frozenset[str]) -> str | None:
+def _meant_key(name: str, declared: frozenset[str]) -> str | None:
     if len(name) > _LONGEST_GUESSED_NAME:
         return None
     spelling = name.lower().strip("-").replace("-", "_")
     candidates = sorted(declared.union(_NOT_THE_SCRIPTS))
-    close = get_close_matches(spelling, candidates, n=1, cutoff=0.8)
     # A name with a word left out, such as `model_name` or `lr_scheduler`.
     words = set(spelling.split("_"))
     fuller = sorted((one for one in candidates if len(words) > 1 and words <= set(one.split("_"))), key=len)
-    return next(iter(close + fuller), None)
+    return closest(spelling, candidates, likeness=0.8) or next(iter(fuller), None)

@@ -7,13 +7,14 @@ from grpo_launch.findings import Change, Kind, Severity, Skipped, Workaround
 from grpo_launch.recipe.accelerate import FILE_KEYS, TYPE_FLAGS
 from grpo_launch.recipe.deepspeed import BAD_LAUNCH_SETTING, INLINE_KEYS
 from grpo_launch.recipe.engine import EngineMode
-from grpo_launch.recipe.flags import last_flag, near_miss
+from grpo_launch.recipe.flags import last_flag
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.launchers import ACCELERATE, Launcher
 from grpo_launch.recipe.server_port import named_server_port
 from grpo_launch.recipe.sharding import Strategy
 from grpo_launch.recipe.text import DUPLICATE_KEY
 from grpo_launch.recipe.yaml_file import TYPOGRAPHIC_QUOTES
+from grpo_launch.spelling import near_miss
 from grpo_launch.stack import launching
 
 __all__ = ["BAD_LAUNCH_SETTING", "DUPLICATE_KEY", "TYPOGRAPHIC_QUOTES"]  # the readers', listed with these

@@ -9,6 +9,7 @@ from grpo_launch.findings import Change, Finding, Kind, Premise, Severity, Skipp
 from grpo_launch.memory.lengths import ASSUMED_PROMPT_TOKENS, context_tokens, engine_prompt_tokens, rounded_length
 from grpo_launch.recipe.job import Job
 from grpo_launch.stack import trl, vllm_faults
+from grpo_launch.units import ceil_div
 
 _PREMISES = (Premise.SETTINGS, Premise.MODEL, Premise.ENGINE)
 
@@ -61,7 +62,7 @@ def _warm_up_length(job: Job) -> int:
     arguments = job.engine.arguments
     if job.stack.has(trl.ENGINE_BATCHED_TOKENS_FIT_THE_BATCH) or not arguments.max_num_seqs:
         return 0
-    return -(-(arguments.max_num_batched_tokens or 0) // arguments.max_num_seqs)
+    return ceil_div(arguments.max_num_batched_tokens or 0, arguments.max_num_seqs)
 
 
 @check

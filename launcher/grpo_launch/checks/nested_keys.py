@@ -6,7 +6,7 @@ from grpo_launch.checks.registry import Situation, check
 from grpo_launch.findings import Change, Finding, Kind, Premise, Severity
 from grpo_launch.memory.training.loading import DTYPE_BYTES
 from grpo_launch.recipe.engine import EngineMode
-from grpo_launch.recipe.flags import near_miss
+from grpo_launch.spelling import near_miss
 from grpo_launch.stack import faults, launching, trl_memory
 from grpo_launch.stack.compatibility import is_newer_than_tables
 from grpo_launch.stack.key import show

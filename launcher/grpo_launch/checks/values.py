@@ -1,12 +1,12 @@
 """Values of the wrong type, and values that TRL's parser would read as something else."""
 
 from collections.abc import Iterator, Mapping
-from difflib import get_close_matches
 from typing import Any
 
 from grpo_launch.checks.registry import Situation, check
 from grpo_launch.findings import Change, Finding, Kind, Severity
 from grpo_launch.recipe.job import Job
+from grpo_launch.spelling import closest
 from grpo_launch.stack.key import Key, show
 
 BAD_VALUE = Kind(
@@ -100,7 +100,7 @@ def _bad(job: Job, key: Key, value: Any, error: ValueError) -> Finding:
         advice = f"Give it one, or remove it to take the default, {show(key.default)}."
         return BAD_VALUE.found(message, help=advice, keys=[key.name], suggestion=unset)
     spelling = str(value).lower().removeprefix("torch.")[:80]
-    for guess in get_close_matches(_SHORT_FOR.get(spelling, spelling), key.choices, n=1, cutoff=0.75):
+    if guess := closest(_SHORT_FOR.get(spelling, spelling), key.choices, likeness=0.75):
         suggestion = Change(f"the choice nearest to {show(value)}", {key.name: guess})
         return BAD_VALUE.found(message, help=f"Did you mean {guess}?", keys=[key.name], suggestion=suggestion)
     advice = "Correct it." if key.required else f"Correct it, or remove it to take the default, {show(key.default)}."

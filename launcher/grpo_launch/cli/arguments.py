@@ -7,10 +7,11 @@ from typing import Any, Literal, NoReturn
 
 from grpo_launch.errors import InputError
 from grpo_launch.frozen import frozen
-from grpo_launch.recipe.flags import COMMAND_LINE, Flag, did_you_mean, is_flag, name_of, take_flag
+from grpo_launch.recipe.flags import COMMAND_LINE, Flag, is_flag, name_of, take_flag
 from grpo_launch.recipe.launchers import ACCELERATE, LaunchCommand, Launcher, parse_command, parse_launcher
 from grpo_launch.recipe.request import Request
 from grpo_launch.secrets import redact
+from grpo_launch.spelling import did_you_mean
 
 Verb = Literal["launch", "fit", "explain", "doctor", "schema", "completion"]
 VERBS: tuple[Verb, ...] = ("fit", "explain", "doctor", "schema", "completion")

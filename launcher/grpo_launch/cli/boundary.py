@@ -9,9 +9,8 @@ from collections.abc import Sequence
 
 from grpo_launch.cli import verbs
 from grpo_launch.cli.arguments import parse_arguments, wants_json
-from grpo_launch.errors import ExitStatus, LaunchError
+from grpo_launch.errors import SIGNAL_BASE, ExitStatus, LaunchError
 
-_SIGNAL_BASE = 128
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
@@ -25,10 +24,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             status = _report(error, as_json=wants_json(argv))
         sys.stdout.flush()
     except KeyboardInterrupt:
-        return _SIGNAL_BASE + signal.SIGINT
+        return SIGNAL_BASE + signal.SIGINT
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
-        return _SIGNAL_BASE + signal.SIGPIPE
+        return SIGNAL_BASE + signal.SIGPIPE
     return int(status)
 
 

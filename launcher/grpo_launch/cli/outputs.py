@@ -6,12 +6,12 @@ import sys
 from pathlib import Path
 
 from grpo_launch.cli.arguments import Arguments
+from grpo_launch.disk import write_atomically
 from grpo_launch.errors import InputError
 from grpo_launch.planner.plan import Plan, Verdict
 from grpo_launch.recipe.flags import COMMAND_LINE, last_flag
 from grpo_launch.recipe.job import Job
 from grpo_launch.run.command import Invocation
-from grpo_launch.run.folders import write_atomically
 from grpo_launch.secrets import REDACTED
 
 _HTML, _SAVE_RECIPE = "--html", "--save-recipe"

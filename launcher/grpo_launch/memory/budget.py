@@ -16,7 +16,7 @@ from grpo_launch.memory.trainer import TrainerMemory
 from grpo_launch.memory.trainer_cache import remembered_trainer_memory
 from grpo_launch.recipe.engine import EngineMode
 from grpo_launch.recipe.job import Job
-from grpo_launch.units import GIB
+from grpo_launch.units import GIB, ceil_div
 
 _ENGINE_PHASES = (Phase.ENGINE_START, Phase.WEIGHT_SYNC)
 
@@ -200,7 +200,7 @@ def _engine_sequences(job: Job, engine: EngineMemory | None) -> int:
     arguments = job.engine.arguments
     if job.engine.mode is EngineMode.COLOCATE:
         return job.batch.sequences_per_rank * arguments.tensor_parallel_size
-    return min(engine.max_num_seqs, -(-job.batch.completions_per_generation // arguments.data_parallel_size))
+    return min(engine.max_num_seqs, ceil_div(job.batch.completions_per_generation, arguments.data_parallel_size))
 
 
 def _is_estimated(facts: Facts) -> bool:

@@ -6,6 +6,7 @@ from grpo_launch.frozen import frozen
 from grpo_launch.memory.engine.setup import default_max_model_len
 from grpo_launch.recipe.job import Job
 from grpo_launch.stack import trl
+from grpo_launch.units import round_up
 
 # TRL's own default limit, for as long as it had one.
 ASSUMED_PROMPT_TOKENS = 512
@@ -52,5 +53,5 @@ def context_tokens(job: Job, model: Model) -> int | None:
 
 def rounded_length(tokens: int, job: Job, model: Model) -> int:
     """An engine length that holds `tokens`, in whole KV blocks, within the model's context."""
-    rounded = -(-tokens // _LENGTH_STEP_TOKENS) * _LENGTH_STEP_TOKENS
+    rounded = round_up(tokens, _LENGTH_STEP_TOKENS)
     return min(rounded, context_tokens(job, model) or rounded)

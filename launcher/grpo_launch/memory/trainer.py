@@ -25,6 +25,7 @@ from grpo_launch.memory.training.transfers import (
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.sharding import Strategy
 from grpo_launch.stack import trl_memory
+from grpo_launch.units import round_up
 
 
 @frozen
@@ -49,7 +50,7 @@ def trainer_memory(
     residents = residents_of(job, model, reward_models)
     policy = residents.policy
     multiple = _length_multiple(job, policy)
-    step = _Step(job, residents, _round_up(prompt_tokens, multiple), _round_up(completion_tokens, multiple))
+    step = _Step(job, residents, _padded(prompt_tokens, multiple), _padded(completion_tokens, multiple))
     phases = {
         Phase.LOAD: step.load(),
         Phase.ENGINE_START: step.engine_start(),
@@ -271,5 +272,5 @@ def _length_multiple(job: Job, policy: Resident) -> int:
     return int(multiple) if str(multiple).isdecimal() and int(multiple) > 0 else 1
 
 
-def _round_up(tokens: int, multiple: int) -> int:
-    return -(-max(1, tokens) // multiple) * multiple
+def _padded(tokens: int, multiple: int) -> int:
+    return round_up(max(1, tokens), multiple)

@@ -75,6 +75,8 @@ def _unsafe_changes(situation: Situation) -> Iterator[Change]:
     while tokens >= _SHORTEST_USEFUL_COMPLETION_TOKENS:
         yield Change("shorter completions", {"max_completion_length": tokens})
         tokens //= 2
+    if job.engine:
+        yield Change("no second copy of the weights, but much slower generation", {"use_vllm": False})
 
 
 def _fits_on_idle_gpus(assessor: Assessor, situation: Situation) -> bool:

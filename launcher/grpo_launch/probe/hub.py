@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from grpo_launch.disk import huggingface_home, own_cache, write_to_cache
 from grpo_launch.errors import InputError
 
 TIMEOUT_SECONDS = 5
@@ -13,18 +14,16 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 def is_offline() -> bool:
-    value = os.environ.get("HF_HUB_OFFLINE") or os.environ.get("TRANSFORMERS_OFFLINE") or ""
-    return value.upper() in {"1", "ON", "YES", "TRUE"}
+    return is_switched_on("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")
 
 
-def _user_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+def is_switched_on(*variables: str) -> bool:
+    """By the first of them that is set, as the Hub's libraries read it."""
+    return next(filter(None, map(os.environ.get, variables)), "").upper() in {"1", "ON", "YES", "TRUE"}
 
 
 def hub_cache() -> Path:
-    """Where huggingface_hub keeps its files. Importing it to ask would cost more than the rest of a plan."""
-    home = os.environ.get("HF_HOME") or _user_cache() / "huggingface"
-    cache = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")
+    cache = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or huggingface_home() / "hub"
     return Path(os.path.expandvars(cache)).expanduser()
 
 
@@ -83,15 +82,12 @@ class Repository:
     def note_path(self, name: str) -> Path | None:
         """Where to keep something learned about this commit; None for a folder, whose files can change."""
         commit = None if self.folder else self._commit()
-        return _user_cache() / "grpo-launch" / "hub" / self._cache_name / commit / name if commit else None
+        return own_cache() / "hub" / self._cache_name / commit / name if commit else None
 
     def keep_note(self, name: str, text: str = "") -> None:
         if path := self.note_path(name):
             with suppress(OSError):  # a read-only cache only costs time
-                path.parent.mkdir(parents=True, exist_ok=True)
-                draft = path.with_name(f"{path.name}.{os.getpid()}")
-                draft.write_text(text)
-                draft.replace(path)
+                write_to_cache(path, text.encode())
 
     def url(self, name: str) -> str:
         from huggingface_hub import hf_hub_url

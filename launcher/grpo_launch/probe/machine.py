@@ -14,6 +14,7 @@ from grpo_launch.probe.host import this_host
 from grpo_launch.probe.nvml import read_inventory
 from grpo_launch.probe.packages import installed_packages
 from grpo_launch.probe.visible_devices import visible_gpus
+from grpo_launch.recipe.flags import COMMAND_LINE
 from grpo_launch.units import GIB
 
 MAX_GPUS = 16_384
@@ -54,7 +55,7 @@ def this_machine(output_dir: Path | None = None, *, dry_run: bool = False) -> Ma
 
 def described_machine(gpus: str) -> Machine:
     """Idle cards, from `--gpus COUNTxNAME[:GiB]`."""
-    place = Place("command line", text=f"--gpus {gpus}")
+    place = Place(COMMAND_LINE.source, text=f"--gpus {gpus}")
     parts = _GPUS_FLAG.fullmatch(gpus.strip())
     if parts is None:
         example = f"1x{card.name}" if (card := find_card(gpus)) else "8xH100"

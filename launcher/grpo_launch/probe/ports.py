@@ -13,15 +13,6 @@ def is_free(port: int) -> bool:
     return 0 < port < 2**16 and _can_bind(port) and port not in (listening_ports() or ())
 
 
-def free_port(preferred: int | None = None) -> int:
-    """`preferred` if it is free, else one that the system picks."""
-    if preferred is not None and is_free(preferred):
-        return preferred
-    with socket.socket() as probe:
-        probe.bind((LOOPBACK, 0))
-        return int(probe.getsockname()[1])
-
-
 def listening_ports() -> frozenset[int] | None:
     """None where the kernel does not tell."""
     tables = []

@@ -7,8 +7,10 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from grpo_launch.frozen import frozen
+from grpo_launch.probe.ports import LOOPBACK
+from grpo_launch.units import MIB
 
-_LARGEST_REPLY_BYTES = 4 * 2**20
+_LARGEST_REPLY_BYTES = 4 * MIB
 _SERVER_COMMAND = re.compile(r"(?:\S*python\S* )?(?:\S*trl vllm-serve|\S*vllm serve|-m trl\.scripts\.vllm_serve)\b")
 _PORT_FLAG = re.compile(r" --port[ =](\d+)")
 _DEFAULT_PORT = "8000"
@@ -34,7 +36,7 @@ def get(url: str, timeout_seconds: float = 2.0) -> Reply | None:
     try:
         parts = urlsplit(url)
         connect = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-        host = "127.0.0.1" if parts.hostname == "0.0.0.0" else parts.hostname  # TRL's default means this machine
+        host = LOOPBACK if parts.hostname == "0.0.0.0" else parts.hostname  # TRL's default means this machine
         connection = connect(host or "", parts.port, timeout=timeout_seconds)
         try:
             connection.request("GET", f"{parts.path}?{parts.query}" if parts.query else parts.path)

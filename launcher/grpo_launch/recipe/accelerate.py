@@ -11,12 +11,13 @@ from grpo_launch.recipe.deepspeed import (
     read_deepspeed,
     with_inline_keys,
 )
-from grpo_launch.recipe.flags import Flag, did_you_mean, value_of
+from grpo_launch.recipe.flags import Flag, value_of
 from grpo_launch.recipe.fsdp import fsdp_sharding
 from grpo_launch.recipe.inherited import Inherited
 from grpo_launch.recipe.launchers import LaunchCommand
 from grpo_launch.recipe.sharding import Sharding
 from grpo_launch.recipe.text import Document
+from grpo_launch.spelling import did_you_mean
 
 FILE_KEYS = frozenset(
     """compute_environment distributed_type mixed_precision use_cpu debug num_processes machine_rank num_machines

@@ -7,9 +7,10 @@ from typing import Any
 
 from grpo_launch.errors import BadValueError
 from grpo_launch.findings import Kind, Place, Severity
+from grpo_launch.recipe.dotted import leaves, value_at, with_value
 from grpo_launch.recipe.files import locate_config
 from grpo_launch.recipe.flags import guess_value
-from grpo_launch.recipe.json_file import leaves, parse_json, value_at, with_value
+from grpo_launch.recipe.json_file import parse_json
 from grpo_launch.recipe.launch import Offload
 from grpo_launch.recipe.sharding import AUTO, ZERO_STAGES, Sharding, Strategy, is_offloaded
 from grpo_launch.recipe.text import Document, Source, read_source

@@ -10,11 +10,12 @@ from pydantic import BaseModel, ValidationError
 from grpo_launch.errors import InputError
 from grpo_launch.findings import Finding, Place
 from grpo_launch.recipe.deepspeed import bad_setting, with_numbers
+from grpo_launch.recipe.dotted import leaves, value_at, with_value
 from grpo_launch.recipe.engine import EngineArguments
-from grpo_launch.recipe.flags import did_you_mean
-from grpo_launch.recipe.json_file import leaves, parse_json, value_at, with_value
+from grpo_launch.recipe.json_file import parse_json
 from grpo_launch.recipe.launch import Launch
 from grpo_launch.recipe.text import MAX_DEPTH, Document, Source, too_deep
+from grpo_launch.spelling import did_you_mean
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _FROM_PYTHON = Place("the recipe")

@@ -4,12 +4,13 @@ import os
 from importlib.util import find_spec
 from pathlib import Path
 
+from grpo_launch.disk import huggingface_home
 from grpo_launch.errors import InputError
 from grpo_launch.findings import Place
-from grpo_launch.recipe.flags import did_you_mean
 from grpo_launch.recipe.json_file import parse_json
 from grpo_launch.recipe.text import Document, read_source
 from grpo_launch.recipe.yaml_file import parse_yaml
+from grpo_launch.spelling import did_you_mean
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Where TRL is not installed, ours stand in for the accelerate files that it ships.
@@ -36,8 +37,7 @@ def read_document(path: str | Path, what: str, named_at: Place | None = None) ->
 
 def default_accelerate_file() -> Path | None:
     """What `accelerate config` wrote, where accelerate looks for it."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
-    path = Path(os.path.expanduser(os.environ.get("HF_HOME", cache)), "accelerate", "default_config.yaml")  # noqa: PTH111
+    path = huggingface_home() / "accelerate" / "default_config.yaml"
     return path if _exists(path) else None
 
 

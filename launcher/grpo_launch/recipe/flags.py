@@ -5,8 +5,6 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from difflib import get_close_matches
-from functools import lru_cache
 from typing import Any
 
 from grpo_launch.errors import InputError
@@ -121,14 +119,3 @@ def guess_value(text: str) -> Any:
         with suppress(InputError):
             return parse_json(Source(COMMAND_LINE.source, f'{{"value": {text}}}')).values["value"]
     return text
-
-
-def did_you_mean(word: str, known: Iterable[str], otherwise: str) -> str:
-    matches = get_close_matches(word[:100], list(known), n=1, cutoff=0.7)
-    return f"Did you mean {matches[0]}?" if matches else otherwise
-
-
-@lru_cache(maxsize=256)  # the checks ask again for every candidate of the planner's
-def near_miss(word: str, known: frozenset[str] | tuple[str, ...], likeness: float = 0.85) -> str | None:
-    """The known name that `word` misspells, if it is so close that it is hardly anything else."""
-    return next(iter(get_close_matches(word[:100], known, n=1, cutoff=likeness)), None)

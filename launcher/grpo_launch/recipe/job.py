@@ -19,6 +19,7 @@ from grpo_launch.recipe.sharding import Sharding, resolve_sharding
 from grpo_launch.stack.keys import Key, keys_for
 from grpo_launch.stack.ranges import is_out_of_range
 from grpo_launch.stack.releases import Stack
+from grpo_launch.units import ceil_div
 
 _SETTING_NAMES = tuple(Settings.model_fields)
 
@@ -74,7 +75,7 @@ class Job:
 
     @property
     def ranks_per_machine(self) -> int:
-        return -(-self.ranks // self.num_machines)
+        return ceil_div(self.ranks, self.num_machines)
 
     @cached_property
     def batch(self) -> Batch:

@@ -2,8 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from grpo_launch.errors import InputError
 from grpo_launch.findings import Place
@@ -67,25 +66,3 @@ def _keys(source: Source) -> Iterator[tuple[str, int]]:
             yield ".".join(map(str, path)), line
         elif token[0] == "," and isinstance(path[-1], int):
             path[-1] += 1
-
-
-def value_at(values: Any, dotted_key: str) -> Any:
-    for name in dotted_key.split("."):
-        values = values.get(name) if isinstance(values, Mapping) else None
-    return values
-
-
-def with_value(values: Any, dotted_key: str, value: Any) -> dict[str, Any]:
-    """A copy of nested mappings with one value set."""
-    values = values if isinstance(values, Mapping) else {}
-    name, _, rest = dotted_key.partition(".")
-    return {**values, name: with_value(values.get(name), rest, value) if rest else value}
-
-
-def leaves(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every value that is not itself a mapping, with its dotted key."""
-    for name, value in values.items():
-        if isinstance(value, Mapping):
-            yield from leaves(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value

@@ -6,6 +6,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 StrategyName = Literal["ddp", "zero1", "zero2", "zero3", "fsdp2"]
 Offload = Literal["none", "optimizer", "all"]
+# `trl grpo` takes these from the top level of a recipe, and so do we.
+TOP_LEVEL_KEYS = ("config_file", "num_processes", "num_machines")
 
 
 class Launch(BaseModel):

@@ -15,6 +15,7 @@ from grpo_launch.recipe.flags import COMMAND_LINE, Flag, key_of, last_flag, valu
 from grpo_launch.recipe.fsdp import fsdp_of_recipe
 from grpo_launch.recipe.inherited import Inherited
 from grpo_launch.recipe.job import Job
+from grpo_launch.recipe.launch import TOP_LEVEL_KEYS
 from grpo_launch.recipe.launchers import LaunchCommand, Launcher
 from grpo_launch.recipe.request import Request
 from grpo_launch.recipe.script import Script
@@ -29,8 +30,6 @@ from grpo_launch.stack.keys import Key, keys_for
 from grpo_launch.stack.releases import Stack
 
 _MODULE_MARK = "-m "
-# `trl grpo` takes these from the top level of a recipe, and so do we.
-_LAUNCH_KEYS = ("config_file", "num_processes", "num_machines")
 
 
 def read_job(request: Request, stack: Stack, examine: Callable[[Script], Script]) -> Job:
@@ -125,7 +124,7 @@ def _override(draft: Draft, flags: list[Flag], keys: Mapping[str, Key], *, are_c
 
 
 def _gather_launch_keys(draft: Draft, keys: Mapping[str, Key]) -> None:
-    for name in ("accelerate_config", *_LAUNCH_KEYS):
+    for name in ("accelerate_config", *TOP_LEVEL_KEYS):
         if name in keys or draft.get(name) is None:
             continue
         place, value = draft.places.get(name), draft.pop(name)

@@ -6,7 +6,7 @@ from enum import Enum
 from typing import Any
 
 from grpo_launch.frozen import frozen
-from grpo_launch.recipe.json_file import leaves, value_at, with_value
+from grpo_launch.recipe.dotted import leaves, value_at, with_value
 from grpo_launch.recipe.launch import Launch, Offload
 
 AUTO = "auto"  # transformers fills it in from the recipe and the model

@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from grpo_launch.findings import Place
+from grpo_launch.recipe.dotted import value_at, with_value
 from grpo_launch.recipe.draft import Draft
 from grpo_launch.recipe.flags import Flag
 from grpo_launch.recipe.inherited import Inherited
-from grpo_launch.recipe.json_file import value_at, with_value
 from grpo_launch.recipe.launchers import LaunchCommand
 from grpo_launch.secrets import PLACEHOLDER, REDACTED, is_secret_key, is_secret_variable, placeholder
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from grpo_launch.recipe.launch import Launch
+from grpo_launch.recipe.launch import TOP_LEVEL_KEYS, Launch
 from grpo_launch.stack.key import ANY, Key
 from grpo_launch.stack.releases import Stack
 
@@ -17,7 +17,6 @@ _AS_TEXT = {
     "float": r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?|inf",
     "dict": r"\{[\s\S]*\}\s*",
 }
-_ALSO_AT_THE_TOP = ("config_file", "num_processes", "num_machines")  # as `trl grpo` takes them
 _HAS_A_SCRIPT = {
     "required": ["launch"],
     "properties": {"launch": {"type": "object", "required": ["script"], "properties": {"script": {"type": "string"}}}},
@@ -30,7 +29,7 @@ def recipe_schema(keys: Mapping[str, Key], stack: Stack) -> Schema:
         "launch": {**launch, "type": ["object", "null"], "description": "The settings of grpo-launch itself."},
         "env": {"type": ["object", "null"], "description": "Environment variables, set in every rank."},
         "accelerate_config": {"type": "string", "description": "An accelerate file, or the name of one of TRL's."},
-        **{name: launch["properties"][name] for name in _ALSO_AT_THE_TOP},
+        **{name: launch["properties"][name] for name in TOP_LEVEL_KEYS},
         **{name: _key_schema(key) for name, key in sorted(keys.items())},
     }
     return {

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from grpo_launch.disk import write_atomically
 from grpo_launch.errors import ExitStatus
 from grpo_launch.findings import Finding
 from grpo_launch.frozen import frozen
@@ -15,7 +16,7 @@ from grpo_launch.run.claims import Claims
 from grpo_launch.run.command import Invocation
 from grpo_launch.run.console import Console
 from grpo_launch.run.door import read_answer
-from grpo_launch.run.folders import cannot_write, write_atomically
+from grpo_launch.run.folders import cannot_write
 from grpo_launch.run.machines.company import Company
 from grpo_launch.run.meter import Meter
 from grpo_launch.run.record import PLAN_NAME, Ending, Record

@@ -1,8 +1,6 @@
 """Where an attempt keeps its files."""
 
-import os
 import re
-import shutil
 import socket
 from contextlib import suppress
 from pathlib import Path
@@ -63,18 +61,3 @@ def cannot_write(job: Job, error: OSError) -> InputError:
         place=job.places.get("output_dir"),
         keys=("output_dir",),
     )
-
-
-def write_atomically(path: Path, text: str) -> None:
-    """A reader finds the old content or the new, never a part."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
-            with suppress(OSError):  # a private file stays private
-                shutil.copymode(path, partial)
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

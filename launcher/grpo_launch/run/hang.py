@@ -7,12 +7,13 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from grpo_launch.disk import write_atomically
 from grpo_launch.findings import Finding, Kind, Severity
 from grpo_launch.protocol.beat import Beat, of_ranks
 from grpo_launch.protocol.stacks import ANSWER_NAME, STACK_SIGNAL
-from grpo_launch.run.folders import write_atomically
 from grpo_launch.run.tree import Tree
 from grpo_launch.secrets import redact
+from grpo_launch.units import plural
 
 HANG = Kind(
     "hang",
@@ -78,7 +79,7 @@ def _are(ranks: Sequence[Beat]) -> str:
 
 
 def _position(beat: Beat) -> str:
-    return f"in phase {beat.phase}, after {beat.step:,} optimizer step{'' if beat.step == 1 else 's'}"
+    return f"in phase {beat.phase}, after {plural(beat.step, 'optimizer step')}"
 
 
 def _innermost(beat: Beat) -> str:

@@ -6,6 +6,7 @@ accelerate and torchrun exit 1 whatever that status was, and DeepSpeed's launche
 import re
 import signal
 
+from grpo_launch.errors import SIGNAL_BASE
 from grpo_launch.recipe.launchers import Launcher
 
 # Python's convention: a negative number is the signal that ended the process.
@@ -17,7 +18,6 @@ _REPORTED = re.compile(
     re.MULTILINE,
 )
 _SIGNAL_GROUP = 4
-_SIGNAL_BASE = 128
 
 
 class RankStatus:
@@ -28,7 +28,7 @@ class RankStatus:
     def observe(self, output: str) -> None:
         for match in _REPORTED.finditer(output) if self._has_a_launcher else ():
             code = int(match[match.lastindex or 0])
-            self._reported = _SIGNAL_BASE + abs(code) if code < 0 or match.lastindex == _SIGNAL_GROUP else code
+            self._reported = SIGNAL_BASE + abs(code) if code < 0 or match.lastindex == _SIGNAL_GROUP else code
 
     def instead_of(self, launchers_status: int) -> int:
         """Ask once all output has been observed: the last report counts, as ranks may have been restarted."""
@@ -44,4 +44,4 @@ def last_words(role: str, status: int) -> str:
 
 
 def _signal_in(status: int) -> signal.Signals | None:
-    return next((number for number in signal.Signals if number == status - _SIGNAL_BASE), None)
+    return next((number for number in signal.Signals if number == status - SIGNAL_BASE), None)

@@ -9,11 +9,11 @@ from datetime import datetime, timezone
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
+from grpo_launch.disk import write_atomically
 from grpo_launch.findings import Finding
 from grpo_launch.planner.plan import Plan
 from grpo_launch.protocol.beat import of_ranks, read_beats
 from grpo_launch.run.door import read_answer
-from grpo_launch.run.folders import write_atomically
 from grpo_launch.run.meter import Meter
 from grpo_launch.run.record import RECORD_NAME, Ending, FindingRecord, GpuRecord, RankRecord, Record
 from grpo_launch.secrets import redact

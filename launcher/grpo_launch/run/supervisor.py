@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from grpo_launch.errors import ExitStatus
+from grpo_launch.errors import SIGNAL_BASE, ExitStatus
 from grpo_launch.findings import Finding, Premise, Severity
 from grpo_launch.frozen import frozen
 from grpo_launch.planner.plan import Plan
@@ -107,7 +107,7 @@ class Supervisor:
             finally:
                 self._stop_everything()
         if self._signal is not None and outcome.ending is not Ending.FINISHED:
-            return Outcome(Ending.SIGNALLED, 128 + self._signal)
+            return Outcome(Ending.SIGNALLED, SIGNAL_BASE + self._signal)
         if outcome.ending is Ending.FAILED:
             outcome = replace(outcome, exit_status=self._rank_status.instead_of(outcome.exit_status))
             self._relays["trainer"].add(last_words("trainer", outcome.exit_status))
@@ -213,7 +213,7 @@ class Supervisor:
         self._wait(seconds)
         if self._signal is not None:
             self._console.say(f"stopping on {signal.Signals(self._signal).name}")
-            raise _EndedError(Outcome(Ending.SIGNALLED, 128 + self._signal))
+            raise _EndedError(Outcome(Ending.SIGNALLED, SIGNAL_BASE + self._signal))
         statuses = {role: tree.status for role, tree in self._trees.items()}
         if statuses.get("server") is not None and statuses.get("trainer") != 0:
             log = self._relays["server"].log

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from grpo_launch.errors import SIGNAL_BASE
 from grpo_launch.run import guardian
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ class Tree:
                 self._guardian.wait()
                 self.is_gone = True
             if self.status is None:
-                self.status = received[0] if received else 128 + signal.SIGKILL
+                self.status = received[0] if received else SIGNAL_BASE + signal.SIGKILL
 
     def stop(self, number: int = signal.SIGTERM) -> None:
         """Send this signal now, and SIGKILL to whatever outlasts the grace period. Safe in a signal handler."""

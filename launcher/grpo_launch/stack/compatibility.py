@@ -1,7 +1,6 @@
 """Which releases go together, by their wheels' metadata."""
 
 from collections.abc import Iterator, Mapping
-from difflib import get_close_matches
 from functools import cache
 
 from packaging.specifiers import SpecifierSet
@@ -10,6 +9,7 @@ from packaging.version import InvalidVersion, Version
 
 from grpo_launch.errors import InputError
 from grpo_launch.frozen import frozen
+from grpo_launch.spelling import did_you_mean
 from grpo_launch.stack.faults import BREAKS
 from grpo_launch.stack.releases import Stack
 from grpo_launch.stack.tables import entries_at, releases_in
@@ -120,10 +120,9 @@ def _allows(allowed: SpecifierSet, version: Version) -> bool:
 def _release(name: str, text: str) -> tuple[str, Version]:
     package = canonicalize_name(name)
     if package not in PACKAGES:
-        guess = get_close_matches(package, PACKAGES, n=1)
         raise InputError(
             f"{name!r} is not a package of the training stack",
-            help=f"Did you mean {guess[0]}?" if guess else f"Name any of {', '.join(PACKAGES)}.",
+            help=did_you_mean(package, PACKAGES, f"Name any of {', '.join(PACKAGES)}.", likeness=0.6),
         )
     try:
         return package, Version(str(text))

@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from grpo_launch.errors import ExitStatus
 from grpo_launch.findings import Premise, Severity
 from grpo_launch.protocol.environment import INSPECT_VARIABLE, PATCHES_VARIABLE
 from grpo_launch.worker.hooks import Harmless, after_import, warn
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from grpo_launch.planner.plan import Plan
     from grpo_launch.run.door import DoorRequest
 
-_REFUSED_STATUS = 3
 _PASSED = "_grpo_launch_passed_the_door"
 _WAITING = "_grpo_launch_waits_for_a_config"
 _IS_A_FORK = "the trainer does not run TRL's constructor"
@@ -106,7 +106,7 @@ def _enter(folder: Path, trainer: Any, arguments: dict[str, Any], doubts: Doubts
         with Harmless("reporting from the trainer's door"):
             _tell_this_machines_launcher(folder, decision)
     if decision.is_refused:
-        raise SystemExit(_REFUSED_STATUS)
+        raise SystemExit(ExitStatus.REFUSED.value)
     _follow(decision, config)
 
 
@@ -152,11 +152,11 @@ def _decide(folder: Path, arguments: dict[str, Any], doubts: Doubts) -> _Decisio
 
 
 def _report(folder: Path, plan: "Plan", request: "DoorRequest") -> None:
+    from grpo_launch.disk import write_atomically
     from grpo_launch.planner.circumstances import footprint_of
     from grpo_launch.report.json import plan_json
     from grpo_launch.report.terminal import print_plan
     from grpo_launch.run.door import DOOR_NAME, DoorAnswer
-    from grpo_launch.run.folders import write_atomically
 
     news = tuple(
         each
@@ -174,9 +174,9 @@ def _report(folder: Path, plan: "Plan", request: "DoorRequest") -> None:
 
 
 def _tell_this_machines_launcher(folder: Path, decision: _Decision) -> None:
+    from grpo_launch.disk import write_atomically
     from grpo_launch.planner.plan import Verdict
     from grpo_launch.run.door import DOOR_NAME, DoorAnswer
-    from grpo_launch.run.folders import write_atomically
 
     verdict = Verdict.REFUSED if decision.is_refused else Verdict.CORRECTED if decision.values else Verdict.READY
     write_atomically(folder / DOOR_NAME, DoorAnswer(verdict.value).as_json())

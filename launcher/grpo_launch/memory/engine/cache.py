@@ -4,10 +4,11 @@ from collections import Counter
 
 from grpo_launch.facts.model import Mixer, Model
 from grpo_launch.frozen import frozen
-from grpo_launch.memory.engine.setup import Setup, ceil_div, round_up
+from grpo_launch.memory.engine.setup import Setup
 from grpo_launch.memory.engine.weights import kv_heads_per_gpu
 from grpo_launch.stack import vllm
 from grpo_launch.stack.releases import Stack
+from grpo_launch.units import ceil_div, round_up
 
 
 @frozen

@@ -32,14 +32,6 @@ class Setup:
     returns_processed_logprobs: bool
 
 
-def ceil_div(number: int, divisor: int) -> int:
-    return -(-number // divisor)
-
-
-def round_up(number: int, multiple: int) -> int:
-    return ceil_div(number, multiple) * multiple
-
-
 def setup_of(engine: Engine, model: Model, gpu: Gpu, stack: Stack) -> Setup:
     arguments = engine.arguments
     is_colocated = engine.mode is EngineMode.COLOCATE

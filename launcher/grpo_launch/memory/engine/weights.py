@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import lru_cache
 
 from grpo_launch.facts.model import BITSANDBYTES_4BIT, Mixer, Model, Packing, Role, Tensor
-from grpo_launch.memory.engine.setup import Setup, ceil_div, round_up
+from grpo_launch.memory.engine.setup import Setup
 from grpo_launch.stack import vllm
 from grpo_launch.stack.releases import Stack
-from grpo_launch.units import MIB
+from grpo_launch.units import MIB, ceil_div, round_up
 
 _PACKINGS = {"bitsandbytes": BITSANDBYTES_4BIT, "fp8": Packing(8)}
 # Projections that vLLM loads into one tensor.

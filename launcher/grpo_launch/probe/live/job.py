@@ -10,11 +10,11 @@ from typing import Any
 from grpo_launch.findings import Premise
 from grpo_launch.probe.live.arguments import TrainerArguments
 from grpo_launch.recipe.deepspeed import deepspeed_sharding, read_deepspeed
+from grpo_launch.recipe.dotted import with_value
 from grpo_launch.recipe.flags import guess_value
 from grpo_launch.recipe.fsdp import fsdp_of_recipe, fsdp_sharding
 from grpo_launch.recipe.inherited import Inherited
 from grpo_launch.recipe.job import Job
-from grpo_launch.recipe.json_file import with_value
 from grpo_launch.recipe.script import Script
 from grpo_launch.recipe.sharding import AUTO, Sharding
 from grpo_launch.secrets import is_secret_key

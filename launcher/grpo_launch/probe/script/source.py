@@ -12,8 +12,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from grpo_launch.frozen import frozen
+from grpo_launch.units import MIB
 
-MAX_SOURCE_BYTES = 4 * 2**20
+MAX_SOURCE_BYTES = 4 * MIB
 MAX_MODULES = 200
 _MAX_HOPS = 16  # of re-exports; it also ends a cycle of imports
 
@@ -164,7 +165,7 @@ class Project:
 def read_module(path: Path) -> Module:
     try:
         if path.stat().st_size > MAX_SOURCE_BYTES:
-            raise UnreadableSourceError(f"it is over {MAX_SOURCE_BYTES // 2**20} MiB")
+            raise UnreadableSourceError(f"it is over {MAX_SOURCE_BYTES // MIB} MiB")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # such as a bad escape in a pattern: Python will say so when it runs
             return Module(path, ast.parse(path.read_bytes()))

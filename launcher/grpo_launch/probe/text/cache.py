@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from grpo_launch.disk import own_cache, write_to_cache
 from grpo_launch.facts import text as text_facts
 from grpo_launch.facts.text import Data, Tokenizer
 from grpo_launch.frozen import frozen
@@ -39,7 +40,7 @@ class Entry:
             if all(map(_has_settled, stats)):
                 identities = [(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
                 key = hashlib.sha256(ascii((settings, identities)).encode()).hexdigest()
-                self._path = _folder() / f"{key}.json"
+                self._path = own_cache() / "text" / f"{key}.json"
 
     def load(self) -> Reading | None:
         if self._path is None:
@@ -54,18 +55,11 @@ class Entry:
     def store(self, reading: Reading) -> None:
         if self._path is None:
             return
-        draft = self._path.with_suffix(f".{os.urandom(4).hex()}.tmp")
         with contextlib.suppress(OSError, ValueError):  # a read-only home, or a file name that is not UTF-8
             body = TypeAdapter(Reading).dump_json(reading)
-            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            draft.write_bytes(_checksum(body) + b"\n" + body)
-            draft.replace(self._path)
+            write_to_cache(self._path, _checksum(body) + b"\n" + body)
             for old in sorted(self._path.parent.iterdir(), key=lambda path: -path.stat().st_mtime)[KEPT_ENTRIES:]:
                 old.unlink()
-
-
-def _folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "grpo-launch" / "text"
 
 
 def _checksum(body: bytes) -> bytes:

@@ -1,7 +1,6 @@
 """What reward functions ask for, read from their source without running it."""
 
 import ast
-import difflib
 import importlib.machinery
 import importlib.util
 import warnings
@@ -13,6 +12,7 @@ from grpo_launch.facts.text import Reward
 from grpo_launch.findings import Place, Skipped
 from grpo_launch.probe.text.errors import AbsentError, UnreadError
 from grpo_launch.recipe.job import Job
+from grpo_launch.spelling import closest
 from grpo_launch.stack.trl_text import BUILT_IN_REWARDS
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -82,7 +82,8 @@ def _named(name: str, job: Job, is_here: bool) -> Reward:
 
 
 def _hint(name: str, names: list[str]) -> str:
-    return "".join(f" (did you mean {close}?)" for close in difflib.get_close_matches(name, names, n=1, cutoff=0.5))
+    guess = closest(name, names, likeness=0.5)
+    return f" (did you mean {guess}?)" if guess else ""
 
 
 def _source_of(module: str, job: Job) -> Path:

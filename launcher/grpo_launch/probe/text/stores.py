@@ -9,10 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from grpo_launch.disk import huggingface_home
 from grpo_launch.facts.text import Obstacle
 from grpo_launch.findings import Change
 from grpo_launch.frozen import frozen
-from grpo_launch.probe.hub import TIMEOUT_SECONDS, hub_cache, is_offline
+from grpo_launch.probe.hub import TIMEOUT_SECONDS, hub_cache, is_offline, is_switched_on
 from grpo_launch.probe.text.errors import AbsentError, UnreadError
 from grpo_launch.probe.text.layout import LOADERS, Glob, Layout, Request, glob_over, layout_of, loader_of
 from grpo_launch.units import GIB, gib
@@ -21,7 +22,6 @@ DOWNLOAD_LIMIT_BYTES = GIB
 
 _REPOSITORY_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _SHARD_COUNT = re.compile(r"-\d{5}-of-(\d{5})")
-_TRUE = ("1", "ON", "YES", "TRUE")
 
 
 @frozen
@@ -125,7 +125,7 @@ def _from_hub(request: Request) -> Store:
 
 def _online(request: Request) -> Store:
     """Like `load_dataset`, it asks for the newest revision: a cached one may no longer be what the run trains on."""
-    if is_offline() or os.environ.get("HF_DATASETS_OFFLINE", "").upper() in _TRUE:
+    if is_offline() or is_switched_on("HF_DATASETS_OFFLINE"):
         raise UnreadError("the Hub is switched off")
     from huggingface_hub import HfApi, hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import RepositoryNotFoundError
@@ -159,8 +159,7 @@ def _online(request: Request) -> Store:
 
 
 def _prepared_cache() -> Path:
-    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    return Path(os.environ.get("HF_DATASETS_CACHE") or Path(home, "datasets")).expanduser()
+    return Path(os.environ.get("HF_DATASETS_CACHE") or huggingface_home() / "datasets").expanduser()
 
 
 def _prepared(request: Request) -> Store | None:

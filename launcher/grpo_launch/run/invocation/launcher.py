@@ -9,6 +9,7 @@ from typing import Any
 from grpo_launch.findings import Premise
 from grpo_launch.frozen import frozen
 from grpo_launch.planner.plan import Plan
+from grpo_launch.probe.ports import LOOPBACK
 from grpo_launch.recipe.accelerate import FILE_KEYS, shapes_sharding
 from grpo_launch.recipe.deepspeed import INLINE_KEYS
 from grpo_launch.recipe.flags import Flag, flag_for, last_flag
@@ -115,7 +116,7 @@ def _users_launcher(job: Job, sharding: Sharding, folder: Path, ports: Ports) ->
     if command.launcher is Launcher.PYTHON and (job.sharding.deepspeed or job.sharding.strategy.is_fsdp):
         # Without a launcher's variables, DeepSpeed looks for MPI.
         env |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
-        env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(ports.rendezvous)}
+        env |= {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(ports.rendezvous)}
     return LauncherPart((*command.program, *_words(flags), *([command.target] if command.target else [])), env)
 
 

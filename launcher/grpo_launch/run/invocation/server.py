@@ -5,14 +5,13 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from grpo_launch.probe.ports import LOOPBACK
 from grpo_launch.recipe.flags import flag_for
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.server_port import named_server_port
 from grpo_launch.run.command import Command, Ports
 from grpo_launch.stack import launching
 
-# The server lets anyone who reaches it replace the weights.
-LOOPBACK = "127.0.0.1"
 _NOT_THE_USERS = ("model", "host", "port")
 
 
@@ -36,7 +35,7 @@ def server_command(job: Job, port: int, env: Mapping[str, str]) -> Command:
     for name, value in (job.launch.server or {}).items():
         if value is not None and name not in _NOT_THE_USERS:
             arguments[launching.VLLM_SPELLINGS.get(name, name)] = value
-    address = ("--host", LOOPBACK, "--port", str(port))
+    address = ("--host", LOOPBACK, "--port", str(port))  # anyone who reaches it can replace the weights
     model = str(job.settings.model_name_or_path)
     secrets = job.inherited.secret_env
     if job.stack.has(launching.SERVER_IS_VLLMS_OWN):

@@ -1,0 +1,43 @@
+"""Where the caches lie, and writing a file so that nobody reads half of it."""
+
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+
+def own_cache() -> Path:
+    return _user_cache().expanduser() / "grpo-launch"
+
+
+def huggingface_home() -> Path:
+    """Where the Hub's libraries keep their files. Importing one to ask would cost more than the rest of a plan."""
+    home = os.environ.get("HF_HOME") or _user_cache() / "huggingface"
+    return Path(os.path.expanduser(home))  # noqa: PTH111 - unlike pathlib, it does not raise without a home folder
+
+
+def _user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """A reader finds the old content or the new, never a part."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            with suppress(OSError):  # a private file stays private
+                shutil.copymode(path, partial)
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_to_cache(path: Path, data: bytes) -> None:
+    """Several launches may write one entry at once. Losing it costs only time, so it is not synced."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    draft = path.with_name(f"{path.name}.{os.urandom(4).hex()}.tmp")
+    draft.write_bytes(data)
+    draft.replace(path)
