@@ -90,9 +90,9 @@ def test_a_phrase_that_is_searched_for_is_long_enough_to_be_filtered():
 @pytest.mark.parametrize(
     ("functions", "phase", "advice"),
     [
-        (("training_step", "backward"), Phase.BACKWARD, "halve per_device_train_batch_size"),
+        (("training_step", "backward"), Phase.BACKWARD, "Halve per_device_train_batch_size"),
         (("step", "_init_group"), Phase.OPTIMIZER_STEP, "a smaller batch will not help"),
-        (("_generate", "sync_weights", "wake_up"), Phase.WEIGHT_SYNC, "lower vllm_gpu_memory_utilization"),
+        (("_generate", "sync_weights", "wake_up"), Phase.WEIGHT_SYNC, "Lower vllm_gpu_memory_utilization"),
         (("other",), None, "zero3"),
     ],
 )

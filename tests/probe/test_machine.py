@@ -134,9 +134,9 @@ def test_a_size_sets_the_total_of_any_card():
 @pytest.mark.parametrize(
     ("flag", "said"),
     [
-        ("8xH1000", "did you mean H100"),
+        ("8xH1000", "Did you mean H100"),
         ("8xA100", "A100-40GB or A100-80GB"),
-        ("8xbanana", "known cards include"),
+        ("8xbanana", "Known cards include"),
         ("L4", "--gpus 1xL4"),
         ("0xH100", "a count from 1"),
         ("8xH100:", "not the size"),
@@ -171,14 +171,14 @@ def test_a_machine_file_needs_only_names(tmp_path, encoding):
     [
         ({}, "gpus: Field required"),
         ({"gpus": ["H100"]}, r"gpus\[0\]: Input should be an object"),
-        ({"gpus": [{"name": "H1000"}]}, r"(?s)machine.json:4: .*did you mean H100"),
-        ({"gpus": [{"name": "H100", "total_bytes": 80}]}, "sizes are in bytes"),
+        ({"gpus": [{"name": "H1000"}]}, r"(?s)machine.json:4: .*Did you mean H100"),
+        ({"gpus": [{"name": "H100", "total_bytes": 80}]}, "Sizes are in bytes"),
         ({"gpus": [{"name": "H100", "free_bytes": True}]}, "a number is needed"),
         ({"gpus": [{"name": "T4", "free_bytes": 80 * GIB}]}, "more than its total"),
         ({"gpus": [{"name": "T4", "index": 1}, {"name": "T4"}]}, "the index 1"),
         ({"gpus": [], "host": {"memory_bytes": -1}}, "host.memory_bytes"),
         ({"gpus": [], "packages": {"trl": "newest"}}, "is not a version"),
-        ({"gpus": [], "format_version": 2}, "upgrade grpo-launch"),
+        ({"gpus": [], "format_version": 2}, "Upgrade grpo-launch"),
     ],
 )
 def test_a_bad_machine_file_names_the_field(tmp_path, document, said):

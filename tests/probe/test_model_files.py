@@ -85,7 +85,7 @@ def test_a_broken_file_is_named(folder, name, content, message):
 
 
 def test_a_wrong_path_says_what_is_there(folder):
-    with pytest.raises(InputError, match=f"did you mean {folder}"):
+    with pytest.raises(InputError, match=f"Did you mean {folder}"):
         probe_model(str(folder.parent))
     with pytest.raises(InputError, match="is a file"):
         probe_model(str(folder / "config.json"))

@@ -72,7 +72,7 @@ def check_trainer_generation(situation: Situation) -> Iterator[Outcome]:
     if capability < (needed := hardware.FLASH_ATTENTION_NEEDS.get(attention, capability)):
         yield GPU_TOO_OLD.found(
             f"{attention} needs compute capability {dotted(needed)}, and {has}",
-            help=f"set {key}: sdpa",
+            help=f"Set {key}: sdpa.",
             keys=[key],
             suggestion=Change("FlashAttention does not run on this GPU", sets={key: "sdpa"}),
         )
@@ -81,14 +81,14 @@ def check_trainer_generation(situation: Situation) -> Iterator[Outcome]:
     if job.value("tf32"):
         yield GPU_TOO_OLD.found(
             f"tf32 needs compute capability 8.0, and {has}",
-            help="remove tf32",
+            help="Remove tf32.",
             keys=["tf32"],
             suggestion=Change("this GPU has no tf32", removes=("tf32",)),
         )
     if job.settings.bf16:
         yield GPU_TOO_OLD.found(
             f"bf16 needs compute capability 8.0, and {has}: torch emulates it slowly, and Triton kernels may refuse it",
-            help="set bf16: false and fp16: true, and keep the trained weights in float32",
+            help="Set bf16: false and fp16: true, and keep the trained weights in float32.",
             keys=["bf16"],
             notes=[] if "bf16" in job.recipe else ["bf16 is on by default in this release of TRL"],
             severity=Severity.WARNING,
@@ -108,7 +108,7 @@ def check_engine_generation(situation: Situation) -> Iterator[Outcome]:
         key = _engine_dtype_key(job)
         yield GPU_TOO_OLD.found(
             f"vLLM would load the model in bfloat16, which needs compute capability 8.0, and {has}",
-            help=f"set {key}: float16" if key else "upgrade to vllm 0.9 or later, which falls back to float16",
+            help=f"Set {key}: float16." if key else "Upgrade to vllm 0.9 or later, which falls back to float16.",
             keys=[key or "model_name_or_path"],
             suggestion=Change("this GPU has no bfloat16", sets={key: "float16"}) if key else None,
         )
@@ -118,7 +118,7 @@ def check_engine_generation(situation: Situation) -> Iterator[Outcome]:
     if quantization in ("fp8", "mxfp4") and capability < needed:
         yield GPU_TOO_OLD.found(
             f"vLLM's {quantization} kernels need compute capability {dotted(needed)}, and {has}",
-            help="use the model's unquantized checkpoint, or a newer GPU",
+            help="Use the model's unquantized checkpoint, or a newer GPU.",
             keys=["model_name_or_path"],
         )
 
@@ -142,7 +142,7 @@ def check_mig(situation: Situation) -> Iterator[Outcome]:
     elif job.engine and piece.needs_uuid and job.stack.has(hardware.DEVICE_IDS_MUST_BE_INTEGERS):
         yield MIG_SLICE.found(
             f"{job.stack.label('vllm')} reads CUDA_VISIBLE_DEVICES as numbers, and fails on {piece.uuid}",
-            help=f"set CUDA_VISIBLE_DEVICES={piece.index} if it is that card's first slice, or use vllm 0.32 or later",
+            help=f"Set CUDA_VISIBLE_DEVICES={piece.index} if it is that card's first slice, or use vllm 0.32 or later.",
             keys=["use_vllm"],
         )
 

@@ -41,7 +41,7 @@ OUTPUT_NOT_WRITABLE = Kind(
 )
 
 _ADVISED_SHM_BYTES = GIB  # NCCL's troubleshooting guide
-_NO_ROOM = "free some space or move output_dir; save_only_model: true leaves out the optimizer, but cannot resume"
+_NO_ROOM = "Free some space or move output_dir; save_only_model: true leaves out the optimizer, but cannot resume."
 _NO_OFFLOAD = Change("the host has too little RAM to offload to", sets={"launch.offload": "none"})
 _TIGHT_FRACTION = 0.9  # the system, the data and the rewards need the rest
 
@@ -64,7 +64,7 @@ def check_host_memory(situation: Situation) -> Iterator[Outcome]:
         f"{'its cgroup allows' if host.memory_is_limited else 'the machine has'} {gib(host.memory_bytes)}",
         help=None
         if offloads
-        else "ask for more RAM, or use a smaller model, fewer ranks or ZeRO-3, which loads shards",
+        else "Ask for more RAM, or use a smaller model, fewer ranks or ZeRO-3, which loads shards.",
         keys=["launch.offload" if offloads else "model_name_or_path"],
         notes=[", ".join(f"{name.replace('_', ' ')} {gib(size)}" for name, size in parts[:3])],
         severity=Severity.ERROR if needed_bytes > host.memory_bytes else Severity.WARNING,
@@ -127,7 +127,7 @@ def check_disk(situation: Situation) -> Iterator[Outcome]:
         is_certain = not job.value("resume_from_checkpoint") or checkpoint_bytes > free_bytes
         yield DISK_TOO_SMALL.found(
             f"the output takes {gib(needed)} of disk ({what}), and {gib(free_bytes)} is free",
-            help=f"set save_total_limit: {affordable}, or move output_dir" if affordable > 0 else _NO_ROOM,
+            help=f"Set save_total_limit: {affordable}, or move output_dir." if affordable > 0 else _NO_ROOM,
             keys=["output_dir", "save_total_limit", "save_steps"],
             severity=Severity.ERROR if is_certain else Severity.WARNING,
             suggestion=fewer if affordable > 0 else None,

@@ -33,10 +33,10 @@ def _limits(machine: Machine) -> Iterator[Finding]:
     if not machine.gpus:
         yield NOT_ENOUGH_GPUS.found(
             f"no NVIDIA GPU can be used: {problem}" if problem else "there is no NVIDIA GPU",
-            help="see what `nvidia-smi` says. Without a GPU you can plan with --gpus 8xH100, or set use_cpu: true",
+            help="See what `nvidia-smi` says. Without a GPU you can plan with --gpus 8xH100, or set use_cpu: true.",
         )
     elif problem:
-        yield NOT_ENOUGH_GPUS.found(problem, help="compare CUDA_VISIBLE_DEVICES with what `nvidia-smi -L` lists")
+        yield NOT_ENOUGH_GPUS.found(problem, help="Compare CUDA_VISIBLE_DEVICES with what `nvidia-smi -L` lists.")
     if (card := hardware.oldest(machine.gpus)) and card[1] < AMPERE:
         yield hardware.GPU_TOO_OLD.found(f"bf16, tf32 and FlashAttention need compute capability 8.0, and {card[0]}")
     if piece := next((gpu for gpu in machine.gpus if gpu.is_mig), None):

@@ -124,7 +124,7 @@ def _refusal(tail: bytes, source: str) -> Iterator[Finding]:
     if verdict := next((line for line in lines_of(tail) if line.startswith("refused: ")), None):
         yield UNKNOWN_FAILURE.found(
             "grpo-launch refused this run before it started",
-            help="its errors are in the log, each with its fix",
+            help="Its errors are in the log, each with its fix.",
             place=Place(source, text=quotable(verdict)),
         )
 

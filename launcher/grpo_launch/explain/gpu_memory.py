@@ -16,7 +16,7 @@ _EXCERPT_LINES = 100
 _SHARE = "vllm_gpu_memory_utilization"
 _TENSOR_PARALLEL = "vllm_tensor_parallel_size"
 _BATCH = "per_device_train_batch_size"
-_SPLIT = f"halve {_BATCH} and double gradient_accumulation_steps, which keeps the batch"
+_SPLIT = f"Halve {_BATCH} and double gradient_accumulation_steps, which keeps the batch"
 
 
 @frozen
@@ -50,26 +50,26 @@ _STAGES = {
     Phase.ENGINE_START: _Stage(
         r"_allocate_kv_cache\w*|initialize_(?:kv_)?cache|_init_cache_engine|_init_vllm|from_engine_args|capture_model",
         "as vLLM started",
-        f"lower {_SHARE}: it is a share of the whole GPU, whatever the trainer holds there",
+        f"Lower {_SHARE}: it is a share of the whole GPU, whatever the trainer holds there",
         (_SHARE,),
     ),
     Phase.WEIGHT_SYNC: _Stage(
         r"_move_model_to_vllm|sync_weights|wake_up",
         "as vLLM woke or took the new weights",
-        f"lower {_SHARE}, which must fit beside the optimizer's state and the weights that ZeRO-3 gathers",
+        f"Lower {_SHARE}, which must fit beside the optimizer's state and the weights that ZeRO-3 gathers",
         (_SHARE,),
     ),
     Phase.SAVE: _Stage(
         r"save_model|_save_checkpoint|save_pretrained",
         "while saving",
-        f"lower {_SHARE}, to leave room for the weights that are gathered",
+        f"Lower {_SHARE}, to leave room for the weights that are gathered",
         (_SHARE,),
     ),
     Phase.OPTIMIZER_STEP: _Stage(
         r"_init_group|\w*tensor_adamw?|_optimizer_step|_take_model_step|initialize_optimizer_states"
         r"|_setup_for_real_optimizer|_configure_optimizer",
         "for the optimizer's state",
-        f"shard it (launch.strategy: zero3), offload it (launch.offload: optimizer) or lower {_SHARE}; "
+        f"Shard it (launch.strategy: zero3), offload it (launch.offload: optimizer) or lower {_SHARE}; "
         "a smaller batch will not help",
         ("launch.strategy", _SHARE),
     ),
@@ -88,13 +88,13 @@ _STAGES = {
     Phase.GENERATE: _Stage(
         r"generate|execute_model",
         "while generating",
-        f"lower {_SHARE}; without vLLM, generate fewer completions at once (steps_per_generation)",
+        f"Lower {_SHARE}; without vLLM, generate fewer completions at once (steps_per_generation)",
         (_SHARE,),
     ),
     Phase.LOAD: _Stage(
         r"from_pretrained|_move_model_to_device|prepare_model|prepare_deepspeed",
         "while loading a model",
-        "load it in bfloat16, or shard it with launch.strategy: zero3",
+        "Load it in bfloat16, or shard it with launch.strategy: zero3",
         ("launch.strategy",),
     ),
 }
@@ -102,13 +102,13 @@ _ANY_STAGE = _Stage("", "", f"{_SPLIT}; lower {_SHARE}; or shard with launch.str
 _ENGINE_WEIGHTS = _Stage(
     "load_model",
     "as vLLM loaded its weights",
-    f"spread them over more GPUs with {_TENSOR_PARALLEL}, since vLLM's share does not bound them",
+    f"Spread them over more GPUs with {_TENSOR_PARALLEL}, since vLLM's share does not bound them",
     (_TENSOR_PARALLEL,),
 )
 _IN_THE_ENGINE = _Stage(
     "",
     "in vLLM's own process",
-    f"lower {_SHARE}, to leave room for what vLLM does not profile, such as the weights that it is sent",
+    f"Lower {_SHARE}, to leave room for what vLLM does not profile, such as the weights that it is sent",
     (_SHARE,),
 )
 
@@ -144,7 +144,7 @@ def describe_overflow(sighting: Sighting, clues: Clues) -> Finding:
         clues, Clue.ENGINE_PROFILE, r"weights take (0\.00) ?GiB"
     ):
         return _profiled_another_gpu(message, clues)
-    help = f"{stage.help}. `grpo-launch RECIPE --dry-run` shows what fits"
+    help = f"{stage.help}. `grpo-launch RECIPE --dry-run` shows what fits."
     return OUT_OF_MEMORY.found(message, help=help, keys=stage.keys, notes=_notes(overflow))
 
 
@@ -161,8 +161,8 @@ def _profiled_another_gpu(message: str, clues: Clues) -> Finding:
     return OUT_OF_MEMORY.found(
         f"{message}. vLLM profiled the wrong GPU and saw 0.00 GiB of weights, so its KV cache took the whole share"
         f"{f' ({pool} GiB)' if pool else ''} on top of the real weights",
-        help=f"lower {_SHARE}{f' from {share}' if share else ''} by the part of the GPU that the weights and "
-        "activations take, or upgrade to vllm 0.7.3 or later, which profiles the GPU that it is given",
+        help=f"Lower {_SHARE}{f' from {share}' if share else ''} by the part of the GPU that the weights and "
+        "activations take, or upgrade to vllm 0.7.3 or later, which profiles the GPU that it is given.",
         keys=[_SHARE],
     )
 

@@ -22,8 +22,8 @@ def start_hang(clues: Clues, source: str) -> Iterator[Finding]:
         f"vLLM{f' {release}' if release else ''} hangs as its engine starts{f' on {device}' if device else ''}: "
         "the spawned engine process inherits torchrun's TORCHELASTIC_USE_AGENT_STORE, and so waits for a "
         "rendezvous store that nobody starts",
-        help="set VLLM_ENABLE_V1_MULTIPROCESSING=0 (or VLLM_USE_V1=0), which keeps the engine in the rank's process; "
-        "or use TRL's own colocate or server mode instead of an engine that the script builds",
+        help="Set VLLM_ENABLE_V1_MULTIPROCESSING=0 (or VLLM_USE_V1=0), which keeps the engine in the rank's process; "
+        "or use TRL's own colocate or server mode instead of an engine that the script builds.",
         notes=["inferred from where the log stops; a c10d warning about the client socket's hostname is harmless"],
         severity=Severity.ERROR,
         place=Place(source, text=quotable(start.text)),

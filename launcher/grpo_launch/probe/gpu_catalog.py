@@ -110,8 +110,8 @@ def unknown_name_help(name: str, otherwise: str) -> str:
     families = dict.fromkeys(_parts(card.name)[0] for card in CARDS)
     close = [family] if family in families else difflib.get_close_matches(family, families, n=3)
     if names := [card.name for each in close for card in _family(each)]:
-        return f"did you mean {' or '.join(names)}? For any other card, {otherwise}"
-    return f"known cards include {', '.join(card.name for card in COMMON_CARDS)}. For any other, {otherwise}"
+        return f"Did you mean {' or '.join(names)}? For any other card, {otherwise}."
+    return f"Known cards include {', '.join(card.name for card in COMMON_CARDS)}. For any other, {otherwise}."
 
 
 def _family(family: str) -> list[Card]:

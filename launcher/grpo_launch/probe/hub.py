@@ -67,7 +67,7 @@ class Repository:
                 return None
             raise self.error(
                 "is neither a folder nor in the Hugging Face cache, and HF_HUB_OFFLINE is set",
-                f"check the name, unset HF_HUB_OFFLINE, or run `hf download {self.name}` where the Hub can be reached",
+                f"Check the name, unset HF_HUB_OFFLINE, or run `hf download {self.name}` where the Hub can be reached.",
             )
         if self._failure:  # one timeout is enough
             raise self._failure
@@ -119,11 +119,11 @@ class Repository:
 
     def _not_a_folder(self) -> InputError:
         if os.path.isfile(self.name):  # noqa: PTH113
-            return self.error("is a file", "name the folder that holds it")
-        hint = "transformers does not expand `~`; write the whole path" if self.name.startswith("~") else None
+            return self.error("is a file", "Name the folder that holds it.")
+        hint = "transformers does not expand `~`; write the whole path." if self.name.startswith("~") else None
         return self.error(
             "is neither a folder nor a Hub id",
-            hint or f"check the path; a relative one starts from the working directory, {Path.cwd()}",
+            hint or f"Check the path; a relative one starts from the working directory, {Path.cwd()}.",
         )
 
     def _download(self, name: str) -> Path | None:
@@ -157,25 +157,25 @@ class Repository:
 
         status = _status(error)
         if isinstance(error, errors.GatedRepoError):
-            return self.error("is gated", "accept its terms on the Hub, then run `hf auth login` or set HF_TOKEN")
+            return self.error("is gated", "Accept its terms on the Hub, then run `hf auth login` or set HF_TOKEN.")
         if isinstance(error, errors.RevisionNotFoundError):
-            return self.error(f"has no revision {self.revision!r}", "name one of its branches, tags or commits")
+            return self.error(f"has no revision {self.revision!r}", "Name one of its branches, tags or commits.")
         if isinstance(error, errors.HFValidationError):
             return self._not_a_folder()
         if status in {401, 403, 404}:
             return self.error(
                 "is not a folder here, and the Hub does not have it or does not show it to you",
-                "check the spelling; if it is private, run `hf auth login` or set HF_TOKEN",
+                "Check the spelling; if it is private, run `hf auth login` or set HF_TOKEN.",
             )
         if isinstance(error, OSError) and error.filename:
             return self.error(
-                f"cannot be written to the cache {hub_cache()}: {error.strerror}", "set HF_HOME to a writable folder"
+                f"cannot be written to the cache {hub_cache()}: {error.strerror}", "Set HF_HOME to a writable folder."
             )
         cause = f"answered with status {status}" if status else f"cannot be reached ({type(error).__name__})"
         return self.error(
             f"is not a folder here, a file of it is not cached, and the Hub {cause}",
-            "check the network, HF_ENDPOINT and proxy settings; or name a local folder; "
-            "or set HF_HUB_OFFLINE=1 to use only the cache",
+            "Check the network, HF_ENDPOINT and proxy settings; or name a local folder; "
+            "or set HF_HUB_OFFLINE=1 to use only the cache.",
         )
 
 

@@ -59,11 +59,11 @@ def described_machine(gpus: str) -> Machine:
     parts = _GPUS_FLAG.fullmatch(gpus.strip())
     if parts is None:
         example = f"1x{card.name}" if (card := find_card(gpus)) else "8xH100"
-        help = f"write COUNTxNAME[:GiB], such as --gpus {example}"
+        help = f"Write COUNTxNAME[:GiB], such as --gpus {example}."
         raise InputError(f"--gpus {gpus!r} does not give a count and a card", help=help, place=place)
     count, name = int(parts["count"]), parts["name"]
     if not 1 <= count <= MAX_GPUS:
-        raise InputError(f"--gpus asks for {count:,} GPUs", help=f"give a count from 1 to {MAX_GPUS:,}", place=place)
+        raise InputError(f"--gpus asks for {count:,} GPUs", help=f"Give a count from 1 to {MAX_GPUS:,}.", place=place)
     card = find_card(name)
     if parts["size"] is not None:
         total_bytes = _size_bytes(parts["size"], place)
@@ -85,6 +85,6 @@ def read_machine_file(path: Path | str) -> Machine:
 def _size_bytes(text: str, place: Place) -> int:
     size = _SIZE.fullmatch(text)
     if size is None or not 1 <= float(size[1]) <= MAX_GPU_GIB:
-        help = f"give the total that torch reports, in GiB from 1 to {MAX_GPU_GIB:,}, as in --gpus 8xH100:79.1"
+        help = f"Give the total that torch reports, in GiB from 1 to {MAX_GPU_GIB:,}, as in --gpus 8xH100:79.1."
         raise InputError(f"{text!r} is not the size of a GPU", help=help, place=place)
     return int(float(size[1]) * GIB)

@@ -19,7 +19,7 @@ from grpo_launch.recipe.text import read_source
 from grpo_launch.stack.compatibility import PACKAGES
 from grpo_launch.units import GIB, gib
 
-_EXAMPLE = 'the least is {"gpus": [{"name": "H100"}]}; `grpo-launch doctor --json` writes a whole one'
+_EXAMPLE = 'The least is {"gpus": [{"name": "H100"}]}; `grpo-launch doctor --json` writes a whole one.'
 
 
 def _major_minor(value: Any) -> Any:
@@ -82,7 +82,7 @@ def read(path: Path) -> Machine:
     gpus = tuple(_gpu(entry, position, place("gpus", position, "name")) for position, entry in enumerate(written.gpus))
     if repeated := [index for index, count in Counter(gpu.index for gpu in gpus).items() if count > 1]:
         raise InputError(
-            f"two GPUs have the index {repeated[0]}", help="give each its own, or none", place=place("gpus")
+            f"two GPUs have the index {repeated[0]}", help="Give each its own, or none.", place=place("gpus")
         )
     packages = _packages(written.packages or {}, place)
     return Machine(
@@ -100,7 +100,7 @@ def _validated(document: dict[str, Any], place: Callable[..., Place]) -> _File:
     version = document.get("format_version")
     if isinstance(version, int) and version > MACHINE_FILE_VERSION:
         message = f"its format_version is {version}, and this grpo-launch reads {MACHINE_FILE_VERSION}"
-        raise InputError(message, help="upgrade grpo-launch, or write the file with this release", place=place())
+        raise InputError(message, help="Upgrade grpo-launch, or write the file with this release.", place=place())
     try:
         return _File.model_validate(document)
     except ValidationError as error:
@@ -122,11 +122,11 @@ def _gpu(entry: _Gpu, position: int, place: Place) -> Gpu:
         raise InputError(f"{where}: the size of the GPU {entry.name!r} is not known", help=help, place=place)
     if total_bytes < GIB:
         message = f"{where}: a total_bytes of {total_bytes:,} is under 1 GiB"
-        raise InputError(message, help=f"sizes are in bytes: 80 GiB is {80 * GIB}", place=place)
+        raise InputError(message, help=f"Sizes are in bytes: 80 GiB is {80 * GIB}.", place=place)
     free_bytes = total_bytes if entry.free_bytes is None else entry.free_bytes
     if free_bytes > total_bytes:
         message = f"{where}: free_bytes ({gib(free_bytes)}) is more than its total ({gib(total_bytes)})"
-        raise InputError(message, help="correct one of them, or leave free_bytes out for an idle card", place=place)
+        raise InputError(message, help="Correct one of them, or leave free_bytes out for an idle card.", place=place)
     has_slices_uuid = (entry.uuid or "").startswith("MIG-")
     return Gpu(
         index=position if entry.index is None else entry.index,
@@ -148,6 +148,6 @@ def _packages(written: dict[str, str], place: Callable[..., Place]) -> dict[str,
         except InvalidVersion:
             message = f"packages.{name}: {packages[name]!r} is not a version"
             raise InputError(
-                message, help=f"give what `pip show {name}` prints", place=place("packages", name)
+                message, help=f"Give what `pip show {name}` prints.", place=place("packages", name)
             ) from None
     return packages

@@ -31,9 +31,9 @@ def _out_of_vocabulary(sighting: Sighting, clues: Clues) -> Finding:
     message = f"{what} is outside the vocabulary of {model or 'the model'}, so it came from another tokenizer"
     if served_as and served_as != model:
         message += f": the model is served under the name {served_as}, and clients may use that model's tokens"
-    help = "tokenize prompts and stop ids with the served model's own tokenizer and chat template, and serve it under "
+    help = "Tokenize prompts and stop ids with the served model's own tokenizer and chat template, and serve it under "
     return TOKEN_ID_OUT_OF_VOCABULARY.found(
-        message, help=help + "its own name; after adding tokens, resize the embedding"
+        message, help=help + "its own name; after adding tokens, resize the embedding."
     )
 
 
@@ -43,11 +43,11 @@ def _preempted(sighting: Sighting, clues: Clues) -> Finding:
     tokens = figure(clues, Clue.KV_TOKENS, r"(?:max_total_num_tokens? ?[=:]|KV cache size:) ?([0-9][0-9,]{0,14}[0-9])")
     token_bytes = figure(clues, Clue.KV_TOKEN_BYTES, r"= ([0-9]{1,12}) bytes")
     size = f" of {tokens} tokens" * bool(tokens) + f" ({token_bytes} bytes each)" * bool(token_bytes)
-    more = "raise --mem-fraction-static" if is_sglang else f"raise {_SHARE} (a server's --gpu-memory-utilization)"
+    more = "Raise --mem-fraction-static" if is_sglang else f"Raise {_SHARE} (a server's --gpu-memory-utilization)"
     return KV_CACHE_CRAWLS.found(
         f"{engine}'s KV cache{size} is too small for the batch: {plural(sighting.count, 'line')} of the log "
         f"{'says' if sighting.count == 1 else 'say'} that it {verb} requests, to compute them again later",
-        help=f"{more}, spread the model over more GPUs, or run fewer or shorter requests at once",
+        help=f"{more}, spread the model over more GPUs, or run fewer or shorter requests at once.",
         keys=[] if is_sglang else [_SHARE],
     )
 
@@ -57,8 +57,8 @@ def _cpu_backend(sighting: Sighting, clues: Clues) -> Finding:
     crawls = speed is not None and float(speed) < _CRAWLING_TOKENS_PER_SECOND and Clue.FINISH not in clues
     return CPU_BUILD.found(
         "vLLM is running on its CPU backend, not on a GPU" + (f", and generates {speed} tokens/s" if speed else ""),
-        help="install the CUDA build (pip uninstall vllm && pip install vllm) and see that `nvidia-smi` shows the GPU "
-        "there; `grpo-launch doctor` checks both",
+        help="Install the CUDA build (pip uninstall vllm && pip install vllm) and see that `nvidia-smi` shows the GPU "
+        "there; `grpo-launch doctor` checks both.",
         severity=Severity.ERROR if crawls else Severity.WARNING,
     )
 
@@ -69,7 +69,7 @@ SIGNATURES = (
         ("is larger than the maximum number of tokens that can be stored in KV cache",),
         says="vLLM's KV cache holds {held} tokens, but one request may need {length}",
         figures=r"max seq len \((?P<length>\d+)\).*KV cache \((?P<held>\d+)\)",
-        help=f"set {_LENGTH} to the longest prompt plus max_completion_length, or raise {_SHARE}",
+        help=f"Set {_LENGTH} to the longest prompt plus max_completion_length, or raise {_SHARE}.",
         keys=(_LENGTH, _SHARE),
     ),
     Signature(
@@ -77,33 +77,33 @@ SIGNATURES = (
         ("To serve at least one request with the model",),
         says="one request of {length} tokens needs {needed} of KV cache, and vLLM has {held}",
         figures=r"len \((?P<length>\d+)\), \((?P<needed>[\d.]+ Gi?B).*memory \((?P<held>-?[\d.]+ Gi?B)",
-        help=f"set {_LENGTH} to the longest prompt plus max_completion_length, or raise {_SHARE}",
+        help=f"Set {_LENGTH} to the longest prompt plus max_completion_length, or raise {_SHARE}.",
         keys=(_LENGTH, _SHARE),
     ),
     Signature(
         KV_CACHE_TOO_SMALL,
         ("No available memory for the cache blocks",),
         says="vLLM's weights and activations fill its whole share of the GPU, and leave nothing for the KV cache",
-        help=f"raise {_SHARE}, or split the weights with {_TENSOR_PARALLEL}",
+        help=f"Raise {_SHARE}, or split the weights with {_TENSOR_PARALLEL}.",
         keys=(_SHARE,),
     ),
     Signature(
         KV_CACHE_TOO_SMALL,
         ("Not enough memory. Please try to increase --mem-fraction-static",),
-        help="raise SGLang's --mem-fraction-static, or spread the model over more GPUs",
+        help="Raise SGLang's --mem-fraction-static, or spread the model over more GPUs.",
     ),
     Signature(
         ENGINE_SHARE_NOT_FREE,
         ("on startup is less than ",),
         says="vLLM's share of {share} is {wanted} GiB, but only {free} of the GPU's {total} GiB was free as it started",
         figures=r"\((?P<free>[\d.]+)/(?P<total>[\d.]+) GiB\) on startup.*?\((?P<share>[\d.]+), (?P<wanted>[\d.]+) GiB",
-        help=f"lower {_SHARE} to below free over total, or end what else holds that GPU (see `nvidia-smi`)",
+        help=f"Lower {_SHARE} to below free over total, or end what else holds that GPU (see `nvidia-smi`).",
         keys=(_SHARE,),
     ),
     Signature(
         ENGINE_SHARE_NOT_FREE,
         ("Error in memory profiling. Initial",),
-        help="another process freed memory on this GPU while vLLM measured it: let it end, then start again",
+        help="Another process freed memory on this GPU while vLLM measured it: let it end, then start again.",
     ),
     Signature(KV_CACHE_CRAWLS, ("#retracted_reqs: ",), role=Role.RISK, describe=_preempted),
     Signature(
@@ -126,13 +126,13 @@ SIGNATURES = (
         ("is longer than the maximum model length of",),
         says="a prompt of {prompt} tokens does not fit vLLM's limit of {limit}",
         figures=r"length (?:of )?(?P<prompt>\d+).*maximum model length of (?P<limit>\d+)",
-        help=f"raise {_LENGTH} to the longest prompt plus max_completion_length, or drop the long prompts",
+        help=f"Raise {_LENGTH} to the longest prompt plus max_completion_length, or drop the long prompts.",
         keys=(_LENGTH,),
     ),
     Signature(
         PROMPT_TOO_LONG,
         ("maximum context length is ",),
-        help="raise the server's --max-model-len to the longest prompt plus max_completion_length",
+        help="Raise the server's --max-model-len to the longest prompt plus max_completion_length.",
         only_where="Request failed",
     ),
     Signature(
@@ -140,7 +140,7 @@ SIGNATURES = (
         ("maximum context length is ",),
         says="a prompt of {prompt} tokens does not fit vLLM's limit of {limit}",
         figures=r"context length is (?P<limit>\d+).*prompt contains (?P<prompt>\d+)",
-        help=f"raise {_LENGTH} to the longest prompt plus max_completion_length, or drop the long prompts",
+        help=f"Raise {_LENGTH} to the longest prompt plus max_completion_length, or drop the long prompts.",
         keys=(_LENGTH,),
         only_where="^(?!.*Request failed)",
     ),
@@ -149,19 +149,19 @@ SIGNATURES = (
         ("User-specified max_model_len (",),
         says="vLLM was asked for a length of {length} tokens, and the model's context is {context}",
         figures=r"max_model_len \((?P<length>\d+)\).*?derived max_model_len \((?:\w+=)?(?P<context>\d+)",
-        help=f"lower {_LENGTH}, or max_prompt_length plus max_completion_length, to the model's context",
+        help=f"Lower {_LENGTH}, or max_prompt_length plus max_completion_length, to the model's context.",
         keys=(_LENGTH,),
     ),
     Signature(
         ENGINE_BATCH_LIMIT,
         ("must be greater than or equal to max_num_seqs",),
-        help="generate fewer completions at once on each rank: lower steps_per_generation",
+        help="Generate fewer completions at once on each rank: lower steps_per_generation.",
         keys=("steps_per_generation",),
     ),
     Signature(
         ENGINE_BATCH_LIMIT,
         ("is smaller than max_model_len (",),
-        help="this engine cannot split a long prompt: upgrade vLLM, or shorten prompt and completion to its batch",
+        help="This engine cannot split a long prompt: upgrade vLLM, or shorten prompt and completion to its batch.",
         keys=("max_completion_length",),
     ),
     Signature(
@@ -171,27 +171,27 @@ SIGNATURES = (
             ") must divide world size (",
             "is not equal to tensor_model_parallel",
         ),
-        help=f"set {_TENSOR_PARALLEL} to a number that divides both the attention heads and the ranks",
+        help=f"Set {_TENSOR_PARALLEL} to a number that divides both the attention heads and the ranks.",
         keys=(_TENSOR_PARALLEL,),
     ),
     Signature(
         NO_GPU_FOR_ENGINE,
         ("The requested device for vllm (",),
-        help="this release of TRL runs vLLM on a GPU of its own: set num_processes to one less than the GPUs",
+        help="This release of TRL runs vLLM on a GPU of its own: set num_processes to one less than the GPUs.",
         keys=("launch.num_processes", "vllm_device"),
     ),
     Signature(
         SLEEP_EXPANDABLE_SEGMENTS,
         ("Expandable segments are not compatible with memory pool",),
         says="vLLM's sleep mode does not work with the allocator's expandable_segments:True",
-        help="take expandable_segments out of PYTORCH_CUDA_ALLOC_CONF and PYTORCH_ALLOC_CONF, or turn sleep mode off",
+        help="Take expandable_segments out of PYTORCH_CUDA_ALLOC_CONF and PYTORCH_ALLOC_CONF, or turn sleep mode off.",
         keys=("vllm_enable_sleep_mode",),
     ),
     Signature(
         MIG_SLICE,
         ("with base 10: 'MIG-", "with base 10: 'GPU-"),
         says="this vLLM reads CUDA_VISIBLE_DEVICES as numbers, and it holds a UUID",
-        help="name the GPUs by index, or use vllm 0.32 or later",
+        help="Name the GPUs by index, or use vllm 0.32 or later.",
     ),
     Signature(ARCHITECTURE_UNSUPPORTED, ("are not supported for now", "but Transformers does not recognize this arch")),
     Signature(
@@ -202,7 +202,7 @@ SIGNATURES = (
         ("The vLLM server can't be reached at",),
         says="no vLLM server answered at {address} within {seconds} seconds",
         figures=r"reached at (?P<address>\S+) after (?P<seconds>[\d.]+)",
-        help="start one on GPUs of its own (grpo-launch does, for a local address), or set vllm_mode: colocate",
+        help="Start one on GPUs of its own (grpo-launch does, for a local address), or set vllm_mode: colocate.",
         keys=("vllm_mode",),
     ),
     Signature(

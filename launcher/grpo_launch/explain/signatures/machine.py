@@ -53,8 +53,8 @@ SIGNATURES = (
         (*deaths_by(signal.SIGKILL), "exits with return code = -9", "Killed"),
         only_where=r"-9|SIGKILL|OOMKilled|by signal: Killed|(?:^|\d |: )Killed(?:$|  )",
         says="a process was killed with SIGKILL, which is how the kernel ends one when the host runs out of RAM",
-        help="confirm it with `dmesg -T | grep -i oom` or `sacct`; then ask for more RAM (Slurm's --mem, Docker's "
-        "--memory) or offload less. Otherwise a user or a scheduler sent it",
+        help="Confirm it with `dmesg -T | grep -i oom` or `sacct`; then ask for more RAM (Slurm's --mem, Docker's "
+        "--memory) or offload less. Otherwise a user or a scheduler sent it.",
         role=Role.ENDING,
     ),
     Signature(
@@ -83,15 +83,15 @@ SIGNATURES = (
     Signature(
         OUTPUT_NOT_WRITABLE,
         ("Read-only file system", "[Errno 13] Permission denied"),
-        help="point output_dir, or the cache that holds this path (HF_HOME, TRITON_CACHE_DIR), at a folder of yours",
+        help="Point output_dir, or the cache that holds this path (HF_HOME, TRITON_CACHE_DIR), at a folder of yours.",
         only_raised=True,
     ),
-    Signature(CPU_BUILD, ("Torch not compiled with CUDA enabled",), help="install the CUDA build of torch"),
+    Signature(CPU_BUILD, ("Torch not compiled with CUDA enabled",), help="Install the CUDA build of torch."),
     Signature(
         NOT_ENOUGH_GPUS,
         ("invalid device ordinal", "device >= 0 && device < num_gpus"),
         says="a process asked for a GPU that is not there",
-        help="start no more ranks than CUDA_VISIBLE_DEVICES leaves GPUs",
+        help="Start no more ranks than CUDA_VISIBLE_DEVICES leaves GPUs.",
         keys=("launch.num_processes",),
     ),
     Signature(
@@ -104,7 +104,7 @@ SIGNATURES = (
             "Unable to proceed, no GPU resources",
             "You need to assign use_cpu",
         ),
-        help=f"check CUDA_VISIBLE_DEVICES, the container's --gpus and the build of torch; {_DOCTOR}",
+        help=f"Check CUDA_VISIBLE_DEVICES, the container's --gpus and the build of torch; {_DOCTOR}.",
         only_raised=True,
     ),
     Signature(
@@ -150,7 +150,7 @@ SIGNATURES = (
     Signature(
         MISSING_PACKAGE,
         ("Failed to find C compiler", "Python.h: No such file or directory"),
-        help="Triton compiles at run time: install gcc and Python's headers (build-essential, python3-dev)",
+        help="Triton compiles at run time: install gcc and Python's headers (build-essential, python3-dev).",
     ),
     Signature(FLASH_ATTN_ABI, ("undefined symbol",), only_where="flash_attn_2_cuda", only_raised=True),
     Signature(
@@ -158,14 +158,14 @@ SIGNATURES = (
         ("No module named ",),
         says="Python cannot find the module {module}",
         figures=r"No module named '?(?P<module>[\w.]+)",
-        help="install it in the environment that trains; if it is your own, start from the folder that holds it",
+        help="Install it in the environment that trains; if it is your own, start from the folder that holds it.",
         only_raised=True,
     ),
     Signature(
         MISSING_PACKAGE,
         ("pip install", "seems to be not installed", "doesn't seem to be installed", "is not installed"),
         only_where=r"^(?:Import|Runtime)Error",
-        help="install what the message names",
+        help="Install what the message names.",
         only_raised=True,
     ),
 )

@@ -13,7 +13,9 @@ from grpo_launch.explain.kinds import (
 )
 from grpo_launch.explain.signature import Role, Signature, deaths_by
 
-_LOOK_ELSEWHERE = "the process that failed first left no message here: see the other ranks', machines' or server's logs"
+_LOOK_ELSEWHERE = (
+    "The process that failed first left no message here: see the other ranks', machines' or server's logs."
+)
 
 SIGNATURES = (
     Signature(
@@ -21,7 +23,7 @@ SIGNATURES = (
         ("EADDRINUSE", "ddress already in use", "but another process is utilizing it"),
         says="port {port} is already in use, often by the ranks of an earlier run",
         figures=r"(?:port:? `?|\]:|[\d.]{7,15}:|', )(?P<port>\d{2,5})",
-        help="end what holds it (`ss -ltnp`), or pick another with --main_process_port; grpo-launch picks free ones",
+        help="End what holds it (`ss -ltnp`), or pick another with --main_process_port; grpo-launch picks free ones.",
         only_raised=True,
     ),
     Signature(
@@ -83,14 +85,14 @@ SIGNATURES = (
         KILLED,
         ("Signals.SIGHUP death signal", "Received 1 death signal"),
         says="the terminal was closed, and torchrun ends its ranks on SIGHUP even under nohup",
-        help="start it under tmux or setsid, or through grpo-launch, which nohup does protect",
+        help="Start it under tmux or setsid, or through grpo-launch, which nohup does protect.",
         role=Role.ENDING,
     ),
     Signature(KILLED, (" death signal, shutting down",), only_where=r"^(?!.*(?:SIGHUP|Received 1 ))", role=Role.ENDING),
     Signature(
         UNKNOWN_FAILURE,
         ("SyntaxError: ", "IndentationError: "),  # in the script itself, where Python prints no traceback
-        help="the script does not compile: the lines above this one show where",
+        help="The script does not compile: the lines above this one show where.",
         only_where=r"^(?:Syntax|Indentation)Error",
         only_through="^$",
         role=Role.CAUGHT,

@@ -40,7 +40,7 @@ def _adapted_model(repository: Repository, path: Path) -> Model:
     base_name, revision = adapter.get("base_model_name_or_path"), adapter.get("revision")
     if not base_name or not isinstance(base_name, str):
         raise repository.error(
-            "is a PEFT adapter that names no base model", "set base_model_name_or_path in its adapter_config.json"
+            "is a PEFT adapter that names no base model", "Set base_model_name_or_path in its adapter_config.json."
         )
     base = Repository(
         base_name, revision if isinstance(revision, str) else None, key=repository.key, token=repository.token
@@ -56,11 +56,11 @@ def _adapted_model(repository: Repository, path: Path) -> Model:
 def _without_config(repository: Repository) -> InputError:
     if repository.folder:
         found = sorted(str(path.parent) for path in repository.folder.glob("*/config.json"))
-        hint = f"did you mean {found[-1]}?" if found else "name a folder written by save_pretrained()"
+        hint = f"Did you mean {found[-1]}?" if found else "Name a folder written by save_pretrained()."
     elif is_offline():
-        hint = "unset HF_HUB_OFFLINE, so that it can be downloaded"
+        hint = "Unset HF_HUB_OFFLINE, so that it can be downloaded."
     else:
-        hint = "check the name and revision; GGUF and other formats cannot be trained"
+        hint = "Check the name and revision; GGUF and other formats cannot be trained."
     return repository.error("has no config.json", hint)
 
 

@@ -72,5 +72,5 @@ class Fields:
         found = f"is {self.values[key]!r:.60}" if self.values.get(key) is not None else "is missing"
         return InputError(
             f"in the config.json of {self.model_name!r}, {self.prefix}{key} {found}; it must be {expected}",
-            help="name a causal language model in transformers' format, or restore the config.json that came with it",
+            help="Name a causal language model in transformers' format, or restore the config.json that came with it.",
         )

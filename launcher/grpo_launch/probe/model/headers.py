@@ -80,12 +80,12 @@ def _local_header(repository: Repository, path: Path) -> dict[str, Stored]:
         with path.open("rb") as file:
             if file.read(len(b"version https://git-lfs")) == b"version https://git-lfs":
                 raise repository.error(
-                    f"has a Git LFS pointer in place of {path.name}", "run `git lfs pull` in its folder"
+                    f"has a Git LFS pointer in place of {path.name}", "Run `git lfs pull` in its folder."
                 )
             file.seek(0)
             return _parse(_read(file))
     except (OSError, ValueError) as error:
-        raise repository.error(f"has an unreadable {path.name}: {error}", "download or copy it again") from None
+        raise repository.error(f"has an unreadable {path.name}: {error}", "Download or copy it again.") from None
 
 
 def _fetch(repository: Repository, shard: str) -> bytes | None:
