@@ -2,9 +2,11 @@ from dataclasses import replace
 
 import pytest
 
+from grpo_launch.cli.arguments import parse_arguments
 from grpo_launch.findings import Premise, Severity, Skipped
 from grpo_launch.recipe.script import Script
 from grpo_launch.stack.compatibility import resolve_stack
+from tests import reading
 from tests.builders import make_job
 from tests.checks.judging import STACKS, corrected, findings_for, job_on, only_finding, outcomes_for
 
@@ -107,3 +109,10 @@ def test_required_keys():
 def test_a_recipe_without_a_model_is_told_so():
     finding = only_finding(make_job(model_name_or_path=None), "missing-key")
     assert finding.keys == ("model_name_or_path",)
+
+
+def test_a_flag_of_ours_after_the_script_is_sent_before_it(tmp_path, monkeypatch):
+    reading.enter_project(tmp_path, monkeypatch)
+    job = reading.read_request(parse_arguments(["train.py", "--config", "r.yaml", "--dry-run"]).request)
+    assert "before the script" in only_finding(job, "unknown-key").help
+    assert "before the script" not in only_finding(job_on(dry_run=True), "unknown-key").help

@@ -6,6 +6,7 @@ from typing import Any
 
 from grpo_launch.checks.registry import Outcome, Situation, check
 from grpo_launch.findings import Change, Finding, Kind, Premise, Severity, Skipped
+from grpo_launch.recipe.flags import last_flag
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.launch import Launch
 from grpo_launch.spelling import closest
@@ -137,10 +138,12 @@ def _unknown(job: Job, name: str, absence: Absence | None, guess: str | None) ->
         advice = f"Remove it, or install a release that has it: pip install '{absence.package}{bound}{absence.release}'"
     elif name in keys_for(job.stack):
         advice, guess = f"Remove it, or have the script parse TRL's {keys_for(job.stack)[name].owner}.", None
+    elif guess:
+        advice = f"Did you mean {guess}?"
+    elif job.inherited.command.target and last_flag(job.inherited.command.arguments, name):
+        advice = "Remove it. If it is meant for grpo-launch or the launcher, write it before the script."
     else:
-        advice = (
-            f"Did you mean {guess}?" if guess else "Remove it, or name the script that declares it in launch.script."
-        )
+        advice = "Remove it, or name the script that declares it in launch.script."
     if guess and job.written(guess) is None:
         suggestion = Change(f"{name} was probably meant as {guess}", {guess: job.recipe.get(name)}, removes=(name,))
     else:

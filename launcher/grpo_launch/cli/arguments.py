@@ -50,6 +50,7 @@ Plan a GRPO run, correct what is safe to correct, then launch it and stay with i
   completion SHELL  tab completion for bash, zsh or fish"""
 
 _EPILOG = """\
+These options go before a script or `--`: whatever follows a script is the script's, --dry-run included.
 --config_file, --num_processes and accelerate's flags for several machines also work beside a recipe.
 A flag beats the recipe's `launch:` key, which beats the accelerate file. The planner fills in the rest.
 
