@@ -114,5 +114,6 @@ def test_a_recipe_without_a_model_is_told_so():
 def test_a_flag_of_ours_after_the_script_is_sent_before_it(tmp_path, monkeypatch):
     reading.enter_project(tmp_path, monkeypatch)
     job = reading.read_request(parse_arguments(["train.py", "--config", "r.yaml", "--dry-run"]).request)
-    assert "before the script" in only_finding(job, "unknown-key").help
+    (finding,) = (finding for finding in findings_for(job) if finding.keys == ("dry_run",))
+    assert "before the script" in finding.help
     assert "before the script" not in only_finding(job_on(dry_run=True), "unknown-key").help
