@@ -1,5 +1,6 @@
 """Makes the places where a CPU allocates differently from a GPU allocate as the GPU does."""
 
+import contextlib
 import importlib
 import importlib.util
 import types
@@ -18,6 +19,8 @@ def install():
     torch.pow = _in_float32_under_autocast(torch.pow)
     optimizer = importlib.import_module("torch.optim.optimizer")
     optimizer._get_foreach_kernels_supported_devices = lambda: ["cpu"]
+    # On a CPU, transformers 4 puts the whole loss under autocast. On a GPU only the model's forward pass is.
+    transformers.Trainer.autocast_smart_context_manager = lambda *_, **__: contextlib.nullcontext()
     _supply_flash_attention()
     _leave_out_ddp_messages()
     if importlib.util.find_spec("trl.kernels"):
