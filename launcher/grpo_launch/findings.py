@@ -7,6 +7,8 @@ from typing import Any
 
 from grpo_launch.frozen import frozen
 
+COMMAND_MARK = "\n$ "  # in a finding's help, before a command to paste
+
 
 class Severity(str, Enum):
     ERROR = "error"  # would crash, hang, or train something other than what was written
@@ -122,3 +124,9 @@ class Skipped:
 
     check: str
     reason: str
+
+
+def gravest_first(findings: Iterable[Finding]) -> list[Finding]:
+    """Errors that stand come before those that were corrected."""
+    severities = list(Severity)
+    return sorted(findings, key=lambda finding: (severities.index(finding.severity), not finding.blocks))

@@ -5,14 +5,13 @@ from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
-from grpo_launch.facts.checkpoint import Checkpoint
+from grpo_launch.facts.checkpoint import RESUME_KEY, Checkpoint
 from grpo_launch.findings import Change
 from grpo_launch.memory.phases import Phase
 from grpo_launch.memory.placement import GpuRole
 from grpo_launch.planner.circumstances import Circumstances, footprint_of
 from grpo_launch.planner.plan import Plan, Verdict
 from grpo_launch.probe.checkpoint_files import last_complete
-from grpo_launch.probe.checkpoints import RESUME_KEY
 from grpo_launch.recipe.dotted import leaves
 from grpo_launch.recipe.job import Job
 from grpo_launch.run.door import read_answer

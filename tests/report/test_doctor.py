@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from grpo_launch.checks.machine import machine_findings
+from grpo_launch.checks.doctor import machine_findings
 from grpo_launch.facts.machine import Builds, Driver, Toolchain
 from grpo_launch.probe.machine import read_machine_file
 from grpo_launch.report.doctor import doctor_json, print_doctor

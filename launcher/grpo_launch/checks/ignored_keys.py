@@ -1,13 +1,13 @@
 """Keys that are parsed without complaint, and then have no effect."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from grpo_launch.checks.registry import Situation, check
 from grpo_launch.findings import Change, Finding, Kind, Premise, Severity
 from grpo_launch.recipe.engine import EngineMode
 from grpo_launch.recipe.job import Job
 from grpo_launch.stack import key_history as history
+from grpo_launch.stack.rules import mapping_of
 
 IGNORED_KEY = Kind(
     "ignored-key",
@@ -147,20 +147,15 @@ def _loading_argument(job: Job, name: str) -> str | None:
     return "torch_dtype" if argument == "dtype" and job.stack.has(history.LOADING_ARGUMENT_IS_TORCH_DTYPE) else argument
 
 
-def _model_init_kwargs(job: Job) -> Mapping[str, Any]:
-    written = job.value("model_init_kwargs")
-    return written if isinstance(written, Mapping) else {}
-
-
 def _is_in_model_init_kwargs(job: Job, name: str) -> bool:
     spellings = ("dtype", "torch_dtype") if name.endswith("dtype") else (_loading_argument(job, name),)
     is_read = not job.script.is_trls_own or job.stack.has(history.SCRIPT_PASSES_ONLY_MODEL_INIT_KWARGS)
-    return is_read and any(spelling in _model_init_kwargs(job) for spelling in spellings)
+    return is_read and any(spelling in mapping_of(job.value, "model_init_kwargs") for spelling in spellings)
 
 
 def _through_model_init_kwargs(job: Job, name: str) -> Change | None:
     argument = _loading_argument(job, name)
     if argument is None or not job.stack.has(history.SCRIPT_PASSES_ONLY_MODEL_INIT_KWARGS):
         return None
-    arguments = {**_model_init_kwargs(job), argument: job.value(name)}
+    arguments = {**mapping_of(job.value, "model_init_kwargs"), argument: job.value(name)}
     return Change(f"the only way that {name} reaches the model on this release", {"model_init_kwargs": arguments})

@@ -10,7 +10,7 @@ from grpo_launch.recipe.engine import EngineMode
 from grpo_launch.recipe.flags import last_flag
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.launchers import ACCELERATE, Launcher
-from grpo_launch.recipe.server_port import named_server_port
+from grpo_launch.recipe.server import named_server_port
 from grpo_launch.recipe.sharding import Strategy
 from grpo_launch.recipe.text import DUPLICATE_KEY
 from grpo_launch.recipe.yaml_file import TYPOGRAPHIC_QUOTES

@@ -3,13 +3,11 @@
 from collections.abc import Iterator
 
 from grpo_launch.checks.registry import Outcome, Situation, check
-from grpo_launch.facts.checkpoint import Checkpoint
+from grpo_launch.facts.checkpoint import RESUME_KEY, Checkpoint
 from grpo_launch.findings import Change, Kind, Severity, Skipped
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.sharding import Strategy
 from grpo_launch.units import plural
-
-_KEY = "resume_from_checkpoint"
 
 UNUSABLE_CHECKPOINT = Kind(
     "unusable-checkpoint",
@@ -52,9 +50,9 @@ def checkpoint_is_usable(situation: Situation) -> Iterator[Outcome]:
         for later in checkpoint.passed_over:
             yield CHECKPOINT_PASSED_OVER.found(f"{later.path} is passed over for {checkpoint.path}: {later.defect}")
         if not checkpoint.strategies:
-            yield CHECKPOINT_WITHOUT_OPTIMIZER.found(f"{checkpoint.path} holds no optimizer state", keys=[_KEY])
+            yield CHECKPOINT_WITHOUT_OPTIMIZER.found(f"{checkpoint.path} holds no optimizer state", keys=[RESUME_KEY])
     elif situation.facts.machine.is_here:
-        yield UNUSABLE_CHECKPOINT.found(f"cannot resume from {checkpoint.path}: {checkpoint.defect}", keys=[_KEY])
+        yield UNUSABLE_CHECKPOINT.found(f"cannot resume from {checkpoint.path}: {checkpoint.defect}", keys=[RESUME_KEY])
     else:
         yield Skipped("the checkpoint to resume from", f"{checkpoint.path}: {checkpoint.defect}")
 
@@ -72,7 +70,7 @@ def run_matches_its_checkpoint(situation: Situation) -> Iterator[Outcome]:
             sets["launch.offload"] = "none"
         yield CHECKPOINT_STRATEGY_DIFFERS.found(
             f"{checkpoint.path} was saved under {saved}, and {job.sharding.strategy.value} cannot load it",
-            keys=["launch.strategy", _KEY],
+            keys=["launch.strategy", RESUME_KEY],
             correction=Change("the checkpoint's strategy", sets),
         )
     if checkpoint.ranks in (None, job.ranks):
@@ -83,7 +81,7 @@ def run_matches_its_checkpoint(situation: Situation) -> Iterator[Outcome]:
     assert checkpoint.ranks is not None
     yield CHECKPOINT_RANKS_DIFFER.found(
         f"{checkpoint.path} was saved by {plural(checkpoint.ranks, 'rank')}, and this run has {job.ranks:,}",
-        keys=["launch.num_processes", _KEY],
+        keys=["launch.num_processes", RESUME_KEY],
         correction=Change("the checkpoint's number of ranks", {"launch.num_processes": checkpoint.ranks}),
     )
 

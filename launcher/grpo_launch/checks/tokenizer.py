@@ -8,6 +8,7 @@ from grpo_launch.facts.text import Flaw, Split, Tokenizer
 from grpo_launch.findings import Change, Kind, Premise, Severity
 from grpo_launch.recipe.job import Job
 from grpo_launch.stack import trl_text
+from grpo_launch.stack.rules import mapping_of
 from grpo_launch.units import plural
 
 _MODEL_KEY = "model_name_or_path"
@@ -182,8 +183,7 @@ def _splits(situation: Situation) -> tuple[Split, ...]:
 
 def _stops_at_end_of_turn(job: Job, tokenizer: Tokenizer) -> bool:
     assert tokenizer.end_of_turn is not None
-    written = job.value("generation_kwargs")
-    written = written if isinstance(written, Mapping) else {}
+    written = mapping_of(job.value, "generation_kwargs")
     stop_ids = set(_ids_in(written.get("stop_token_ids" if job.engine else "eos_token_id")))
     if job.engine or job.stack.has(trl_text.EVERY_EOS_ID_ENDS_A_COMPLETION):  # vLLM reads them by itself
         stop_ids.update(tokenizer.generation_eos_ids)

@@ -5,6 +5,8 @@ from pathlib import Path
 from grpo_launch.frozen import frozen
 from grpo_launch.recipe.sharding import Strategy
 
+RESUME_KEY = "resume_from_checkpoint"
+
 
 @frozen
 class Checkpoint:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from grpo_launch.facts import Facts
-from grpo_launch.findings import Change, Finding, Severity, Skipped
+from grpo_launch.findings import Change, Finding, Severity, Skipped, gravest_first
 from grpo_launch.planner.assessment import Assessor, Identity, identity
 from grpo_launch.planner.circumstances import Circumstances
 from grpo_launch.planner.correcting import Corrector, Step, with_advice
@@ -12,8 +12,6 @@ from grpo_launch.planner.devices import default_ranks
 from grpo_launch.planner.plan import Correction, Fix, Plan
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.sharding import Strategy
-
-_SEVERITY_ORDER = list(Severity)
 
 
 def make_plan(
@@ -44,8 +42,7 @@ def make_plan(
     steps = [] if fix == "none" else list(Corrector(assessor, takes_suggestions=fix == "all").steps(first))
     last = steps[-1].after if steps else first
     remaining = with_advice(assessor, last)
-    findings = [*_fixed(steps, remaining), *remaining]
-    findings.sort(key=lambda finding: (_SEVERITY_ORDER.index(finding.severity), not finding.blocks))
+    findings = gravest_first([*_fixed(steps, remaining), *remaining])
     return Plan(
         written=written,
         job=_with_strategy_named(last.job),

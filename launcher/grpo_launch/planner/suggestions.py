@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from grpo_launch.checks.registry import Situation
-from grpo_launch.findings import Change
+from grpo_launch.findings import COMMAND_MARK, Change
 from grpo_launch.memory.budget import budget_for
 from grpo_launch.planner.assessment import Assessor
 from grpo_launch.planner.devices import is_busy, place
@@ -54,7 +54,7 @@ def _relaunch_command(job: Job, sharding: Sharding) -> str:
         return ""
     offload = f" --launch.offload {sharding.offload}" if {sharding.offload, job.sharding.offload} != {"none"} else ""
     others = _SHARDING_FLAG.sub("", job.inherited.typed_line).strip()
-    return f"\n$ grpo-launch --launch.strategy {sharding.strategy.value}{offload} {others}"
+    return f"{COMMAND_MARK}grpo-launch --launch.strategy {sharding.strategy.value}{offload} {others}"
 
 
 def describe_edits(changes: Iterable[Change]) -> str:

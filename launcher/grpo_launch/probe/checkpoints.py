@@ -3,11 +3,9 @@
 import re
 from pathlib import Path
 
-from grpo_launch.facts.checkpoint import Checkpoint
+from grpo_launch.facts.checkpoint import RESUME_KEY, Checkpoint
 from grpo_launch.probe.checkpoint_files import last_complete, read_checkpoint
 from grpo_launch.recipe.job import Job
-
-RESUME_KEY = "resume_from_checkpoint"
 
 _RESUMES_BY_ITSELF = re.compile(r"^[^#\n]*(get_last_checkpoint\(|resume_from_checkpoint\s*=\s*True)", re.MULTILINE)
 

@@ -1,7 +1,7 @@
 """From the user's request to the job and the facts about it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from grpo_launch.facts import Facts
 from grpo_launch.facts.machine import Machine
 from grpo_launch.facts.model import Model
 from grpo_launch.findings import Premise, Skipped
+from grpo_launch.frozen import frozen
 from grpo_launch.probe.checkpoints import checkpoint_to_resume
 from grpo_launch.probe.gpu_catalog import estimated_totals
 from grpo_launch.probe.machine import described_machine, read_machine_file, this_machine
@@ -29,7 +30,7 @@ from grpo_launch.stack.releases import Stack
 _USUAL_MOST_GPUS = 8  # in one machine
 
 
-@dataclass(frozen=True)
+@frozen
 class Target:
     """The hardware and releases to plan for. What is not named is this machine's."""
 

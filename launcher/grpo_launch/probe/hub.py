@@ -9,7 +9,7 @@ from grpo_launch.disk import huggingface_home, own_cache, write_to_cache
 from grpo_launch.errors import InputError
 
 TIMEOUT_SECONDS = 5
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
@@ -98,7 +98,7 @@ class Repository:
         return InputError(f"the {self.kind} {self.name!r} {cause}", help=help, keys=(self.key,))
 
     def _is_hub_id(self) -> bool:
-        return bool(_HUB_ID.fullmatch(self.name)) and len(self.name) < 200 and not os.path.isfile(self.name)  # noqa: PTH113
+        return bool(HUB_ID.fullmatch(self.name)) and len(self.name) < 200 and not os.path.isfile(self.name)  # noqa: PTH113
 
     def _commit(self) -> str | None:
         if not self._is_hub_id():

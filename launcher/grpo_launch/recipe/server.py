@@ -1,5 +1,6 @@
 """Server mode: where the trainer looks for vLLM, and whose server that is."""
 
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 from grpo_launch.recipe.engine import EngineMode
@@ -30,3 +31,15 @@ def names_a_server(job: Job) -> bool:
     if not server_is_local(job):
         return True
     return job.launch.server is None and bool(job.value("vllm_server_base_url"))
+
+
+def named_server_port(job: Job) -> tuple[str, int] | None:
+    """The key that fixes the port, and the port. None: any free one will do."""
+    with suppress(ValueError):
+        if (url := job.value("vllm_server_base_url")) and (port := urlsplit(str(url)).port):
+            return "vllm_server_base_url", port
+    can_be_told = job.script.takes_config or job.script.takes_flags
+    if ("vllm_server_port" in job.recipe or not can_be_told) and (port := job.value("vllm_server_port")):
+        return "vllm_server_port", int(port)
+    port = job.written("launch.server.port")
+    return ("launch.server.port", port) if isinstance(port, int) else None

@@ -6,7 +6,7 @@ from typing import Any, TextIO
 
 from rich.text import Text
 
-from grpo_launch.checks.machine import machine_findings
+from grpo_launch.checks.doctor import machine_findings
 from grpo_launch.facts.machine import MACHINE_FILE_VERSION, Gpu, Machine, dotted
 from grpo_launch.report.json import findings_json
 from grpo_launch.report.screen import Screen

@@ -6,7 +6,7 @@ from typing import TextIO
 
 from rich.text import Text
 
-from grpo_launch.findings import Finding, Place, Severity
+from grpo_launch.findings import COMMAND_MARK, Finding, Place, Severity
 from grpo_launch.planner.fit import Fit
 from grpo_launch.planner.plan import Plan, Verdict
 from grpo_launch.report import wording
@@ -66,7 +66,7 @@ def _findings(screen: Screen, findings: Iterable[Finding]) -> list[Text]:
         lines += screen.wrapped(lead, finding.message, _SEVERITY_STYLES[finding.severity], "bold", indent=4)
         lines += _place(screen, finding.place)
         for label, text in remarks:
-            prose, _, command = text.partition(wording.COMMAND_MARK)
+            prose, _, command = text.partition(COMMAND_MARK)
             lines += screen.wrapped(f"   = {label}: ", prose, "green" if label == "fixed" else "dim", indent=5)
             lines += [_command(screen, command)] if command else []
         lines.append(Text())

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from grpo_launch.facts.machine import Gpu
-from grpo_launch.findings import Change, Finding, Premise
+from grpo_launch.findings import COMMAND_MARK, Change, Finding, Premise
 from grpo_launch.memory.budget import Budget, GpuBudget
 from grpo_launch.memory.placement import GpuRole
 from grpo_launch.planner.plan import Correction, Plan, Verdict
@@ -14,7 +14,6 @@ from grpo_launch.recipe.sharding import Strategy
 from grpo_launch.units import gib, index_ranges, plural
 
 TRUST = "Memory is worked out from upstream's source. No plan has been checked on a GPU."
-COMMAND_MARK = "\n$ "  # in a finding's help, before a command to paste
 
 _ROLES = {GpuRole.COLOCATED: "trainer and vLLM", GpuRole.TRAINER: "trainer", GpuRole.ENGINE: "vLLM"}
 _STRATEGIES = {

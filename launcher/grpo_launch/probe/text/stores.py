@@ -13,14 +13,13 @@ from grpo_launch.disk import huggingface_home
 from grpo_launch.facts.text import Obstacle
 from grpo_launch.findings import Change
 from grpo_launch.frozen import frozen
-from grpo_launch.probe.hub import TIMEOUT_SECONDS, hub_cache, is_offline, is_switched_on
+from grpo_launch.probe.hub import HUB_ID, TIMEOUT_SECONDS, hub_cache, is_offline, is_switched_on
 from grpo_launch.probe.text.errors import AbsentError, UnreadError
 from grpo_launch.probe.text.layout import LOADERS, Glob, Layout, Request, glob_over, layout_of, loader_of
 from grpo_launch.units import GIB, gib
 
 DOWNLOAD_LIMIT_BYTES = GIB
 
-_REPOSITORY_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _SHARD_COUNT = re.compile(r"-\d{5}-of-(\d{5})")
 
 
@@ -109,7 +108,7 @@ def _as_mixture(loader: str, pattern: str) -> Change:
 
 def _from_hub(request: Request) -> Store:
     folder = Path(request.path).parent
-    is_a_path = not _REPOSITORY_ID.fullmatch(request.path) or loader_of(request.path) is not None
+    is_a_path = not HUB_ID.fullmatch(request.path) or loader_of(request.path) is not None
     absent = f"there is no dataset at {request.path}"
     if is_a_path:
         raise AbsentError(absent)

@@ -8,7 +8,7 @@ from typing import Any
 from grpo_launch.probe.ports import LOOPBACK
 from grpo_launch.recipe.flags import flag_for
 from grpo_launch.recipe.job import Job
-from grpo_launch.recipe.server_port import named_server_port
+from grpo_launch.recipe.server import named_server_port
 from grpo_launch.run.command import Command, Ports
 from grpo_launch.stack import launching
 

@@ -16,11 +16,11 @@ from pydantic import BaseModel, Field
 from grpo_launch.checks.devices import GPU_LEFT_OUT
 from grpo_launch.checks.machines import OTHER_MACHINES
 from grpo_launch.errors import ExitStatus
+from grpo_launch.facts.checkpoint import RESUME_KEY
 from grpo_launch.facts.machine import Gpu, Machine, MajorMinor
-from grpo_launch.findings import Finding, Kind, Severity
+from grpo_launch.findings import Finding, Kind, Severity, gravest_first
 from grpo_launch.planner.plan import Plan, Verdict
 from grpo_launch.planner.planning import make_plan
-from grpo_launch.probe.checkpoints import RESUME_KEY
 from grpo_launch.recipe.rendezvous import as_machine
 from grpo_launch.run.door import needs_the_door
 from grpo_launch.run.machines.company import Company
@@ -179,6 +179,4 @@ def _disagreement(plan: Plan, digests: Mapping[str, Digests]) -> Iterator[Findin
 
 
 def _with(plan: Plan, findings: Sequence[Finding]) -> Plan:
-    order = list(Severity)
-    ranked = sorted([*plan.findings, *findings], key=lambda each: (order.index(each.severity), not each.blocks))
-    return replace(plan, findings=tuple(ranked))
+    return replace(plan, findings=tuple(gravest_first([*plan.findings, *findings])))
