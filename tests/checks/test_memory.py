@@ -37,13 +37,15 @@ def test_a_float32_load_is_named_as_a_cause():
     assert "float32" not in problems(plan_of(make_facts("qwen3-14b"), fix="none"))["out-of-memory"].message
 
 
-def test_an_overflow_that_rests_on_an_assumed_prompt_is_only_a_warning():
+def test_an_overflow_that_rests_on_an_assumed_prompt_is_corrected_but_only_warns():
     keys = {"per_device_train_batch_size": 64, "vllm_gpu_memory_utilization": 0.3}
     unread = make_facts(prompt_tokens=None)
     peak_gib = plan_of(unread, **keys).budget.gpus[0].peak_bytes / GIB
-    plan = plan_of(make_facts(prompt_tokens=None, free_gib={0: peak_gib - 0.1}), **keys)
-    assert problems(plan)["out-of-memory"].severity is Severity.WARNING
-    assert not plan.corrections
+    tight = make_facts(prompt_tokens=None, free_gib={0: peak_gib - 0.1})
+    assert problems(plan_of(tight, fix="none", **keys))["out-of-memory"].severity is Severity.WARNING
+    corrected = plan_of(tight, **keys)
+    assert corrected.corrections
+    assert "out-of-memory" not in problems(corrected)
 
 
 def test_an_estimated_model_is_said_and_widens_the_margin():
