@@ -75,7 +75,7 @@ def _unsafe_changes(situation: Situation) -> Iterator[Change]:
     while tokens >= _SHORTEST_USEFUL_COMPLETION_TOKENS:
         yield Change("shorter completions", {"max_completion_length": tokens})
         tokens //= 2
-    if job.engine:
+    if job.engine and not situation.placement.engine_gpus:  # its own GPUs would have to be placed anew
         yield Change("no second copy of the weights, but much slower generation", {"use_vllm": False})
 
 
