@@ -2,9 +2,12 @@ from dataclasses import replace
 
 from grpo_launch.facts import Overrun
 from grpo_launch.facts.text import Text
-from grpo_launch.findings import Severity
+from grpo_launch.findings import Premise, Severity
 from grpo_launch.planner.plan import Verdict
+from grpo_launch.planner.planning import make_plan
+from grpo_launch.recipe.script import Script
 from grpo_launch.units import GIB
+from tests.builders import make_job
 from tests.planning import corrections, make_facts, plan_of, problems, stack_of
 
 PEAK_GIB = plan_of().budget.gpus[0].peak_bytes / GIB
@@ -45,7 +48,10 @@ def test_an_overflow_that_rests_on_an_assumed_prompt_is_corrected_but_only_warns
     assert problems(plan_of(tight, fix="none", **keys))["out-of-memory"].severity is Severity.WARNING
     corrected = plan_of(tight, **keys)
     assert corrected.corrections
-    assert "out-of-memory" not in problems(corrected)
+    assert problems(corrected)["out-of-memory"].fixed_by
+
+    builds_its_data = Script("train.py", False, doubts={Premise.DATA: "it maps the dataset"})
+    assert not make_plan(replace(make_job(**keys), script=builds_its_data), tight).corrections
 
 
 def test_an_estimated_model_is_said_and_widens_the_margin():

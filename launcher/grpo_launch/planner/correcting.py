@@ -6,7 +6,7 @@ from dataclasses import replace
 from grpo_launch.checks.host import HOST_MEMORY
 from grpo_launch.checks.kv_cache import KV_CACHE_CRAWLS, KV_CACHE_TOO_SMALL, shorter_length
 from grpo_launch.checks.memory import ENGINE_SHARE_NOT_FREE, OUT_OF_MEMORY, TIGHT_MEMORY
-from grpo_launch.findings import Change, Finding, Severity
+from grpo_launch.findings import Change, Finding, Premise, Severity
 from grpo_launch.frozen import frozen
 from grpo_launch.planner.assessment import Assessment, Assessor
 from grpo_launch.planner.levers import engine_moves
@@ -59,7 +59,12 @@ class Corrector:
         return None
 
     def _is_short(self, assessment: Assessment) -> bool:
-        """An overflow that rests on assumed prompts is too unsure to refuse a run, but not to correct it."""
+        """An overflow that rests on assumed prompts is too unsure to refuse a run, but not to correct it.
+
+        A script's own prompts are the exception: the trainer's door will measure them.
+        """
+        if Premise.DATA in assessment.job.script.doubts:
+            return bool(shortages(assessment))
         overflows = (finding for finding in assessment.findings if finding.kind is OUT_OF_MEMORY)
         return bool(shortages(assessment)) or any(self.assessor.stands_by(each, assessment.job) for each in overflows)
 

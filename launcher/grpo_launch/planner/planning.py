@@ -64,7 +64,9 @@ def _fixed(steps: Sequence[Step], remaining: Iterable[Finding]) -> list[Finding]
     for step in steps:
         for finding in step.before.findings:
             first_seen.setdefault(identity(finding), finding)
-            is_worth_listing = finding.severity is Severity.ERROR or finding.correction in step.changes
+            is_worth_listing = (
+                Severity.ERROR in (finding.severity, finding.kind.severity) or finding.correction in step.changes
+            )
             if is_worth_listing and not step.after.has(finding):
                 original = first_seen[identity(finding)]
                 shown = original if original.severity is finding.severity else finding
