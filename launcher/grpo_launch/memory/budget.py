@@ -22,6 +22,8 @@ _ENGINE_PHASES = (Phase.ENGINE_START, Phase.WEIGHT_SYNC)
 
 # The margin covers what the model cannot see. vLLM measures its own share, so it follows the trainer's part alone.
 _SMALLEST_MARGIN_BYTES = GIB
+# TRL's two published colocated runs reserved 0.8 and 1.6 GiB more than planned, for a reason that is not known.
+_SMALLEST_COLOCATED_MARGIN_BYTES = 2 * GIB
 _MARGIN_FRACTION = 0.05
 _MARGIN_FRACTION_FOR_AN_ESTIMATED_MODEL = 0.2
 
@@ -131,7 +133,8 @@ def _trainer_gpu(
     }
     fraction = _MARGIN_FRACTION_FOR_AN_ESTIMATED_MODEL if _is_estimated(facts) else _MARGIN_FRACTION
     trainer_peak_bytes = max(sum(usage.values()) for usage in phases.values())
-    margin_bytes = _margin_bytes(job, max(_SMALLEST_MARGIN_BYTES, fraction * trainer_peak_bytes))
+    smallest_bytes = _SMALLEST_COLOCATED_MARGIN_BYTES if colocated else _SMALLEST_MARGIN_BYTES
+    margin_bytes = _margin_bytes(job, max(smallest_bytes, fraction * trainer_peak_bytes))
     if not (colocated and job.engine):
         return GpuBudget(gpus, GpuRole.TRAINER, {p: _without_zeros(u) for p, u in phases.items()}, margin_bytes)
 
