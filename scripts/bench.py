@@ -122,7 +122,10 @@ class Bench:
         training = partial(
             Command, folder=CHECKOUT, env=self.training_env, prints="train_runtime", prepare=partial(remove, output)
         )
-        commands = training((*TRLS_SCRIPT, without)), training(("grpo-launch", with_launcher))
+        # Left alone, accelerate gives the plain run one thread, and the launcher's `use_cpu` run every core.
+        threads = ("--num_cpu_threads_per_process", str(psutil.cpu_count()))
+        plain = (*TRLS_SCRIPT[:2], *threads, *TRLS_SCRIPT[2:], without)
+        commands = training(plain), training(("grpo-launch", with_launcher, *threads))
         theirs, ours = side_by_side(*commands, rounds=min(self.rounds, 3))
         added_percent = 100 * (ours.seconds / theirs.seconds - 1)
         yield Result("added to the demo's training", added_percent, 5, "%", _against(ours, theirs))

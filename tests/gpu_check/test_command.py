@@ -47,7 +47,8 @@ def test_it_starts_without_the_launcher_s_dependencies():
 
 @pytest.mark.parametrize("has_torch", [True, False])
 def test_make_installs_only_if_no_python_has_torch(tmp_path, has_torch):
-    for name, script in {"python3": f"exit {int(not has_torch)}", "nvidia-smi": "echo GPU 0: L4"}.items():
+    pythons = dict.fromkeys(["python3", "python3.11", "python3.12", "python3.13"], f"exit {int(not has_torch)}")
+    for name, script in {**pythons, "nvidia-smi": "echo GPU 0: L4"}.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
     env = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
