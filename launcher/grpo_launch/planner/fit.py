@@ -91,7 +91,7 @@ def fewest_gpus(job: Job, facts: Facts, card: Gpu, at_least: int = 1) -> GpusNee
     )
     job = job.changed(Change("", removes=("launch.num_processes", "launch.num_machines")))
     for situation in _situations(job, facts, card, [count for count in _GPU_COUNTS if count >= at_least]):
-        changes = Search(Assessor(situation.facts), situation).first_that_fits(with_offload=False)
+        changes = Search(Assessor(situation.facts), situation).first_that_fits()
         if changes is not None:
             return GpusNeeded(len(situation.facts.machine.gpus), situation.job.changed(*changes).sharding.strategy)
     return None

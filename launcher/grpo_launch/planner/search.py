@@ -43,10 +43,10 @@ class Search:
                         yield fitted.changes
             yield from crawling
 
-    def first_that_fits(self, *, with_offload: bool) -> Changes | None:
-        """Like the first remedy, but as frugal as possible, which takes a fraction of the time to find."""
+    def first_that_fits(self) -> Changes | None:
+        """A remedy without new offload, as frugal as possible, which is much quicker to find than the best."""
         splits = self._positions(micro_batch_splits(self.situation.job, self.situation.facts.model))
-        shardings = [(), *self._shardings(offloaded=False), *(self._shardings(offloaded=True) if with_offload else ())]
+        shardings = [(), *self._shardings(offloaded=False)]
         fitted = (fitted for sharding in shardings for fitted in self._most_frugal(sharding, splits))
         return next((each.changes for each in fitted), None)
 

@@ -90,4 +90,4 @@ def _fits_on_idle_gpus(assessor: Assessor, situation: Situation) -> bool:
 
 def _fits(assessor: Assessor, situation: Situation, job: Job) -> tuple[Change, ...] | None:
     budget = budget_for(job, situation.facts, situation.placement)
-    return Search(assessor, replace(situation, job=job, budget=budget)).first_that_fits(with_offload=False)
+    return Search(assessor, replace(situation, job=job, budget=budget)).first_that_fits()
