@@ -1,11 +1,13 @@
 """A port for a test's own server or rendezvous."""
 
-import socket
+import atexit
 
-from grpo_launch.probe.ports import LOOPBACK
+from grpo_launch.run.claims import Claims
+
+_CLAIMS = Claims()
+atexit.register(_CLAIMS.release)
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind((LOOPBACK, 0))
-        return probe.getsockname()[1]
+    """Claimed for as long as the tests run, so that no test or launch beside this one takes it."""
+    return _CLAIMS.take_port()

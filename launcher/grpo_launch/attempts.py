@@ -17,7 +17,6 @@ from grpo_launch.planner.circumstances import Circumstances
 from grpo_launch.planner.plan import Plan, Verdict
 from grpo_launch.probe.checkpoint_files import last_complete
 from grpo_launch.protocol.environment import LAST
-from grpo_launch.recipe.engine import EngineMode
 from grpo_launch.recipe.job import Job
 from grpo_launch.run.claims import Claims, claimed_by_others
 from grpo_launch.run.command import Invocation, Ports
@@ -28,8 +27,6 @@ from grpo_launch.run.record import Record
 
 if TYPE_CHECKING:
     from grpo_launch.run.machines.company import Company
-
-_OUR_SERVERS_PORT = 18000  # not TRL's default, where the next launch would take our server for the user's
 
 Replan = Callable[[Circumstances], Plan]
 Show = Callable[[Plan, Invocation | None], None]
@@ -134,15 +131,9 @@ def _gpus(plan: Plan) -> tuple[Gpu, ...]:
 
 
 def _ports(plan: Plan, claims: Claims) -> Ports:
-    """A port that another machine or the user's server must know stays at its default."""
-    ports = Ports()
-    if plan.job.num_machines > 1:
-        return ports
-    ports = replace(ports, rendezvous=claims.take_port(ports.rendezvous))
-    if plan.job.engine is None or plan.job.engine.mode is not EngineMode.SERVER:
-        return ports
-    ports = replace(ports, weight_sync=claims.take_port(ports.weight_sync))
-    return replace(ports, server=claims.take_port(_OUR_SERVERS_PORT)) if plan.placement.engine_gpus else ports
+    if plan.job.num_machines > 1:  # the other machines must know them
+        return Ports()
+    return Ports(rendezvous=claims.take_port(), server=claims.take_port(), weight_sync=claims.take_port())
 
 
 def _rendered(finding: Finding) -> str:

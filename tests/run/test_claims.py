@@ -19,6 +19,13 @@ def test_a_gpu_is_held_by_one_launch_until_it_ends():
 
 
 def test_two_launches_take_different_ports_and_none_that_is_in_use():
-    with socket.create_server(("127.0.0.1", 0)) as listener, Claims() as first, Claims() as second:
-        busy = listener.getsockname()[1]
-        assert len({busy, first.take_port(busy), second.take_port(busy)}) == 3
+    with Claims() as ended:
+        busy = ended.take_port()
+        survivor = socket.create_server(("127.0.0.1", busy))
+    with survivor, Claims() as first, Claims() as second:
+        assert len({busy, first.take_port(), first.take_port(), second.take_port()}) == 4
+
+
+def test_a_port_that_torch_or_trl_would_pick_for_another_run_is_not_taken():
+    with Claims() as claims:
+        assert claims.take_port() not in (29500, 23456, 12355, 12345, 8000, 51216)

@@ -117,6 +117,21 @@ def test_flags_for_several_machines_pass_through():
     assert file_of(invocation, "accelerate.yaml")["deepspeed_config"]["deepspeed_multinode_launcher"] == "standard"
 
 
+@pytest.mark.parametrize(
+    ("line", "port"),
+    [
+        ("r.yaml --num_processes 1", "20001"),
+        ("-- python train.py --config r.yaml", "20001"),
+        ("-- env MASTER_PORT=7 python train.py --config r.yaml", "7"),
+        ("r.yaml --num_processes 2", None),
+        ("-- bash run.sh", None),
+    ],
+)
+def test_a_lone_process_is_given_the_port_for_its_colocated_engine(line, port, monkeypatch):
+    monkeypatch.delenv("MASTER_PORT", raising=False)
+    assert invoke(read(line)).commands[0].env.get("MASTER_PORT") == port
+
+
 def test_a_named_port_that_is_taken_gives_way_to_a_free_one():
     machine = replace(make_machine(2), host=Host(listening_ports=frozenset({7})))
     invocation = invoke(read("r.yaml --main_process_port 7"), machine=machine)

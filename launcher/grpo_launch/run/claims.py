@@ -10,19 +10,20 @@ import hashlib
 import socket
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import chain
 
 from grpo_launch.errors import InputError
 from grpo_launch.facts.machine import Gpu
 from grpo_launch.probe.ports import is_free
 
-_FIRST_FALLBACK_PORT, _LAST_FALLBACK_PORT = 20000, 29000  # below the range that outgoing connections draw on
-_PORTS_NEAR_THE_PREFERRED = 64
+# Other programs know nothing of claims. So these avoid what torch, TRL and vLLM take by default (8000, 12345, 12355,
+# 23456, 29500, 51216), and the ports that the kernel gives to outgoing connections (from 32768).
+_PORTS = range(24100, 29000)
 
 
 class Claims:
     def __init__(self) -> None:
         self._held: list[socket.socket] = []
+        self._ports: set[int] = set()  # where claims are not allowed, a launch's own ports must still differ
 
     def __enter__(self) -> "Claims":
         return self
@@ -35,6 +36,7 @@ class Claims:
         return [claim.fileno() for claim in self._held]
 
     def release(self) -> None:
+        self._ports.clear()
         while self._held:
             self._held.pop().close()
 
@@ -46,10 +48,11 @@ class Claims:
                 return gpu
         return None
 
-    def take_port(self, preferred: int) -> int:
-        near = range(preferred, preferred + _PORTS_NEAR_THE_PREFERRED)
-        for port in chain(near, range(_FIRST_FALLBACK_PORT, _LAST_FALLBACK_PORT)):
-            if is_free(port) and self._take(f"port/{port}"):
+    def take_port(self) -> int:
+        for port in _PORTS:
+            # The claim comes first, since trying a port binds it for a moment.
+            if port not in self._ports and self._take(f"port/{port}") and is_free(port):
+                self._ports.add(port)
                 return port
         raise InputError("no TCP port can be opened on this machine", help="The ranks of a run meet over TCP.")
 

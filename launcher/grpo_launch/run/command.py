@@ -48,7 +48,7 @@ class Invocation:
 
 @frozen
 class Ports:
-    """Free ports, taken wherever the user named none."""
+    """Used wherever the user named none. The defaults are upstream's; a launch on one machine claims free ones."""
 
     rendezvous: int = 29500
     server: int = 8000

@@ -24,7 +24,7 @@ from grpo_launch.stack import trl
 
 
 def invocation_for(plan: Plan, folder: Path, ports: Ports, *, always_at_the_door: bool = False) -> Invocation:
-    """Reads nothing but PYTHONPATH, which it extends, and writes nothing."""
+    """Reads nothing but the environment, and writes nothing."""
     job = plan.job
     folder = folder.absolute()  # a script may change directory
     recipe = _running_recipe(job, folder)
@@ -53,6 +53,8 @@ def invocation_for(plan: Plan, folder: Path, ports: Ports, *, always_at_the_door
 
     patches = [workaround.patch for workaround in plan.workarounds if workaround.patch]
     env |= launcher.env | _trainer_devices(plan)
+    if _is_one_process(job) and "MASTER_PORT" not in {*os.environ, *env, *recipe_env}:
+        env["MASTER_PORT"] = str(ports.rendezvous)  # for colocated vLLM: left to TRL, two runs pick the same one
     env |= worker_environment(folder, patches, env.get("PYTHONPATH", os.environ.get("PYTHONPATH")))
     argv = (*launcher.argv, *delivery.arguments)
     commands.append(Command("trainer", argv, env, secret_env=job.inherited.secret_env))
@@ -60,6 +62,10 @@ def invocation_for(plan: Plan, folder: Path, ports: Ports, *, always_at_the_door
         request = door_request(plan, tuple(_trainer_gpus(plan)), starts_server=len(commands) > 1)
         files[DOOR_REQUEST_NAME] = request.as_json()
     return Invocation(folder, files, tuple(commands), delivery.arguments)
+
+
+def _is_one_process(job: Job) -> bool:
+    return job.ranks == 1 and job.inherited.command.launcher is not Launcher.OPAQUE
 
 
 def _running_recipe(job: Job, folder: Path) -> dict[str, Any]:
