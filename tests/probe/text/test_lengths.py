@@ -10,6 +10,7 @@ import tokenizers
 
 from grpo_launch.errors import InputError
 from grpo_launch.probe.text import probe_text, words
+from grpo_launch.probe.text.counting import count_whole_texts
 from grpo_launch.probe.text.prompts import Codec, Convention, scan_split
 from tests.builders import make_job, make_stack
 from tests.text_builders import TEMPLATE, TEMPLATE_TOKENS, chat, text_job, text_of, write, write_rows, write_tokenizer
@@ -144,7 +145,7 @@ class TestWordByWord:
         return backend
 
     @pytest.mark.parametrize("pattern", [None, *words.WORD_PATTERNS], ids=range(1 + len(words.WORD_PATTERNS)))
-    def test_gives_the_ids_of_the_whole_text(self, smollm2, pattern, monkeypatch):
+    def test_counts_as_the_whole_text_does(self, smollm2, pattern, monkeypatch):
         monkeypatch.setattr(words, "REMEMBERED_CHARACTERS", 100)
         backend = self.byte_level(smollm2, pattern)
 
@@ -152,9 +153,11 @@ class TestWordByWord:
             return [one.ids for one in backend.encode_batch(texts, add_special_tokens=add_special_tokens)]
 
         assert words.words_stand_alone(backend, backend.get_added_tokens_decoder().values())
-        by_word, texts = words.WordByWord(encode), ["", " ", *awkward_texts(400)]
-        assert by_word(texts, False) == encode(texts, False)
-        assert by_word(texts, True) == encode(texts, True)
+        texts = ["", " ", " a", "a ", "<|im_start|>a b", *awkward_texts(400)]
+        for add_special_tokens in (False, True):
+            by_word = words.WordByWord(encode)
+            for _ in range(2):  # the second time, its table is full
+                assert by_word(texts, add_special_tokens) == count_whole_texts(encode, texts, add_special_tokens)
 
     def test_is_not_used_where_a_token_may_span_a_space(self, smollm2):
         assert not words.words_stand_alone(self.byte_level(smollm2, r"\w+ \w+|."), [])

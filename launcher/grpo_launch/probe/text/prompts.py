@@ -6,11 +6,14 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import field, replace
 from enum import Enum
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
 from grpo_launch.facts.text import Flaw, FlawedRows, Split
 from grpo_launch.frozen import frozen
+from grpo_launch.probe.text.counting import Count, Encode, count_whole_texts
+from grpo_launch.probe.text.words import WordByWord
 from grpo_launch.recipe.engine import EngineMode
 from grpo_launch.recipe.job import Job
 from grpo_launch.stack import trl_text
@@ -46,10 +49,11 @@ class Failure(NamedTuple):
 class Codec:
     """A tokenizer, whether read from files or alive in a script."""
 
-    encode: Callable[[list[str], bool], Sequence[Sequence[int]]]  # (texts, add_special_tokens)
+    encode: Encode
     render: Callable[[Sequence[Chat]], Sequence[str | Failure]] | None  # None: it has no chat template
     bos_id: int | None = None
     is_thread_safe: bool = False
+    words_stand_alone: bool = False
 
 
 @frozen
@@ -102,20 +106,21 @@ class _Prompt(NamedTuple):
     content: str | Chat
 
 
-class _Measure(NamedTuple):
-    tokens: int
-    largest_id: int
-    doubles_bos: bool
-
-
-_Measures = Mapping[int, _Measure | Failure]  # by row
+class _Measures(NamedTuple):
+    tokens: Mapping[int, int | Failure] = {}  # by row
+    largest_id: int | None = None
+    doubles_bos: bool = False
 
 
 def _measured(
     batches: Iterable[list[_Prompt]], codec: Codec | None, convention: Convention
 ) -> Iterator[tuple[list[_Prompt], _Measures]]:
-    if codec is None or not codec.is_thread_safe:
-        yield from ((batch, _measure(batch, codec, convention) if codec else {}) for batch in batches)
+    if codec is None:
+        yield from ((batch, _Measures()) for batch in batches)
+        return
+    count = WordByWord(codec.encode) if codec.words_stand_alone else partial(count_whole_texts, codec.encode)
+    if not codec.is_thread_safe:
+        yield from ((batch, _measure(batch, codec, count, convention)) for batch in batches)
         return
     from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -123,32 +128,30 @@ def _measured(
     with ThreadPoolExecutor(max_workers=2) as pool:
         pending: deque[tuple[list[_Prompt], Future[_Measures]]] = deque()
         for batch in batches:
-            pending.append((batch, pool.submit(_measure, batch, codec, convention)))
+            pending.append((batch, pool.submit(_measure, batch, codec, count, convention)))
             if len(pending) > 2:
                 oldest, future = pending.popleft()
                 yield oldest, future.result()
         yield from ((batch, future.result()) for batch, future in pending)
 
 
-def _measure(batch: list[_Prompt], codec: Codec, convention: Convention) -> _Measures:
+def _measure(batch: list[_Prompt], codec: Codec, count: Count, convention: Convention) -> _Measures:
     plain = {row: content for row, content in batch if isinstance(content, str)}
     chats = {row: content for row, content in batch if isinstance(content, Chat)}
     rendered = dict(zip(chats, codec.render(list(chats.values())), strict=True)) if chats and codec.render else {}
-    failures = {row: text for row, text in rendered.items() if isinstance(text, Failure)}
-    texts = {row: text for row, text in rendered.items() if isinstance(text, str)}
-    return {
-        **failures,
-        **_encode(plain, codec, convention.text_gets_special_tokens),
-        **_encode(texts, codec, convention.chats_get_special_tokens),
-    }
-
-
-def _encode(texts: Mapping[int, str], codec: Codec, add_special_tokens: bool) -> dict[int, _Measure]:
-    encoded = codec.encode(list(texts.values()), add_special_tokens) if texts else []
-    return {
-        row: _Measure(len(ids), max(ids, default=0), len(ids) > 1 and ids[0] == ids[1] == codec.bos_id)
-        for row, ids in zip(texts, encoded, strict=True)
-    }
+    spelled_out = {row: text for row, text in rendered.items() if isinstance(text, str)}
+    tokens: dict[int, int | Failure] = {row: text for row, text in rendered.items() if isinstance(text, Failure)}
+    largest_id, doubles_bos = None, False
+    for texts, add_special_tokens in (
+        (plain, convention.text_gets_special_tokens),
+        (spelled_out, convention.chats_get_special_tokens),
+    ):
+        if texts:
+            counts = count(list(texts.values()), add_special_tokens)
+            tokens.update(zip(texts, counts.tokens, strict=True))
+            largest_id = max(largest_id or 0, counts.largest_id)
+            doubles_bos |= codec.bos_id in counts.doubled_first_ids
+    return _Measures(tokens, largest_id, doubles_bos)
 
 
 class _Tally:
@@ -176,17 +179,18 @@ class _Tally:
 
     def add_measures(self, batch: list[_Prompt], measures: _Measures) -> None:
         for row, _ in batch:
-            measure = measures.get(row)
-            if not isinstance(measure, _Measure):
+            tokens = measures.tokens.get(row)
+            if not isinstance(tokens, int):
                 self.measured_all = False
-                if measure is not None:
-                    self._flag(Flaw.TEMPLATE, row, measure.reason)
+                if tokens is not None:
+                    self._flag(Flaw.TEMPLATE, row, tokens.reason)
                 continue
-            if not measure.tokens:
+            if not tokens:
                 self._flag(Flaw.EMPTY, row)
-            self.prompts_by_tokens[measure.tokens] += 1
-            self.largest_token_id = max(self.largest_token_id or 0, measure.largest_id)
-            self.doubles_bos |= measure.doubles_bos
+            self.prompts_by_tokens[tokens] += 1
+        if measures.largest_id is not None:
+            self.largest_token_id = max(self.largest_token_id or 0, measures.largest_id)
+        self.doubles_bos |= measures.doubles_bos
 
     def split(self, name: str, is_sample: bool) -> Split:
         return Split(

@@ -15,7 +15,7 @@ from grpo_launch.probe.text.errors import AbsentError, UnreadError
 from grpo_launch.probe.text.prompts import Codec
 from grpo_launch.probe.text.template import SandboxedTemplate
 from grpo_launch.probe.text.turns import with_turns
-from grpo_launch.probe.text.words import WordByWord, words_stand_alone
+from grpo_launch.probe.text.words import words_stand_alone
 
 TokenizerFiles = Mapping[str, Path]  # by name; those that the model has
 
@@ -92,8 +92,10 @@ def open_tokenizer(
             generation_eos_ids=token_ids(generation.get("eos_token_id")),
         )
         render = template.render if template else None
-        encode = WordByWord(vocabulary.encode) if vocabulary.words_stand_alone else vocabulary.encode
-        codec = Codec(encode, render, facts.bos.id if facts.bos else None, is_thread_safe=True)
+        bos_id = facts.bos.id if facts.bos else None
+        codec = Codec(
+            vocabulary.encode, render, bos_id, is_thread_safe=True, words_stand_alone=vocabulary.words_stand_alone
+        )
         added = {number: token.content for number, token in vocabulary.added.items()}
         return OpenTokenizer(with_turns(facts, codec, added), codec, template)
     except BaseException:

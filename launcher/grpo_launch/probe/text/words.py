@@ -8,15 +8,15 @@ space, and its ids are those of the pieces, one after another.
 import json
 import re
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import chain
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-Encode = Callable[[list[str], bool], Sequence[Sequence[int]]]
+from grpo_launch.probe.text.counting import Counts, Encode, doubled_first_ids, largest_id
 
-REMEMBERED_CHARACTERS = 600_000  # about 80,000 words, in 15 MiB
+REMEMBERED_CHARACTERS = 600_000  # about 80,000 words, in 8 MiB
 
 _CUT = re.compile(r" (?<=\S )")
+_NO_CUT = re.compile(r" (?<!\S )")
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 WORD_PATTERNS = (
@@ -51,33 +51,49 @@ def _keeps_words_apart(step: Mapping[str, Any]) -> bool:
 
 
 class WordByWord:
+    """A `Count` that threads may share."""
+
     def __init__(self, encode: Encode) -> None:
         self._encode = encode
         self._lock = threading.Lock()
-        self._ids: dict[str, tuple[int, ...]] = {}  # of a word with the space before it
-        self._characters = 0
-        [bare], [framed] = encode(["a"], False), encode(["a"], True)
-        start = next(at for at in range(len(framed) + 1) if framed[at : at + len(bare)] == bare)
-        self._frame = (framed[:start], framed[start + len(bare) :])
+        self._table = _Table()
+        self._characters = self._largest_id = 0
 
-    def __call__(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
-        before, after = self._frame if add_special_tokens else ((), ())
-        pieces = [_CUT.split(text) for text in texts]
-        firsts = [words.pop(0) for words in pieces]  # the only ones with no space before them
-        distinct_firsts = list(set(firsts))
+    def __call__(self, texts: list[str], add_special_tokens: bool) -> Counts:
         with self._lock:
-            first_ids = dict(zip(distinct_firsts, self._encode(distinct_firsts, False), strict=True))
-            self._learn(pieces)
-            ids_of = self._ids.__getitem__
-            return [
-                [*before, *first_ids[first], *chain.from_iterable(map(ids_of, words)), *after]
-                for first, words in zip(firsts, pieces, strict=True)
+            if self._characters > REMEMBERED_CHARACTERS:
+                self._table, self._characters = _Table(), 0
+            firsts, known_tokens, new_words = zip(*map(self._look_up, texts), strict=True)
+            self._learn(list(set().union(*new_words)))
+            # The special tokens that frame a text are counted with its first word.
+            distinct_firsts = list(set(firsts))
+            encoded = self._encode(distinct_firsts, add_special_tokens)
+            self._largest_id = max(self._largest_id, largest_id(encoded))
+            first_tokens = dict(zip(distinct_firsts, map(len, encoded), strict=True))
+            tokens = [
+                first_tokens[first] + known + sum(map(self._table.__getitem__, new))
+                for first, known, new in zip(firsts, known_tokens, new_words, strict=True)
             ]
+            return Counts(tokens, self._largest_id, doubled_first_ids(encoded))
 
-    def _learn(self, pieces: list[list[str]]) -> None:
-        if self._characters > REMEMBERED_CHARACTERS:
-            self._ids, self._characters = {}, 0
-        new = list(set().union(*pieces).difference(self._ids))
-        encoded = self._encode([f" {word}" for word in new], False)
-        self._ids.update(zip(new, map(tuple, encoded), strict=True))
-        self._characters += sum(map(len, new))
+    def _look_up(self, text: str) -> tuple[str, int, list[str]]:
+        """The first word, which alone has no space before it; the tokens of the known words; and the new words."""
+        words = iter(_CUT.split(text) if _NO_CUT.search(text) else text.split(" "))  # the second is quicker
+        self._table.missed = []
+        return next(words), sum(map(self._table.__getitem__, words)), self._table.missed
+
+    def _learn(self, words: list[str]) -> None:
+        encoded = self._encode([f" {word}" for word in words], False)
+        self._table.update(zip(words, map(len, encoded), strict=True))
+        self._largest_id = max(self._largest_id, largest_id(encoded))
+        self._characters += sum(map(len, words))
+
+
+class _Table(dict[str, int]):
+    """The tokens of each word, with the space before it. An unknown word counts as none, and is noted."""
+
+    missed: list[str]
+
+    def __missing__(self, word: str) -> int:
+        self.missed.append(word)
+        return 0
