@@ -60,8 +60,7 @@ def _attempts(replan: Replan, show: Show, resume: bool, console: Console, compan
     while True:
         with Claims() as claims:
             while plan.verdict is not Verdict.REFUSED and (taken := claims.take_gpus(_gpus(plan))):
-                circumstances = replace(circumstances, claimed_gpus=circumstances.claimed_gpus | {taken.index})
-                plan, circumstances = _around_other_launches(replan, circumstances)
+                plan, circumstances = _around_other_launches(replan, circumstances, just_taken={taken.index})
             plan = _agreed(plan, replan, circumstances, company) if company else plan
             if plan.verdict is Verdict.REFUSED:
                 show(plan, None)
@@ -117,12 +116,15 @@ def _first_plan(replan: Replan, resume: bool) -> tuple[Plan, Circumstances, str 
     return replan(circumstances), circumstances, str(checkpoint.path.absolute())
 
 
-def _around_other_launches(replan: Replan, circumstances: Circumstances) -> tuple[Plan, Circumstances]:
+def _around_other_launches(
+    replan: Replan, circumstances: Circumstances, just_taken: Collection[int] = ()
+) -> tuple[Plan, Circumstances]:
+    """Claims that were seen earlier are forgotten: their launch may have ended, or made way."""
     plan = replan(circumstances)
-    claimed = claimed_by_others(plan.facts.machine.gpus) if plan.facts.machine.is_here else frozenset()
-    if claimed <= circumstances.claimed_gpus:
+    claimed = claimed_by_others(plan.facts.machine.gpus if plan.facts.machine.is_here else ()).union(just_taken)
+    if claimed == circumstances.claimed_gpus:
         return plan, circumstances
-    circumstances = replace(circumstances, claimed_gpus=circumstances.claimed_gpus | claimed)
+    circumstances = replace(circumstances, claimed_gpus=claimed)
     return replan(circumstances), circumstances
 
 

@@ -1,18 +1,15 @@
 import os
-import select
 import signal
 import subprocess
 import sys
 
 import pytest
 
-from grpo_launch.run.tree import Tree
+from grpo_launch.run.tree import Tree, wait_until_gone
 
 
 def ended(tree):
-    while not tree.is_gone:
-        select.select([tree], [], [])
-        tree.poll()
+    wait_until_gone([tree])
     with tree.stdout, tree.stderr:
         return tree.status, tree.stdout.read() + tree.stderr.read()
 

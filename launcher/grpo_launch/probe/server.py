@@ -29,7 +29,7 @@ class Reply:
             return None
 
 
-def get(url: str, timeout_seconds: float = 2.0) -> Reply | None:
+def get(url: str, timeout_seconds: float = 10.0) -> Reply | None:
     """None if nothing answers. No proxy is asked, and no redirect is followed."""
     import http.client
 
@@ -52,7 +52,7 @@ def base_url(url: str) -> str:
     return url.rstrip("/").removesuffix("/health")
 
 
-def answers(url: str, timeout_seconds: float = 0.5) -> bool:
+def answers(url: str, timeout_seconds: float = 3.0) -> bool:
     """Whether a healthy server is at this address, given with or without `/health`."""
     reply = get(f"{base_url(url)}/health", timeout_seconds)
     if reply is not None and reply.status in (307, 308):  # TRL's own server wants the closing slash
@@ -88,7 +88,7 @@ def served_models(url: str) -> list[str]:
 
 def tokens_processed(url: str) -> float | None:
     """A count that grows while the server works, or None if it publishes none."""
-    reply = get(f"{url}/metrics")
+    reply = get(f"{url}/metrics", timeout_seconds=2)  # asked while the run is being supervised
     try:
         counts = [float(count) for count in _TOKEN_COUNTER.findall(reply.body)] if reply else []
     except ValueError:

@@ -25,6 +25,7 @@ HANG = Kind(
 _DUMP_SECONDS = 2.0  # for each rank that does not answer
 _LAUNCHER = re.compile(r"(?:/|-m )(?:accelerate|torchrun|torch\.distributed|deepspeed)(?:\.\w+)*(?: |$)|guardian\.py")
 _COLLECTIVE = re.compile(r"torch/distributed/|deepspeed/comm/|accelerate/utils/operations|nn/parallel/distributed")
+_OUTERMOST_FRAME = re.compile(r"(?: in <module>| in _run_module_as_main|  \.\.\.)\n\Z")  # a deep stack is cut
 _FRAMES_THAT_WAIT = 6  # how near the top of the stack a collective must be
 
 
@@ -126,7 +127,7 @@ def _ask(folder: Path, tree: Tree, pid: int) -> str:
         while time.monotonic() < deadline:
             time.sleep(0.05)
             before, dump = dump, answer.read_text(errors="replace")
-            if dump and dump == before:
+            if dump == before and _OUTERMOST_FRAME.search(dump):  # a process may be held up halfway
                 break
     return dump
 

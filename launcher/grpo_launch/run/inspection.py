@@ -3,11 +3,9 @@
 import io
 import os
 import pickle
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
@@ -17,15 +15,17 @@ from grpo_launch.errors import BadValueError, InputError
 from grpo_launch.findings import Finding
 from grpo_launch.planner.plan import Plan
 from grpo_launch.protocol.environment import DOOR_REQUEST_NAME, INSPECT_VARIABLE
+from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.launchers import Launcher
 from grpo_launch.run.command import Command, Ports
+from grpo_launch.run.console import Stream
 from grpo_launch.run.door import read_request, settled_codes
 from grpo_launch.run.invocation import invocation_for
-from grpo_launch.secrets import redact
+from grpo_launch.run.relay import Relay, known_secrets
+from grpo_launch.run.tree import Tree, wait_until_gone
 
 _INSPECTED_NAME = "inspected.pickle"  # only ever in a private temporary folder
 _LOG_NAME = "script.log"
-_RELAY_SECONDS = 0.2
 _JOINS_OTHER_RANKS = ("ACCELERATE_", "FSDP_", "MASTER_", "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 
@@ -36,7 +36,7 @@ def inspect_script(plan: Plan, explain: Callable[[Path], Sequence[Finding]]) -> 
         raise InputError("--inspect cannot tell which script this command runs", help="Name it: grpo-launch train.py")
     with tempfile.TemporaryDirectory(prefix="grpo-launch-") as name:
         folder = Path(name)
-        status = _run(_prepared_command(plan, folder), folder / _LOG_NAME)
+        status = _run(job, _prepared_command(plan, folder), folder / _LOG_NAME)
         if (folder / _INSPECTED_NAME).exists():
             return _both_looks(plan, pickle.loads((folder / _INSPECTED_NAME).read_bytes()))
         cause = next(iter(explain(folder / _LOG_NAME)), None) if status else None
@@ -66,16 +66,18 @@ def _prepared_command(plan: Plan, folder: Path) -> Command:
     return replace(command, argv=(sys.executable, "-u", *target, *invocation.script_arguments), env=env)
 
 
-def _run(command: Command, log: Path) -> int:
-    """Into a file and not a pipe, which a process that the script left behind would hold open."""
-    with log.open("wb") as output, log.open(encoding="utf-8", errors="replace") as written:
-        env = {**os.environ, **command.real_env}
-        with subprocess.Popen(command.real_argv, env=env, stdout=output, stderr=output) as process:
-            while process.returncode is None:
-                with suppress(subprocess.TimeoutExpired):
-                    process.wait(_RELAY_SECONDS)
-                print(redact(written.read(), command.secret_env.values()), end="", file=sys.stderr, flush=True)
-    return process.returncode
+def _run(job: Job, command: Command, log: Path) -> int:
+    """Whatever the script has started ends with it, or with the launcher."""
+    env = {**os.environ, **command.real_env}
+    tree = Tree(command.real_argv, env, reads_input=True, merges_streams=True)
+    relay = Relay(log, [(tree.stdout, Stream(sys.stderr))], known_secrets(job, env))
+    try:
+        wait_until_gone([tree])
+    finally:
+        tree.stop()
+        wait_until_gone([tree])
+        relay.drain()
+    return tree.status or 0
 
 
 def _both_looks(first: Plan, second: Plan) -> Plan:

@@ -1,14 +1,17 @@
 """Passing a command's output on as it comes, and keeping it in a log without its secrets."""
 
+import os
+import select
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+from grpo_launch.recipe.job import Job
 from grpo_launch.run.console import Stream
-from grpo_launch.secrets import redact
+from grpo_launch.secrets import is_secret_variable, redact
 
 _STALL_SECONDS = 1.0
 _CHUNK_BYTES = 2**16
@@ -17,12 +20,16 @@ _LONGEST_LINE_BYTES = 2**20
 
 class Relay:
     def __init__(
-        self, log: Path, routes: list[tuple[IO[bytes], Stream]], secrets: list[str], observe: Callable[[str], None]
+        self,
+        log: Path,
+        routes: list[tuple[IO[bytes], Stream]],
+        secrets: list[str],
+        observe: Callable[[str], None] = lambda _: None,
     ) -> None:
         """`observe` is given all of the output, in whole lines, from other threads."""
         self.log = log
         self.log_error: OSError | None = None  # why the log has gaps
-        self._chunks = 0
+        self._ending, self._end = os.pipe()  # closing the second tells the threads that no more will be written
         self._writing_since: dict[IO[bytes], float] = {}
         self._secrets, self._observe = secrets, observe
         self._lock = threading.Lock()
@@ -37,14 +44,15 @@ class Relay:
         """Whoever reads the launcher's output is not reading, and so holds up the run."""
         return any(time.monotonic() - since > _STALL_SECONDS for since in self._writing_since.copy().values())
 
-    def drain(self, gives_up: Callable[[], bool]) -> None:
-        """Wait for the end of the output, however slowly it is read, but not for a pipe that a stranger holds open."""
+    def drain(self, gives_up: Callable[[], bool] = lambda: False) -> None:
+        """Wait for what has been written, however slowly it is read, but not for a pipe that a stranger holds open."""
+        os.close(self._end)
         for thread in self._threads:
-            while thread.is_alive():
-                chunks_before = self._chunks
+            thread.join(_STALL_SECONDS)
+            while thread.is_alive() and not gives_up():
                 thread.join(_STALL_SECONDS)
-                if gives_up() or (self._chunks == chunks_before and not self._writing_since):
-                    break
+        if not any(thread.is_alive() for thread in self._threads):
+            os.close(self._ending)
         with self._lock, suppress(OSError):
             if self._file:
                 self._file.close()
@@ -58,7 +66,7 @@ class Relay:
     def _pump(self, source: IO[bytes], destination: Stream) -> None:
         unfinished = b""  # a secret may arrive in two pieces, so only whole lines are redacted
         with source:
-            while chunk := source.read(_CHUNK_BYTES):
+            for chunk in self._chunks(source):
                 text = unfinished + chunk
                 end = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
                 if len(text) - end > _LONGEST_LINE_BYTES:
@@ -67,9 +75,15 @@ class Relay:
                 self._keep(text[:end])
                 self._writing_since[source] = time.monotonic()
                 destination.write(chunk)
-                self._chunks += 1
                 del self._writing_since[source]
         self._keep(unfinished + b"\n" if unfinished else b"")
+
+    def _chunks(self, source: IO[bytes]) -> Iterator[bytes]:
+        poller = select.poll()
+        for descriptor in (source.fileno(), self._ending):
+            poller.register(descriptor, select.POLLIN)
+        while source.fileno() in dict(poller.poll()) and (chunk := source.read(_CHUNK_BYTES)):
+            yield chunk
 
     def _keep(self, lines: bytes) -> None:
         text = lines.decode(errors="replace")
@@ -82,3 +96,9 @@ class Relay:
                     data = data[self._file.write(data) :]
             except OSError as error:
                 self.log_error = error
+
+
+def known_secrets(job: Job, env: Mapping[str, str]) -> list[str]:
+    """The values that a run knows, and so might print."""
+    variables = [value for name, value in (*env.items(), *job.env.items()) if is_secret_variable(name, value)]
+    return [*variables, *job.inherited.secret_env.values()]

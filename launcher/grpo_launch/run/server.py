@@ -59,7 +59,7 @@ def _kind(job: Job, url: str) -> Finding | None:
         return WRONG_SERVER.found(f"{job.stack.label('trl')} needs {needed}, but {url} is {found}")
     if not needs_vllms_own:
         return None
-    reply = get(f"{url}/server_info?config_format=json", timeout_seconds=10)
+    reply = get(f"{url}/server_info?config_format=json")
     info = reply.json() if reply else None
     config = info.get("vllm_config") if isinstance(info, dict) else None
     if isinstance(config, dict) and config.get("weight_transfer_config", "not told") is None:

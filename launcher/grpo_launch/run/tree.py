@@ -1,11 +1,13 @@
 """One command and everything that it starts, as the launcher sees it through its guardian."""
 
 import json
+import select
 import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -89,3 +91,23 @@ class Tree:
             if process.pid in pids:
                 with suppress(psutil.Error):
                     process.send_signal(number)
+
+
+def wait_for_news(trees: Collection[Tree], seconds: float | None) -> None:
+    """Until a command ends or a tree is gone, but no longer than `seconds`."""
+    poller = select.poll()
+    for tree in trees:
+        if not tree.is_gone:
+            poller.register(tree, select.POLLIN)
+    poller.poll(None if seconds is None else seconds * 1000)
+    for tree in trees:
+        tree.poll()
+
+
+def wait_until_gone(trees: Collection[Tree], seconds: float | None = None) -> None:
+    deadline = None if seconds is None else time.monotonic() + seconds
+    while not all(tree.is_gone for tree in trees):
+        left_seconds = None if deadline is None else deadline - time.monotonic()
+        if left_seconds is not None and left_seconds <= 0:
+            return
+        wait_for_news(trees, left_seconds)

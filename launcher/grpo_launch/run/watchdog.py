@@ -12,7 +12,7 @@ from grpo_launch.run.tree import Tree
 
 DEFAULT_HANG_SECONDS = 600.0
 
-_SUSPENDED_SECONDS = 10.0
+_LATE_SECONDS = 1.0
 _STARTING_PHASES = ("load", "engine_start")
 # Only a bar that moves is progress. A stuck run may well keep printing, and a stalled bar keeps its clock going.
 _BAR_COUNT = re.compile(r"(\d[\d.]*[kMGT]?)(?:/[\d.]+[kMGT]?|[A-Za-z]{1,8}| examples) \[\d+:")
@@ -64,7 +64,7 @@ class Watchdog:
         if overdue_seconds < 0:
             return False
         self._looked_at = now
-        if overdue_seconds > _SUSPENDED_SECONDS:  # as by a scheduler, and then the ranks were too
+        if overdue_seconds > _LATE_SECONDS:  # suspended by a scheduler, or starved, and then the ranks were too
             self._progressed_at += overdue_seconds
         self.beats.update(read_beats(self._folder))
         if self._changed("ranks", sum(beat.progress for beat in self.beats.values())):

@@ -1,0 +1,19 @@
+import io
+import os
+import threading
+
+from grpo_launch.run import relay
+from grpo_launch.run.console import Stream
+from grpo_launch.run.relay import Relay
+
+
+def test_all_that_was_written_is_kept_however_late_and_a_strangers_open_pipe_is_not_waited_for(tmp_path, monkeypatch):
+    monkeypatch.setattr(relay, "_STALL_SECONDS", 0.01)
+    reader, writer = os.pipe()
+    shown, is_late = io.StringIO(), threading.Event()
+    routes = [(os.fdopen(reader, "rb", buffering=0), Stream(shown))]
+    relayed = Relay(tmp_path / "log", routes, [], observe=lambda text: text and is_late.wait())
+    with os.fdopen(writer, "wb", buffering=0) as stranger:
+        stranger.write(b"the cause\n")
+        relayed.drain(gives_up=is_late.set)  # asked only once the first wait has run out
+    assert shown.getvalue() == (tmp_path / "log").read_text() == "the cause\n"
