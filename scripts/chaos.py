@@ -17,7 +17,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -44,7 +44,8 @@ class Trial:
         if may_strike_early and self.dice.random() < 0.3:
             wait_for(lambda: any(self.run.attempt().glob("*.log")) or self.run.launcher.poll() is not None)
         else:
-            self.run.told("saved-3")
+            with self.run.unwatched() if "hang_timeout" in self.recipe["launch"] else nullcontext():
+                self.run.told("saved-3")
         time.sleep(self.dice.uniform(0, 0.4))
         assert self.run.launcher.poll() is None, f"the run ended before the fault\n{self.run.output[-2000:]}"
         self.struck_at = time.monotonic()

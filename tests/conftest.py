@@ -4,6 +4,7 @@ import importlib.util
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -20,6 +21,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    importlib.import_module("huggingface_hub.constants")  # it reads the variables once, so before a test changes them
     missing = _missing_packages() + ([] if STACK_2025.is_dir() else [str(STACK_2025)])
     if missing and config.getoption("--require-stack"):
         raise pytest.UsageError(f"missing: {', '.join(missing)}. `make test` installs the training stack.")
@@ -37,6 +39,13 @@ def pytest_collection_modifyitems(items):
 
 def _missing_packages():
     return [name for name in STACK if importlib.util.find_spec(name) is None]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _environment_restored():
+    """Libraries set variables as they are used, and which files share a process differs from one run to the next."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(scope="session")

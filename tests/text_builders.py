@@ -1,6 +1,5 @@
 """A tokenizer that makes one token of each word, data files, and the findings that they lead to."""
 
-import importlib
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -70,7 +69,6 @@ def chat(words=5, word="word", **columns):
 
 def enter_project(tmp_path, monkeypatch):
     """A healthy model and dataset in the working directory, with caches of its own and no Hub."""
-    importlib.import_module("huggingface_hub.constants")  # it reads the variables once, for every later test
     monkeypatch.chdir(tmp_path)
     for name in ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_DATASETS_CACHE", "HF_TOKEN"):
         monkeypatch.delenv(name, raising=False)

@@ -17,6 +17,7 @@ import yaml
 from tests.cpu_stack import tiny
 from tests.fake_nvml import FakeGpu, fake_nvml_environment
 from tests.ports import free_port
+from tests.processes import kill_all, processes_with
 
 SITE = Path(__file__).parent / "site"
 TIMEOUT_SECONDS = 600  # only ever reached by a hang
@@ -122,7 +123,8 @@ class Workspace:
             try:
                 yield process
             finally:
-                _kill_tree(process)
+                if process.poll() is None:
+                    kill_all([*process.children(recursive=True), process])
 
     def run(self, *argv):
         with self.start(*argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
@@ -136,6 +138,10 @@ class Workspace:
         """Plain `accelerate launch`: what happens without the launcher."""
         return self.run("accelerate", "launch", "--main_process_port", free_port(), *arguments)
 
+    def processes(self):
+        """Every live process that was started from this folder."""
+        return processes_with("FAKE_NVML", self.env["FAKE_NVML"])
+
     def weight_change(self, trained="out", reference="model"):
         """The largest difference in any weight between two saved models."""
         from safetensors.torch import load_file
@@ -143,10 +149,3 @@ class Workspace:
         after, before = (load_file(self.folder / name / "model.safetensors") for name in (trained, reference))
         assert {name: after[name].shape for name in after} == {name: before[name].shape for name in before}
         return max(float((after[name].float() - before[name].float()).abs().max()) for name in before)
-
-
-def _kill_tree(root):
-    if root.poll() is None:
-        for process in [*root.children(recursive=True), root]:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()

@@ -13,13 +13,13 @@ import sys
 import time
 from pathlib import Path
 
-import psutil
 import yaml
 
 from grpo_launch.run.record import read_record
 from tests.builders import NEWEST
 from tests.fake_nvml import FakeGpu, fake_nvml_environment
 from tests.model_configs import write_model
+from tests.processes import kill_all, processes_with
 
 HERE = Path(__file__).parent
 PATIENCE_SECONDS = 120  # only ever reached by a failure
@@ -44,6 +44,17 @@ def wait_for(condition, seconds=PATIENCE_SECONDS):
         assert time.monotonic() < deadline, f"still waiting after {seconds} s"
         time.sleep(0.05)
     return result
+
+
+@contextlib.contextmanager
+def unwatched(launcher, attempt):
+    """Suspends the launcher once it has started the trainer, so that a slow start is not taken for a hang."""
+    wait_for(lambda: (attempt / "trainer.log").exists() or launcher.poll() is not None)
+    launcher.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        launcher.send_signal(signal.SIGCONT)
 
 
 class MockRun:
@@ -78,9 +89,7 @@ class MockRun:
         return self
 
     def __exit__(self, *_):
-        for process in self.processes():
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+        kill_all(self.processes())
         if self.launcher:
             self.launcher.wait()
 
@@ -122,8 +131,15 @@ class MockRun:
         next(process for process in self.processes() if process.pid == pid).send_signal(number)
 
     def finish(self):
-        """Lets the training come to its end."""
-        self.tell("last-step", self.told("step-of-0") + 5)
+        """Lets the training come to its end, after some more steps."""
+        self.reach_step(self.told("step-of-0") + 3)
+        self.tell("finish", True)
+
+    def reach_step(self, step):
+        wait_for(lambda: self.told("step-of-0") >= step or self.launcher.poll() is not None)
+
+    def unwatched(self):
+        return unwatched(self.launcher, self.attempt())
 
     def check(self, status):
         actual = self.launcher.wait(PATIENCE_SECONDS)
@@ -132,12 +148,7 @@ class MockRun:
 
     def processes(self):
         """Every live process that was started from this folder: they all inherit MOCK_STAGE."""
-        found = []
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
-                if process.environ().get("MOCK_STAGE") == str(self.stage):
-                    found.append(process)
-        return found
+        return processes_with("MOCK_STAGE", str(self.stage))
 
     @property
     def output(self):

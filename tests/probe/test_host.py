@@ -10,6 +10,7 @@ from grpo_launch.probe.builds import installed_builds
 from grpo_launch.probe.host import cgroup_limit_bytes, this_host
 from grpo_launch.probe.packages import installed_packages
 from grpo_launch.probe.ports import LOOPBACK, is_free, listening_ports
+from tests.ports import free_port
 
 
 def write(path, text=""):
@@ -50,8 +51,7 @@ def test_the_toolkit_is_the_one_that_cuda_home_names(tmp_path, monkeypatch):
 
 
 def test_a_port_with_a_listener_is_not_free():
-    with socket.create_server((LOOPBACK, 0)) as server:
-        port = server.getsockname()[1]
+    with socket.create_server((LOOPBACK, port := free_port())):
         assert port in listening_ports()
         assert not is_free(port)
     assert is_free(port)

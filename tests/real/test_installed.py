@@ -25,7 +25,10 @@ def repository(tmp_path_factory):
     """The working tree as a git repository of its own, so that changes not yet committed are tested."""
     folder = tmp_path_factory.mktemp("repository")
     for source in filter(Path.exists, map(CHECKOUT.joinpath, PACKAGED)):
-        (shutil.copytree if source.is_dir() else shutil.copy)(source, folder / source.name)
+        if source.is_dir():  # without bytecode, which the tests that run beside this one are writing
+            shutil.copytree(source, folder / source.name, ignore=shutil.ignore_patterns("__pycache__"))
+        else:
+            shutil.copy(source, folder)
     git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=0"]
     for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Snapshot"]):
         subprocess.run([*git, *command], check=True)

@@ -11,7 +11,7 @@ import yaml
 from grpo_launch.protocol.beat import of_ranks, read_beats
 from grpo_launch.run.record import read_record
 from tests.cpu_stack.workspace import ON_STAND_INS, TIMEOUT_SECONDS
-from tests.mock_run import wait_for
+from tests.mock_run import unwatched, wait_for
 
 BESIDE_A_HIDDEN_VLLM = ("--ignore", "unsupported-versions")  # the newest is installed, and only the ranks miss it
 
@@ -59,7 +59,7 @@ def test_a_run_out_of_memory_resumes_with_a_smaller_micro_batch_and_the_same_ste
 
 def test_the_watchdog_names_a_stopped_rank(workspace):
     workspace.env["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"  # or DDP is given a GPU's number
-    workspace.write_recipe(max_steps=10**6, launch={"hang_timeout": 10, "on_hang": "stop"})
+    workspace.write_recipe(max_steps=10**6, launch={"hang_timeout": 3, "on_hang": "stop"})
     attempt = workspace.folder / "out/_launch/001"
 
     def training_ranks():
@@ -73,9 +73,10 @@ def test_the_watchdog_names_a_stopped_rank(workspace):
             "grpo-launch", *ON_STAND_INS, "recipe.yaml", stdout=output, stderr=subprocess.STDOUT
         ) as launcher,
     ):
-        pid = wait_for(training_ranks, TIMEOUT_SECONDS)[1].pid
-        started = launcher.children(recursive=True)
-        next(process for process in started if process.pid == pid).send_signal(signal.SIGSTOP)
+        with unwatched(launcher, attempt):
+            pid = wait_for(training_ranks, TIMEOUT_SECONDS)[1].pid
+            started = launcher.children(recursive=True)
+            next(process for process in started if process.pid == pid).send_signal(signal.SIGSTOP)
         assert launcher.wait(TIMEOUT_SECONDS) == 1
 
     assert not list(filter(psutil.Process.is_running, started))

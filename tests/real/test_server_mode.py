@@ -1,9 +1,6 @@
 """Server mode from one command: vLLM's own server on one GPU, the trainer on the other."""
 
 import json
-import socket
-
-import pytest
 
 from tests.cpu_stack import tiny
 
@@ -20,7 +17,5 @@ def test_one_command_starts_the_server_trains_against_it_and_stops_it(make_works
     assert all(step["sampling/sampling_logp_difference/mean"] < tiny.IN_SYNC_LOGP_DIFFERENCE for step in run.steps)
     assert workspace.weight_change() > 1e-3
     server = plan["commands"][0]["argv"]
-    host, port = (server[server.index(flag) + 1] for flag in ("--host", "--port"))
-    assert host == "127.0.0.1"
-    with pytest.raises(ConnectionRefusedError):
-        socket.create_connection((host, int(port)))
+    assert server[server.index("--host") + 1] == "127.0.0.1"
+    assert workspace.processes() == []

@@ -38,7 +38,7 @@ def test_the_measured_peak_stands_beside_the_planned_one(mock_run):
     run = mock_run().start()
     run.told("saved-3")
     fake_nvml_environment(run.folder, [FakeGpu(used_mib=20480), FakeGpu(used_mib=10240)])
-    run.tell("last-step", run.told("step-of-0") + 25)
+    run.finish()
     run.check(0)
     gpus = run.record().gpus
     assert [gpu.measured_peak_bytes for gpu in gpus] == [20480 * MIB, 10240 * MIB]

@@ -1,4 +1,5 @@
 import os
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -9,35 +10,41 @@ from grpo_launch.run.watchdog import Watchdog
 from tests.mock_run import wait_for
 
 SPINS = """import os, time
-while rank == 1 and step == 4 and not os.path.exists("go-on"): print("waiting"); time.sleep(0.3)"""
+if rank == 1 and step == 4:
+    stage.tell("spins")
+    while not os.path.exists("go-on"): print("waiting"); time.sleep(0.3)"""
 
 
 def test_a_rank_that_only_spins_and_prints_is_named_and_the_run_goes_on(mock_run):
     run = mock_run()
     run.tell("in-each-step", SPINS)
-    run.start(recipe={"max_steps": 6, "launch": {"hang_timeout": 2}})
+    with run.start(recipe={"max_steps": 6, "launch": {"hang_timeout": 2}}).unwatched():
+        run.told("spins")
+        run.reach_step(5)
     wait_for(lambda: "rank 1 is stuck in phase backward, after 4" in run.output or run.launcher.poll() is not None)
+    waiting, spinning = max(run.attempt().glob("stacks-*.txt")).read_text().split("rank 1 (process")
     (run.folder / "go-on").touch()
     run.check(0)
-    stacks = max(run.attempt().glob("stacks-*.txt")).read_text().split("rank 1 (process")
-    assert "_wait_for_the_others" in stacks[0]
-    assert "training_step" in stacks[1]
+    assert "_wait_for_the_others" in waiting
+    assert "training_step" in spinning
 
 
 def test_burning_cpu_in_one_place_is_a_hang(mock_run):
     run = mock_run()
-    run.tell("in-each-step", "import itertools\nif step == 1: any(itertools.repeat(0))")  # holds the GIL, too
-    run.start(recipe={"launch": {"num_processes": 1, "hang_timeout": 2, "on_hang": "stop"}}).check(1)
-    assert run.record().ending == "hung"
+    run.tell("in-each-step", "import itertools; stage.tell('burns'); any(itertools.repeat(0))")  # holds the GIL, too
+    with run.start(recipe={"launch": {"num_processes": 1, "hang_timeout": 2, "on_hang": "stop"}}).unwatched():
+        run.told("burns")
+    assert run.check(1).record().ending == "hung"
     assert "training_step" in (run.attempt() / "stacks-1.txt").read_text()
 
 
 def test_a_rank_that_hangs_before_it_imports_trl_is_named_with_its_stack(mock_run):
     run = mock_run()
-    script = "import os, time\ndef fetch(): time.sleep(3600)\nif os.environ['RANK'] == '0': fetch()"
-    (run.folder / "train.py").write_text(script)
-    launch = {"script": "train.py", "hang_timeout": 2, "on_hang": "stop"}
-    [finding] = run.start(recipe={"launch": launch}).check(1).record().findings
+    (run.folder / "train.py").write_text("import stage, time\ndef fetch(): stage.tell('in'); time.sleep(3600)\nfetch()")
+    launch = {"script": "train.py", "num_processes": 1, "hang_timeout": 2, "on_hang": "stop"}
+    with run.start(recipe={"launch": launch}).unwatched():
+        run.told("in")
+    [finding] = run.check(1).record().findings
     assert "rank 0 is stuck" in finding.message
     assert "in fetch" in (run.attempt() / "stacks-1.txt").read_text()
 
@@ -51,14 +58,16 @@ SLOW_WORK = {
 
 
 def test_a_download_a_moving_bar_a_compile_and_a_long_generation_are_no_hangs(mock_run):
-    runs = []
-    for name, work in SLOW_WORK.items():
+    def train(name):
         run = mock_run(name, gpus=1)
         start = "import subprocess, time\nend = time.monotonic() + 7\nbusy = lambda: time.monotonic() < end"
-        run.tell("in-each-step", f"{start}\n{work}")
-        runs.append(run.start(recipe={"max_steps": 1, "launch": {"hang_timeout": 4, "on_hang": "stop"}}))
-    for run in runs:
+        run.tell("in-each-step", f"{start}\nstage.tell('works')\n{SLOW_WORK[name]}")
+        with run.start(recipe={"max_steps": 1, "launch": {"hang_timeout": 4, "on_hang": "stop"}}).unwatched():
+            run.told("works")
         run.check(0)
+
+    with ThreadPoolExecutor(len(SLOW_WORK)) as pool:
+        list(pool.map(train, SLOW_WORK))
 
 
 class Clock:
@@ -92,6 +101,12 @@ def test_a_hang_is_told_once_and_a_suspension_is_none(tmp_path, clock):
     clock.now += 10_000
     assert clock.hangs_in(50, dog) == 0
     assert clock.hangs_in(500, dog) == 1
+
+
+def test_the_time_in_which_the_launcher_itself_was_starved_is_no_silence(tmp_path, clock):
+    dog = Watchdog(tmp_path, 4, None, None)
+    clock.now += 5
+    assert clock.hangs_in(2, dog) == 0
 
 
 def test_another_machines_progress_counts(tmp_path, clock):

@@ -28,7 +28,7 @@ class Trainer:
         if resume_from_checkpoint:
             self.state = TrainerState.load_from_json(Path(resume_from_checkpoint, "trainer_state.json"))
         print(f"rank {RANK} starts at step {self.state.global_step} with micro-batch {self.args.train_batch_size}")
-        while self.state.global_step < (stage.told("last-step") or self.args.max_steps):
+        while self.state.global_step < self.args.max_steps and not stage.told("finish"):
             self.training_step()
             self.state.global_step += 1
             if RANK == 0 and self.state.global_step % SAVE_STEPS == 0:
@@ -39,7 +39,8 @@ class Trainer:
         time.sleep(0.05)
         print(f"rank {RANK} step {self.state.global_step}")
         print(f"\r{self.state.global_step}/{self.args.max_steps} [00:00", end="", file=sys.stderr)
-        exec(stage.told("in-each-step") or "", {"rank": RANK, "step": self.state.global_step, "args": self.args})
+        names = {"rank": RANK, "step": self.state.global_step, "args": self.args, "stage": stage}
+        exec(stage.told("in-each-step") or "", names)
 
     def _save_checkpoint(self):
         folder = write_checkpoint(Path(self.args.output_dir), self.state.global_step, ranks=RANKS)
@@ -48,4 +49,6 @@ class Trainer:
     def _wait_for_the_others(self):
         stage.tell(f"step-of-{RANK}", self.state.global_step)
         while any((stage.told(f"step-of-{rank}") or 0) < self.state.global_step for rank in range(RANKS)):
+            if stage.told("finish"):  # another rank may have heard it a step earlier
+                return
             time.sleep(0.02)
