@@ -2,14 +2,20 @@
 
 from dataclasses import replace
 
-from grpo_launch.checks import adapters, combinations, config_rules, ignored_keys, keys, values, versions
 from grpo_launch.checks.registry import Situation, _ordered_checks
 from grpo_launch.facts import Facts
 from grpo_launch.recipe.job import Job
 from tests.builders import findings_of, make_machine, make_stack
 from tests.model_configs import make_model
 
-MODULES = {module.__name__ for module in (adapters, combinations, config_rules, ignored_keys, keys, values, versions)}
+MODULES = {
+    f"grpo_launch.checks.{name}"
+    for name in (
+        *("adapters", "config_rules", "engine_start", "ignored_keys", "keys", "model", "quantization", "sampling"),
+        *("strategy", "values", "versions"),
+    )
+}
+COLOCATED = {"use_vllm": True, "vllm_mode": "colocate"}
 # Sets that were in use together, by TRL's release.
 STACKS = {
     "0.15": {"trl": "0.15.2", "vllm": "0.7.2", "transformers": "4.49.0", "torch": "2.5.1", "deepspeed": "0.16.4"},

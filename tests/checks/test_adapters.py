@@ -4,7 +4,7 @@ from grpo_launch.stack.peft import DEFAULT_TARGETS_SINCE
 from tests.builders import make_stack
 from tests.checks.judging import corrected, findings_for, job_on, only_finding
 from tests.model_configs import CONFIGS
-from tests.planning import make_facts, plan_of, problems
+from tests.planning import make_facts, plan_of, problems, stack_of
 
 COLOCATED = {"use_vllm": True, "vllm_mode": "colocate"}
 ZERO3 = {"launch": {"strategy": "zero3"}}
@@ -73,3 +73,20 @@ def test_adapters_with_a_tensor_parallel_engine():
     recipe = {**COLOCATED, "use_peft": True, "vllm_tensor_parallel_size": 2}
     only_finding(job_on("1.6", **recipe), "adapter-deadlock")
     assert findings_for(job_on(**recipe)) == []
+
+
+def test_a_copy_of_a_tied_embedding_cannot_reach_vllm():
+    recipe = {"use_peft": True, "lora_modules_to_save": ["lm_head"]}
+    assert problems(plan_of(**recipe))["adapter-unties-embeddings"].blocks
+    assert not problems(plan_of(stack=stack_of(trl="1.9.2"), **recipe))["adapter-unties-embeddings"].blocks
+    assert not problems(plan_of(use_vllm=False, **recipe))
+    assert not problems(plan_of(make_facts("qwen3-8b", "1xH200"), **recipe))
+
+
+@pytest.mark.parametrize(
+    ("trl", "deepspeed", "fails"), [("1.6.0", "0.19.2", True), ("1.7.0", "0.19.2", False), ("1.6.0", "0.19.3", False)]
+)
+def test_float32_adapters_under_zero3(trl, deepspeed, fails):
+    stack = stack_of(trl=trl, deepspeed=deepspeed)
+    plan = plan_of(make_facts(gpus="2xH100"), stack, use_peft=True, launch={"strategy": "zero3"})
+    assert ("adapter-precision" in problems(plan)) is fails

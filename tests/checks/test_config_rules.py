@@ -4,7 +4,8 @@ import pytest
 
 from grpo_launch.stack.compatibility import known_releases, resolve_stack
 from grpo_launch.stack.rules import RULES
-from tests.checks.judging import findings_for, job_on, only_finding
+from tests.checks.judging import COLOCATED, findings_for, job_on, only_finding
+from tests.planning import stack_of
 
 
 @pytest.mark.parametrize(
@@ -65,3 +66,20 @@ def test_every_rule_can_be_evaluated_on_every_release():
         rules = [rule for rule in RULES if job.stack.has(rule.span) and rule.keys[0] in job.keys]
         broken = [rule.keys for rule in rules if rule.is_broken(job.value)]
         assert broken == [], release
+
+
+def test_a_limit_that_is_summed_needs_a_value():
+    assert only_finding(job_on("0.18", **COLOCATED, max_prompt_length=None), "rejected-settings").blocks
+    assert findings_for(job_on("0.22", **COLOCATED, max_prompt_length=None)) == []
+
+
+def test_continuous_batching_needs_a_recent_transformers():
+    old = stack_of(trl="1.9.2", transformers="4.57.6")
+    assert only_finding(job_on(stack=old, use_transformers_continuous_batching=True), "rejected-settings").blocks
+    assert findings_for(job_on(use_transformers_continuous_batching=True)) == []
+
+
+def test_a_stream_is_not_dispatched():
+    dispatching = {"accelerator_config": {"dispatch_batches": True}}
+    assert only_finding(job_on(**dispatching, dataset_streaming=True), "rejected-settings").blocks
+    assert findings_for(job_on(**dispatching)) == []

@@ -26,6 +26,7 @@ from grpo_launch.run.invocation import invocation_for
 from grpo_launch.stack.compatibility import resolve_stack
 from grpo_launch.stack.key_history import SPELLINGS
 from grpo_launch.stack.keys import keys_for
+from grpo_launch.stack.ranges import RANGES
 from grpo_launch.stack.rules import RULES
 
 pytestmark = pytest.mark.stack
@@ -84,6 +85,11 @@ def generate(keys, chance):
     if chance.random() < 0.1 and (name := chance.choice(MISSPELT)) not in NOT_VARIED:
         recipe[name] = chance.choice(ANY_VALUE)
     return recipe
+
+
+def _is_read(job, name):
+    """A value behind a switch that is off may be anything."""
+    return name not in RANGES or not RANGES[name].only_with or job.value(RANGES[name].only_with)
 
 
 def plan_of(path, stack):
@@ -145,6 +151,7 @@ def test_trl_sees_the_values_that_were_planned(trials):
         for trial in trials
         if trial.emitted and "values" in trial.emitted
         for name in trial.plan.job.recipe.keys() & trial.emitted["values"].keys() - NORMALIZED
+        if _is_read(trial.plan.job, name)
         if trial.plan.job.value(name) and trial.plan.job.value(name) != trial.emitted["values"][name]
     ]
     assert differences == []

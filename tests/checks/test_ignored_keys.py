@@ -46,3 +46,8 @@ def test_a_key_that_a_script_of_the_user_s_never_uses():
 def test_checkpointing_under_both_its_names():
     only_finding(job_on(gradient_checkpointing=True, activation_checkpointing=False), "ignored-key")
     assert findings_for(job_on(gradient_checkpointing=True, activation_checkpointing=True)) == []
+
+
+def test_lora_settings_without_the_switch():
+    assert "use_peft" in only_finding(job_on(lora_r=32), "ignored-key").keys
+    assert findings_for(job_on(lora_r=32, use_peft=False)) == []

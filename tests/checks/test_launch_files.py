@@ -2,11 +2,15 @@ from dataclasses import replace
 
 import pytest
 
-from grpo_launch.checks import deepspeed_file, launch_files
+from grpo_launch.checks import deepspeed_file, launch_files, ports, server, strategy
 from grpo_launch.checks.registry import Situation
+from grpo_launch.facts import Facts
 from grpo_launch.facts.machine import Host
 from grpo_launch.findings import Severity, Skipped
-from tests.builders import codes_of, findings_of, make_machine
+from grpo_launch.recipe.deepspeed import deepspeed_sharding
+from grpo_launch.recipe.inherited import Inherited
+from grpo_launch.recipe.text import Document
+from tests.builders import codes_of, findings_of, make_job, make_machine, make_stack
 from tests.reading import enter_project, plan_of, read, write, write_accelerate
 
 CHECKS = (
@@ -16,10 +20,10 @@ CHECKS = (
     launch_files.accelerate_keys,
     launch_files.command_parts_not_read,
     launch_files.one_strategy,
-    launch_files.ports_are_free,
+    ports.ports_are_free,
     launch_files.ranks_can_be_started,
-    launch_files.server_arguments,
-    launch_files.strategy_can_run,
+    server.server_arguments,
+    strategy.strategy_can_run,
 )
 JSON = {"gradient_accumulation_steps": "auto", "zero_optimization": {"stage": 2}}
 
@@ -83,18 +87,18 @@ def test_a_fault_is_found(line, code, severity):
 
 
 @pytest.mark.parametrize(
-    ("line", "code", "strategy"),
+    ("line", "code", "name"),
     [
         ("r.yaml --use_cpu --config_file a.yaml", "sharding-on-cpu", "ddp"),
         ("r.yaml --launch.offload optimizer", "offload-unsupported", "zero2"),
         ("r.yaml --launch.strategy zero2 --launch.offload all", "offload-unsupported", "zero3"),
     ],
 )
-def test_a_strategy_that_cannot_run_is_corrected(line, code, strategy):
+def test_a_strategy_that_cannot_run_is_corrected(line, code, name):
     job = read(line)
     finding = only_finding(job)
     corrected = job.changed(finding.correction)
-    assert (finding.code, corrected.launch.strategy, outcomes(corrected)) == (code, strategy, [])
+    assert (finding.code, corrected.launch.strategy, outcomes(corrected)) == (code, name, [])
 
 
 def test_a_literal_that_disagrees_names_both_values_and_is_only_suggested_away():
@@ -158,3 +162,20 @@ def test_what_cannot_be_checked_is_skipped():
     write_accelerate(parallelism_config={"parallelism_config_sp_size": 2})
     for line in ("r.yaml --main_process_port 7", "r.yaml --config_file a.yaml", "-- deepspeed -e localhost:0 train.py"):
         assert [type(outcome) for outcome in outcomes(read(line), listening=None)] == [Skipped]
+
+
+@pytest.mark.parametrize(
+    ("trl", "beta", "more", "severities"),
+    [
+        ("1.9.0", 0.04, {"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": "auto"}}}, [Severity.ERROR]),
+        ("1.9.0", 0.04, {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}}, [Severity.ERROR]),
+        ("1.9.0", 0.04, {}, [Severity.WARNING]),
+        ("1.9.0", 0.0, {}, []),
+        ("1.9.1", 0.04, {}, []),
+    ],
+)
+def test_an_optimizer_that_the_reference_model_would_get_too(trl, beta, more, severities):
+    sharding = deepspeed_sharding(Document({**JSON, "optimizer": {"type": "AdamW"}, **more}), None)
+    job = replace(make_job(make_stack(trl=trl), beta=beta), inherited=Inherited(sharding=sharding))
+    findings = list(deepspeed_file.frozen_models_get_no_optimizer(Situation(job, Facts(make_machine()))))
+    assert [(each.code, each.severity) for each in findings] == [("frozen-model-optimizer", one) for one in severities]

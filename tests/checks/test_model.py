@@ -1,5 +1,8 @@
 from dataclasses import replace
 
+import pytest
+
+from tests.checks.judging import COLOCATED, corrected, findings_for, job_on, only_finding
 from tests.planning import make_facts, plan_of, problems, stack_of
 
 
@@ -21,3 +24,41 @@ def test_a_model_that_is_newer_than_transformers():
     finding = problems(plan_of(stack=stack_of(trl="0.18.2", transformers="4.50.3")))["model-too-new"]
     assert (finding.blocks, finding.help) == (True, "pip install 'transformers>=4.51'")
     assert "model-too-new" not in problems(plan_of(stack=stack_of(trl="0.18.2", transformers="4.51.3")))
+
+
+def test_an_architecture_that_vllm_lacks():
+    unknown = {"architecture": "NovelForCausalLM"}
+    finding = only_finding(job_on(**COLOCATED), "architecture-unsupported", **unknown)
+    assert finding.blocks
+    assert findings_for(job_on(**COLOCATED).changed(finding.suggestion), **unknown) == []
+    assert not only_finding(job_on("0.18", **COLOCATED), "architecture-unsupported", **unknown).blocks
+    assert findings_for(job_on(), **unknown) == []
+
+
+def test_a_router_loss_needs_experts():
+    assert corrected(job_on(router_aux_loss_coef=0.001), "rejected-settings") == {}
+    assert not problems(
+        plan_of(
+            make_facts("qwen3-30b-a3b", "16xB200"),
+            use_vllm=False,
+            router_aux_loss_coef=0.001,
+            launch={"strategy": "zero3"},
+        )
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "keys", "is_rejected"),
+    [
+        ("gemma-3-4b", {"attn_implementation": "flash_attention_2"}, True),
+        ("gemma-3-4b", {"use_transformers_continuous_batching": True}, True),
+        ("gemma-3-4b", {}, False),
+        (
+            "gemma-3-1b",
+            {"attn_implementation": "flash_attention_2", "use_transformers_continuous_batching": True},
+            False,
+        ),
+    ],
+)
+def test_what_a_model_with_images_cannot_do(model, keys, is_rejected):
+    assert ("rejected-settings" in problems(plan_of(make_facts(model, "1xH200"), **keys))) is is_rejected

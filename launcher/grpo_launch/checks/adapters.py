@@ -4,16 +4,16 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
-from grpo_launch.checks.ignored_keys import script_ignores
 from grpo_launch.checks.registry import Situation, check
 from grpo_launch.facts.model import Model
 from grpo_launch.findings import Change, Finding, Kind, Premise, Severity
+from grpo_launch.memory.training.loading import uses_peft
+from grpo_launch.recipe.checkpointing import checkpointing_of
 from grpo_launch.recipe.engine import EngineMode
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.sharding import Strategy
 from grpo_launch.stack import faults, peft
 from grpo_launch.stack.releases import Span
-from grpo_launch.stack.rules import mapping_of
 
 _TARGETS = "lora_target_modules"
 _PLAIN_NAMES = re.compile(r"\w[\w, ]*")  # neither a pattern, a path nor all-linear
@@ -40,7 +40,23 @@ ADAPTER_ON_HEAD = Kind(
     "adapter-on-head",
     Severity.ERROR,
     cause="A fused loss reads the head's weight directly, so an adapter on lm_head would never train. TRL rejects it.",
-    fix="Move lm_head from lora_target_modules to lora_modules_to_save.",
+    fix="Take lm_head out of lora_target_modules. Unless the model ties it, lora_modules_to_save can train it.",
+    premises=(Premise.SETTINGS, Premise.LORA),
+)
+ADAPTER_UNTIES_EMBEDDINGS = Kind(
+    "adapter-unties-embeddings",
+    Severity.ERROR,
+    cause="lora_modules_to_save trains the embedding and the head as separate copies. The model ties them, so vLLM "
+    "holds one tensor for both, and samples from another model than the one that is trained.",
+    fix="Take them out of lora_modules_to_save, or set ensure_weight_tying in a LoraConfig of your own.",
+    premises=(Premise.SETTINGS, Premise.MODEL, Premise.LORA, Premise.ENGINE),
+)
+ADAPTER_PRECISION = Kind(
+    "adapter-precision",
+    Severity.ERROR,
+    cause="Under ZeRO-3, one release of DeepSpeed gathers float32 adapters into 16-bit buffers, and stops at the first "
+    "optimizer step.",
+    fix="Upgrade DeepSpeed.",
     premises=(Premise.SETTINGS, Premise.LORA),
 )
 ADAPTER_DEADLOCK = Kind(
@@ -56,7 +72,7 @@ ADAPTER_DEADLOCK = Kind(
 @check
 def default_targets_exist(situation: Situation) -> Iterator[Finding]:
     job, model = situation.job, situation.facts.model
-    if not (model and _has_adapters(job)) or job.value(_TARGETS) or job.value("lora_target_parameters"):
+    if not (model and uses_peft(job)) or job.value(_TARGETS) or job.value("lora_target_parameters"):
         return
     since = peft.DEFAULT_TARGETS_SINCE.get(model.model_type)
     if since and not job.stack.has(Span("peft", before=since)):
@@ -74,7 +90,7 @@ def default_targets_exist(situation: Situation) -> Iterator[Finding]:
 @check
 def targets_exist(situation: Situation) -> Iterator[Finding]:
     job, model = situation.job, situation.facts.model
-    written = job.value(_TARGETS) if _has_adapters(job) else None
+    written = job.value(_TARGETS) if uses_peft(job) else None
     if not (written and model) or model.estimate_reason:
         return
     targets = [str(name) for name in written] if isinstance(written, list) else [str(written)]
@@ -101,19 +117,10 @@ def targets_exist(situation: Situation) -> Iterator[Finding]:
 @check
 def adapter_checkpointing(situation: Situation) -> Iterator[Finding]:
     job, stack = situation.job, situation.job.stack
-    if not (_has_adapters(job) and job.settings.gradient_checkpointing):
+    checkpointing = checkpointing_of(job) if uses_peft(job) else None
+    if checkpointing is None:
         return
-    key = (
-        "activation_checkpointing_kwargs"
-        if job.value("activation_checkpointing_kwargs")
-        else "gradient_checkpointing_kwargs"
-    )
-    arguments = mapping_of(job.value, key)
-    by_default = not any(
-        stack.has(span) and not faults.is_a_bad_guess(stack, span.package)
-        for span in faults.CHECKPOINTING_IS_NOT_REENTRANT
-    )
-    is_reentrant = arguments.get("use_reentrant", by_default)
+    key, is_reentrant = checkpointing.key, checkpointing.is_reentrant
     lacks_input_gradients = stack.has(faults.ADAPTERS_GET_NO_INPUT_GRADIENTS)
     is_zero3 = job.sharding.strategy is Strategy.ZERO3
     severity = Severity.ERROR
@@ -130,7 +137,7 @@ def adapter_checkpointing(situation: Situation) -> Iterator[Finding]:
     else:
         return
     neither_works = is_zero3 and lacks_input_gradients
-    flip = Change("the kind of checkpointing that works here", {key: {**arguments, "use_reentrant": not is_reentrant}})
+    flip = Change("the kind of checkpointing that works here", checkpointing.flipped)
     yield ADAPTER_CHECKPOINTING.found(
         message,
         help="Use ZeRO-2, or a later TRL."
@@ -145,12 +152,37 @@ def adapter_checkpointing(situation: Situation) -> Iterator[Finding]:
 @check
 def adapter_on_head(situation: Situation) -> Iterator[Finding]:
     job = situation.job
-    targets = job.value("lora_target_modules") if _has_adapters(job) else None
+    targets = job.value(_TARGETS) if uses_peft(job) else None
     with_liger = job.value("use_liger_kernel") and job.stack.has(faults.LIGER_SKIPS_A_HEAD_ADAPTER)
     is_fused = with_liger or job.stack.has(faults.HEAD_TAKES_NO_ADAPTER)
     if is_fused and "lm_head" in (targets if isinstance(targets, list) else [targets]):
-        yield ADAPTER_ON_HEAD.found(
-            f"{job.stack.label('trl')} rejects an adapter on lm_head", keys=["lora_target_modules"]
+        yield ADAPTER_ON_HEAD.found(f"{job.stack.label('trl')} rejects an adapter on lm_head", keys=[_TARGETS])
+
+
+@check
+def embeddings_stay_tied(situation: Situation) -> Iterator[Finding]:
+    job, model, key = situation.job, situation.facts.model, "lora_modules_to_save"
+    # TRL's script has no way to set ensure_weight_tying.
+    if not (model and model.tied_embeddings and job.engine and uses_peft(job) and job.script.is_trls_own):
+        return
+    if copies := [name for name in job.value(key) or () if name.rpartition(".")[2] in ("embed_tokens", "lm_head")]:
+        yield ADAPTER_UNTIES_EMBEDDINGS.found(
+            f"the model ties its embedding and its head, but a separate copy of {' and of '.join(copies)} is trained",
+            keys=[key, "use_vllm"],
+            severity=None if job.stack.has(faults.SYNC_REJECTS_UNTIED_COPIES) else Severity.WARNING,
+        )
+
+
+@check
+def adapter_precision(situation: Situation) -> Iterator[Finding]:
+    job, spans = situation.job, faults.ZERO3_MIXES_ADAPTER_DTYPES
+    is_gathered = job.sharding.strategy is Strategy.ZERO3 and job.ranks > 1
+    if is_gathered and uses_peft(job) and job.settings.bf16 and job.stack.has(*spans):
+        yield ADAPTER_PRECISION.found(
+            f"{job.stack.label('trl')} leaves adapters in float32, and {job.stack.label('deepspeed')} fails on that",
+            help=f"pip install 'deepspeed>={spans[0].before}'",
+            keys=["use_peft", "launch.strategy"],
+            severity=None if job.script.is_trls_own else Severity.WARNING,
         )
 
 
@@ -158,7 +190,7 @@ def adapter_on_head(situation: Situation) -> Iterator[Finding]:
 def adapter_deadlock(situation: Situation) -> Iterator[Finding]:
     job, span = situation.job, faults.ADAPTERS_RACE_WITH_TENSOR_PARALLEL
     is_split = job.engine and job.engine.mode is EngineMode.COLOCATE and job.engine.arguments.tensor_parallel_size > 1
-    if is_split and _has_adapters(job) and job.stack.has(span):
+    if is_split and uses_peft(job) and job.stack.has(span):
         yield ADAPTER_DEADLOCK.found(
             f"with adapters and a tensor-parallel colocated engine, {job.stack.label('trl')} can hang in generation",
             help=f"Use trl {span.before} or later, or vllm_tensor_parallel_size: 1.",
@@ -180,7 +212,3 @@ def _module_names(model: Model) -> frozenset[str]:
 def _targets_help(model: Model) -> str:
     names = dict.fromkeys(tensor.name.split(".")[-2] for tensor in model.tensors if tensor.is_linear)
     return f"Set {_TARGETS} to all-linear, or to a list from {', '.join(names)}."
-
-
-def _has_adapters(job: Job) -> bool:
-    return job.settings.use_peft and not script_ignores(job, "use_peft")

@@ -5,10 +5,13 @@ from typing import Any
 
 from grpo_launch.checks.registry import Outcome, Situation, check
 from grpo_launch.findings import Change, Finding, Kind, Place, Premise, Severity, Skipped, Workaround
+from grpo_launch.memory.training.loading import has_reference_model
+from grpo_launch.recipe.deepspeed import batch_values
 from grpo_launch.recipe.dotted import value_at
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.sharding import AUTO, Strategy
 from grpo_launch.spelling import near_miss
+from grpo_launch.stack import faults
 from grpo_launch.stack.key import show
 from grpo_launch.stack.launching import DEEPSPEED_PRECISION_IS_THE_LAUNCHERS
 
@@ -34,6 +37,14 @@ PRECISION_SET_TOO_LATE = Kind(
     "difference. The launcher cannot know a precision that the script chooses.",
     fix="A workaround passes the config's precision on in time. Naming --mixed_precision makes it unnecessary.",
 )
+FROZEN_MODEL_OPTIMIZER = Kind(
+    "frozen-model-optimizer",
+    Severity.ERROR,
+    cause="This release of TRL starts the reference and reward models with the policy's DeepSpeed JSON. Its optimizer "
+    "and scheduler are then built for a model that is never trained, which crashes or wastes memory.",
+    fix="Delete optimizer and scheduler from the DeepSpeed JSON, so that the recipe's are used; or upgrade TRL.",
+    premises=(Premise.SETTINGS, Premise.ENGINE),
+)
 MISSPELT_ZERO_KEY = Kind(
     "misspelt-deepspeed-key",
     Severity.ERROR,
@@ -55,9 +66,12 @@ _ZERO_KEYS = frozenset(
     zero_quantized_weights""".split()  # noqa: SIM905
 )
 _ACCUMULATION = "gradient_accumulation_steps"
+_BATCH_KEYS = {
+    "train_micro_batch_size_per_gpu": ("per_device_train_batch_size",),
+    _ACCUMULATION: (_ACCUMULATION,),
+    "train_batch_size": ("per_device_train_batch_size", _ACCUMULATION),
+}
 _SAME_AS = {
-    "train_micro_batch_size_per_gpu": "per_device_train_batch_size",
-    _ACCUMULATION: _ACCUMULATION,
     "gradient_clipping": "max_grad_norm",
     "optimizer.params.lr": "learning_rate",
     "optimizer.params.eps": "adam_epsilon",
@@ -122,16 +136,37 @@ def deepspeed_stage(situation: Situation) -> Iterator[Outcome]:
         )
 
 
+@check
+def frozen_models_get_no_optimizer(situation: Situation) -> Iterator[Finding]:
+    job, config = situation.job, situation.job.sharding.deepspeed
+    if not value_at(config, "optimizer.type") or not job.stack.has(faults.FROZEN_MODELS_GET_THE_OPTIMIZER):
+        return
+    has_reward_model = job.value("reward_model_name_or_path") and not job.stack.has(faults.REWARD_MODEL_IS_LEFT_SHARDED)
+    if not (has_reward_model or has_reference_model(job)):
+        return
+    model, key = ("reward", "reward_model_name_or_path") if has_reward_model else ("reference", "beta")
+    steps = (value_at(config, f"scheduler.params.{name}") for name in ("warmup_num_steps", "total_num_steps"))
+    crash = None
+    if AUTO in steps:
+        crash = 'stop on the scheduler\'s "auto" steps, which are not filled in yet'
+    elif job.sharding.offload != "none" and job.sharding.strategy is not Strategy.ZERO3:
+        crash = "stop, as that optimizer is the CPU's and the model is on the GPU"
+    yield FROZEN_MODEL_OPTIMIZER.found(
+        f"{job.stack.label('trl')} would build DeepSpeed's optimizer for the {model} model too, and "
+        + (crash or "take more memory than this plan shows"),
+        keys=[key, "deepspeed" if job.value("deepspeed") else "launch.config_file"],
+        place=_place(job, "optimizer.type"),
+        severity=None if crash else Severity.WARNING,
+    )
+
+
 def _what_the_recipe_sets(job: Job) -> Iterator[tuple[str, Any, tuple[str, ...]]]:
+    settings = job.settings
+    batch = batch_values(settings.per_device_train_batch_size, settings.gradient_accumulation_steps, job.ranks)
+    for name, value in batch.items():
+        yield name, value, _BATCH_KEYS[name]
     for dotted_key, name in _SAME_AS.items():
         yield dotted_key, job.value(name), (name,)
-    batch_keys = ("per_device_train_batch_size", _ACCUMULATION)
-    settings = job.settings
-    yield (
-        "train_batch_size",
-        settings.per_device_train_batch_size * settings.gradient_accumulation_steps * job.ranks,
-        batch_keys,
-    )
     betas = ("adam_beta1", "adam_beta2")
     if all(name in job.keys for name in betas):
         yield "optimizer.params.betas", [job.value(name) for name in betas], betas

@@ -9,7 +9,7 @@ from grpo_launch.findings import Change, Finding, Kind, Premise, Severity, Skipp
 from grpo_launch.memory.placement import GpuRole
 from grpo_launch.recipe.engine import EngineMode
 from grpo_launch.recipe.job import Job
-from grpo_launch.stack import hardware
+from grpo_launch.stack import hardware, vllm_faults
 
 GPU_TOO_OLD = Kind(
     "gpu-too-old",
@@ -49,6 +49,13 @@ def gpus_in_use(situation: Situation, *roles: GpuRole) -> list[Gpu]:
     trainer_role = GpuRole.COLOCATED if engine and engine.mode is EngineMode.COLOCATE else GpuRole.TRAINER
     by_role = {trainer_role: placement.trainer_gpus, GpuRole.ENGINE: placement.engine_gpus}
     return [gpu for role in roles for gpu in by_role.get(role, ())]
+
+
+def runs_v0_engine(situation: Situation) -> bool:
+    if not situation.job.stack.has(vllm_faults.HAS_V0_ENGINE):
+        return False
+    card = oldest(gpus_in_use(situation, GpuRole.ENGINE, GpuRole.COLOCATED))
+    return situation.env.get("VLLM_USE_V1") == "0" or bool(card and card[1] < vllm_faults.V1_NEEDS_COMPUTE_CAPABILITY)
 
 
 def oldest(gpus: Sequence[Gpu]) -> tuple[str, MajorMinor] | None:

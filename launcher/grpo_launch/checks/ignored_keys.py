@@ -124,6 +124,18 @@ def ignored_by_the_trainer(situation: Situation) -> Iterator[Finding]:
 
 
 @check
+def adapters_are_switched_on(situation: Situation) -> Iterator[Finding]:
+    job = situation.job
+    names = [name for name in job.recipe if str(name).startswith("lora_") and _is_set(job, name)]
+    if names and job.script.is_trls_own and "use_peft" not in job.recipe:
+        yield IGNORED_KEY.found(
+            f"{names[0]} has no effect without use_peft, so every weight would be trained",
+            help="Set use_peft: true, or use_peft: false if that is meant.",
+            keys=[*names, "use_peft"],
+        )
+
+
+@check
 def checkpointing_written_twice(situation: Situation) -> Iterator[Finding]:
     job = situation.job
     old, new = "gradient_checkpointing", "activation_checkpointing"

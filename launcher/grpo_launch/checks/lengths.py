@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from grpo_launch.checks.hardware import runs_v0_engine
 from grpo_launch.checks.registry import Outcome, Situation, check
 from grpo_launch.facts.model import Model
 from grpo_launch.findings import Change, Finding, Kind, Premise, Severity, Skipped
@@ -156,7 +157,7 @@ def engine_batch_limits(situation: Situation) -> Iterator[Finding]:
             help="Lower steps_per_generation or the tensor parallel size.",
             keys=["steps_per_generation", "gradient_accumulation_steps", "vllm_tensor_parallel_size"],
         )
-    if length and tokens < length <= vllm_faults.V0_CHUNKS_PREFILL_ABOVE_TOKENS and _runs_v0_engine(situation):
+    if length and tokens < length <= vllm_faults.V0_CHUNKS_PREFILL_ABOVE_TOKENS and runs_v0_engine(situation):
         yield ENGINE_BATCH_LIMIT.found(
             f"vLLM's V0 engine must take a whole request of {length:,} tokens in one pass, but is allowed {tokens:,}",
             help=f"Keep prompt and completion within {tokens:,} tokens, or use the V1 engine.",
@@ -187,9 +188,3 @@ def _length_keys(job: Job) -> list[str]:
 
 def _allows_long_lengths(situation: Situation) -> bool:
     return situation.env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "0").lower() in ("1", "true")
-
-
-def _runs_v0_engine(situation: Situation) -> bool:
-    capabilities = [group[0].compute_capability for group in situation.placement.trainer_groups]
-    is_old = any(capability and capability < vllm_faults.V1_NEEDS_COMPUTE_CAPABILITY for capability in capabilities)
-    return situation.job.stack.has(vllm_faults.HAS_V0_ENGINE) and (is_old or situation.env.get("VLLM_USE_V1") == "0")

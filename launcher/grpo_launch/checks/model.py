@@ -1,10 +1,14 @@
-"""The model's files against each other, and against what transformers can load."""
+"""The model's files against each other, and against what transformers, vLLM and TRL can do with it."""
 
 from collections.abc import Iterator
 
-from grpo_launch.checks.registry import Situation, check
-from grpo_launch.findings import Finding, Kind, Premise, Severity
-from grpo_launch.stack.faults import first_transformers_with
+from grpo_launch.checks.config_rules import REJECTED_SETTINGS
+from grpo_launch.checks.hardware import requested_attention
+from grpo_launch.checks.registry import Outcome, Situation, check
+from grpo_launch.findings import Change, Finding, Kind, Premise, Severity, Skipped
+from grpo_launch.recipe.engine import EngineMode
+from grpo_launch.stack import faults
+from grpo_launch.stack.compatibility import is_newer_than_tables
 from grpo_launch.stack.releases import Span
 
 EMBEDDING_MISMATCH = Kind(
@@ -29,6 +33,13 @@ MODEL_TOO_NEW = Kind(
     fix="Upgrade transformers, with a vLLM and a TRL that allow it.",
     premises=(Premise.MODEL,),
 )
+ARCHITECTURE_UNSUPPORTED = Kind(
+    "architecture-unsupported",
+    Severity.ERROR,
+    cause="vLLM's registry has no model code for the architecture in config.json.",
+    fix="Upgrade vLLM, or have it run transformers' code with vllm_model_impl: transformers.",
+    premises=(Premise.SETTINGS, Premise.MODEL, Premise.ENGINE),
+)
 
 
 @check
@@ -36,7 +47,7 @@ def transformers_knows_the_model(situation: Situation) -> Iterator[Finding]:
     model, job = situation.facts.model, situation.job
     if model is None or job.value("trust_remote_code") or "auto_map" in model.config:  # it brings code of its own
         return
-    since, version = first_transformers_with(model.model_type), job.stack.versions["transformers"]
+    since, version = faults.first_transformers_with(model.model_type), job.stack.versions["transformers"]
     # A build from source may have the model already.
     if since and not version.is_prerelease and job.stack.has(Span("transformers", before=since)):
         yield MODEL_TOO_NEW.found(
@@ -62,3 +73,52 @@ def model_files(situation: Situation) -> Iterator[Finding]:
         yield ADAPTER_AS_MODEL.found(
             f"{model.name} is only an adapter for {model.adapter_of}", keys=["model_name_or_path"]
         )
+
+
+@check
+def architecture(situation: Situation) -> Iterator[Outcome]:
+    job, model = situation.job, situation.facts.model
+    if not (job.engine and model and model.architecture) or faults.builder_of(model.architecture, job.stack):
+        return
+    implementation = (job.launch.server or {}).get("model_impl") or job.value("vllm_model_impl")
+    if implementation == "transformers" or is_newer_than_tables("vllm", job.stack.versions["vllm"]):
+        yield Skipped(ARCHITECTURE_UNSUPPORTED.code, f"only a start shows whether vLLM can run {model.architecture}")
+        return
+    may_fall_back = implementation != "vllm" or job.engine.mode is not EngineMode.COLOCATE
+    yield ARCHITECTURE_UNSUPPORTED.found(
+        f"{job.stack.label('vllm')} has no model code for {model.architecture}",
+        keys=["model_name_or_path", "vllm_model_impl"],
+        notes=["vLLM may fall back on transformers' code, which is slower"] if may_fall_back else [],
+        severity=Severity.WARNING if may_fall_back or "vllm" not in job.stack.stated else None,
+        suggestion=None
+        if may_fall_back
+        else Change("vLLM runs transformers' code", {"vllm_model_impl": "transformers"}),
+    )
+
+
+@check
+def settings_suit_the_model(situation: Situation) -> Iterator[Finding]:
+    job, model = situation.job, situation.facts.model
+    if model is None or model.estimate_reason:
+        return
+    release = job.stack.label("trl")
+    if job.value("router_aux_loss_coef") and not model.experts and job.stack.has(faults.ROUTER_LOSS_NEEDS_EXPERTS):
+        yield REJECTED_SETTINGS.found(
+            f"{release} rejects router_aux_loss_coef for a model without experts",
+            help="Remove it.",
+            keys=["router_aux_loss_coef"],
+            correction=Change("there is no router to balance", removes=("router_aux_loss_coef",)),
+        )
+    if not (model.has_vision and job.script.is_trls_own):  # a script may give the trainer a plain tokenizer
+        return
+    key, attention = requested_attention(job)
+    is_bidirectional = model.model_type in faults.IMAGES_ATTEND_BOTH_WAYS
+    if "flash" in attention and is_bidirectional and job.stack.has(faults.TRAINER_REJECTS_CAUSAL_IMAGES):
+        yield REJECTED_SETTINGS.found(
+            f"{release} rejects FlashAttention for {model.architecture}, whose image tokens attend in both directions",
+            help=f"Set {key}: sdpa.",
+            keys=[key],
+            suggestion=Change("FlashAttention is rejected for this model", {key: "sdpa"}),
+        )
+    if job.value(key := "use_transformers_continuous_batching"):
+        yield REJECTED_SETTINGS.found(f"{key} does not support a model that takes images", help="Use vLLM.", keys=[key])

@@ -12,7 +12,10 @@ from grpo_launch.findings import Finding, Kind, Skipped
 from grpo_launch.frozen import frozen
 from grpo_launch.memory.budget import Budget
 from grpo_launch.memory.placement import Placement
+from grpo_launch.recipe.bad_setting import BAD_LAUNCH_SETTING
 from grpo_launch.recipe.job import Job
+from grpo_launch.recipe.text import DUPLICATE_KEY
+from grpo_launch.recipe.yaml_file import TYPOGRAPHIC_QUOTES
 
 
 @frozen
@@ -45,7 +48,9 @@ def run_checks(situation: Situation) -> list[Outcome]:
 
 
 def all_kinds() -> list[Kind]:
-    return sorted({kind for module in _modules() for kind in kinds_in(module)}, key=lambda kind: kind.code)
+    """Those of the checks, and those that the readers of a recipe report themselves."""
+    kinds = {kind for module in _modules() for kind in kinds_in(module)}
+    return sorted({*kinds, BAD_LAUNCH_SETTING, DUPLICATE_KEY, TYPOGRAPHIC_QUOTES}, key=lambda kind: kind.code)
 
 
 def kinds_in(module: ModuleType) -> list[Kind]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from grpo_launch.checks.versions import ENGINE_START_HANG
+from grpo_launch.checks.engine_start import ENGINE_START_HANG
 from grpo_launch.explain.lines import quotable
 from grpo_launch.explain.signature import Clue, Clues, figure
 from grpo_launch.findings import Finding, Place, Severity

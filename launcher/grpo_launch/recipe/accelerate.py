@@ -4,13 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from grpo_launch.findings import Finding, Place
-from grpo_launch.recipe.deepspeed import (
-    INLINE_KEYS,
-    bad_setting,
-    deepspeed_sharding,
-    read_deepspeed,
-    with_inline_keys,
-)
+from grpo_launch.recipe.bad_setting import bad_setting, whole_number
+from grpo_launch.recipe.deepspeed import INLINE_KEYS, deepspeed_sharding, read_deepspeed, with_inline_keys
 from grpo_launch.recipe.flags import Flag, value_of
 from grpo_launch.recipe.fsdp import fsdp_sharding
 from grpo_launch.recipe.inherited import Inherited
@@ -148,11 +143,3 @@ def parse_gpu_ids(value: Any) -> tuple[str, ...] | None:
         return None
     text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
     return tuple(part.strip() for part in text.strip("[]").split(",") if part.strip())
-
-
-def whole_number(value: Any, name: str, place: Place | None, *, least: int, most: int = 2**20) -> int:
-    text = str(value).strip()
-    if not (text.isascii() and text.isdigit() and len(text) < 10 and least <= int(text) <= most):
-        help = f"Write a whole number from {least} to {most:,}."
-        raise bad_setting(f"{name} cannot be {value!r}", help=help, key=name, place=place)
-    return int(text)

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from grpo_launch.errors import BadValueError
-from grpo_launch.findings import Kind, Place, Severity
+from grpo_launch.findings import Place
+from grpo_launch.recipe.bad_setting import bad_setting
 from grpo_launch.recipe.dotted import leaves, value_at, with_value
 from grpo_launch.recipe.files import locate_config
 from grpo_launch.recipe.flags import guess_value
@@ -15,13 +15,6 @@ from grpo_launch.recipe.launch import Offload
 from grpo_launch.recipe.sharding import AUTO, ZERO_STAGES, Sharding, Strategy, is_offloaded
 from grpo_launch.recipe.text import Document, Source, read_source
 from grpo_launch.stack.key import show
-
-BAD_LAUNCH_SETTING = Kind(
-    "bad-launch-setting",
-    Severity.ERROR,
-    cause="`launch:`, a launcher's flag, or an accelerate or DeepSpeed file holds a key or value that means nothing.",
-    fix="The message names the place and what is allowed there.",
-)
 
 # accelerate's own keys for DeepSpeed: where each goes in the JSON, and its default (its DeepSpeedPlugin).
 INLINE_KEYS: Mapping[str, tuple[str, Any]] = {
@@ -35,10 +28,6 @@ INLINE_KEYS: Mapping[str, tuple[str, Any]] = {
     "zero3_save_16bit_model": ("zero_optimization.stage3_gather_16bit_weights_on_model_save", False),
 }
 _DEVICES = ("none", "cpu", "nvme", None)
-
-
-def bad_setting(message: str, *, help: str, key: str, place: Place | None) -> BadValueError:
-    return BadValueError(BAD_LAUNCH_SETTING.found(message, help=help, keys=[key], place=place))
 
 
 def read_deepspeed(value: Any, named_at: Place | None) -> Document:
@@ -92,6 +81,15 @@ def deepspeed_sharding(document: Document, named_at: Place | None) -> Sharding:
         _one_of(document, f"zero_optimization.offload_{part}.device", _DEVICES)
     strategy = ZERO_STAGES[int(stage)]
     return Sharding(strategy, _offload(config, strategy), deepspeed=config)
+
+
+def batch_values(micro_batch: int, accumulation_steps: int, ranks: int) -> dict[str, int]:
+    """What transformers derives from the recipe for the JSON."""
+    return {
+        "train_micro_batch_size_per_gpu": micro_batch,
+        "gradient_accumulation_steps": accumulation_steps,
+        "train_batch_size": micro_batch * accumulation_steps * ranks,
+    }
 
 
 def following(config: Mapping[str, Any], values: Mapping[str, Any]) -> Mapping[str, Any]:

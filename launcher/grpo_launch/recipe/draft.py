@@ -9,7 +9,8 @@ from pydantic import BaseModel, ValidationError
 
 from grpo_launch.errors import InputError
 from grpo_launch.findings import Finding, Place
-from grpo_launch.recipe.deepspeed import bad_setting, with_numbers
+from grpo_launch.recipe.bad_setting import bad_setting
+from grpo_launch.recipe.deepspeed import with_numbers
 from grpo_launch.recipe.dotted import leaves, value_at, with_value
 from grpo_launch.recipe.engine import EngineArguments
 from grpo_launch.recipe.json_file import parse_json

@@ -8,7 +8,7 @@ from dataclasses import replace
 from grpo_launch.errors import InputError, LaunchError
 from grpo_launch.findings import Premise
 from grpo_launch.recipe.accelerate import Accelerate, parse_gpu_ids, shapes_sharding
-from grpo_launch.recipe.deepspeed import deepspeed_sharding, following, read_deepspeed
+from grpo_launch.recipe.deepspeed import batch_values, deepspeed_sharding, following, read_deepspeed
 from grpo_launch.recipe.draft import Draft, document_of
 from grpo_launch.recipe.files import default_accelerate_file, locate_config, read_document, trls_accelerate_file
 from grpo_launch.recipe.flags import COMMAND_LINE, Flag, key_of, last_flag, value_of
@@ -205,9 +205,7 @@ def _following_the_batch(job: Job) -> Job:
     sharding = job.inherited.sharding
     if sharding is None or not sharding.deepspeed:
         return job
-    batch = {
-        "train_micro_batch_size_per_gpu": job.settings.per_device_train_batch_size,
-        "gradient_accumulation_steps": job.settings.gradient_accumulation_steps,
-    }
+    batch = batch_values(job.settings.per_device_train_batch_size, job.settings.gradient_accumulation_steps, job.ranks)
+    del batch["train_batch_size"]  # no safe correction changes it, and the ranks may not be chosen yet
     sharding = replace(sharding, deepspeed=following(sharding.deepspeed, batch))
     return replace(job, inherited=replace(job.inherited, sharding=sharding))

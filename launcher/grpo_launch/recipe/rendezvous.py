@@ -49,15 +49,15 @@ def why_no_meeting(job: Job) -> str | None:
         return "DeepSpeed starts the other machines itself"
     if len(set((flag_value(job, "nnodes") or "").split(":"))) > 1:
         return "the number of machines is elastic"
-    if _backend(job) not in ("static", "c10d"):
-        return f"the rendezvous is {_backend(job)}'s"
+    if backend_of(job) not in ("static", "c10d"):
+        return f"the rendezvous is {backend_of(job)}'s"
     if launcher is Launcher.TORCHRUN and rendezvous_of(job) is None:
         return "torchrun's flags name no address"
     return None
 
 
 def rendezvous_of(job: Job) -> Rendezvous | None:
-    is_static = _backend(job) == "static"
+    is_static = backend_of(job) == "static"
     port = _DEFAULT_PORT
     if job.inherited.command.launcher is Launcher.ACCELERATE:
         host = flag_value(job, "main_process_ip") or job.inherited.accelerate.get("main_process_ip")
@@ -76,7 +76,7 @@ def rendezvous_of(job: Job) -> Rendezvous | None:
 def as_machine(job: Job, rank: int) -> Job:
     """The job as this machine starts it. Machine 0 is the one that has the rendezvous address."""
     flags: dict[str, Any] = {FLAG_NAMES[job.inherited.command.launcher].rank: rank}
-    if _backend(job) == "c10d":
+    if backend_of(job) == "c10d":
         # Left to itself, c10d guesses its host from names, and accelerate finds machine 0's port taken by the winner.
         options = {"is_host": str(int(rank == 0)), **_options(job)}
         flags["rdzv_conf"] = ",".join(f"{name}={value}" for name, value in options.items())
@@ -96,7 +96,7 @@ def flag_value(job: Job, name: str) -> str | None:
     return flag.value if flag else None
 
 
-def _backend(job: Job) -> str:
+def backend_of(job: Job) -> str:
     """accelerate never takes it from its file, since the flag has a default."""
     return flag_value(job, "rdzv_backend") or "static"
 

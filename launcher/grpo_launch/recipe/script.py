@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import field
+from typing import Any
 
 from grpo_launch.findings import Premise
 from grpo_launch.frozen import frozen
@@ -22,6 +23,7 @@ class Script:
     takes_flags: bool = True  # it reads `--KEY VALUE`
     doubts: Mapping[Premise, str] = field(default_factory=dict)  # what it may decide for itself, and the sign of it
     assigns: frozenset[str] = frozenset()  # keys that it overwrites in code
+    fixed_values: Mapping[str, Any] = field(default_factory=dict)  # of those, the ones whose value is certain
     ignores: frozenset[str] = frozenset()  # keys of ModelConfig that it parses and, by all signs, never uses
     builds_engine: bool = False  # it constructs vLLM's `LLM` itself
     is_at_the_door: bool = False  # it has built its trainer, so no later look will settle a doubt

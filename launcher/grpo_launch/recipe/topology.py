@@ -1,7 +1,7 @@
 """Ranks, machines, devices and ports, from the flags of a launcher other than accelerate."""
 
 from grpo_launch.findings import Skipped
-from grpo_launch.recipe.accelerate import whole_number
+from grpo_launch.recipe.bad_setting import whole_number
 from grpo_launch.recipe.flags import last_flag
 from grpo_launch.recipe.inherited import Inherited
 from grpo_launch.recipe.launchers import LaunchCommand, Launcher

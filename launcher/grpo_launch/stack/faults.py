@@ -79,8 +79,20 @@ NO_SYNC_ASSERTS = (
     Span("accelerate", before="1.9"),
 )
 
-VLLM_SYNC_LACKS_FSDP = Span("trl", before="0.18")
+FSDP_IS_NEVER_GATHERED = Span("trl", before="0.18")
 VLLM_SYNC_LACKS_FSDP2 = Span("trl", before="0.20")
+FSDP2_SYNC_KEEPS_ADAPTER_NAMES = Span("trl", before="0.26")
+REFERENCE_IS_WRAPPED_AS_FSDP1 = Span("trl", since="0.18", before="0.29")  # models/utils.py, given FSDP2's settings
+# models/utils.py:prepare_deepspeed hands a frozen model the policy's whole JSON, "auto" and all.
+FROZEN_MODELS_GET_THE_OPTIMIZER = Span("trl", before="1.9.1")
+# DeepSpeed leaves the adapters in float32, and gathers them into buffers of the first weight's dtype.
+ZERO3_MIXES_ADAPTER_DTYPES = (Span("deepspeed", since="0.19.2", before="0.19.3"), Span("trl", before="1.7"))
+SCRIPT_LOADS_THE_VISION_TOWER = Span("trl", since="0.22")
+TRAINER_FINDS_UNUSED_PARAMETERS = Span("trl", since="1.16")
+TRAINER_REJECTS_CAUSAL_IMAGES = Span("trl", since="1.18")
+IMAGES_ATTEND_BOTH_WAYS = ("gemma3", "paligemma", "molmo2")
+ROUTER_LOSS_NEEDS_EXPERTS = Span("trl", since="1.14")
+SYNC_REJECTS_UNTIED_COPIES = Span("trl", since="1.18")
 REWARD_MODEL_IS_LEFT_SHARDED = Span("trl", before="0.17")
 ADAPTERS_GET_NO_INPUT_GRADIENTS = Span("trl", before="0.16")
 CHECKPOINTING_IS_NOT_REENTRANT = (Span("trl", since="0.27"), Span("transformers", since="5.0"))  # either, by default
@@ -91,6 +103,8 @@ SYNC_SENDS_PACKED_WEIGHTS = Span("trl", before="1.18")
 HEAD_TAKES_NO_ADAPTER = Span("trl", since="1.15")
 LIGER_SKIPS_A_HEAD_ADAPTER = Span("trl", since="1.7")
 SAMPLING_MASK = (Span("trl", since="1.17"), Span("vllm", since="0.28"))
+SERVER_SAMPLING_MASK = Span("trl", since="1.18")  # and only from a server that was started with the flag
+GRAMMAR_NEEDS_SAMPLING_MASK = Span("trl", since="1.18")
 # config/parallel.py: "Offline data parallel mode is not supported/useful for dense models".
 REPLICAS_NEED_EXPERTS = Span("vllm", since="0.14")
 TRAINER_KEEPS_A_DEVICE_MAP = Span("trl", before="0.26")  # later it is dropped under DDP and DeepSpeed

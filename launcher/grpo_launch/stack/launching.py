@@ -9,6 +9,7 @@ FSDP_KEY_MEANS_FSDP2 = Span("transformers", since="5.10")
 # DeepSpeed's "auto" precision is filled in from the launcher's variable, before the config has set that variable.
 DEEPSPEED_PRECISION_IS_THE_LAUNCHERS = Span("transformers", since="4.57", before="5.0")
 
+# Before, `trl vllm-serve` was a server of TRL's own, without vLLM's OpenAI endpoints.
 SERVER_IS_VLLMS_OWN = Span("trl", since="1.11")
 SERVER_NEEDS_SCALE_OUT = (Span("trl", since="1.14"), Span("vllm", since="0.30"))
 SERVER_CAPS_LOGPROBS = Span("trl", since="1.18")

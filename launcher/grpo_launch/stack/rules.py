@@ -83,9 +83,18 @@ def _names_no_tracker(value: Lookup) -> bool:
 
 def _clip_bounds(value: Lookup) -> tuple[Any, Any]:
     cap = value("vllm_importance_sampling_cap")
-    return value("vllm_importance_sampling_clip_min"), value(
-        "vllm_importance_sampling_clip_max"
-    ) if cap is None else cap
+    upper = value("vllm_importance_sampling_clip_max") if cap is None else cap
+    return value("vllm_importance_sampling_clip_min"), upper
+
+
+def _limit_is_summed(key: str) -> Rule:
+    return Rule(
+        (key, "vllm_mode"),
+        lambda v: v(key) is None and v("use_vllm") and v("vllm_mode") == "colocate",
+        f"{key} has no value, but the colocated engine's length is the sum of the two limits",
+        "Give it one, or use trl 0.20 or later.",
+        Span("trl", since="0.18", before="0.20"),
+    )
 
 
 def _needs_top_k(key: str, is_on: Callable[[Lookup], object], since: str) -> Rule:
@@ -284,6 +293,21 @@ RULES = (
         "the vespo loss needs importance sampling by token",
         "Set vllm_importance_sampling_mode to token_mask or token_truncate.",
         suggests={"vllm_importance_sampling_mode": "token_mask"},
+    ),
+    *map(_limit_is_summed, ("max_prompt_length", "max_completion_length")),
+    Rule(
+        ("use_transformers_continuous_batching",),
+        lambda v: v("use_transformers_continuous_batching"),
+        "continuous batching needs transformers 5.8 or later",
+        "Upgrade transformers, or turn it off.",
+        Span("transformers", before="5.8"),
+    ),
+    Rule(
+        ("accelerator_config", "dataset_streaming"),
+        lambda v: mapping_of(v, "accelerator_config").get("dispatch_batches") and v("dataset_streaming"),
+        "a streamed dataset needs dispatch_batches off",
+        "Remove it from accelerator_config.",
+        Span("trl", since="1.9"),
     ),
     _needs_top_k("top_p", lambda v: v("top_p") < 1, "1.17"),
     _needs_top_k("min_p", lambda v: (v("min_p") or 0) > 0, "1.17"),

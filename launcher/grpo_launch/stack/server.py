@@ -1,13 +1,13 @@
 """What TRL's client asks of a vLLM server. Source: extras/vllm_client.py, later generation/vllm_client.py."""
 
+from grpo_launch.stack.launching import SERVER_IS_VLLMS_OWN
 from grpo_launch.stack.releases import Span
 
-# Before, `trl vllm-serve` was a server of TRL's own, without vLLM's OpenAI endpoints.
-IS_VLLMS_OWN = Span("trl", since="1.11")
+IS_VLLMS_OWN = SERVER_IS_VLLMS_OWN
 
 # A plain `vllm serve` has none of these.
 WORLD_SIZE_PATHS = (
     (Span("trl", before="0.17"), "/get_tensor_parallel_size/"),
     (Span("trl", since="0.17", before="1.11"), "/get_world_size/"),
-    (IS_VLLMS_OWN, "/get_world_size"),
+    (SERVER_IS_VLLMS_OWN, "/get_world_size"),
 )

@@ -3,12 +3,12 @@
 import re
 
 from grpo_launch.checks.builds import CPU_BUILD
-from grpo_launch.checks.combinations import ARCHITECTURE_UNSUPPORTED
 from grpo_launch.checks.devices import NO_GPU_FOR_ENGINE, TENSOR_PARALLEL_INDIVISIBLE
 from grpo_launch.checks.hardware import MIG_SLICE
 from grpo_launch.checks.kv_cache import KV_CACHE_CRAWLS, KV_CACHE_TOO_SMALL
 from grpo_launch.checks.lengths import ENGINE_BATCH_LIMIT, LENGTH_EXCEEDS_CONTEXT, PROMPT_TOO_LONG
 from grpo_launch.checks.memory import ENGINE_SHARE_NOT_FREE
+from grpo_launch.checks.model import ARCHITECTURE_UNSUPPORTED
 from grpo_launch.checks.sleep import SLEEP_EXPANDABLE_SEGMENTS
 from grpo_launch.checks.tokenizer import TOKEN_ID_OUT_OF_VOCABULARY
 from grpo_launch.explain.kinds import SHARED_GPU, STALE_SERVER_GROUP, WEIGHTS_DO_NOT_MATCH

@@ -2,7 +2,7 @@
 
 import signal
 
-from grpo_launch.checks.launch_files import PORT_IN_USE
+from grpo_launch.checks.ports import PORT_IN_USE
 from grpo_launch.explain.kinds import (
     COLLECTIVE_TIMEOUT,
     KILLED,

@@ -7,7 +7,6 @@ from grpo_launch.checks.batch import (
     GENERATION_BATCH_CONFLICT,
     TOO_FEW_GENERATIONS,
 )
-from grpo_launch.checks.combinations import QUANTIZED_POLICY
 from grpo_launch.checks.config_rules import REJECTED_SETTINGS
 from grpo_launch.checks.data import (
     DATASET_DOES_NOT_LOAD,
@@ -19,8 +18,10 @@ from grpo_launch.checks.data import (
     STREAMING_WITHOUT_MAX_STEPS,
 )
 from grpo_launch.checks.deepspeed_file import DEEPSPEED_DISAGREES
+from grpo_launch.checks.engine_start import ZERO3_ENGINE_INIT
 from grpo_launch.checks.keys import MISSING_KEY, UNKNOWN_KEY
 from grpo_launch.checks.launch_files import ACCELERATE_CONFLICT
+from grpo_launch.checks.quantization import QUANTIZED_POLICY
 from grpo_launch.checks.resume import CHECKPOINT_RANKS_DIFFER, UNUSABLE_CHECKPOINT
 from grpo_launch.checks.rewards import (
     REWARD_COLUMN_MISSING,
@@ -28,6 +29,7 @@ from grpo_launch.checks.rewards import (
     REWARD_REJECTS_ARGUMENTS,
     REWARD_WEIGHTS_MISMATCH,
 )
+from grpo_launch.checks.strategy import DEEPSPEED_NO_SYNC
 from grpo_launch.checks.tokenizer import (
     CHAT_TEMPLATE_FAILS,
     NO_CHAT_TEMPLATE,
@@ -35,7 +37,7 @@ from grpo_launch.checks.tokenizer import (
     TOKENIZER_EXCEEDS_EMBEDDING,
 )
 from grpo_launch.checks.values import BAD_VALUE
-from grpo_launch.checks.versions import DEEPSPEED_NO_SYNC, UNSUPPORTED_VERSIONS, ZERO3_ENGINE_INIT
+from grpo_launch.checks.versions import UNSUPPORTED_VERSIONS
 from grpo_launch.errors import UNREADABLE_INPUT
 from grpo_launch.explain.kinds import DIVERGED, TRAINER_SEES_SEVERAL_GPUS, WEIGHTS_DO_NOT_MATCH
 from grpo_launch.explain.signature import Role, Signature

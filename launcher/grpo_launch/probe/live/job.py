@@ -9,14 +9,13 @@ from typing import Any
 
 from grpo_launch.findings import Premise
 from grpo_launch.probe.live.arguments import TrainerArguments
-from grpo_launch.recipe.deepspeed import deepspeed_sharding, read_deepspeed
-from grpo_launch.recipe.dotted import with_value
+from grpo_launch.recipe.deepspeed import batch_values, deepspeed_sharding, following, read_deepspeed
 from grpo_launch.recipe.flags import guess_value
 from grpo_launch.recipe.fsdp import fsdp_of_recipe, fsdp_sharding
 from grpo_launch.recipe.inherited import Inherited
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.script import Script
-from grpo_launch.recipe.sharding import AUTO, Sharding
+from grpo_launch.recipe.sharding import Sharding
 from grpo_launch.secrets import is_secret_key
 from grpo_launch.stack.keys import keys_for
 from grpo_launch.stack.releases import Stack
@@ -68,7 +67,9 @@ def config_keys(config: Any) -> list[str]:
 def live_sharding(config: Any, stack: Stack) -> Sharding | None:
     """What the config or the environment of this process has chosen. None: plain data parallel."""
     if plugin := getattr(config, "deepspeed_plugin", None):
-        return deepspeed_sharding(read_deepspeed(_with_batch_left_open(plugin.deepspeed_config, config), None), None)
+        # transformers has filled the batch in from the config, and it is filled in again after a correction.
+        left_open = following(plugin.deepspeed_config, deepspeed_batch(config))
+        return deepspeed_sharding(read_deepspeed(left_open, None), None)
     if config.deepspeed:  # under --inspect, which keeps DeepSpeed from starting
         return deepspeed_sharding(read_deepspeed(_plain(config.deepspeed), None), None)
     if os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
@@ -78,21 +79,7 @@ def live_sharding(config: Any, stack: Stack) -> Sharding | None:
 
 
 def deepspeed_batch(config: Any) -> dict[str, int]:
-    """What transformers derives from the config for DeepSpeed's JSON."""
-    micro_batch, steps = config.per_device_train_batch_size, config.gradient_accumulation_steps
-    return {
-        "train_micro_batch_size_per_gpu": micro_batch,
-        "gradient_accumulation_steps": steps,
-        "train_batch_size": micro_batch * steps * config.world_size,
-    }
-
-
-def _with_batch_left_open(deepspeed: Mapping[str, Any], config: Any) -> Mapping[str, Any]:
-    """transformers has filled the batch in from the config, and it is filled in again after a correction."""
-    for name, value in deepspeed_batch(config).items():
-        if deepspeed.get(name) == value:
-            deepspeed = with_value(deepspeed, name, AUTO)
-    return deepspeed
+    return batch_values(config.per_device_train_batch_size, config.gradient_accumulation_steps, config.world_size)
 
 
 def _loading(given: TrainerArguments) -> dict[str, Any]:

@@ -1,0 +1,63 @@
+"""Known faults of vLLM's start inside a rank, each with its workaround."""
+
+from collections.abc import Iterator
+
+from grpo_launch.checks.registry import Situation, check
+from grpo_launch.findings import Finding, Kind, Premise, Severity, Workaround
+from grpo_launch.recipe.engine import EngineMode
+from grpo_launch.recipe.sharding import Strategy
+from grpo_launch.stack import faults
+from grpo_launch.stack.vllm_faults import HAS_V0_ENGINE
+
+ENGINE_START_HANG = Kind(
+    "engine-start-hang",
+    Severity.WARNING,
+    cause="Built inside a rank, vLLM's V1 engine starts a process that waits for ever on torchrun's store.",
+    fix="A variable is set that keeps the engine inside the rank.",
+    premises=(Premise.SETTINGS,),
+)
+ZERO3_ENGINE_INIT = Kind(
+    "zero3-engine-init",
+    Severity.WARNING,
+    cause="vLLM builds some models through transformers, which applies the trainer's ZeRO-3 config to vLLM's copy too. "
+    'The run stops with "Cannot copy out of meta tensor".',
+    fix="The ZeRO-3 config is hidden from transformers while vLLM builds its model.",
+    premises=(Premise.SETTINGS, Premise.MODEL),
+)
+
+
+@check
+def engine_start_hang(situation: Situation) -> Iterator[Finding]:
+    job, env = situation.job, situation.env
+    in_rank_zero = job.engine is not None and job.engine.mode is EngineMode.RANK_ZERO
+    builds_one = in_rank_zero or (job.script.builds_engine and job.settings.use_vllm)
+    if not builds_one or not job.stack.has(faults.ENGINE_STARTS_A_PROCESS) or faults.is_a_bad_guess(job.stack, "vllm"):
+        return
+    has_v0 = job.stack.has(HAS_V0_ENGINE)
+    if env.get("VLLM_ENABLE_V1_MULTIPROCESSING") == "0" or (has_v0 and env.get("VLLM_USE_V1") == "0"):
+        return
+    # Only the V0 engine can be placed on another GPU than the rank's, as these trainers place it.
+    variable = "VLLM_USE_V1" if has_v0 else "VLLM_ENABLE_V1_MULTIPROCESSING"
+    yield ENGINE_START_HANG.found(
+        f"{job.stack.label('vllm')} would hang while it starts inside a rank, unless {variable}=0",
+        help=f"Set {variable}=0.",
+        keys=["use_vllm"],
+        workaround=Workaround(f"{variable}=0 keeps the engine inside the rank", env={variable: "0"}),
+    )
+
+
+@check
+def zero3_engine_init(situation: Situation) -> Iterator[Finding]:
+    job, model = situation.job, situation.facts.model
+    if not (job.engine and job.engine.mode is EngineMode.COLOCATE and job.sharding.strategy is Strategy.ZERO3):
+        return
+    chosen = job.value("vllm_model_impl") == "transformers"
+    if chosen or (model and faults.builder_of(model.architecture, job.stack) == "transformers"):
+        yield ZERO3_ENGINE_INIT.found(
+            f"{job.stack.label('vllm')} builds {model.architecture if model else 'the model'} through transformers, "
+            "so ZeRO-3 would shard vLLM's copy and crash it",
+            keys=["launch.strategy", "vllm_mode"],
+            workaround=Workaround(
+                "ZeRO-3 is hidden from transformers while vLLM builds its model", patch="zero3-engine-init"
+            ),
+        )

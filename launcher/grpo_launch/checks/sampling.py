@@ -1,0 +1,97 @@
+"""What is sampled, against what the trainer takes to have been sampled."""
+
+from collections.abc import Iterator
+
+from grpo_launch.checks.registry import Situation, check
+from grpo_launch.findings import Finding, Kind, Premise, Severity
+from grpo_launch.recipe.engine import EngineMode
+from grpo_launch.recipe.job import Job
+from grpo_launch.recipe.server import names_a_server
+from grpo_launch.stack import faults
+from grpo_launch.stack.key import show
+from grpo_launch.stack.rules import corrects_sampling, mapping_of
+
+IMPORTANCE_RATIO_BIAS = Kind(
+    "importance-ratio-bias",
+    Severity.WARNING,
+    cause="vLLM reports log-probabilities of the distribution that it sampled from, and the trainer of the full one. "
+    "Their ratio is then biased at every token, and scales down or masks whole completions.",
+    fix="Sample from the full distribution, upgrade TRL and vLLM, or turn vllm_importance_sampling_correction off.",
+    premises=(Premise.SETTINGS, Premise.ENGINE),
+)
+COMPLETION_LIMIT_OVERRULED = Kind(
+    "completion-limit-overruled",
+    Severity.WARNING,
+    cause="A limit in generation_kwargs wins over max_completion_length. The plan, and TRL's own normalisation of the "
+    "loss, still count on max_completion_length.",
+    fix="Write the limit in max_completion_length alone.",
+    premises=(Premise.SETTINGS, Premise.ENGINE),
+)
+
+# The values at which each leaves the distribution as it is.
+_CUTS: dict[str, tuple[object, ...]] = {"top_p": (None, 1), "top_k": (None, 0, -1), "min_p": (None, 0)}
+_PENALTIES = {"repetition_penalty": (None, 1), "presence_penalty": (None, 0), "frequency_penalty": (None, 0)}
+_GRAMMARS = ("vllm_structured_outputs_regex", "vllm_guided_decoding_regex")
+_NESTED = "generation_kwargs"
+
+
+@check
+def importance_ratio(situation: Situation) -> Iterator[Finding]:
+    job = situation.job
+    if not corrects_sampling(job.value) or not (keys := list(_biasing_keys(job))):
+        return
+    only_lacks_the_flag = _could_return_candidates(job) and not _returns_candidates(job)
+    yield IMPORTANCE_RATIO_BIAS.found(
+        f"with {' and '.join(keys)}, vLLM's log-probabilities are not comparable with the trainer's on "
+        f"{job.stack.label('trl')} and {job.stack.label('vllm')}",
+        help="Set launch.server.return_sampling_mask: true, or vllm_importance_sampling_correction: false."
+        if only_lacks_the_flag
+        else None,
+        keys=[*keys, "vllm_importance_sampling_correction"],
+        severity=Severity.ERROR if _is_rejected(job, keys) else None,
+    )
+
+
+@check
+def completion_limit(situation: Situation) -> Iterator[Finding]:
+    job = situation.job
+    name = "max_tokens" if job.engine else "max_new_tokens"
+    limit, planned = mapping_of(job.value, _NESTED).get(name), job.settings.max_completion_length
+    if isinstance(limit, int) and limit != planned:
+        yield COMPLETION_LIMIT_OVERRULED.found(
+            f"{_NESTED}.{name} is {limit:,}, and wins over max_completion_length ({show(planned)})",
+            keys=[f"{_NESTED}.{name}", "max_completion_length"],
+            notes=["longer completions take more memory than this plan shows"] if limit > (planned or 0) else [],
+        )
+
+
+def _biasing_keys(job: Job) -> Iterator[str]:
+    nested = mapping_of(job.value, _NESTED)
+    if job.stack.has(faults.ENGINE_RETURNS_RAW_LOGPROBS):
+        yield from ["temperature"] * (job.value("temperature") != 1)
+        return
+    if nested.get("temperature", job.value("temperature")) != job.value("temperature"):  # the trainer divides by this
+        yield f"{_NESTED}.temperature"
+    # The trainer asks for the candidates only on the strength of its own keys.
+    has_candidates = _returns_candidates(job) and any(job.value(name) not in neutral for name, neutral in _CUTS.items())
+    for name, neutral in {**({} if has_candidates else _CUTS), **_PENALTIES}.items():
+        if nested.get(name, job.value(name)) not in neutral:
+            yield f"{_NESTED}.{name}" if name in nested else name
+    if not has_candidates:
+        yield from (name for name in _GRAMMARS if job.value(name))
+
+
+def _could_return_candidates(job: Job) -> bool:
+    is_colocated = job.engine is not None and job.engine.mode is EngineMode.COLOCATE
+    return job.stack.has(*faults.SAMPLING_MASK) and (is_colocated or job.stack.has(faults.SERVER_SAMPLING_MASK))
+
+
+def _returns_candidates(job: Job) -> bool:
+    """Whether vLLM says what each token was sampled from. A server that the user runs is taken to."""
+    is_our_server = job.engine is not None and job.engine.mode is EngineMode.SERVER and not names_a_server(job)
+    is_asked = not is_our_server or job.written("launch.server.return_sampling_mask") is True
+    return _could_return_candidates(job) and is_asked
+
+
+def _is_rejected(job: Job, keys: list[str]) -> bool:
+    return job.stack.has(faults.GRAMMAR_NEEDS_SAMPLING_MASK) and any(key in _GRAMMARS for key in keys)

@@ -1,0 +1,67 @@
+"""A vLLM server that the launcher starts, against what this release can be given."""
+
+from collections.abc import Iterator
+
+from grpo_launch.checks.hardware import runs_v0_engine
+from grpo_launch.checks.registry import Outcome, Situation, check
+from grpo_launch.findings import Change, Finding, Kind, Premise, Severity
+from grpo_launch.recipe.engine import EngineMode
+from grpo_launch.stack import faults, launching
+
+SERVER_ARGUMENT_UNSUPPORTED = Kind(
+    "server-argument-unsupported",
+    Severity.WARNING,
+    cause="launch.server holds an argument that this release's server cannot be given. The budget counts on it, but "
+    "the server starts without it.",
+    fix="Drop it, or use trl 1.11 or later, where the server is vLLM's own and takes all of its arguments.",
+)
+SERVER_REPLICAS_UNSUPPORTED = Kind(
+    "server-replicas-unsupported",
+    Severity.ERROR,
+    cause="TRL's own server starts its replicas in a way that vLLM allows only for mixtures of experts, and that "
+    "puts them all on one GPU under its V0 engine.",
+    fix="Use tensor parallelism instead, or trl 1.11 or later, where the server is vLLM's own.",
+    premises=(Premise.SETTINGS, Premise.MODEL, Premise.ENGINE),
+)
+
+
+@check
+def server_arguments(situation: Situation) -> Iterator[Outcome]:
+    job = situation.job
+    if not starts_a_server(situation):
+        return
+    takes_all = job.stack.has(launching.SERVER_IS_VLLMS_OWN)
+    trls_spellings = {vllms: trls for trls, vllms in launching.VLLM_SPELLINGS.items()}
+    for name, value in (job.launch.server or {}).items():
+        span = launching.TRL_SERVER_ARGUMENTS.get(trls_spellings.get(name, name))
+        key = f"launch.server.{name}"
+        if name == "model" or (name == "host" and value not in ("127.0.0.1", "localhost")):
+            message = f"{key} is not used: the server loads the trainer's model and listens on loopback only"
+            yield SERVER_ARGUMENT_UNSUPPORTED.found(message, help="Drop it, or start a server yourself.", keys=[key])
+        elif not (takes_all or name in ("host", "port") or value is None or (span and job.stack.has(span))):
+            message = f"the server of {job.stack.label('trl')} cannot be given {name}"
+            yield SERVER_ARGUMENT_UNSUPPORTED.found(message, keys=[key])
+
+
+@check
+def server_replicas(situation: Situation) -> Iterator[Finding]:
+    job, model, key = situation.job, situation.facts.model, "launch.server.data_parallel_size"
+    if not job.engine or job.engine.arguments.data_parallel_size == 1 or job.stack.has(launching.SERVER_IS_VLLMS_OWN):
+        return
+    if runs_v0_engine(situation):
+        fault = "would put every replica on the same GPU, as only its V1 engine spreads them"
+    elif model and not model.experts and job.stack.has(faults.REPLICAS_NEED_EXPERTS):
+        fault = "rejects a data_parallel_size above 1 for a dense model"
+    else:
+        return
+    yield SERVER_REPLICAS_UNSUPPORTED.found(
+        f"under the server of {job.stack.label('trl')}, {job.stack.label('vllm')} {fault}",
+        keys=[key],
+        severity=None if "vllm" in job.stack.stated else Severity.WARNING,
+        suggestion=Change("one replica", removes=(key,)),
+    )
+
+
+def starts_a_server(situation: Situation) -> bool:
+    engine = situation.job.engine
+    return engine is not None and engine.mode is EngineMode.SERVER and bool(situation.placement.engine_gpus)

@@ -1,0 +1,36 @@
+from dataclasses import replace
+
+import pytest
+
+from grpo_launch.recipe.script import Script
+from tests.checks.judging import COLOCATED, findings_for, job_on, only_finding
+from tests.planning import make_facts, plan_of, problems, stack_of
+
+ZERO3 = {"launch": {"strategy": "zero3"}}
+QLORA = {"use_peft": True, "load_in_4bit": True}
+
+
+@pytest.mark.parametrize(
+    ("release", "recipe", "blocks"),
+    [
+        ("1.20", {"load_in_4bit": True}, True),
+        ("1.20", {**COLOCATED, "use_peft": True, "load_in_8bit": True}, True),
+        ("1.6", {**QLORA, "use_vllm": True, "vllm_mode": "server"}, True),
+        ("1.6", {**QLORA, **COLOCATED}, False),
+    ],
+)
+def test_a_quantized_policy(release, recipe, blocks):
+    assert only_finding(job_on(release, **recipe), "quantized-policy").blocks is blocks
+
+
+def test_qlora_where_it_works_or_is_never_applied():
+    assert findings_for(job_on(**QLORA, **COLOCATED)) == findings_for(job_on("1.6", **QLORA)) == []
+    only_finding(job_on("0.18", **QLORA, **COLOCATED), "ignored-key")
+    only_finding(replace(job_on("0.18", **QLORA, **COLOCATED), script=Script("a.py", False)), "quantized-policy")
+
+
+def test_a_quantized_checkpoint():
+    facts = make_facts("qwen3-8b-fp8", "8xH200")
+    assert problems(plan_of(facts, stack_of(trl="1.6.0"), **ZERO3))["quantized-policy"].blocks
+    assert not problems(plan_of(facts, **ZERO3))["quantized-policy"].blocks
+    assert not problems(plan_of(facts, use_vllm=False, **ZERO3))
