@@ -6,6 +6,7 @@ import pytest
 from grpo_launch.errors import InputError
 from grpo_launch.findings import Premise
 from grpo_launch.probe.script import examine_script
+from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.script import Script
 from grpo_launch.stack.keys import keys_for
 from tests.builders import make_stack
@@ -22,6 +23,7 @@ if __name__ == "__main__":
     parser = TrlParser((ScriptArguments, GRPOConfig, ModelConfig))
     main(*parser.parse_args_and_config())
 """
+THE_MODEL = {Premise.MODEL, Premise.TOKENIZER}
 CONFIGS = """\
 from dataclasses import dataclass, field
 from typing import Literal, Optional
@@ -123,13 +125,32 @@ def test_keys_are_incomplete_where_the_source_cannot_be_followed(old, new):
         ("pass", "config.run_name = 'a'", set()),
         ("pass", "setattr(config, name, 1)", {Premise.SETTINGS}),
         ("pass", "config = GRPOConfig(output_dir='a')", {Premise.SETTINGS}),
+        ("pass", "vars(config).update(extra)", {Premise.SETTINGS}),
+        ("pass", "log(vars(config))", set()),
+        ("pass", "config.optim = choose()", {Premise.SETTINGS}),
+        ("pass", "config.deepspeed = 'zero3.json'", {Premise.SETTINGS}),
+        ("args=config", "args=config, optimizers=(adam, None)", {Premise.SETTINGS}),
+        ("    main(*", "    parser.set_defaults(num_generations=4)\n    main(*", {Premise.SETTINGS}),
+        ("    main(*", "    parser.set_defaults(run_name='a')\n    main(*", set()),
+        ("    main(*", "    sys.argv += ['--beta', '0']\n    main(*", {Premise.SETTINGS}),
+        ("and_config()", "and_config(['--beta', '0', *sys.argv[1:]])", {Premise.SETTINGS}),
+        ("and_config()", "and_config(sys.argv[1:])", set()),
+        ("dtype=model_args.dtype", "dtype=torch.bfloat16", THE_MODEL),
+        ("dtype=model_args.dtype", "dtype=torch.bfloat16 if config.bf16 else None", THE_MODEL),
+        ("dtype=model_args.dtype", "dtype=None if auto else getattr(torch, model_args.dtype)", set()),
+        ("pass", "config.model_init_kwargs['dtype'] = 'bfloat16'", THE_MODEL),
+        ("pass", "config.model_init_kwargs |= {'load_in_4bit': True}", THE_MODEL),
+        ("pass", "ids = tensor(ids, **{'dtype': torch.long})", set()),
+        ("args=config", "args=config, quantization_config=four_bits", THE_MODEL),
+        ("pass", "for weight in tower.parameters(): weight.requires_grad = False", THE_MODEL),
+        ("pass", "import unsloth; unsloth.FastModel.from_pretrained(model_args.model_name_or_path)", THE_MODEL),
         ("args=config, ", "", {Premise.SETTINGS}),
-        ("model=model_args.model_name_or_path", "model='gpt2'", {Premise.MODEL, Premise.TOKENIZER}),
+        ("model=model_args.model_name_or_path", "model='gpt2'", THE_MODEL),
         ("pass", "m = AutoModelForCausalLM.from_pretrained(model_args.model_name_or_path)", set()),
         (
             "pass",
             "m = AutoModelForCausalLM.from_pretrained(model_args.model_name_or_path, dtype=torch.bfloat16)",
-            {Premise.MODEL, Premise.TOKENIZER},
+            THE_MODEL,
         ),
         ("pass", "tokenizer.chat_template = 'x'", {Premise.TOKENIZER}),
         ("get_peft_config(model_args)", "LoraConfig(r=8)", {Premise.LORA}),
@@ -139,6 +160,26 @@ def test_keys_are_incomplete_where_the_source_cannot_be_followed(old, new):
 )
 def test_each_doubt_rests_on_a_sign(old, new, doubts):
     assert set(examine(PLAIN.replace(old, new)).doubts) == doubts | {Premise.DATA}
+
+
+@pytest.mark.parametrize(
+    ("line", "is_certain"),
+    [
+        ("config.gradient_checkpointing = True; config.beta = 0.5", True),
+        ("if large: config.beta = 0.5", False),
+        ("config.beta = 0.5; config.beta *= 2", False),
+        ("config.beta = 0.5; config.gradient_checkpointing = False", False),  # the door may yet turn it on
+    ],
+)
+def test_a_constant_that_is_sure_to_be_set_is_planned_with(line, is_certain):
+    script = examine(PLAIN.replace("pass", line), trl="0.24.0", transformers="4.57.1")
+    job = Job({"beta": 0.1}, make_stack(trl="0.24.0", transformers="4.57.1"), script)
+    assert (job.settings.beta, Premise.SETTINGS in script.doubts) == ((0.5, False) if is_certain else (0.1, True))
+
+
+def test_a_constant_that_is_set_after_the_trainer_was_built_is_not_planned_with():
+    script = examine(PLAIN.replace(".train()", "\n    config.beta = 0.5"))
+    assert not script.fixed_values
 
 
 def test_a_trainer_that_builds_its_own_engine():

@@ -99,6 +99,8 @@ class Job:
         key = self.keys.get(name)
         if key is None:
             return None
+        if name in self.script.fixed_values:
+            return self.script.fixed_values[name]
         if name not in self.recipe:
             return key.default
         try:

@@ -131,7 +131,8 @@ def summary(plan: Plan) -> list[tuple[str, str]]:
         signs = dict.fromkeys(sign for premise, sign in doubts.items() if premise is not Premise.DATA)
         *others, last = (premise.value for premise in doubts)
         open_points = f"{', '.join(others)} and {last}" if others else last
-        rows.append(("script", "; ".join([f"may choose its own {open_points}", *signs])))
+        fixed = (f"it sets {key} to {as_written(value)}" for key, value in job.script.fixed_values.items())
+        rows.append(("script", "; ".join([f"may choose its own {open_points}", *signs, *fixed])))
     packages = ["trl", *(["vllm"] if job.engine else []), "transformers"]
     return [*rows, ("stack", ", ".join(map(job.stack.label, packages)))]
 

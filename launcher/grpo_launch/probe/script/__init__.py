@@ -7,8 +7,9 @@ from grpo_launch.errors import InputError
 from grpo_launch.findings import Premise
 from grpo_launch.probe.installed import installed_classes, packages_to_read
 from grpo_launch.probe.script.code import Code
-from grpo_launch.probe.script.doubts import doubts_about, engine_constructions, keys_assigned, keys_ignored
+from grpo_launch.probe.script.doubts import doubts_about, engine_constructions
 from grpo_launch.probe.script.keys import interface_of
+from grpo_launch.probe.script.settings import keys_assigned, keys_ignored, values_fixed
 from grpo_launch.probe.script.source import Project, UnreadableSourceError, find_module, search_roots
 from grpo_launch.recipe.script import Script
 from grpo_launch.stack.compatibility import is_newer_than_tables
@@ -48,6 +49,7 @@ def _read(script: Script, code: Code, classes: Classes) -> Script:
         takes_flags=interface.takes_flags,
         doubts=doubts,
         assigns=frozenset(keys_assigned(code, interface)),
+        fixed_values={} if Premise.SETTINGS in doubts else values_fixed(code, interface),
         ignores=keys_ignored(code, interface) - ({"use_peft"} if Premise.LORA in doubts else set()),
         builds_engine=bool(engine_constructions(code)),
         may_choose_the_cpu=any(call.argument("use_cpu") for call in code.calls),

@@ -64,6 +64,11 @@ class Code:
         """Calls to one of these classes of a library, or to a subclass of one."""
         return [call for call in self.calls if not set(names).isdisjoint(self.library_bases(call.callee))]
 
+    @cached_property
+    def trainer_calls(self) -> list[Call]:
+        named_like_one = [call for call in self.calls if "GRPO" in call.name.upper() and call.name.endswith("Trainer")]
+        return list(dict.fromkeys(self.constructions_of("GRPOTrainer") + named_like_one))
+
     def library_bases(self, meaning: Meaning) -> list[str]:
         """The names of the classes that it is, or derives from, whose source was not read."""
         ancestors = [meaning]
@@ -82,7 +87,7 @@ class Code:
 
     @cached_property
     def stores(self) -> list[tuple[Site, ast.expr, str | None]]:
-        """Each `OWNER.NAME = ...` and `setattr(OWNER, NAME, ...)`. The name is None where it is computed."""
+        """Each attribute that is set, with its owner and its name, which is None where it is computed."""
         found: list[tuple[Site, ast.expr, str | None]] = [
             (site, site.node.value, site.node.attr)
             for site in self.sites
@@ -93,6 +98,13 @@ class Code:
                 case [owner, ast.Constant(value=str(name)), _]:
                     found.append((call, owner, name))
                 case [owner, *_]:
+                    found.append((call, owner, None))
+        for call in self.calls_to("update"):
+            match call.node.func:
+                case (
+                    ast.Attribute(value=ast.Attribute(value=owner, attr="__dict__"))
+                    | ast.Attribute(value=ast.Call(func=ast.Name(id="vars"), args=[owner]))
+                ):
                     found.append((call, owner, None))
         return found
 

@@ -4,37 +4,27 @@ import ast
 from collections.abc import Iterator, Mapping
 
 from grpo_launch.findings import Premise
-from grpo_launch.probe.script.code import Call, Code
+from grpo_launch.probe.script.code import Call, Code, Site
 from grpo_launch.probe.script.keys import Interface
+from grpo_launch.probe.script.settings import DTYPE_KEYS, MODEL_KEY, keys_assigned, settings_signs
 from grpo_launch.probe.script.source import Definition
-from grpo_launch.recipe.settings import Settings
 from grpo_launch.stack.declarations import last_name, literal
 
-_MODEL_KEY = "model_name_or_path"
-_DTYPE_KEYS = ("dtype", "torch_dtype")
-# Scripts set these as a matter of course: the first from ModelConfig's keys, the second to tell runs apart.
-_ROUTINE_ASSIGNMENTS = {"model_init_kwargs", "output_dir"}
 _CHANGES_MODEL = ("BitsAndBytesConfig", "from_config", "resize_token_embeddings")
 _CHANGES_TOKENIZER = ("add_special_tokens", "add_tokens", "clone_chat_template", "setup_chat_format")
 _TOKENIZER_ATTRIBUTES = ("bos_token", "chat_template", "eos_token", "eos_token_id", "pad_token", "pad_token_id")
 _MAKES_ADAPTERS = ("LoraConfig", "add_adapter", "get_peft_model", "load_adapter")
 _ENGINES = ("AsyncLLM", "AsyncLLMEngine", "LLM", "LLMEngine")
-# ModelConfig's keys that change what is trained, and the function of TRL's that reads each.
-_READERS = {
-    "use_peft": "get_peft_config",
-    "load_in_4bit": "get_quantization_config",
-    "load_in_8bit": "get_quantization_config",
-}
-_LEAVES_ARGUMENTS_ALONE = ("get_peft_config", "get_quantization_config", "get_dataset", "print", "info", "setattr")
+_QUANTIZING_KEYS = ("load_in_4bit", "load_in_8bit")
 
 
 def doubts_about(code: Code, interface: Interface) -> dict[Premise, str]:
-    trainers = trainer_calls(code)
+    trainers = code.trainer_calls
     if not trainers:
         return dict.fromkeys(Premise, "no construction of a GRPOTrainer was found in its source")
     model = list(_model_signs(code, interface, trainers))
     signs: Mapping[Premise, Iterator[str]] = {
-        Premise.SETTINGS: _settings_signs(code, interface, trainers),
+        Premise.SETTINGS: settings_signs(code, interface),
         Premise.MODEL: iter(model),
         Premise.TOKENIZER: _tokenizer_signs(code, model),
         Premise.DATA: iter(["a script of your own may filter the data or build its prompts"]),
@@ -44,70 +34,15 @@ def doubts_about(code: Code, interface: Interface) -> dict[Premise, str]:
     return {premise: sign for premise, found in signs.items() if (sign := next(found, None))}
 
 
-def trainer_calls(code: Code) -> list[Call]:
-    named_like_one = [call for call in code.calls if "GRPO" in call.name.upper() and call.name.endswith("Trainer")]
-    return list(dict.fromkeys(code.constructions_of("GRPOTrainer") + named_like_one))
-
-
-def keys_assigned(code: Code, interface: Interface) -> dict[str, str]:
-    """The keys that it overwrites after parsing, each with the place."""
-    found = {name: str(site) for site, owner, name in code.stores if name and code.is_parsed(owner)}
-    for call in code.calls_to("replace"):
-        if call.node.args and code.is_parsed(call.node.args[0]):
-            found |= {keyword.arg: str(call) for keyword in call.node.keywords if keyword.arg}
-    for site in code.sites:
-        if isinstance(site.node, ast.FunctionDef) and site.node.name == "__post_init__":
-            inside = set(ast.walk(site.node))
-            found |= {name: str(store) for store, _, name in code.stores if name and store.node in inside}
-    return {name: place for name, place in found.items() if name in interface.keys}
-
-
-def keys_ignored(code: Code, interface: Interface) -> frozenset[str]:
-    """ModelConfig's keys do nothing unless the script hands them on."""
-    trainers = trainer_calls(code)
-    if not trainers or {"__dict__", "asdict"} & code.mentions:
-        return frozenset()
-    for call in code.calls:
-        is_understood = isinstance(call.callee, Definition) or call.name in _LEAVES_ARGUMENTS_ALONE or call in trainers
-        arguments = [*call.node.args, *(keyword.value for keyword in call.node.keywords)]
-        if not is_understood and any(map(code.is_parsed, arguments)):
-            return frozenset()
-    ignored = {name for name, reader in _READERS.items() if name not in code.mentions and not code.calls_to(reader)}
-    ignored |= {"attn_implementation"} - code.mentions
-    if code.mentions.isdisjoint(_DTYPE_KEYS):
-        ignored |= set(_DTYPE_KEYS)
-    return frozenset(name for name in ignored if name in interface.keys and interface.keys[name].owner == "ModelConfig")
-
-
 def engine_constructions(code: Code) -> list[Call]:
     return [call for call in code.calls_to(*_ENGINES) if str(call.callee).startswith("vllm.")]
 
 
-def _settings_signs(code: Code, interface: Interface, trainers: list[Call]) -> Iterator[str]:
-    yield from (
-        f"{call} builds a GRPOConfig in code" for call in code.constructions_of("GRPOConfig") if _sets_keys(call)
-    )
-    if not interface.parses_grpo_config:
-        yield "it does not parse a GRPOConfig with TRL's parser"
-    for call in trainers:
-        if not code.is_parsed(call.argument("args", 2)):
-            yield f"{call} may not give the trainer the GRPOConfig that was parsed"
-    yield from (f"{site} sets keys by name" for site, owner, name in code.stores if not name and code.is_parsed(owner))
-    for name, place in keys_assigned(code, interface).items():
-        if name in Settings.model_fields.keys() - _ROUTINE_ASSIGNMENTS - {_MODEL_KEY}:
-            yield f"{place} sets {name}"
-
-
-def _sets_keys(call: Call) -> bool:
-    """A trainer's `GRPOConfig(name)`, which it falls back on when it is given none, has no keyword."""
-    return bool(call.node.keywords)
-
-
 def _model_signs(code: Code, interface: Interface, trainers: list[Call]) -> Iterator[str]:
-    if _MODEL_KEY not in interface.keys or _MODEL_KEY not in code.mentions:
-        yield f"it does not read {_MODEL_KEY}"
-    if place := keys_assigned(code, interface).get(_MODEL_KEY):
-        yield f"{place} sets {_MODEL_KEY}"
+    if MODEL_KEY not in interface.keys or MODEL_KEY not in code.mentions:
+        yield f"it does not read {MODEL_KEY}"
+    if place := keys_assigned(code, interface).get(MODEL_KEY):
+        yield f"{place} sets {MODEL_KEY}"
     for call in trainers:
         given = call.argument("model", 0)
         meaning = code.project.meaning(call.module, given) if given else ""
@@ -116,8 +51,16 @@ def _model_signs(code: Code, interface: Interface, trainers: list[Call]) -> Iter
     for call in _loads_of(code, "Model") + _loads_of(code, "CausalLM"):
         if not _loads_the_recipes_model(code, call):
             yield f"{call} loads a model that the recipe may not name"
-        if any(_is_fixed_dtype(call.argument(name)) for name in _DTYPE_KEYS):
-            yield f"{call} chooses the model's precision"
+        if str(call.callee).startswith("unsloth."):
+            yield f"{call} leaves the model to Unsloth"
+    for site, name, value in _loading_arguments(code):
+        if (name in DTYPE_KEYS and _is_fixed_dtype(code, site, value)) or (name in _QUANTIZING_KEYS and literal(value)):
+            yield f"{site} chooses the model's precision"
+    if not code.calls_to("get_quantization_config"):
+        yield from (f"{call} quantizes the model" for call in trainers if call.argument("quantization_config"))
+    in_trainers = code.inside_subclasses_of("GRPOTrainer", "Trainer")  # a copy of TRL's freezes its reference model
+    freezes = [*code.calls_to("requires_grad_"), *(site for site, _, name in code.stores if name == "requires_grad")]
+    yield from (f"{site} chooses which weights are trained" for site in freezes if site.node not in in_trainers)
     yield from (f"{call} calls {call.name}" for call in code.calls_to(*_CHANGES_MODEL))
 
 
@@ -168,8 +111,25 @@ def _loads_the_recipes_model(code: Code, call: Call) -> bool:
     if source is None:
         return False
     meaning = code.project.meaning(call.module, source)
-    return isinstance(meaning, str) and meaning.endswith((_MODEL_KEY, "._name_or_path"))
+    return isinstance(meaning, str) and meaning.endswith((MODEL_KEY, "._name_or_path"))
 
 
-def _is_fixed_dtype(node: ast.expr | None) -> bool:
-    return isinstance(node, ast.Constant) or (isinstance(node, ast.Attribute) and last_name(node.value) == "torch")
+def _loading_arguments(code: Code) -> Iterator[tuple[Site, object, ast.expr]]:
+    """Each name and value that is given to `from_pretrained`, or put in a dict that may be."""
+    for call in _loads_of(code, "Model") + _loads_of(code, "CausalLM") + code.calls_to("dict", "update"):
+        yield from ((call, keyword.arg, keyword.value) for keyword in call.node.keywords)
+    for site in code.sites:
+        match site.node:
+            case ast.Dict(keys=names, values=values):
+                yield from ((site, literal(name), value) for name, value in zip(names, values, strict=True))
+            case ast.Assign(targets=[ast.Subscript(slice=name)], value=value):
+                yield site, literal(name), value
+
+
+def _is_fixed_dtype(code: Code, site: Site, value: ast.expr) -> bool:
+    meaning = code.project.meaning(site.module, value)
+    if isinstance(meaning, str):
+        return meaning.startswith("torch.") and "float" in meaning
+    node = meaning.node
+    branches = (node.body, node.orelse) if isinstance(node, ast.IfExp) else (node,)
+    return any("float" in str(literal(branch) or last_name(branch)) or literal(branch) == "auto" for branch in branches)
