@@ -3,7 +3,7 @@ import pytest
 from grpo_launch.planner.fit import fewest_gpus, fit, largest_micro_batch, longest_completion
 from grpo_launch.planner.plan import Verdict
 from tests.builders import make_job
-from tests.planning import make_facts, plan_of, problems
+from tests.planning import make_facts, plan_of, problems, stack_of
 
 FACTS = make_facts("qwen3-1.7b", "1xA100-40GB")
 
@@ -78,3 +78,29 @@ def test_the_fewest_gpus_count_on_a_shorter_engine_where_prompts_were_not_read()
     facts = make_facts("llama-3.1-8b", "1xL40S", prompt_tokens=None)
     job = make_job(use_peft=True, vllm_max_model_length=None, vllm_enable_sleep_mode=False)
     assert fewest_gpus(job, facts, facts.machine.gpus[0]).count == 1
+
+
+@pytest.mark.parametrize(
+    ("model", "trl", "keys"),
+    [
+        ("qwen2.5-7b", "0.19.1", {"max_completion_length": 4096}),  # FSDP2 would fit, but that release lacks it
+        ("qwen3-0.6b", "1.20.0", {"vllm_mode": "server"}),  # one GPU, by colocating
+        ("qwen3-0.6b", "1.20.0", {"vllm_mode": "server", "gradient_accumulation_steps": 4}),
+        ("qwen3-8b", "1.20.0", {"attn_implementation": "flash_attention_2"}),  # on no number of T4s
+    ],
+)
+def test_the_fewest_gpus_are_the_fewest_that_the_planner_accepts(model, trl, keys):
+    keys = {"use_peft": True, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, **keys}
+
+    def planned(gpus):
+        return plan_of(make_facts(model, gpus), stack_of(trl=trl), vllm_max_model_length=None, **keys)
+
+    def accepts(gpus):
+        plan = planned(gpus)
+        return plan.verdict is not Verdict.REFUSED and plan.job.sharding.offload == "none"
+
+    cards = {name: make_facts(gpus=f"1x{name}").machine.gpus[0] for name in ("T4", "RTX4090", "H100")}
+    answers = fit(planned("1xH100"), cards.values()).fewest_gpus
+    for name, needed in zip(cards, answers.values(), strict=True):
+        counts = (count for count in (*range(1, 9), 16, 32, 64, 128, 256) if accepts(f"{count}x{name}"))
+        assert (needed and needed.count) == next(counts, None)

@@ -157,6 +157,14 @@ def test_a_server_that_outgrows_one_gpu_takes_spare_ones_or_else_the_trainers():
     assert corrections(plan)["vllm_mode"] == "colocate"
 
 
+def test_a_server_that_needs_the_trainers_gpus_is_only_suggested_since_the_batch_shrinks():
+    facts = make_facts("llama-3.1-70b", "8xH100")
+    recipe = {"use_peft": True, "vllm_mode": "server", "vllm_max_model_length": None}
+    refused, taken = (plan_of(facts, fix=fix, **recipe) for fix in ("safe", "all"))
+    assert "launch.server.tensor_parallel_size: 2, launch.num_processes: 6" in problems(refused)["out-of-memory"].help
+    assert (taken.verdict, len(taken.placement.engine_gpus), taken.job.ranks) == (Verdict.CORRECTED, 2, 6)
+
+
 def test_a_share_out_of_range_is_not_guessed_at():
     plan = plan_of(vllm_gpu_memory_utilization=30)
     assert [finding.code for finding in plan.findings if finding.blocks] == ["out-of-range"]

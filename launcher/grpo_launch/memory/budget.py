@@ -80,6 +80,11 @@ class Budget:
         return all(budget.keeps_margin for budget in self.gpus)
 
     @property
+    def works(self) -> bool:
+        """Every GPU keeps its margin, and the KV cache holds one request."""
+        return self.keeps_margin and (self.engine is None or self.engine.holds_one_request())
+
+    @property
     def trainer_alone_overflows(self) -> bool:
         """Then no change to the engine can make it fit."""
         trainers = (budget for budget in self.gpus if budget.role is not GpuRole.ENGINE)

@@ -7,6 +7,7 @@ from grpo_launch.checks.devices import colocation, tensor_parallel_obstacle
 from grpo_launch.checks.registry import Situation
 from grpo_launch.checks.sleep import SLEEP_KEY, sleep_mode
 from grpo_launch.findings import Change
+from grpo_launch.memory.placement import GpuRole
 from grpo_launch.recipe.engine import EngineMode
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.launch import Offload
@@ -61,13 +62,23 @@ def engine_moves(situation: Situation) -> list[Change]:
     job = situation.job
     if not (job.engine and job.engine.mode is EngineMode.SERVER and situation.placement.engine_gpus):
         return []
+    return [*wider_servers(situation), *([colocation(job)] if "vllm_mode" in job.keys else [])]
+
+
+def wider_servers(situation: Situation) -> list[Change]:
+    """Only for a server that lacks memory on GPUs of its own."""
+    job, budget = situation.job, situation.budget
+    if not (job.engine and job.engine.mode is EngineMode.SERVER and budget):
+        return []
+    servers = (gpus for gpus in budget.gpus if gpus.role is GpuRole.ENGINE)
+    if all(gpus.keeps_margin and gpus.engine and gpus.engine.holds_one_request() for gpus in servers):
+        return []
     sizes = range(job.engine.arguments.tensor_parallel_size + 1, _LARGEST_TENSOR_PARALLEL_SIZE + 1)
-    moves = [
+    return [
         Change(f"each GPU holds 1/{size} of vLLM's weights", {"launch.server.tensor_parallel_size": size})
         for size in sizes
         if not tensor_parallel_obstacle(job, situation.facts.model, size)
     ]
-    return [*moves, colocation(job)] if "vllm_mode" in job.keys else moves
 
 
 def sleep(situation: Situation) -> list[Change]:

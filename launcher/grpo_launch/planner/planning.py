@@ -7,8 +7,9 @@ from grpo_launch.facts import Facts
 from grpo_launch.findings import Change, Finding, Severity, Skipped, gravest_first
 from grpo_launch.planner.assessment import Assessor, Identity, identity
 from grpo_launch.planner.circumstances import Circumstances
-from grpo_launch.planner.correcting import Corrector, Step, with_advice
+from grpo_launch.planner.correcting import correcting_steps, with_advice
 from grpo_launch.planner.devices import default_ranks
+from grpo_launch.planner.mending import Mender, Step
 from grpo_launch.planner.plan import Correction, Fix, Plan
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.sharding import Strategy
@@ -38,10 +39,10 @@ def make_plan(
     )
     job = job.changed(Change("", {"launch.num_processes": job.stated_ranks or default_ranks(job, facts)}))
 
-    first = assessor.assess(job)
-    steps = [] if fix == "none" else list(Corrector(assessor, takes_suggestions=fix == "all").steps(first))
+    mender, first = Mender(assessor), assessor.assess(job)
+    steps = [] if fix == "none" else list(correcting_steps(mender, first, takes_suggestions=fix == "all"))
     last = steps[-1].after if steps else first
-    remaining = with_advice(assessor, last)
+    remaining = with_advice(mender, last)
     findings = gravest_first([*_fixed(steps, remaining), *remaining])
     return Plan(
         written=written,

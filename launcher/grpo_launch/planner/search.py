@@ -43,12 +43,11 @@ class Search:
                         yield fitted.changes
             yield from crawling
 
-    def first_that_fits(self) -> Changes | None:
-        """A remedy without new offload, as frugal as possible, which is much quicker to find than the best."""
+    def frugal_remedies(self) -> Iterator[Changes]:
+        """Those without new offload and as frugal as possible, which are much quicker to find than the best."""
         splits = self._positions(micro_batch_splits(self.situation.job, self.situation.facts.model))
-        shardings = [(), *self._shardings(offloaded=False)]
-        fitted = (fitted for sharding in shardings for fitted in self._most_frugal(sharding, splits))
-        return next((each.changes for each in fitted), None)
+        for sharding in [(), *self._shardings(offloaded=False)]:
+            yield from (fitted.changes for fitted in self._most_frugal(sharding, splits))
 
     def _rounds(self) -> Iterator[tuple[list[Changes], list[Changes]]]:
         job, model = self.situation.job, self.situation.facts.model

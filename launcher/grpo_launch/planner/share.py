@@ -31,10 +31,10 @@ def fit_engine(
     A share that does both is kept, unless `wanted_sequences` asks for a pool that holds more.
     """
     budget = budget_for(job, situation.facts, situation.placement)
-    if _works(budget) and budget.concurrent_sequences >= (wanted_sequences or 0):
+    if budget.works and budget.concurrent_sequences >= (wanted_sequences or 0):
         return Fitted((), budget)
     if not (job.engine and budget.engine and may_change(job.engine.share_key)):
-        return Fitted((), budget) if _works(budget) else None
+        return Fitted((), budget) if budget.works else None
     if budget.trainer_alone_overflows:
         return None
     key = job.engine.share_key
@@ -47,7 +47,7 @@ def fit_engine(
     if not at(_PERCENTS[0]).keeps_margin:
         return None
     largest = bisect_left(_PERCENTS, True, key=lambda percent: not at(percent).keeps_margin)
-    if not _works(at(largest)):
+    if not at(largest).works:
         return None
     if not budget.keeps_margin:
         return Fitted((Change("the largest share that leaves the trainer room", {key: largest / 100}),), at(largest))
@@ -73,10 +73,6 @@ def shorter_engine(situation: Situation) -> Change | None:
         return None
     reason = f"leaves {length - lengths.completion_tokens:,} tokens for prompts, which were not read"
     return Change(reason, {job.engine.length_key: length})
-
-
-def _works(budget: Budget) -> bool:
-    return budget.keeps_margin and _holds(budget, 0)
 
 
 def _holds(budget: Budget, sequences: int) -> bool:

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from grpo_launch.checks.registry import Situation
 from grpo_launch.findings import COMMAND_MARK, Change
-from grpo_launch.memory.budget import budget_for
-from grpo_launch.planner.assessment import Assessor
-from grpo_launch.planner.devices import is_busy, place
+from grpo_launch.planner.assessment import Assessment, Assessor
+from grpo_launch.planner.devices import default_ranks, is_busy
 from grpo_launch.planner.fit import fewest_gpus
-from grpo_launch.planner.search import Search
+from grpo_launch.planner.levers import wider_servers
+from grpo_launch.planner.mending import Mender
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.sharding import Sharding
 from grpo_launch.units import plural
@@ -19,20 +19,20 @@ _SHORTEST_USEFUL_COMPLETION_TOKENS = 256
 _SHARDING_FLAG = re.compile(r"--launch\.(strategy|offload)[= ]\w+ ?")
 
 
-def what_would_work(assessor: Assessor, situation: Situation) -> tuple[str, Change | None]:
-    """Advice for a job that does not fit, and the best change in it. Each option has been budgeted."""
-    job = situation.job
+def what_would_work(assessor: Assessor, assessment: Assessment) -> tuple[str, Change | None]:
+    """Advice for a job that does not fit, and the best change in it. Each option has been budgeted and checked."""
+    situation, job = assessment.situation, assessment.job
     options, command = [], ""
     if job.inherited.launcher_is_fixed:
         relaunched = replace(job, inherited=replace(job.inherited, launcher_is_fixed=False))
-        changes = _fits(Assessor(assessor.facts), situation, relaunched)
-        if changes is not None and (sharding := relaunched.changed(*changes).sharding) != job.sharding:
+        fitted = Mender(Assessor(assessor.facts)).could_fit(relaunched)
+        if fitted and (sharding := fitted.job.sharding) != job.sharding:
             options.append(f"a new launch under {sharding.strategy.value}")
             command = _relaunch_command(job, sharding)
 
     needs_only_a_new_launch = bool(options)
     unsafe = (change for change in _unsafe_changes(situation) if assessor.allows(change, job))
-    best = next((change for change in unsafe if _fits(assessor, situation, job.changed(change)) is not None), None)
+    best = next((change for change in unsafe if _helps(change, assessor, assessment)), None)
     if best:
         options.append(describe_edits([best]))
     if _fits_on_idle_gpus(assessor, situation):
@@ -64,6 +64,11 @@ def describe_edits(changes: Iterable[Change]) -> str:
 def _unsafe_changes(situation: Situation) -> Iterator[Change]:
     job, budget = situation.job, situation.budget
     assert budget is not None
+    for wider in wider_servers(situation):
+        ranks = default_ranks(job.changed(wider), situation.facts)
+        if ranks < job.ranks:
+            reason = "the server takes GPUs from the trainer, whose batch shrinks"
+            yield Change(reason, {**wider.sets, "launch.num_processes": ranks})
     lighter: dict[str, object] = {}
     if budget.trainer.load_dtype == "float32" and "dtype" in job.keys:
         lighter["dtype"] = "bfloat16"
@@ -85,9 +90,9 @@ def _fits_on_idle_gpus(assessor: Assessor, situation: Situation) -> bool:
         return False
     idle = tuple(replace(gpu, free_bytes=gpu.total_bytes) for gpu in machine.gpus)
     facts = replace(situation.facts, machine=replace(machine, gpus=idle))
-    return _fits(assessor, replace(situation, facts=facts, placement=place(job, facts)), job) is not None
+    return Mender(replace(assessor, facts=facts)).could_fit(job) is not None
 
 
-def _fits(assessor: Assessor, situation: Situation, job: Job) -> tuple[Change, ...] | None:
-    budget = budget_for(job, situation.facts, situation.placement)
-    return Search(assessor, replace(situation, job=job, budget=budget)).first_that_fits()
+def _helps(change: Change, assessor: Assessor, assessment: Assessment) -> bool:
+    fitted = Mender(assessor).could_fit(assessment.job.changed(change))
+    return fitted is not None and fitted.errors <= assessment.errors
