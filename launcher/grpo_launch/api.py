@@ -108,6 +108,7 @@ def preflight(
     from grpo_launch.worker.reconfigure import config_values, reconfigure
     from grpo_launch.worker.second_look import plan_at_the_door
 
+    _require_the_trainers_types(model, args, train_dataset)
     described = Target(gpus).described()
     written = Draft(document_of({"launch": launch or {}})).launch()
     request = DoorRequest(
@@ -130,6 +131,17 @@ def preflight(
     config = copy.copy(args)
     reconfigure(config, config_values(planned))
     return Preflight(**_fields(planned), config=config)
+
+
+def _require_the_trainers_types(model: object, args: object, train_dataset: object) -> None:
+    demands = {
+        "model must be a loaded model, or its name as a str": isinstance(model, str) or hasattr(model, "config"),
+        "args must be a GRPOConfig": hasattr(args, "num_generations"),
+        "train_dataset must be one split, as in dataset['train']": not isinstance(train_dataset, Mapping),
+    }
+    for message, is_met in demands.items():
+        if not is_met:
+            raise InputError(message, help="preflight takes what GRPOTrainer takes.")
 
 
 def _this_machine_without_us() -> Machine:

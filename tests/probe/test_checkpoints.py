@@ -6,6 +6,7 @@ import pytest
 
 from grpo_launch.probe.checkpoint_files import last_complete, read_checkpoint
 from grpo_launch.probe.checkpoints import checkpoint_to_resume
+from grpo_launch.probe.script import examine_script
 from grpo_launch.recipe.script import Script
 from grpo_launch.recipe.sharding import Strategy
 from tests.builders import make_job
@@ -85,6 +86,8 @@ def test_an_earlier_experiments_checkpoint_can_be_left_out(tmp_path):
         ("out/checkpoint-1", "trainer.train()", 1),
         (None, "last = get_last_checkpoint(args.output_dir)", 2),
         (None, "trainer.train(resume_from_checkpoint=True)", 2),
+        (None, "from utils import latest; latest(args)", 2),
+        (True, "args, = parser.parse_args_and_config(); args.output_dir += now", None),
     ],
 )
 def test_a_run_resumes_by_its_recipe_or_by_its_script(tmp_path, monkeypatch, written, source, step):
@@ -92,5 +95,7 @@ def test_a_run_resumes_by_its_recipe_or_by_its_script(tmp_path, monkeypatch, wri
     write_checkpoint(tmp_path / "out", 1)
     write_checkpoint(tmp_path / "out", 2)
     (tmp_path / "train.py").write_text(source)
-    job = replace(make_job(resume_from_checkpoint=written), script=Script("train.py", is_module=False))
+    (tmp_path / "utils.py").write_text("def latest(args): return get_last_checkpoint(args.output_dir)")
+    job = make_job(resume_from_checkpoint=written)
+    job = replace(job, script=examine_script(Script("train.py", is_module=False), job.stack, installed=False))
     assert getattr(checkpoint_to_resume(job), "step", None) == step

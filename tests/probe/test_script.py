@@ -142,7 +142,7 @@ def test_keys_are_incomplete_where_the_source_cannot_be_followed(old, new):
         ("pass", "config.model_init_kwargs |= {'load_in_4bit': True}", THE_MODEL),
         ("pass", "ids = tensor(ids, **{'dtype': torch.long})", set()),
         ("args=config", "args=config, quantization_config=four_bits", THE_MODEL),
-        ("pass", "for weight in tower.parameters(): weight.requires_grad = False", THE_MODEL),
+        ("pass", "for weight in tower.parameters(): weight.requires_grad = False", {Premise.LORA}),
         ("pass", "import unsloth; unsloth.FastModel.from_pretrained(model_args.model_name_or_path)", THE_MODEL),
         ("args=config, ", "", {Premise.SETTINGS}),
         ("model=model_args.model_name_or_path", "model='gpt2'", THE_MODEL),

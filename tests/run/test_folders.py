@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from grpo_launch.errors import InputError
+from grpo_launch.probe.script import examine_script
 from grpo_launch.recipe.script import Script
 from grpo_launch.run.folders import create_folder, next_folder
 from tests.builders import make_job
@@ -30,7 +31,8 @@ def test_machines_that_share_a_file_system_keep_apart(monkeypatch):
 
 def test_a_script_that_wants_an_empty_output_folder_gets_one(tmp_path):
     (tmp_path / "train.py").write_text("if os.listdir(args.output_dir):\n    raise ValueError('not empty')\n")
-    folder = create_folder(replace(make_job(), script=Script("train.py", is_module=False)))
+    script = examine_script(Script("train.py", is_module=False), make_job().stack, installed=False)
+    folder = create_folder(replace(make_job(), script=script))
     assert folder == tmp_path / "out_launch/001"
     assert not (tmp_path / "out").exists()
 

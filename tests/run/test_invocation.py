@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from grpo_launch.checks.launch_files import PORT_IN_USE
+from grpo_launch.checks.ports import PORT_IN_USE
 from grpo_launch.facts.machine import Host
 from grpo_launch.findings import Workaround
 from tests.builders import make_machine, make_recipe

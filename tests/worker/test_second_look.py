@@ -1,13 +1,17 @@
 """The plan at the door, from TRL's real config in this process."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 import grpo_launch
+from grpo_launch.findings import Premise
+from grpo_launch.protocol.environment import LAST, RESUME_VARIABLE
 from grpo_launch.report.wording import verdict_sentence
 from grpo_launch.run.door import DoorRequest
 from grpo_launch.worker.door import _doubts_about
+from tests.checkpoints import write_checkpoint
 from tests.planning import corrections, make_facts, problems
 
 pytestmark = pytest.mark.stack
@@ -27,8 +31,9 @@ def look(tiny_model, config):
     from grpo_launch.probe.live.arguments import TrainerArguments
     from grpo_launch.worker.second_look import plan_at_the_door
 
-    def plan(column="prompt", doubts=None, machine=None, **fields):
-        given = TrainerArguments(str(tiny_model), config, train_dataset=Dataset.from_dict({column: ["two"] * 8}))
+    def plan(column="prompt", doubts=None, machine=None, trainers=(), **fields):
+        data = Dataset.from_dict({column: ["two"] * 8})
+        given = TrainerArguments(**{"model": str(tiny_model), "args": config, "train_dataset": data, **dict(trainers)})
         request = DoorRequest(machine or make_facts(gpus="2xL4").machine, {}, "safe", (), **fields)
         return plan_at_the_door(given, request, doubts or {})
 
@@ -83,6 +88,40 @@ def test_ranks_that_this_process_cannot_see_are_not_taken_to_lack_a_gpu(look, co
     plan = look(machine=replace(make_facts(gpus="2xL4").machine, is_here=True))
     assert plan.job.num_machines == 2
     assert "not-enough-gpus" not in problems(plan)
+
+
+def test_a_reward_with_a_config_of_its_own_is_no_model(look):
+    judge = type("Judge", (), {"config": {"url": "here"}, "__call__": lambda self, **columns: [0.0]})()
+    assert look(trainers={"reward_funcs": [judge]}).facts.reward_models == ()
+
+
+def test_prompts_that_tools_will_lengthen_are_not_taken_as_measured(look):
+    assert look().facts.text.longest_prompt_tokens
+    assert look(trainers={"tools": [print]}).facts.text.longest_prompt_tokens is None
+
+
+def test_a_budget_for_a_model_that_is_mostly_frozen_is_in_doubt(look, tiny_model):
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(tiny_model)
+    model.model.norm.requires_grad_(False)
+    assert not look(trainers={"model": model}).job.script.doubts
+    model.model.requires_grad_(False)
+    assert set(look(trainers={"model": model}).job.script.doubts) == {Premise.LORA}
+
+
+def test_resuming_in_a_folder_that_only_the_script_knows_needs_the_checkpoints_ranks(look, config, monkeypatch):
+    write_checkpoint(Path(config.output_dir), 3, ranks=2)
+    assert look().verdict == "ready"
+    monkeypatch.setenv(RESUME_VARIABLE, LAST)
+    assert look(ranks=2).verdict == "ready"
+    assert problems(look())["checkpoint-ranks-differ"].blocks
+
+
+def test_preflight_names_an_argument_that_the_trainer_would_not_take(tiny_model, config):
+    for model, args, data in ((tiny_model, config, None), ("model", {}, None), ("model", config, {"train": []})):
+        with pytest.raises(grpo_launch.LaunchError, match="must be"):
+            grpo_launch.preflight(model, args, train_dataset=data, gpus="1xL4")
 
 
 def test_preflight_plans_for_named_gpus_from_a_config_that_was_built_without_one(tiny_model, config):

@@ -1,26 +1,21 @@
 """Where an attempt keeps its files."""
 
-import re
 import socket
 from contextlib import suppress
 from pathlib import Path
 
 from grpo_launch.errors import InputError
-from grpo_launch.probe.checkpoints import script_source
 from grpo_launch.recipe.job import Job
 
 # Trainer's push_to_hub leaves out `_*`, and its search for checkpoints looks only at `checkpoint-*`.
 ROOT_NAME = "_launch"
-
-# Scripts that refuse an output folder with anything in it, as transformers' examples did, or that empty it.
-_MINDS_ITS_OUTPUT_FOLDER = re.compile(r"(listdir|scandir|rmtree)\([^\n]*output_dir|output_dir[^\n]*\.iterdir\(")
 
 
 def attempts_root(job: Job) -> Path:
     output_dir = job.settings.output_dir
     if not output_dir:
         return Path(ROOT_NAME).absolute()
-    if _MINDS_ITS_OUTPUT_FOLDER.search(script_source(job)):
+    if job.script.minds_its_output_folder:
         return Path(f"{Path(output_dir).resolve()}{ROOT_NAME}")
     return Path(output_dir).absolute() / ROOT_NAME
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from grpo_launch.findings import Finding, Kind, Severity
 from grpo_launch.probe.server import get, served_models
 from grpo_launch.recipe.job import Job
+from grpo_launch.stack import launching
 from grpo_launch.stack import server as releases
 
 WRONG_SERVER = Kind(
@@ -52,7 +53,7 @@ def _kind(job: Job, url: str) -> Finding | None:
     reply = get(f"{url}{path}")
     if reply is not None and reply.status == 404:
         return WRONG_SERVER.found(f"the server at {url} has no {path}, which {job.stack.label('trl')} calls")
-    needs_vllms_own, models = job.stack.has(releases.IS_VLLMS_OWN), get(f"{url}/v1/models")
+    needs_vllms_own, models = job.stack.has(launching.SERVER_IS_VLLMS_OWN), get(f"{url}/v1/models")
     if models is not None and models.status == (404 if needs_vllms_own else 200):
         kinds = ("vLLM's own server", "TRL's older server")
         needed, found = kinds if needs_vllms_own else reversed(kinds)

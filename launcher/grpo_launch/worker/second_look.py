@@ -15,11 +15,13 @@ from grpo_launch.findings import Premise, Skipped
 from grpo_launch.planner.circumstances import Circumstances
 from grpo_launch.planner.plan import Plan
 from grpo_launch.planner.planning import make_plan
+from grpo_launch.probe.checkpoint_files import last_complete
 from grpo_launch.probe.gather import installed_stack, server_is_there
 from grpo_launch.probe.host import this_host
 from grpo_launch.probe.live.arguments import TrainerArguments
 from grpo_launch.probe.live.facts import with_live_objects
 from grpo_launch.probe.live.job import config_keys, live_job, live_sharding
+from grpo_launch.protocol.environment import LAST, RESUME_VARIABLE
 from grpo_launch.recipe.engine import EngineMode
 from grpo_launch.recipe.inherited import Inherited
 from grpo_launch.recipe.job import Job
@@ -37,6 +39,8 @@ def plan_at_the_door(given: TrainerArguments, request: DoorRequest, doubts: Mapp
     job = live_job(given, stack, request.launch, _how_it_was_started(given.args, request, installed), doubts)
 
     facts = Facts(_machine(job, request), overrun=request.overrun)
+    if os.environ.get(RESUME_VARIABLE) == LAST:  # before the launch, its output folder was not known
+        facts = replace(facts, checkpoint=last_complete(Path(given.args.output_dir)))
     if stack.label("trl") != installed.label("trl"):
         reason = f"the script built its config on {installed.label('trl')}, whose defaults stand"
         facts = replace(facts, skipped=(Skipped(f"the defaults of {stack.label('trl')}", reason),))

@@ -17,6 +17,7 @@ class TrainerArguments:
     processing_class: Any = None
     peft_config: Any = None
     quantization_config: Any = None
+    tools: Any = None
     rollout_func: Any = None
     environment_factory: Any = None
 
@@ -31,8 +32,19 @@ class TrainerArguments:
 
     @property
     def has_own_rollouts(self) -> bool:
-        return self.rollout_func is not None or self.environment_factory is not None
+        """Then the model is given more than the dataset's prompts, or others."""
+        return bool(self.tools) or self.rollout_func is not None or self.environment_factory is not None
 
     @property
-    def rewards(self) -> list[Any]:
-        return self.reward_funcs if isinstance(self.reward_funcs, list) else [self.reward_funcs]
+    def reward_models(self) -> list[Any]:
+        rewards = self.reward_funcs if isinstance(self.reward_funcs, list) else [self.reward_funcs]
+        return [each for each in rewards if isinstance(each, str) or hasattr(each, "save_pretrained")]
+
+    @property
+    def frozen_share(self) -> float:
+        """Of a loaded model's weights, unless it is adapters that freeze them."""
+        if isinstance(self.model, str) or self.peft_config or hasattr(self.model, "peft_config"):
+            return 0.0
+        # ZeRO-3 leaves a weight empty, and notes its size.
+        sizes = [(getattr(each, "ds_numel", each.numel()), each.requires_grad) for each in self.model.parameters()]
+        return float(sum(size for size, is_trained in sizes if not is_trained) / sum(size for size, _ in sizes))

@@ -24,7 +24,6 @@ def with_live_objects(facts: Facts, job: Job, given: TrainerArguments, processin
         except InputError as error:
             skipped.append(Skipped("the files that vLLM loads", error.finding.message))
 
-    reward_models = [each for each in given.rewards if isinstance(each, str) or hasattr(each, "config")]
     generation_config = getattr(given.model, "generation_config", None)
     text: Text = live_text(
         job,
@@ -37,7 +36,7 @@ def with_live_objects(facts: Facts, job: Job, given: TrainerArguments, processin
     return replace(
         facts,
         model=model,
-        reward_models=tuple(_model(each, None) for each in reward_models),
+        reward_models=tuple(_model(each, None) for each in given.reward_models),
         text=text,
         skipped=(*facts.skipped, *skipped),
     )

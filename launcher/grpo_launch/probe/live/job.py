@@ -22,6 +22,7 @@ from grpo_launch.stack.releases import Stack
 
 # Read from the objects that they were turned into, or of no concern to a plan.
 _NOT_TAKEN = ("deepspeed", "fsdp", "fsdp_config", "accelerator_config", "model_init_kwargs", "generation_batch_size")
+_MOSTLY = 0.5  # with less frozen, as a vision tower is, a budget for all the weights is still near enough
 CHECKPOINTING_ALIASES = ("gradient_checkpointing", "activation_checkpointing")
 
 
@@ -52,7 +53,9 @@ def live_job(
 
     recipe |= {"model_name_or_path": given.model_name, "model_init_kwargs": _loading(given), **_lora(given)}
     if given.has_own_rollouts:
-        doubts = {**doubts, Premise.DATA: "the script makes its own rollouts"}
+        doubts = {**doubts, Premise.DATA: "the script has tools or rollouts of its own"}
+    if (frozen_share := given.frozen_share) > _MOSTLY:
+        doubts = {**doubts, Premise.LORA: f"{frozen_share:.0%} of the weights are frozen, but budgeted as trained"}
     script = Script(
         "the script", is_module=False, takes_config=False, takes_flags=False, doubts=doubts, is_at_the_door=True
     )

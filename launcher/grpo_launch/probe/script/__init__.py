@@ -1,18 +1,20 @@
 """What the training script accepts and what it decides for itself, learned without running it."""
 
+import ast
 from dataclasses import replace
 from pathlib import Path
 
 from grpo_launch.errors import InputError
 from grpo_launch.findings import Premise
 from grpo_launch.probe.installed import installed_classes, packages_to_read
-from grpo_launch.probe.script.code import Code
+from grpo_launch.probe.script.code import Call, Code
 from grpo_launch.probe.script.doubts import doubts_about, engine_constructions
 from grpo_launch.probe.script.keys import interface_of
 from grpo_launch.probe.script.settings import keys_assigned, keys_ignored, values_fixed
 from grpo_launch.probe.script.source import Project, UnreadableSourceError, find_module, search_roots
 from grpo_launch.recipe.script import Script
 from grpo_launch.stack.compatibility import is_newer_than_tables
+from grpo_launch.stack.declarations import literal
 from grpo_launch.stack.keys import KEYED_PACKAGES, classes_for, keys_of_trls_script
 from grpo_launch.stack.releases import Stack
 from grpo_launch.stack.upstream import Classes
@@ -41,6 +43,7 @@ def examine_script(script: Script, stack: Stack, *, installed: bool) -> Script:
 def _read(script: Script, code: Code, classes: Classes) -> Script:
     interface = interface_of(code, classes)
     doubts = doubts_about(code, interface)
+    sweeps = code.calls_to("iterdir", "listdir", "rmtree", "scandir")
     return replace(
         script,
         keys=interface.keys,
@@ -53,7 +56,13 @@ def _read(script: Script, code: Code, classes: Classes) -> Script:
         ignores=keys_ignored(code, interface) - ({"use_peft"} if Premise.LORA in doubts else set()),
         builds_engine=bool(engine_constructions(code)),
         may_choose_the_cpu=any(call.argument("use_cpu") for call in code.calls),
+        resumes_by_itself=any(map(_resumes, code.calls)),
+        minds_its_output_folder=any("output_dir" in ast.unparse(call.node) for call in sweeps),
     )
+
+
+def _resumes(call: Call) -> bool:
+    return call.name == "get_last_checkpoint" or literal(call.argument("resume_from_checkpoint")) is True
 
 
 def _source_file(script: Script) -> Path:

@@ -58,9 +58,6 @@ def _model_signs(code: Code, interface: Interface, trainers: list[Call]) -> Iter
             yield f"{site} chooses the model's precision"
     if not code.calls_to("get_quantization_config"):
         yield from (f"{call} quantizes the model" for call in trainers if call.argument("quantization_config"))
-    in_trainers = code.inside_subclasses_of("GRPOTrainer", "Trainer")  # a copy of TRL's freezes its reference model
-    freezes = [*code.calls_to("requires_grad_"), *(site for site, _, name in code.stores if name == "requires_grad")]
-    yield from (f"{site} chooses which weights are trained" for site in freezes if site.node not in in_trainers)
     yield from (f"{call} calls {call.name}" for call in code.calls_to(*_CHANGES_MODEL))
 
 
@@ -78,6 +75,8 @@ def _lora_signs(code: Code, trainers: list[Call]) -> Iterator[str]:
     for call in code.calls_to(*_MAKES_ADAPTERS) + _loads_of(code, "Peft"):
         if call.name == "LoraConfig" or call.node not in in_trainers:
             yield f"{call} makes its own adapters"
+    freezes = [*code.calls_to("requires_grad_"), *(site for site, _, name in code.stores if name == "requires_grad")]
+    yield from (f"{site} chooses which weights are trained" for site in freezes if site.node not in in_trainers)
     for call in trainers:
         given = call.argument("peft_config")
         is_given = given is not None and not isinstance(given, ast.Constant)

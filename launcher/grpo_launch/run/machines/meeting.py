@@ -11,7 +11,7 @@ import time
 from collections.abc import Collection
 from contextlib import ExitStack, closing, suppress
 
-from grpo_launch.checks.launch_files import PORT_IN_USE
+from grpo_launch.checks.ports import PORT_IN_USE
 from grpo_launch.errors import BadValueError, ExitStatus, LaunchError
 from grpo_launch.findings import Kind, Severity
 from grpo_launch.recipe.job import Job
