@@ -60,6 +60,9 @@ def test_an_accepted_plan_fits_keeps_the_experiment_and_is_not_corrected_again(j
     assert plan.job.batch.completions_per_generation == as_written.job.batch.completions_per_generation
     assert plan.budget.trainer.has_master_weights >= as_written.budget.trainer.has_master_weights
 
+    if as_written.budget.keeps_margin and not plan.budget.lengths.prompt_is_assumed:
+        assert plan.budget.keeps_margin
+
     again = make_plan(plan.job, facts)
     assert (again.verdict, again.job.recipe) == (Verdict.READY, plan.job.recipe)
 

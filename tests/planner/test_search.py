@@ -165,6 +165,16 @@ def test_a_server_that_needs_the_trainers_gpus_is_only_suggested_since_the_batch
     assert (taken.verdict, len(taken.placement.engine_gpus), taken.job.ranks) == (Verdict.CORRECTED, 2, 6)
 
 
+def test_a_correction_that_would_use_up_the_margin_frees_it():
+    facts = make_facts("qwen3-0.6b", "1xA100-40GB")
+    keys = {"use_peft": True, "per_device_train_batch_size": 16, "max_completion_length": 256}
+    keys |= {"vllm_gpu_memory_utilization": 0.9, "vllm_max_model_length": None}
+    as_the_user_wrote_it, corrected = (plan_of(facts, vllm_mode=mode, **keys) for mode in ("colocate", "server"))
+    assert (list(problems(as_the_user_wrote_it)), corrections(as_the_user_wrote_it)) == (["tight-memory"], {})
+    assert corrections(corrected)["vllm_mode"] == "colocate"
+    assert corrected.budget.keeps_margin
+
+
 def test_a_share_out_of_range_is_not_guessed_at():
     plan = plan_of(vllm_gpu_memory_utilization=30)
     assert [finding.code for finding in plan.findings if finding.blocks] == ["out-of-range"]

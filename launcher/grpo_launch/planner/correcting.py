@@ -13,13 +13,21 @@ from grpo_launch.planner.suggestions import describe_edits, what_would_work
 
 
 def correcting_steps(mender: Mender, assessment: Assessment, *, takes_suggestions: bool) -> Iterator[Step]:
+    was_tight = _is_tight(mender, assessment)  # a margin that the user's own values leave too small is only a warning
     for _ in range(MOST_STEPS):
         step = mender.direct(assessment) or mender.make_fit(assessment) or _tuned(mender, assessment)
+        if step is None and not was_tight and _is_tight(mender, assessment):
+            step = mender.free_the_margin(assessment)
         step = step or (_suggested(mender, assessment) if takes_suggestions else None)
         if step is None:
             return
         yield step
         assessment = step.after
+
+
+def _is_tight(mender: Mender, assessment: Assessment) -> bool:
+    tight = (finding for finding in assessment.findings if finding.kind is TIGHT_MEMORY)
+    return any(mender.assessor.stands_by(finding, assessment.job) for finding in tight)
 
 
 def _tuned(mender: Mender, assessment: Assessment) -> Step | None:

@@ -44,6 +44,12 @@ class Mender:
         """The remedy that trains fastest, if memory is short."""
         return self._first_accepted(assessment, Search.remedies) if self._is_short(assessment) else None
 
+    def free_the_margin(self, assessment: Assessment) -> Step | None:
+        """For a job that runs as it is, so that neither offload nor a move of its server is worth it."""
+        step = self._first_accepted(assessment, Search.remedies)
+        changed = {key for change in step.changes for key in change.sets} if step else set()
+        return step if changed.isdisjoint(("launch.offload", "vllm_mode")) else None
+
     def could_fit(self, job: Job) -> Assessment | None:
         """The job, corrected to keep its margin without new offload. Not the best way to, but quick to find."""
         assessment = self.assessor.assess(job)
