@@ -83,3 +83,15 @@ def test_a_stream_is_not_dispatched():
     dispatching = {"accelerator_config": {"dispatch_batches": True}}
     assert only_finding(job_on(**dispatching, dataset_streaming=True), "rejected-settings").blocks
     assert findings_for(job_on(**dispatching)) == []
+
+
+@pytest.mark.parametrize(
+    ("recipe", "lacking"),
+    [
+        ({"save_strategy": "best"}, {"metric_for_best_model": "eval_reward"}),
+        ({"lr_scheduler_type": "warmup_stable_decay"}, {"lr_scheduler_kwargs": {"num_decay_steps": 10}}),
+    ],
+)
+def test_a_choice_that_needs_another_key(recipe, lacking):
+    assert only_finding(job_on(**recipe), "rejected-settings").keys == (*recipe, *lacking)
+    assert findings_for(job_on(**recipe, **lacking)) == []

@@ -51,3 +51,11 @@ def test_checkpointing_under_both_its_names():
 def test_lora_settings_without_the_switch():
     assert "use_peft" in only_finding(job_on(lora_r=32), "ignored-key").keys
     assert findings_for(job_on(lora_r=32, use_peft=False)) == []
+
+
+def test_engine_settings_that_no_engine_reads():
+    assert "use_vllm" in only_finding(job_on(vllm_gpu_memory_utilization=0.5), "ignored-key").keys
+    assert findings_for(job_on(vllm_gpu_memory_utilization=0.5, use_vllm=False)) == []
+    server = {"use_vllm": True, "launch": {"server": {"tensor_parallel_size": 2}}}
+    assert "launch.server" in only_finding(job_on(**server), "ignored-key").keys
+    assert findings_for(job_on(**server, vllm_mode="server")) == []

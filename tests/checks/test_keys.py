@@ -63,7 +63,7 @@ def test_a_key_of_a_newer_release_names_that_release(name, value):
     ],
 )
 def test_a_renamed_key_is_carried_over(release, written, result):
-    assert corrected(job_on(release, **written), "renamed-key") == result
+    assert corrected(job_on(release, use_vllm=False, **written), "renamed-key") == {"use_vllm": False, **result}
 
 
 def test_a_warm_up_of_the_whole_run_is_not_carried_over_as_one_step():

@@ -179,3 +179,19 @@ def test_an_optimizer_that_the_reference_model_would_get_too(trl, beta, more, se
     job = replace(make_job(make_stack(trl=trl), beta=beta), inherited=Inherited(sharding=sharding))
     findings = list(deepspeed_file.frozen_models_get_no_optimizer(Situation(job, Facts(make_machine()))))
     assert [(each.code, each.severity) for each in findings] == [("frozen-model-optimizer", one) for one in severities]
+
+
+@pytest.mark.parametrize(
+    ("config", "codes"),
+    [
+        ({"train_batch_size": "auto", "zero_optimization": {"stage": 2, "reduce_bucket_size": "auto"}}, []),
+        (
+            {"train_batch_size": "auto", "zero_optimization": {"stage": 2, "sub_group_size": "auto"}},
+            ["bad-launch-setting"],
+        ),
+        (JSON, ["deepspeed-disagrees"]),
+    ],
+)
+def test_a_json_that_cannot_be_filled_in(config, codes):
+    job = replace(make_job(), inherited=Inherited(sharding=deepspeed_sharding(Document(config), None)))
+    assert codes_of(deepspeed_file.deepspeed_can_be_filled_in(Situation(job, Facts(make_machine())))) == codes

@@ -1,10 +1,12 @@
 import ast
 import importlib.util
+import inspect
 from pathlib import Path
 
 import pytest
 
 from grpo_launch.stack.sampling import sampling_arguments
+from grpo_launch.stack.schedulers import SCHEDULER_ARGUMENTS
 from tests.builders import make_stack
 from tests.planning import make_facts, plan_of, problems, stack_of
 
@@ -51,3 +53,18 @@ def test_the_sampling_arguments_are_the_installed_vllms():
     (params,) = (node for node in ast.parse(source).body if getattr(node, "name", "") == "SamplingParams")
     fields = {node.target.id for node in params.body if isinstance(node, ast.AnnAssign)}
     assert sampling_arguments(make_stack()) == {name for name in fields if not name.startswith("_")}
+
+
+def test_an_argument_of_another_scheduler():
+    floor = {"lr_scheduler_kwargs": {"min_lr_rate": 0.1}}
+    assert "cosine_with_min_lr" in problems(plan_of(lr_scheduler_type="cosine", **floor))["rejected-settings"].help
+    assert not problems(plan_of(lr_scheduler_type="cosine_with_min_lr", **floor))
+
+
+@pytest.mark.stack
+def test_the_schedulers_arguments_are_transformers_own():
+    from transformers.optimization import TYPE_TO_SCHEDULER_FUNCTION
+
+    given = {"optimizer", "num_warmup_steps", "num_training_steps", "last_epoch"}
+    for name, arguments in SCHEDULER_ARGUMENTS.items():
+        assert inspect.signature(TYPE_TO_SCHEDULER_FUNCTION[name]).parameters.keys() - given == set(arguments)

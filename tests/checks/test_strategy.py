@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from grpo_launch.facts.text import Data, Split, Text
+from grpo_launch.recipe.fsdp import fsdp_sharding
 from grpo_launch.recipe.inherited import Inherited
 from grpo_launch.recipe.sharding import Sharding, Strategy
 from tests.checks.judging import COLOCATED, corrected, findings_for, job_on, only_finding
@@ -69,3 +70,25 @@ def test_a_vision_tower_that_does_no_harm(trl, keys):
 def test_adafactor_cannot_step_under_fsdp2():
     assert only_finding(job_on(optim="adafactor", **FSDP2), "fsdp-unsupported").correction is None
     assert findings_for(job_on(optim="adafactor")) == []
+
+
+def under_fsdp(job, **settings):
+    settings = {"version": 2, "auto_wrap_policy": "TRANSFORMER_BASED_WRAP", **settings}
+    return replace(job, inherited=Inherited(sharding=fsdp_sharding(settings)))
+
+
+@pytest.mark.parametrize("key", ["gradient_checkpointing", "activation_checkpointing"])
+def test_only_one_of_the_two_checkpoints_the_activations(key):
+    job = under_fsdp(job_on(**{key: True}), activation_checkpointing=True)
+    assert corrected(job, "rejected-settings") == {key: False}
+
+
+def test_a_layer_of_another_model_cannot_be_wrapped():
+    only_finding(under_fsdp(job_on(), transformer_layer_cls_to_wrap="LlamaDecoderLayer"), "bad-launch-setting")
+    assert findings_for(under_fsdp(job_on(), transformer_layer_cls_to_wrap="Qwen2MoeDecoderLayer")) == []
+
+
+def test_the_best_model_needs_a_whole_checkpoint_when_sharded():
+    recipe = {"save_only_model": True, "load_best_model_at_end": True, "eval_strategy": "steps"}
+    assert only_finding(job_on(**recipe, **FSDP2), "rejected-settings").blocks
+    assert findings_for(job_on(**recipe)) == []

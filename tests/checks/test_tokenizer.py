@@ -1,6 +1,10 @@
+from dataclasses import replace
+
 import pytest
 
+from grpo_launch.facts.text import Text, Token, Tokenizer
 from grpo_launch.findings import Severity
+from tests.planning import make_facts, plan_of, problems
 from tests.text_builders import IDS, TEMPLATE, chat, enter_project, found, write, write_rows, write_tokenizer
 
 OTHER_TURN_END = TEMPLATE.replace("<eos>", "<end>")
@@ -104,3 +108,10 @@ def test_a_template_that_rejects_one_row():
         "1 prompt of the train split, first in row 301: TemplateError: No system role"
         in found()["chat-template-fails"].message
     )
+
+
+@pytest.mark.parametrize(("eos_ids", "is_foreign"), [((151645, 200002), True), ((151645, 151643), False)])
+def test_the_models_own_stop_ids(eos_ids, is_foreign):
+    tokenizer = Tokenizer(151668, 151642, eos=Token("<eos>", 151645), generation_eos_ids=eos_ids)
+    plan = plan_of(replace(make_facts(), text=Text(100, 100, tokenizer=tokenizer)))
+    assert ("token-id-out-of-vocabulary" in problems(plan)) is is_foreign

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.checks.judging import corrected, job_on, only_finding
+from tests.checks.judging import corrected, findings_for, job_on, only_finding
 
 
 @pytest.mark.parametrize(
@@ -32,3 +32,9 @@ def test_a_ratio_of_warm_up_goes_back_to_its_old_key():
 @pytest.mark.parametrize("env", [["HF_TOKEN=hunter2"], {"HF_TOKEN": ["hunter2"]}, {"HF_TOKEN=hunter2": None}])
 def test_a_misshapen_env_is_refused_without_showing_its_values(env):
     assert "hunter2" not in repr(only_finding(job_on(env=env), "bad-value"))
+
+
+def test_names_that_fail_only_as_the_model_loads():
+    assert corrected(job_on(dtype="half"), "bad-value") == {"dtype": "float16"}
+    assert "flash_attention_2" in only_finding(job_on(attn_implementation="flash_attn_2"), "bad-value").help
+    assert findings_for(job_on(attn_implementation="kernels-community/flash-attn3")) == []

@@ -48,6 +48,23 @@ RAISED = [
     ("torch.distributed.DistNetworkError: The client socket has timed out after 600000ms while trying to connect to (node1, 29500).", "rendezvous-failed", "node1"),
     ("RuntimeError: probability tensor contains either `inf`, `nan` or element < 0", "diverged", "nan"),
     ("torch.distributed.DistBackendError: NCCL error in: NCCLUtils.cpp:77, unhandled system error, NCCL version 2.27.5\nncclSystemError: System call failed", "nccl-failure", "2.27.5"),
+    ("ValueError: Your setup doesn't support bf16/gpu. You need to assign use_cpu if you want to train the model on CPU.", "not-enough-gpus", "bf16"),
+    ("RuntimeError: Expected to have finished reduction in the prior iteration before starting a new one.", "idle-vision-tower", "no gradient"),
+    ("RuntimeError: 'weight' must be 2-D", "weights-left-sharded", "sharded"),
+    ("ValueError: Attempting to unscale FP16 gradients.", "float16-gradients", "FP16"),
+    ("RuntimeError: aten.add_.Tensor: got mixed torch.Tensor and DTensor", "fsdp-unsupported", "DTensor"),
+    ("RuntimeError: CUDA Error: invalid argument at /workspace/csrc/cumem_allocator.cpp:187", "sleep-crashed", "invalid argument"),
+    ("RuntimeError: CUDA Error: out of memory at /workspace/csrc/cumem_allocator.cpp:62", "out-of-memory", "ran out"),
+    ("ValueError: Target modules {'c_attn'} not found in the base model.", "adapter-targets", "c_attn"),
+    ("ValueError: You cannot perform fine-tuning on purely quantized models.", "quantized-policy", "quantized"),
+    ("ValueError: There is no module or parameter named 'base_model' in Qwen2ForCausalLM", "weights-do-not-match", "base_model"),
+    ("TypeError: EngineArgs.__init__() got an unexpected keyword argument 'device'", "unsupported-versions", "device"),
+    ("ValueError: DeepSpeed Zero-3 is not compatible with passing a `device_map`.", "loading-argument", "device_map"),
+    ("AssertionError: Either train_batch_size or train_micro_batch_size_per_gpu needs to be provided", "bad-launch-setting", "train_batch_size"),
+    ("ValueError: You passed 1300 input tokens and requested 0 output tokens. However, the model's context length is only 1024 tokens", "prompt-too-long", "1300 input tokens does not fit"),
+    ("ValueError: The checkpoint has model type `qwen3` but Transformers does not recognize this architecture.", "model-too-new", "qwen3"),
+    ("ImportError: libcudart.so.12: cannot open shared object file: No such file or directory", "missing-package", "libcudart"),
+    ("ValueError: The reward function 'f' returned 3 rewards, but 8 were expected (one per prompt-completion pair).", "bad-rewards", "3 rewards"),
     ("KeyboardInterrupt", "killed", "Ctrl-C"),
 ]  # fmt: skip
 PRINTED = [
@@ -145,6 +162,11 @@ def test_a_profile_that_saw_no_weights_is_named_as_the_cause():
         ("NotImplementedError: Cannot copy out of meta tensor; no data!", ["load_model"], "vllm", "zero3-engine-init"),
         ("NotImplementedError: Cannot copy out of meta tensor; no data!", ["to"], "torch", "unknown-failure"),
         ("Exception: Request failed: 500, Internal Server Error", ["generate"], "trl/vllm_client.py", "server-died"),
+        ("AttributeError: no _module_classes_to_ignore", ["prepare_fsdp", "__init__"], "trl", "fsdp-unsupported"),
+        ("TypeError: '>' not supported between instances of 'str' and 'int'", ["prepare_deepspeed", "__init__"], "trl", "frozen-model-optimizer"),
+        ("TypeError: '>' not supported between instances of 'str' and 'int'", ["reward"], "trl", "unknown-failure"),
+        ("TypeError: string indices must be integers", ["think_format_reward"], "trl/rewards", "reward-needs-messages"),
+        ("TypeError: Unexpected keyword argument 'max_new_tokens'", ["generate"], "trl", "generation-argument"),
         ("Exception: Request failed: 500, Internal Server Error", ["ask"], "judge", "unknown-failure"),
     ],
 )  # fmt: skip
@@ -186,3 +208,36 @@ def test_a_gradient_that_is_not_finite_matters_only_in_the_last_step():
 def test_a_run_that_finished_without_a_step_is_an_error():
     log = "There seems not to be a single sample in your epoch_iterator, stopping training at step 0!\n" + FINISH
     assert errors(log) == ["dataset-smaller-than-batch"]
+
+
+def test_whatever_a_config_raises_itself_is_a_rejected_setting():
+    def raised_in_the_config(exception, *functions):
+        return errors(traceback(exception, *functions).replace("x.py", "grpo_config.py"))
+
+    assert raised_in_the_config("ValueError: a rule of a later release", "__post_init__") == ["rejected-settings"]
+    assert raised_in_the_config("ValueError: something else", "__post_init__", "load") == ["unknown-failure"]
+    assert raised_in_the_config("ValueError: GRPO requires at least 2 generations", "__post_init__") == [
+        "too-few-generations"
+    ]
+
+
+@pytest.mark.parametrize(("release", "may_be_sampled"), [("0.8.5", True), ("0.10.2", False)])
+def test_an_old_engine_also_rejects_ids_that_the_model_sampled(release, may_be_sampled):
+    log = f"INFO Initializing a V1 LLM engine (v{release}) with config: model='m'\nToken id 151779 is out of vocabulary"
+    assert ("spare row" in explained(log)[0].message) is may_be_sampled
+
+
+def test_a_prompt_that_the_old_engine_passed_over_is_reported_though_the_run_finished():
+    log = "WARNING scheduler.py:949] Input prompt (5000 tokens) is too long and exceeds limit of 4096\n"
+    assert "5000 tokens" in explained(log + STEP + FINISH)[0].message
+
+
+@pytest.mark.parametrize(
+    ("clipped", "codes"),
+    [("1.0", ["reasoning-cut-short"]), ("'1'", ["reasoning-cut-short"]), ("1e-05", []), ("0.5", [])],
+)
+def test_a_last_step_of_nothing_but_cut_completions_is_noted(clipped, codes):
+    step = STEP.replace("}", f", 'completions/clipped_ratio': {clipped}, 'frac_reward_zero_std': 1.0}}")
+    assert [(each.code, each.severity) for each in explained(step + FINISH)] == [
+        (code, Severity.NOTE) for code in codes
+    ]

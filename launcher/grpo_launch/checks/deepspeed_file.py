@@ -6,8 +6,9 @@ from typing import Any
 from grpo_launch.checks.registry import Outcome, Situation, check
 from grpo_launch.findings import Change, Finding, Kind, Place, Premise, Severity, Skipped, Workaround
 from grpo_launch.memory.training.loading import has_reference_model
-from grpo_launch.recipe.deepspeed import batch_values
-from grpo_launch.recipe.dotted import value_at
+from grpo_launch.recipe.bad_setting import BAD_LAUNCH_SETTING
+from grpo_launch.recipe.deepspeed import INLINE_KEYS, batch_values
+from grpo_launch.recipe.dotted import leaves, value_at
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.sharding import AUTO, Strategy
 from grpo_launch.spelling import near_miss
@@ -66,8 +67,9 @@ _ZERO_KEYS = frozenset(
     zero_quantized_weights""".split()  # noqa: SIM905
 )
 _ACCUMULATION = "gradient_accumulation_steps"
+_MICRO_BATCH = "train_micro_batch_size_per_gpu"
 _BATCH_KEYS = {
-    "train_micro_batch_size_per_gpu": ("per_device_train_batch_size",),
+    _MICRO_BATCH: ("per_device_train_batch_size",),
     _ACCUMULATION: (_ACCUMULATION,),
     "train_batch_size": ("per_device_train_batch_size", _ACCUMULATION),
 }
@@ -77,6 +79,16 @@ _SAME_AS = {
     "optimizer.params.eps": "adam_epsilon",
     "optimizer.params.weight_decay": "weight_decay",
     "scheduler.params.warmup_max_lr": "learning_rate",
+}
+_FILLED_IN = {
+    *_BATCH_KEYS,
+    *_SAME_AS,
+    *(dotted_key for dotted_key, _ in INLINE_KEYS.values()),
+    *("bf16.enabled", "fp16.enabled", "amp.enabled", "amp.opt_level", "optimizer.params.betas"),
+    *(f"scheduler.params.{name}" for name in ("warmup_min_lr", "warmup_num_steps", "total_num_steps")),
+    "zero_optimization.reduce_bucket_size",
+    "zero_optimization.stage3_prefetch_bucket_size",
+    "zero_optimization.stage3_param_persistence_threshold",
 }
 _DERIVED = {"train_batch_size": "batch over all ranks and accumulation", "optimizer.params.betas": "pair of Adam betas"}
 
@@ -101,6 +113,28 @@ def deepspeed_values(situation: Situation) -> Iterator[Outcome]:
         )
     yield from _missing_accumulation(job)
     yield from _precision_of_the_launcher(job)
+
+
+@check
+def deepspeed_can_be_filled_in(situation: Situation) -> Iterator[Finding]:
+    job, config = situation.job, situation.job.sharding.deepspeed
+    if not config or job.settings.use_cpu:
+        return
+    for dotted_key, value in leaves(config):
+        if value == AUTO and dotted_key not in _FILLED_IN:
+            yield BAD_LAUNCH_SETTING.found(
+                f'nothing fills in the "auto" of DeepSpeed\'s {dotted_key}, and accelerate stops on it',
+                help="Give it a value, or delete it.",
+                keys=[dotted_key],
+                place=_place(job, dotted_key),
+            )
+    if not config.keys() & {_MICRO_BATCH, "train_batch_size"}:
+        yield DEEPSPEED_DISAGREES.found(
+            f"the DeepSpeed JSON has neither {_MICRO_BATCH} nor train_batch_size, and DeepSpeed needs one",
+            help=f'Add "{_MICRO_BATCH}": "auto" to it.',
+            keys=["per_device_train_batch_size"],
+            correction=_follow_the_recipe(_MICRO_BATCH),
+        )
 
 
 @check

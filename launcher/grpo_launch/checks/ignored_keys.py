@@ -17,6 +17,11 @@ IGNORED_KEY = Kind(
     premises=(Premise.SETTINGS,),
 )
 
+# The keys that each switch turns on, and what happens without it.
+_SWITCHES = {
+    "use_peft": ("lora_", "every weight would be trained"),
+    "use_vllm": ("vllm_", "transformers would generate, several times more slowly"),
+}
 _PROVES_NOTHING = (None, False, "main", "auto")  # the run is the same whether or not these are passed on
 
 
@@ -124,14 +129,28 @@ def ignored_by_the_trainer(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def adapters_are_switched_on(situation: Situation) -> Iterator[Finding]:
+def switches_left_unset(situation: Situation) -> Iterator[Finding]:
     job = situation.job
-    names = [name for name in job.recipe if str(name).startswith("lora_") and _is_set(job, name)]
-    if names and job.script.is_trls_own and "use_peft" not in job.recipe:
+    if not job.script.is_trls_own:  # a script may throw the switch itself
+        return
+    for switch, (prefix, effect) in _SWITCHES.items():
+        names = [name for name in job.recipe if str(name).startswith(prefix) and _is_set(job, name)]
+        if names and switch not in job.recipe:
+            yield IGNORED_KEY.found(
+                f"{names[0]} has no effect without {switch}, so {effect}",
+                help=f"Set {switch}: true, or {switch}: false if that is meant.",
+                keys=[*names, switch],
+            )
+
+
+@check
+def server_that_never_starts(situation: Situation) -> Iterator[Finding]:
+    job = situation.job
+    if job.launch.server and job.engine and job.engine.mode is not EngineMode.SERVER:
         yield IGNORED_KEY.found(
-            f"{names[0]} has no effect without use_peft, so every weight would be trained",
-            help="Set use_peft: true, or use_peft: false if that is meant.",
-            keys=[*names, "use_peft"],
+            "launch.server has no effect, as vLLM runs inside the trainer",
+            help="Set vllm_mode: server, or remove it." if "vllm_mode" in job.keys else "Remove it.",
+            keys=["launch.server", "vllm_mode"],
         )
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from grpo_launch.checks.ports import PORT_IN_USE
 from grpo_launch.checks.registry import Outcome, Situation, check
 from grpo_launch.findings import Change, Kind, Severity, Skipped
 from grpo_launch.recipe.accelerate import FILE_KEYS, TYPE_FLAGS
@@ -10,8 +9,6 @@ from grpo_launch.recipe.deepspeed import INLINE_KEYS
 from grpo_launch.recipe.flags import last_flag
 from grpo_launch.recipe.launchers import ACCELERATE, Launcher
 from grpo_launch.spelling import near_miss
-
-__all__ = ["PORT_IN_USE"]
 
 UNKNOWN_ACCELERATE_KEY = Kind(
     "unknown-accelerate-key",

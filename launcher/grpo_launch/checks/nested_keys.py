@@ -1,7 +1,8 @@
-"""The keys inside generation_kwargs and model_init_kwargs, which TRL hands on unread."""
+"""The keys inside generation_kwargs, model_init_kwargs and lr_scheduler_kwargs, which are handed on unread."""
 
 from collections.abc import Iterator
 
+from grpo_launch.checks.config_rules import REJECTED_SETTINGS
 from grpo_launch.checks.registry import Situation, check
 from grpo_launch.findings import Change, Finding, Kind, Premise, Severity
 from grpo_launch.memory.training.loading import DTYPE_BYTES
@@ -12,6 +13,7 @@ from grpo_launch.stack.compatibility import is_newer_than_tables
 from grpo_launch.stack.key import show
 from grpo_launch.stack.rules import mapping_of
 from grpo_launch.stack.sampling import VLLMS_NAME_FOR, sampling_arguments
+from grpo_launch.stack.schedulers import SCHEDULER_ARGUMENTS
 
 GENERATION_ARGUMENT = Kind(
     "generation-argument",
@@ -105,4 +107,21 @@ def loading_arguments(situation: Situation) -> Iterator[Finding]:
             correction=Change(
                 "this release's name for torch_dtype", {f"{_LOADING}.dtype": old}, (f"{_LOADING}.torch_dtype",)
             ),
+        )
+
+
+@check
+def scheduler_arguments(situation: Situation) -> Iterator[Finding]:
+    job, key = situation.job, "lr_scheduler_kwargs"
+    scheduler = str(job.value("lr_scheduler_type"))
+    known = SCHEDULER_ARGUMENTS.get(scheduler)
+    if known is None or "scheduler" in job.sharding.deepspeed:  # DeepSpeed's own takes its place
+        return
+    for name in (name for name in mapping_of(job.value, key) if name not in (*known, "last_epoch")):
+        owner = next((other for other, names in SCHEDULER_ARGUMENTS.items() if name in names), None)
+        takes = f"It takes {', '.join(known) or 'no arguments'}."
+        yield REJECTED_SETTINGS.found(
+            f"the {scheduler} scheduler has no argument {name}",
+            help=f"{takes} This one belongs to lr_scheduler_type: {owner}." if owner else takes,
+            keys=[f"{key}.{name}", "lr_scheduler_type"],
         )

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from grpo_launch.checks.hardware import runs_v0_engine
 from grpo_launch.checks.registry import Outcome, Situation, check
 from grpo_launch.findings import Change, Finding, Kind, Premise, Severity
-from grpo_launch.recipe.engine import EngineMode
+from grpo_launch.recipe.bad_setting import BAD_LAUNCH_SETTING
+from grpo_launch.recipe.engine import EngineArguments, EngineMode
+from grpo_launch.spelling import near_miss
 from grpo_launch.stack import faults, launching
 
 SERVER_ARGUMENT_UNSUPPORTED = Kind(
@@ -24,6 +26,10 @@ SERVER_REPLICAS_UNSUPPORTED = Kind(
     premises=(Premise.SETTINGS, Premise.MODEL, Premise.ENGINE),
 )
 
+# vLLM takes hundreds more, some of them only a word away, so only a slip of a letter or two is reported.
+_COMMON_ARGUMENTS = frozenset({*EngineArguments.model_fields, *launching.TRL_SERVER_ARGUMENTS})
+_SLIP_LIKENESS = 0.9
+
 
 @check
 def server_arguments(situation: Situation) -> Iterator[Outcome]:
@@ -38,6 +44,8 @@ def server_arguments(situation: Situation) -> Iterator[Outcome]:
         if name == "model" or (name == "host" and value not in ("127.0.0.1", "localhost")):
             message = f"{key} is not used: the server loads the trainer's model and listens on loopback only"
             yield SERVER_ARGUMENT_UNSUPPORTED.found(message, help="Drop it, or start a server yourself.", keys=[key])
+        elif name not in _COMMON_ARGUMENTS and (meant := near_miss(name, _COMMON_ARGUMENTS, _SLIP_LIKENESS)):
+            yield BAD_LAUNCH_SETTING.found(f"vLLM has no argument {name}", help=f"Did you mean {meant}?", keys=[key])
         elif not (takes_all or name in ("host", "port") or value is None or (span and job.stack.has(span))):
             message = f"the server of {job.stack.label('trl')} cannot be given {name}"
             yield SERVER_ARGUMENT_UNSUPPORTED.found(message, keys=[key])

@@ -1,11 +1,15 @@
 """The strategy against the release, the precision and the other models of the run."""
 
+import re
 from collections.abc import Iterator
 
+from grpo_launch.checks.config_rules import REJECTED_SETTINGS
 from grpo_launch.checks.registry import Outcome, Situation, check
 from grpo_launch.findings import Change, Finding, Kind, Premise, Severity
 from grpo_launch.memory.training.loading import has_reference_model, loading_of, uses_peft
+from grpo_launch.recipe.bad_setting import BAD_LAUNCH_SETTING
 from grpo_launch.recipe.checkpointing import checkpointing_of
+from grpo_launch.recipe.fsdp import is_true
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.sharding import Strategy
 from grpo_launch.stack import faults
@@ -62,6 +66,7 @@ IDLE_VISION_TOWER = Kind(
     premises=(Premise.SETTINGS, Premise.MODEL, Premise.DATA),
 )
 
+_BY_LAYER = "TRANSFORMER_BASED_WRAP"
 _LEAST_STRATEGY_FOR = {"optimizer": Strategy.ZERO2, "all": Strategy.ZERO3}
 
 
@@ -105,6 +110,41 @@ def fsdp_works(situation: Situation) -> Iterator[Finding]:
             "transformers' Adafactor keeps plain tensors, which cannot be added to the sharded gradients of FSDP2",
             help="Use launch.strategy: ddp, or another optim.",
             keys=["optim", "launch.strategy"],
+        )
+
+
+@check
+def fsdp_settings(situation: Situation) -> Iterator[Finding]:
+    job, model, fsdp = situation.job, situation.facts.model, situation.job.sharding.fsdp
+    if is_true(fsdp.get(key := "fsdp_activation_checkpointing")) and job.settings.gradient_checkpointing:
+        ours = "activation_checkpointing" if job.value("activation_checkpointing") else "gradient_checkpointing"
+        both = {name: False for name in (ours, "gradient_checkpointing") if name == ours or name in job.recipe}
+        yield REJECTED_SETTINGS.found(
+            f"transformers rejects {ours} beside {key}",
+            help=f"Set {ours}: false.",
+            keys=[ours, key],
+            place=job.inherited.places.get(key),
+            correction=Change("FSDP checkpoints the activations itself", both),
+        )
+    family = model.architecture.removesuffix("ForCausalLM") if model and "auto_map" not in model.config else ""
+    if not model or family in ("", model.architecture) or str(fsdp.get("fsdp_auto_wrap_policy")).upper() != _BY_LAYER:
+        return
+    for name in re.findall(r"\w+DecoderLayer", str(fsdp.get(key := "fsdp_transformer_layer_cls_to_wrap"))):
+        if not name.lower().startswith(family.lower()):
+            yield BAD_LAUNCH_SETTING.found(
+                f"FSDP is to wrap {name}, but the model is a {model.architecture}",
+                help=f"Delete {key}: the model names its own layers.",
+                keys=[key, "model_name_or_path"],
+                place=job.inherited.places.get(key),
+            )
+
+
+@check
+def best_model_can_be_loaded(situation: Situation) -> Iterator[Finding]:
+    job, keys = situation.job, ("save_only_model", "load_best_model_at_end")
+    if (job.sharding.deepspeed or job.sharding.strategy.is_fsdp) and all(map(job.value, keys)):
+        yield REJECTED_SETTINGS.found(
+            f"under DeepSpeed and FSDP, transformers rejects {' beside '.join(keys)}", help="Keep one.", keys=keys
         )
 
 

@@ -124,6 +124,20 @@ def recipe_token_ids_exist(situation: Situation) -> Iterator[Outcome]:
 
 
 @check
+def stop_ids_exist(situation: Situation) -> Iterator[Outcome]:
+    job, tokenizer, model = situation.job, situation.facts.text.tokenizer, situation.facts.model
+    if not (tokenizer and model) or (token_id := max(tokenizer.generation_eos_ids, default=0)) < model.vocab_size:
+        return
+    is_handed_on = job.engine and job.stack.has(trl_text.END_OF_TURN_ENDS_A_COMPLETION)
+    yield TOKEN_ID_OUT_OF_VOCABULARY.found(
+        f"the model's own eos_token_id holds {token_id}, but its vocabulary has {model.vocab_size:,} tokens",
+        help="Its generation_config.json or config.json came from another model: correct eos_token_id there.",
+        keys=[_MODEL_KEY],
+        severity=None if is_handed_on else Severity.WARNING,  # vLLM rejects it as a stop id
+    )
+
+
+@check
 def special_tokens_are_set(situation: Situation) -> Iterator[Outcome]:
     job, tokenizer = situation.job, situation.facts.text.tokenizer
     if tokenizer is None or not tokenizer.special_tokens_are_known:

@@ -3,10 +3,13 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from grpo_launch.checks.hardware import requested_attention
+from grpo_launch.checks.ignored_keys import script_ignores
 from grpo_launch.checks.registry import Situation, check
 from grpo_launch.findings import Change, Finding, Kind, Severity
 from grpo_launch.recipe.job import Job
-from grpo_launch.spelling import closest
+from grpo_launch.spelling import closest, did_you_mean
+from grpo_launch.stack.hardware import ATTENTIONS
 from grpo_launch.stack.key import Key, show
 
 BAD_VALUE = Kind(
@@ -24,6 +27,7 @@ MISREAD_VALUE = Kind(
     fix="The value is rewritten in the form that TRL reads correctly.",
 )
 
+_TORCHS_ALIASES = {"half": "float16", "float": "float32"}
 _SHORT_FOR = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
@@ -41,6 +45,31 @@ def declared_values(situation: Situation) -> Iterator[Finding]:
                 yield _misread(name, value, key.parse(value))
         except ValueError as error:
             yield _bad(job, key, value, error)
+
+
+@check
+def loading_names(situation: Situation) -> Iterator[Finding]:
+    """Names that any text passes for, until the model loads. A script of the user's may know more of them."""
+    job = situation.job
+    if not job.script.is_trls_own:
+        return
+    if (meant := _TORCHS_ALIASES.get(job.value("dtype"))) and not script_ignores(job, "dtype"):
+        yield BAD_VALUE.found(
+            f"TRL takes no dtype {job.value('dtype')}",
+            help=f"Write {meant}.",
+            keys=["dtype"],
+            correction=Change("TRL's name for the same dtype", {"dtype": meant}),
+        )
+    key, attention = requested_attention(job)
+    is_a_hub_kernel = "/" in attention
+    if attention and not (
+        is_a_hub_kernel or attention.removeprefix("paged|") in ATTENTIONS or script_ignores(job, key)
+    ):
+        yield BAD_VALUE.found(
+            f"transformers has no attention named {show(attention)}",
+            help=did_you_mean(attention, ATTENTIONS, f"Write one of {', '.join(ATTENTIONS)}, or a kernel on the Hub."),
+            keys=[key],
+        )
 
 
 @check

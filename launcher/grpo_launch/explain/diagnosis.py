@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from grpo_launch.checks.rewards import REASONING_CUT_SHORT
 from grpo_launch.explain.kinds import (
     COLLECTIVE_TIMEOUT,
     DIVERGED,
@@ -20,15 +21,11 @@ from grpo_launch.explain.start_hang import start_hang
 from grpo_launch.explain.tracebacks import Raised, last_exception
 from grpo_launch.findings import Finding, Place, Severity
 from grpo_launch.secrets import redact
+from grpo_launch.stack.key_history import SERVER_ARGUMENTS
 
 _ENDS_OF_A_WAIT = (COLLECTIVE_TIMEOUT, KILLED, RENDEZVOUS_FAILED)
 _MOST_FAILURES = 3  # beyond these, they follow from the first
-# The recipe's vllm_* keys do not reach a server.
-_SERVER_ARGUMENTS = {
-    "vllm_gpu_memory_utilization": "gpu_memory_utilization",
-    "vllm_max_model_length": "max_model_len",
-    "vllm_tensor_parallel_size": "tensor_parallel_size",
-}
+_ALL_CUT_AND_ALIKE = ("clipped_ratio", "frac_reward_zero_std")
 
 
 def diagnose(evidence: Evidence, source: str) -> list[Finding]:
@@ -46,7 +43,7 @@ def diagnose(evidence: Evidence, source: str) -> list[Finding]:
         if sighting.role is Role.CAUSE and (sighting.is_the_runs_own or sighting.line.reports_an_error):
             findings.append(shown(sighting, Severity.WARNING, "training went on after this, and finished"))
     findings += [shown(sighting, None) for sighting in evidence.risks.values()]
-    findings += _divergence(evidence.clues, source)
+    findings += _of_the_last_step(evidence.clues, source)
     if not findings and Clue.FINISH not in evidence.clues:
         what = (
             "no failure that is known, no fatal exception and no end of training" if evidence.size_bytes else "nothing"
@@ -129,11 +126,16 @@ def _refusal(tail: bytes, source: str) -> Iterator[Finding]:
         )
 
 
-def _divergence(clues: Clues, source: str) -> Iterator[Finding]:
+def _of_the_last_step(clues: Clues, source: str) -> Iterator[Finding]:
     """Only the last step counts: under fp16 the first few overflow while the loss scale settles."""
+    if Clue.STEP not in clues:
+        return
+    place = Place(source, text=quotable(clues[Clue.STEP].text))
     if metric := figure(clues, Clue.STEP, r"'(loss|grad_norm)': '?(?:nan|-?inf)\b"):
-        place = Place(source, text=quotable(clues[Clue.STEP].text))
         yield DIVERGED.found(f"the last step's {metric} is not finite", severity=Severity.WARNING, place=place)
+    if all(figure(clues, Clue.STEP, rf"{name}': '?(1)(?:\.0*)?[',}}]") for name in _ALL_CUT_AND_ALIKE):
+        message = "in the last step every completion reached the limit and all scored alike, so it taught nothing"
+        yield REASONING_CUT_SHORT.found(message, keys=["max_completion_length"], severity=Severity.NOTE, place=place)
 
 
 def _finding(sighting: Sighting, evidence: Evidence) -> Finding:
@@ -153,10 +155,11 @@ def _finding(sighting: Sighting, evidence: Evidence) -> Finding:
 
 
 def _for_a_server(finding: Finding) -> Finding:
+    """The recipe's vllm_* keys do not reach one."""
     help, keys = finding.help, finding.keys
-    for key, argument in _SERVER_ARGUMENTS.items():
+    for key, argument in SERVER_ARGUMENTS.items():
         flag = f"--{argument.replace('_', '-')}"
-        help = help.replace(key, f"the server's {flag} (launch.server.{argument})")
+        help = re.sub(rf"\b{key}\b", f"the server's {flag} (launch.server.{argument})", help)
         keys = tuple(f"launch.server.{argument}" if each == key else each for each in keys)
     return replace(finding, help=help, keys=keys)
 

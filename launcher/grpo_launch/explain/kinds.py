@@ -82,3 +82,23 @@ TRAINER_SEES_SEVERAL_GPUS = Kind(
     cause="One process spread over several GPUs, through DataParallel or a device_map, which GRPO does not support.",
     fix="Start one process for each GPU, as grpo-launch does, or leave one visible; and drop device_map.",
 )
+WEIGHTS_LEFT_SHARDED = Kind(
+    "weights-left-sharded",
+    Severity.ERROR,
+    cause="ZeRO-3 or FSDP sharded a model that nothing gathers: a reward model, one that a reward function loads, or "
+    "the policy as an old TRL generates.",
+    fix="Use launch.strategy: zero2 or a later TRL. Run a reward function's own model in another process.",
+)
+SLEEP_CRASHED = Kind(
+    "sleep-crashed",
+    Severity.ERROR,
+    cause="vLLM's allocator failed as the engine slept or woke. It needs a driver and platform with CUDA's virtual "
+    "memory, and a GPU on which nothing else grows meanwhile.",
+    fix="Set vllm_enable_sleep_mode: false, and plan again for the memory that this takes.",
+)
+BAD_REWARDS = Kind(
+    "bad-rewards",
+    Severity.ERROR,
+    cause="A reward function did not return one number, or None, for each completion.",
+    fix="Return a list as long as `completions`.",
+)

@@ -16,7 +16,7 @@ _SHARDING_WORDS = ("full_shard", "shard_grad_op", "no_shard", "hybrid_shard", "h
 def fsdp_sharding(fsdp_config: Mapping[str, Any]) -> Sharding:
     fsdp = _prefixed(fsdp_config)
     strategy = Strategy.FSDP2 if str(fsdp.get("fsdp_version")) == "2" else Strategy.FSDP1
-    return Sharding(strategy, "all" if _is_true(fsdp.get("fsdp_offload_params")) else "none", fsdp=fsdp)
+    return Sharding(strategy, "all" if is_true(fsdp.get("fsdp_offload_params")) else "none", fsdp=fsdp)
 
 
 def fsdp_of_recipe(fsdp: Any, fsdp_config: Any, stack: Stack, named_at: Place | None) -> Sharding:
@@ -27,7 +27,7 @@ def fsdp_of_recipe(fsdp: Any, fsdp_config: Any, stack: Stack, named_at: Place | 
     config = _prefixed(fsdp_config if isinstance(fsdp_config, Mapping) else {})
     words = " ".join(map(str, fsdp) if isinstance(fsdp, list) else [str(fsdp)]).lower().split()
     config.setdefault("fsdp_version", 2 if stack.has(FSDP_KEY_MEANS_FSDP2) else 1)
-    config["fsdp_offload_params"] = _is_true(config.pop("fsdp_cpu_offload", False)) or "offload" in words
+    config["fsdp_offload_params"] = is_true(config.pop("fsdp_cpu_offload", False)) or "offload" in words
     for word in (word for word in _SHARDING_WORDS if word in words):
         if str(config["fsdp_version"]) == "2":
             config.setdefault("fsdp_reshard_after_forward", word == "full_shard")
@@ -40,5 +40,5 @@ def _prefixed(config: Mapping[str, Any]) -> dict[str, Any]:
     return {f"fsdp_{str(name).removeprefix('fsdp_')}": value for name, value in config.items()}
 
 
-def _is_true(value: Any) -> bool:
+def is_true(value: Any) -> bool:
     return str(value).lower() in ("true", "yes", "1")

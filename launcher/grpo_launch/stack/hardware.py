@@ -9,6 +9,7 @@ HOPPER = (9, 0)
 BLACKWELL = (10, 0)
 TURING = (7, 5)
 FLASH_ATTENTION_NEEDS = {"flash_attention_2": AMPERE, "flash_attention_3": AMPERE, "flash_attention_4": HOPPER}
+ATTENTIONS = ("sdpa", "eager", "flex_attention", *FLASH_ATTENTION_NEEDS, "paged_attention", "sdpa_paged", "eager_paged")
 
 FIRST_CUDA_FOR_BLACKWELL = (12, 8)
 FIRST_CUDA_THAT_NEEDS_TURING = (13, 0)

@@ -166,6 +166,21 @@ RULES = (
         "Write, for example, lr_scheduler_kwargs: {min_lr_rate: 0.1}.",
     ),
     Rule(
+        ("lr_scheduler_type", "lr_scheduler_kwargs"),
+        lambda v: (
+            v("lr_scheduler_type") == "warmup_stable_decay"
+            and "num_decay_steps" not in mapping_of(v, "lr_scheduler_kwargs")
+        ),
+        "this lr_scheduler_type needs num_decay_steps in lr_scheduler_kwargs",
+        "Write, for example, lr_scheduler_kwargs: {num_decay_steps: 100}.",
+    ),
+    Rule(
+        ("save_strategy", "metric_for_best_model"),
+        lambda v: v("save_strategy") == "best" and not (v("metric_for_best_model") or v("load_best_model_at_end")),
+        "save_strategy: best needs a metric_for_best_model",
+        "Name one, such as eval_reward, and set eval_strategy.",
+    ),
+    Rule(
         ("num_train_epochs", "max_steps"),
         lambda v: v("num_train_epochs") == 0 and v("max_steps") <= 0,
         "with no epochs and no max_steps, no step would be taken",

@@ -3,8 +3,6 @@
 from grpo_launch.stack.launching import SERVER_IS_VLLMS_OWN
 from grpo_launch.stack.releases import Span
 
-IS_VLLMS_OWN = SERVER_IS_VLLMS_OWN
-
 # A plain `vllm serve` has none of these.
 WORLD_SIZE_PATHS = (
     (Span("trl", before="0.17"), "/get_tensor_parallel_size/"),

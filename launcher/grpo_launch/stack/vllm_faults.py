@@ -15,3 +15,5 @@ WARM_UP_IS_KNOWN_TO_CRASH = Span("vllm", since="0.23")  # TRL 1.20 says so of th
 HAS_V0_ENGINE = Span("vllm", before="0.11")
 V0_CHUNKS_PREFILL_ABOVE_TOKENS = 32768
 V1_NEEDS_COMPUTE_CAPABILITY = (8, 0)
+# v1/engine/processor.py holds a prompt to the tokenizer's ids, though the model can sample any row of its embedding.
+REJECTS_SPARE_ROWS = Span("vllm", before="0.10.2")

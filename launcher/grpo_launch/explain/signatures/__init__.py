@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from grpo_launch.explain.kinds import UNKNOWN_FAILURE
 from grpo_launch.explain.signature import Role, Signature
-from grpo_launch.explain.signatures import engine, machine, processes, recipe
+from grpo_launch.explain.signatures import engine, machine, processes, recipe, training
 from grpo_launch.explain.tracebacks import Raised
 
-SIGNATURES = (*engine.SIGNATURES, *recipe.SIGNATURES, *machine.SIGNATURES, *processes.SIGNATURES)
+SIGNATURES = (*engine.SIGNATURES, *recipe.SIGNATURES, *training.SIGNATURES, *machine.SIGNATURES, *processes.SIGNATURES)
 UNKNOWN = Signature(UNKNOWN_FAILURE, (), role=Role.ENDING)
 
 

@@ -2,6 +2,8 @@
 
 import re
 
+from packaging.version import Version
+
 from grpo_launch.checks.builds import CPU_BUILD
 from grpo_launch.checks.devices import NO_GPU_FOR_ENGINE, TENSOR_PARALLEL_INDIVISIBLE
 from grpo_launch.checks.hardware import MIG_SLICE
@@ -11,15 +13,18 @@ from grpo_launch.checks.memory import ENGINE_SHARE_NOT_FREE
 from grpo_launch.checks.model import ARCHITECTURE_UNSUPPORTED
 from grpo_launch.checks.sleep import SLEEP_EXPANDABLE_SEGMENTS
 from grpo_launch.checks.tokenizer import TOKEN_ID_OUT_OF_VOCABULARY
-from grpo_launch.explain.kinds import SHARED_GPU, STALE_SERVER_GROUP, WEIGHTS_DO_NOT_MATCH
+from grpo_launch.explain.kinds import SHARED_GPU, SLEEP_CRASHED, STALE_SERVER_GROUP, WEIGHTS_DO_NOT_MATCH
 from grpo_launch.explain.signature import Clue, Clues, Role, Sighting, Signature, figure
 from grpo_launch.findings import Finding, Severity
 from grpo_launch.run.server import NO_SERVER, SERVER_DIED, WRONG_SERVER
+from grpo_launch.stack.vllm_faults import REJECTS_SPARE_ROWS
 from grpo_launch.units import plural
 
 _SHARE = "vllm_gpu_memory_utilization"
 _LENGTH = "vllm_max_model_length"
 _TENSOR_PARALLEL = "vllm_tensor_parallel_size"
+_LONGER = f"Raise {_LENGTH} to the longest prompt plus max_completion_length, or drop the long prompts."
+_SHORTER = f"Set {_LENGTH} to the longest prompt plus max_completion_length, or raise {_SHARE}."
 _CRAWLING_TOKENS_PER_SECOND = 5  # a GPU gives hundreds
 
 
@@ -29,12 +34,17 @@ def _out_of_vocabulary(sighting: Sighting, clues: Clues) -> Finding:
     served_as = figure(clues, Clue.ENGINE_START, r"served_model_name=([^,\s]{1,200})")
     what = f"token id {ids[1] or ids[2]}" if ids else "a token id"
     message = f"{what} is outside the vocabulary of {model or 'the model'}, so it came from another tokenizer"
+    help = (
+        "Tokenize prompts and stop ids with the served model's own tokenizer and chat template, and serve it under "
+        "its own name; after adding tokens, resize the embedding."
+    )
+    release = figure(clues, Clue.ENGINE_START, r"engine \(v([0-9]{1,4}\.[0-9]{1,4}\.[0-9]{1,4})")
     if served_as and served_as != model:
         message += f": the model is served under the name {served_as}, and clients may use that model's tokens"
-    help = "Tokenize prompts and stop ids with the served model's own tokenizer and chat template, and serve it under "
-    return TOKEN_ID_OUT_OF_VOCABULARY.found(
-        message, help=help + "its own name; after adding tokens, resize the embedding."
-    )
+    elif ids and ids[1] and (release is None or REJECTS_SPARE_ROWS.covers(Version(release))):
+        message += ", or the model sampled a spare row of its embedding and was fed it back"
+        help += f" If the id is below config.json's vocab_size, use vllm {REJECTS_SPARE_ROWS.before} or later."
+    return TOKEN_ID_OUT_OF_VOCABULARY.found(message, help=help)
 
 
 def _preempted(sighting: Sighting, clues: Clues) -> Finding:
@@ -69,7 +79,7 @@ SIGNATURES = (
         ("is larger than the maximum number of tokens that can be stored in KV cache",),
         says="vLLM's KV cache holds {held} tokens, but one request may need {length}",
         figures=r"max seq len \((?P<length>\d+)\).*KV cache \((?P<held>\d+)\)",
-        help=f"Set {_LENGTH} to the longest prompt plus max_completion_length, or raise {_SHARE}.",
+        help=_SHORTER,
         keys=(_LENGTH, _SHARE),
     ),
     Signature(
@@ -77,12 +87,12 @@ SIGNATURES = (
         ("To serve at least one request with the model",),
         says="one request of {length} tokens needs {needed} of KV cache, and vLLM has {held}",
         figures=r"len \((?P<length>\d+)\), \((?P<needed>[\d.]+ Gi?B).*memory \((?P<held>-?[\d.]+ Gi?B)",
-        help=f"Set {_LENGTH} to the longest prompt plus max_completion_length, or raise {_SHARE}.",
+        help=_SHORTER,
         keys=(_LENGTH, _SHARE),
     ),
     Signature(
         KV_CACHE_TOO_SMALL,
-        ("No available memory for the cache blocks",),
+        ("No available memory for the cache blocks", "not enough GPU memory available to serve even a single"),
         says="vLLM's weights and activations fill its whole share of the GPU, and leave nothing for the KV cache",
         help=f"Raise {_SHARE}, or split the weights with {_TENSOR_PARALLEL}.",
         keys=(_SHARE,),
@@ -119,14 +129,16 @@ SIGNATURES = (
         describe=_cpu_backend,
     ),
     Signature(
-        TOKEN_ID_OUT_OF_VOCABULARY, (" is out of vocabulary", "out-of-vocab token id"), describe=_out_of_vocabulary
+        TOKEN_ID_OUT_OF_VOCABULARY,
+        (" is out of vocabulary", "out-of-vocab token id", "following tokens were specified as bad"),
+        describe=_out_of_vocabulary,
     ),
     Signature(
         PROMPT_TOO_LONG,
         ("is longer than the maximum model length of",),
         says="a prompt of {prompt} tokens does not fit vLLM's limit of {limit}",
         figures=r"length (?:of )?(?P<prompt>\d+).*maximum model length of (?P<limit>\d+)",
-        help=f"Raise {_LENGTH} to the longest prompt plus max_completion_length, or drop the long prompts.",
+        help=_LONGER,
         keys=(_LENGTH,),
     ),
     Signature(
@@ -140,9 +152,26 @@ SIGNATURES = (
         ("maximum context length is ",),
         says="a prompt of {prompt} tokens does not fit vLLM's limit of {limit}",
         figures=r"context length is (?P<limit>\d+).*prompt contains (?P<prompt>\d+)",
-        help=f"Raise {_LENGTH} to the longest prompt plus max_completion_length, or drop the long prompts.",
+        help=_LONGER,
         keys=(_LENGTH,),
         only_where="^(?!.*Request failed)",
+    ),
+    Signature(
+        PROMPT_TOO_LONG,
+        ("However, the model's context length is only",),
+        says="a prompt of {prompt} does not fit vLLM's limit of {limit}",
+        figures=r"You passed (?P<prompt>\d+ input \w+).*length is only (?P<limit>\d+)",
+        help=_LONGER,
+        keys=(_LENGTH,),
+    ),
+    Signature(
+        PROMPT_TOO_LONG,
+        (") is too long and exceeds limit of",),
+        says="vLLM gave no completion for a prompt of {prompt} tokens, as its limit is {limit}, and went on",
+        figures=r"prompt \((?P<prompt>\d+) tokens.*limit of (?P<limit>\d+)",
+        help=_LONGER,
+        keys=(_LENGTH,),
+        role=Role.RISK,
     ),
     Signature(
         LENGTH_EXCEEDS_CONTEXT,
@@ -193,9 +222,20 @@ SIGNATURES = (
         says="this vLLM reads CUDA_VISIBLE_DEVICES as numbers, and it holds a UUID",
         help="Name the GPUs by index, or use vllm 0.32 or later.",
     ),
-    Signature(ARCHITECTURE_UNSUPPORTED, ("are not supported for now", "but Transformers does not recognize this arch")),
+    Signature(ARCHITECTURE_UNSUPPORTED, ("are not supported for now",)),
     Signature(
         WEIGHTS_DO_NOT_MATCH, ("Attempted to load weight (", "loaded_weight.shape[output_dim] == self.org_vocab_size")
+    ),
+    Signature(
+        WEIGHTS_DO_NOT_MATCH,
+        ("There is no module or parameter named",),
+        help="vLLM knows the weights by other names. Merge an adapter before serving it; if TRL sent them, upgrade it.",
+    ),
+    Signature(
+        SLEEP_CRASHED,
+        ("cumem_allocator.cpp", "Memory usage increased after sleeping", "Sleep mode is not supported on current"),
+        only_where="^(?!.*out of memory)",
+        keys=("vllm_enable_sleep_mode",),
     ),
     Signature(
         NO_SERVER,
@@ -213,7 +253,10 @@ SIGNATURES = (
         only_raised=True,
         role=Role.ENDING,
     ),
-    Signature(WRONG_SERVER, ("Request failed: 404", "has no weight-transfer engine")),
+    Signature(
+        WRONG_SERVER,
+        ("Request failed: 404", "has no weight-transfer engine", "does not expose its development endpoints"),
+    ),
     Signature(SHARED_GPU, ("Attempting to use the same CUDA device", "Duplicate GPU detected")),
     Signature(STALE_SERVER_GROUP, ("Weight update group already initialized",)),
 )

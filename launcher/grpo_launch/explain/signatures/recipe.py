@@ -1,6 +1,5 @@
-"""Settings, data and rewards that TRL, transformers, accelerate or DeepSpeed reject, in their own words."""
+"""Settings, releases, data and rewards that TRL or transformers rejects, in their own words."""
 
-from grpo_launch.checks.adapters import ADAPTER_CHECKPOINTING, ADAPTER_ON_HEAD
 from grpo_launch.checks.batch import (
     BATCH_NOT_DIVISIBLE,
     EVAL_BATCH_NOT_DIVISIBLE,
@@ -17,19 +16,18 @@ from grpo_launch.checks.data import (
     STREAMING_UNSUPPORTED,
     STREAMING_WITHOUT_MAX_STEPS,
 )
-from grpo_launch.checks.deepspeed_file import DEEPSPEED_DISAGREES
-from grpo_launch.checks.engine_start import ZERO3_ENGINE_INIT
 from grpo_launch.checks.keys import MISSING_KEY, UNKNOWN_KEY
-from grpo_launch.checks.launch_files import ACCELERATE_CONFLICT
-from grpo_launch.checks.quantization import QUANTIZED_POLICY
+from grpo_launch.checks.model import MODEL_TOO_NEW
+from grpo_launch.checks.nested_keys import GENERATION_ARGUMENT
 from grpo_launch.checks.resume import CHECKPOINT_RANKS_DIFFER, UNUSABLE_CHECKPOINT
 from grpo_launch.checks.rewards import (
+    NO_REWARD,
     REWARD_COLUMN_MISSING,
+    REWARD_NEEDS_MESSAGES,
     REWARD_NOT_FOUND,
     REWARD_REJECTS_ARGUMENTS,
     REWARD_WEIGHTS_MISMATCH,
 )
-from grpo_launch.checks.strategy import DEEPSPEED_NO_SYNC
 from grpo_launch.checks.tokenizer import (
     CHAT_TEMPLATE_FAILS,
     NO_CHAT_TEMPLATE,
@@ -39,17 +37,23 @@ from grpo_launch.checks.tokenizer import (
 from grpo_launch.checks.values import BAD_VALUE
 from grpo_launch.checks.versions import UNSUPPORTED_VERSIONS
 from grpo_launch.errors import UNREADABLE_INPUT
-from grpo_launch.explain.kinds import DIVERGED, TRAINER_SEES_SEVERAL_GPUS, WEIGHTS_DO_NOT_MATCH
+from grpo_launch.explain.kinds import BAD_REWARDS, WEIGHTS_DO_NOT_MATCH
 from grpo_launch.explain.signature import Role, Signature
 
 _PLAN = "`grpo-launch RECIPE --dry-run`"
+_OTHER_RELEASES = f"The installed releases do not go together; {_PLAN} gives a `pip install` line that mends them."
+_CHANGE_IT = f"Change what the message names; {_PLAN} finds the others too."
+_CONSTRUCTORS = (
+    r"/(?:grpo_config|base_config|model_config|training_args|grpo_trainer|vllm_generation|transformers/trainer)\.py "
+    r"(?:__init__|__post_init__|_validate_args|create_accelerator_and_postprocess)$"
+)
 _CALLING_REWARDS = r"(?:_calculate_rewards|_score_completions|_prepare_inputs)$"  # a call that fails adds no frame
 _STACK = r"(?:trl|vllm|transformers|accelerate|deepspeed|peft|torch|huggingface_hub|flashinfer|xformers)"
 
 SIGNATURES = (
     Signature(
         EVAL_BATCH_NOT_DIVISIBLE,
-        ("The global eval batch size (",),
+        ("The global eval batch size (", "The effective eval batch size ("),
         help="Make per_device_eval_batch_size times the ranks a multiple of num_generations.",
         keys=("per_device_eval_batch_size", "num_generations"),
     ),
@@ -98,83 +102,25 @@ SIGNATURES = (
         help="Check the script's path or module name, and the working directory.",
     ),
     Signature(
-        REJECTED_SETTINGS,
-        (
-            "Unknown loss type: ",
-            "vllm_mode must be either",
-            "Liger Kernels ",
-            "Liger kernel does not support",
-            "Liger loss does not support",
-            "You passed `sync_ref_model=True`",
-            "auto_find_batch_size is not supported",
-            "needs `vllm_importance_sampling_correction=False`",
-            "structured outputs need `top_k > 0`",
-            "At most one of fp16 and bf16",
-        ),
-        help=f"Change what the message names; {_PLAN} finds the others too.",
-        only_raised=True,
-    ),
-    Signature(
-        DEEPSPEED_DISAGREES,
-        ("Please correct the following DeepSpeed config values", "Check batch related parameters"),
-        help='Write "auto" for the batch, accumulation, clipping and precision in the DeepSpeed file.',
-    ),
-    Signature(
-        ACCELERATE_CONFLICT,
-        ("When using `deepspeed_config_file`, the following",),
-        help="Remove those keys, mixed_precision among them, from the accelerate file.",
-    ),
-    Signature(
-        DEEPSPEED_NO_SYNC,
-        ("no_sync context manager is incompatible",),
-        help="Upgrade transformers and accelerate, or go back to deepspeed 0.15.4.",
-    ),
-    Signature(
-        ZERO3_ENGINE_INIT,
-        ("Cannot copy out of meta tensor",),
-        only_through="/vllm/",
-        says="vLLM built its copy of the model under the trainer's ZeRO-3 settings, and got tensors without data",
-        help="Start it through grpo-launch, which works around this; or use server mode, FSDP2 or vllm 0.34.",
+        UNSUPPORTED_VERSIONS,
+        ("cannot import name ", "No module named ", "undefined symbol", "is already used by a Transformers config"),
+        only_where=rf"from '{_STACK}\b|named '{_STACK}\.(?!_C')|/{_STACK}/.*undefined symbol|already used by",
+        help=_OTHER_RELEASES,
         only_raised=True,
     ),
     Signature(
         UNSUPPORTED_VERSIONS,
-        ("cannot import name ", "No module named ", "undefined symbol", "is already used by a Transformers config"),
-        only_where=rf"from '{_STACK}\b|named '{_STACK}\.(?!_C')|/{_STACK}/.*undefined symbol|already used by",
-        help=f"The installed releases do not go together; {_PLAN} gives the `pip install` line for a set that does.",
+        (
+            "EngineArgs.__init__() got an unexpected keyword",
+            "_get_train_sampler() takes 1 positional",
+            "'LLMEngine' object has no attribute 'model_executor'",
+            "has no attribute all_special_tokens_extended",
+            "has no attribute 'warnings_issued'",
+        ),
+        help=_OTHER_RELEASES,
         only_raised=True,
     ),
-    Signature(
-        ADAPTER_CHECKPOINTING,
-        ("does not require grad and does not have a grad_fn",),
-        help="With LoRA, set gradient_checkpointing_kwargs: {use_reentrant: false}; otherwise no weight is trainable.",
-        keys=("gradient_checkpointing_kwargs",),
-    ),
-    Signature(
-        ADAPTER_CHECKPOINTING,
-        ("Recomputed values for the following tensors have different metadata",),
-        help="With LoRA under ZeRO-3, set gradient_checkpointing_kwargs: {use_reentrant: true}.",
-        keys=("gradient_checkpointing_kwargs",),
-    ),
-    Signature(
-        ADAPTER_ON_HEAD,
-        ("Applying a PEFT adapter to `lm_head` is not supported",),
-        help="Take lm_head out of lora_target_modules.",
-        keys=("lora_target_modules",),
-    ),
-    Signature(
-        QUANTIZED_POLICY,
-        ("vLLM does not support in-flight 8-bit",),
-        help="Load the policy in 4 or 16 bits.",
-        keys=("load_in_8bit",),
-    ),
-    Signature(TRAINER_SEES_SEVERAL_GPUS, ("does not support `nn.DataParallel`", "in replica 0 on device 0")),
-    Signature(
-        TRAINER_SEES_SEVERAL_GPUS,
-        ("Expected all tensors to be on the same device",),
-        only_where=r"cuda:\d+.*cuda:\d+",
-        only_raised=True,
-    ),
+    Signature(MODEL_TOO_NEW, ("but Transformers does not recognize this arch",)),
     Signature(
         UNREADABLE_INPUT,
         ("is not a local folder and is not a valid model", "Repo id must be in the form", "Unrecognized model in "),
@@ -274,6 +220,23 @@ SIGNATURES = (
         keys=("reward_funcs",),
         only_raised=True,
     ),
+    Signature(
+        REWARD_NEEDS_MESSAGES,
+        ("string indices must be integers",),
+        only_through=r"/trl/rewards/\S+ \S+$",
+        says="one of TRL's reward functions reads completions as messages, but the prompts are plain text",
+        only_raised=True,
+    ),
+    Signature(BAD_REWARDS, ("(one per prompt-completion pair)",), keys=("reward_funcs",)),
+    Signature(NO_REWARD, ("No reward source provided",)),
+    Signature(
+        GENERATION_ARGUMENT,
+        ("Unexpected keyword argument '",),  # msgspec's wording, for vLLM's SamplingParams
+        only_through=r"/trl/\S+ \w*generate\w*$",
+        help="generation_kwargs goes to vLLM, which lacks this argument: remove it, or use vLLM's name.",
+        keys=("generation_kwargs",),
+        only_raised=True,
+    ),
     Signature(REWARD_NOT_FOUND, ("Could not load reward function",), keys=("reward_funcs",)),
     Signature(
         REWARD_WEIGHTS_MISMATCH,
@@ -281,5 +244,34 @@ SIGNATURES = (
         help="Give one weight for each reward function, reward models included.",
         keys=("reward_weights",),
     ),
-    Signature(DIVERGED, ("probability tensor contains either", "Current loss scale already at minimum")),
+    Signature(
+        REJECTED_SETTINGS,
+        (
+            "Unknown loss type: ",
+            "vllm_mode must be either",
+            "importance sampling level: ",
+            "Invalid value for scale_rewards",
+            "Invalid multi_objective_aggregation",
+            "dtype` passed to ",
+            "Liger Kernels ",
+            "Liger kernel does not support",
+            "Liger loss ",
+            "You passed `sync_ref_model=True`",
+            "auto_find_batch_size is not supported",
+            "needs `vllm_importance_sampling_correction=False`",
+            "structured outputs need `top_k > 0`",
+            "At most one of fp16 and bf16",
+        ),
+        help=_CHANGE_IT,
+        only_raised=True,
+    ),
+    # Whatever else a config or the trainer raises itself as it is built. Any known cause comes before this.
+    Signature(
+        REJECTED_SETTINGS,
+        ("ValueError: ", "NotImplementedError: "),
+        only_through=_CONSTRUCTORS,
+        help=_CHANGE_IT,
+        only_raised=True,
+        role=Role.ENDING,
+    ),
 )
