@@ -175,6 +175,19 @@ def test_a_correction_that_would_use_up_the_margin_frees_it():
     assert corrected.budget.keeps_margin
 
 
+def test_a_generation_batch_that_alone_overflows_is_suggested_smaller():
+    facts = make_facts("qwen3-1.7b", "1xRTX4090", prompt_tokens=2000)
+    keys = {"use_vllm": False, "use_peft": True, "per_device_train_batch_size": 8, "gradient_accumulation_steps": 32}
+    assert "steps_per_generation: " in problems(plan_of(facts, **keys))["out-of-memory"].help
+    taken = plan_of(facts, fix="all", **keys)
+    assert (taken.verdict, taken.job.batch.completions_per_step) == (Verdict.CORRECTED, 256)
+
+
+def test_two_changes_are_suggested_together_where_neither_is_enough():
+    plan = plan_of(make_facts("qwen3-8b", "1xRTX4090"), use_vllm=False, max_completion_length=32768)
+    assert "use_peft: true, max_completion_length: " in problems(plan)["out-of-memory"].help
+
+
 def test_a_share_out_of_range_is_not_guessed_at():
     plan = plan_of(vllm_gpu_memory_utilization=30)
     assert [finding.code for finding in plan.findings if finding.blocks] == ["out-of-range"]

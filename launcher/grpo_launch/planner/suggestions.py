@@ -76,12 +76,20 @@ def _unsafe_changes(situation: Situation) -> Iterator[Change]:
     if not job.settings.use_peft and "use_peft" in job.keys:
         lighter["use_peft"] = True
         yield Change("LoRA trains a small adapter instead of every weight", dict(lighter))
-    tokens = budget.lengths.completion_tokens // 2
-    while tokens >= _SHORTEST_USEFUL_COMPLETION_TOKENS:
-        yield Change("shorter completions", {"max_completion_length": tokens})
-        tokens //= 2
+    if "steps_per_generation" in job.keys and not job.settings.generation_batch_size:
+        for steps in _halved(job.batch.steps_per_generation, least=1):
+            yield Change("fewer completions are generated at once", {"steps_per_generation": steps})
+    shorter = list(_halved(budget.lengths.completion_tokens, least=_SHORTEST_USEFUL_COMPLETION_TOKENS))
+    yield from (Change("shorter completions", {"max_completion_length": tokens}) for tokens in shorter)
     if job.engine and not situation.placement.engine_gpus:  # its own GPUs would have to be placed anew
         yield Change("no second copy of the weights, but much slower generation", {"use_vllm": False})
+    for tokens in shorter if lighter else ():
+        yield Change("a lighter policy and shorter completions", {**lighter, "max_completion_length": tokens})
+
+
+def _halved(number: int, *, least: int) -> Iterator[int]:
+    while (number := number // 2) >= least:
+        yield number
 
 
 def _fits_on_idle_gpus(assessor: Assessor, situation: Situation) -> bool:
