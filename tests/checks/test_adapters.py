@@ -2,7 +2,7 @@ import pytest
 
 from grpo_launch.stack.peft import DEFAULT_TARGETS_SINCE
 from tests.builders import make_stack
-from tests.checks.judging import corrected, findings_for, job_on, only_finding
+from tests.checks.judging import STACKS, corrected, findings_for, job_on, only_finding
 from tests.model_configs import CONFIGS
 from tests.planning import make_facts, plan_of, problems, stack_of
 
@@ -53,7 +53,8 @@ def test_the_default_targets_are_pefts():
 @pytest.mark.parametrize(("release", "recipe", "reentrant"), [("0.15", {}, False), ("1.6", ZERO3, True)])
 def test_adapters_get_the_kind_of_checkpointing_that_works(release, recipe, reentrant):
     recipe = {**recipe, "use_peft": True, "gradient_checkpointing": True}
-    result = corrected(job_on(release, **recipe), "adapter-checkpointing")
+    stack = make_stack(**{**STACKS[release], **({"transformers": "5.6.0"} if release == "1.6" else {})})
+    result = corrected(job_on(stack=stack, **recipe), "adapter-checkpointing")
     assert result["gradient_checkpointing_kwargs"] == {"use_reentrant": reentrant}
     assert findings_for(job_on("1.20", **recipe)) == []
 
@@ -90,3 +91,11 @@ def test_float32_adapters_under_zero3(trl, deepspeed, fails):
     stack = stack_of(trl=trl, deepspeed=deepspeed)
     plan = plan_of(make_facts(gpus="2xH100"), stack, use_peft=True, launch={"strategy": "zero3"})
     assert ("adapter-precision" in problems(plan)) is fails
+
+
+def test_adapters_under_ddp_cannot_have_reentrant_checkpointing():
+    recipe = {"use_peft": True, "launch": {"num_processes": 2}}
+    mended = corrected(job_on("0.23", **recipe), "adapter-checkpointing")
+    assert mended["gradient_checkpointing_kwargs"] == {"use_reentrant": False}
+    assert findings_for(job_on("0.23", **recipe, ddp_find_unused_parameters=False)) == []
+    assert findings_for(job_on("0.23", use_peft=True)) == findings_for(job_on(**recipe)) == []

@@ -6,7 +6,8 @@ from grpo_launch.facts.text import Data, Split, Text
 from grpo_launch.recipe.fsdp import fsdp_sharding
 from grpo_launch.recipe.inherited import Inherited
 from grpo_launch.recipe.sharding import Sharding, Strategy
-from tests.checks.judging import COLOCATED, corrected, findings_for, job_on, only_finding
+from tests.builders import make_stack
+from tests.checks.judging import COLOCATED, STACKS, corrected, findings_for, job_on, only_finding
 from tests.planning import corrections, make_facts, plan_of, problems, stack_of
 
 ZERO3 = {"launch": {"strategy": "zero3"}}
@@ -92,3 +93,14 @@ def test_the_best_model_needs_a_whole_checkpoint_when_sharded():
     recipe = {"save_only_model": True, "load_best_model_at_end": True, "eval_strategy": "steps"}
     assert only_finding(job_on(**recipe, **FSDP2), "rejected-settings").blocks
     assert findings_for(job_on(**recipe)) == []
+
+
+def test_adapters_under_deepspeed_where_the_scheduler_is_built_too_early():
+    recipe = {"use_peft": True, "launch": {"strategy": "zero2"}}
+    assert corrected(job_on("1.6", **recipe), "scheduler-loses-a-group")["launch"] == {"strategy": "fsdp2"}
+    fsdp2_fails_too = make_stack(**{**STACKS["0.23"], "torch": "2.10.0"})
+    findings = findings_for(job_on(stack=fsdp2_fails_too, **COLOCATED, **recipe))
+    assert [each.correction for each in findings if each.code == "scheduler-loses-a-group"] == [None]
+    assumed = job_on(stack=stack_of(trl="1.0.0", vllm="0.17.1"), **recipe)
+    assert not only_finding(assumed, "scheduler-loses-a-group").blocks
+    assert findings_for(job_on("0.26", **recipe)) == findings_for(job_on(**recipe)) == []

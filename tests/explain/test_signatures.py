@@ -162,6 +162,8 @@ def test_a_profile_that_saw_no_weights_is_named_as_the_cause():
         ("NotImplementedError: Cannot copy out of meta tensor; no data!", ["load_model"], "vllm", "zero3-engine-init"),
         ("NotImplementedError: Cannot copy out of meta tensor; no data!", ["to"], "torch", "unknown-failure"),
         ("Exception: Request failed: 500, Internal Server Error", ["generate"], "trl/vllm_client.py", "server-died"),
+        ("ValueError: zip() argument 2 is longer than argument 1", ["step", "_update_lr"], "torch", "scheduler-loses-a-group"),
+        ("RuntimeError: Expected to mark a variable ready only once.", ["backward"], "torch", "adapter-checkpointing"),
         ("AttributeError: no _module_classes_to_ignore", ["prepare_fsdp", "__init__"], "trl", "fsdp-unsupported"),
         ("TypeError: '>' not supported between instances of 'str' and 'int'", ["prepare_deepspeed", "__init__"], "trl", "frozen-model-optimizer"),
         ("TypeError: '>' not supported between instances of 'str' and 'int'", ["reward"], "trl", "unknown-failure"),

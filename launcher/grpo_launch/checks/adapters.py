@@ -31,8 +31,8 @@ ADAPTER_TARGETS = Kind(
 ADAPTER_CHECKPOINTING = Kind(
     "adapter-checkpointing",
     Severity.ERROR,
-    cause="With adapters, ZeRO-3 needs reentrant gradient checkpointing, and old releases of TRL need the other kind. "
-    "The wrong one fails in the first backward pass.",
+    cause="With adapters, ZeRO-3 needs reentrant gradient checkpointing, and plain data parallel and old releases of "
+    "TRL need the other kind. The wrong one fails in the first backward pass.",
     fix="use_reentrant is set to the kind that works. Both compute the same gradients.",
     premises=(Premise.SETTINGS, Premise.LORA, Premise.ENGINE),
 )
@@ -127,6 +127,18 @@ def adapter_checkpointing(situation: Situation) -> Iterator[Finding]:
     if is_reentrant and lacks_input_gradients:
         message = f"on {stack.label('trl')}, reentrant checkpointing gives the adapters no gradient"
         severity = Severity.ERROR if job.script.is_trls_own else Severity.WARNING  # a script can mend this in a line
+    elif (
+        is_reentrant
+        and job.ranks > 1
+        and job.sharding.is_plain_ddp
+        and job.value("ddp_find_unused_parameters") is not False
+    ):
+        # For a PEFT model, Trainer has DDP look for unused parameters, and it cannot see into reentrant checkpoints.
+        message = "under plain data parallel, reentrant checkpointing marks the adapters' gradients as ready twice"
+        is_certain = job.script.is_trls_own and (
+            "transformers" in stack.stated or "use_reentrant" in checkpointing.arguments
+        )
+        severity = Severity.ERROR if is_certain else Severity.WARNING
     elif is_zero3 and not is_reentrant and not stack.has(faults.TRAINER_FORCES_REENTRANT):
         if "deepspeed" not in stack.stated:
             severity = Severity.WARNING

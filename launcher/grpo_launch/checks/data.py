@@ -107,7 +107,8 @@ PROMPTS_TRUNCATED = Kind(
 def dataset_loads(situation: Situation) -> Iterator[Outcome]:
     job, data = situation.job, situation.facts.text.data
     if data is None:
-        if job.script.is_trls_own and not (job.value("dataset_name") or job.value("datasets")):
+        is_named = job.value("dataset_name") or job.value("datasets")
+        if job.script.is_trls_own and not is_named and not job.keys["dataset_name"].required:  # else a missing key
             yield NO_DATASET.found("the recipe names no dataset", keys=["dataset_name"])
         return
     if not job.script.is_trls_own:  # another script may well use load_from_disk, or make its own test split

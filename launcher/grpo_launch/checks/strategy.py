@@ -57,6 +57,14 @@ DEEPSPEED_NO_SYNC = Kind(
     fix="Upgrade transformers.",
     premises=(Premise.SETTINGS,),
 )
+SCHEDULER_LOSES_A_GROUP = Kind(
+    "scheduler-loses-a-group",
+    Severity.ERROR,
+    cause="With adapters, the optimizer's group without weight decay is empty. DeepSpeed removes it after this "
+    "transformers has built the scheduler, and this torch stops on the difference at the first step.",
+    fix="FSDP2 is used instead. transformers 5.1 or later works too, and so does a torch before 2.10.",
+    premises=(Premise.SETTINGS, Premise.LORA),
+)
 IDLE_VISION_TOWER = Kind(
     "idle-vision-tower",
     Severity.ERROR,
@@ -194,9 +202,33 @@ def deepspeed_no_sync(situation: Situation) -> Iterator[Finding]:
 
 
 @check
+def scheduler_keeps_its_groups(situation: Situation) -> Iterator[Finding]:
+    job, config = situation.job, situation.job.sharding.deepspeed
+    # With either section, or with offload, the scheduler never sees the optimizer that DeepSpeed trims.
+    shares_the_optimizer = config and not config.keys() & {"optimizer", "scheduler"} and job.sharding.offload == "none"
+    trains_only_adapters = uses_peft(job) and not job.value("lora_modules_to_save")
+    if not (shares_the_optimizer and trains_only_adapters and job.stack.has(*faults.SCHEDULER_COUNTS_GROUPS_EARLY)):
+        return
+    if job.stack.stated.isdisjoint({"torch", "vllm"}):  # vLLM pins torch; without either, any torch may be meant
+        return
+    is_certain = {"torch", "transformers"} <= job.stack.stated and job.script.is_trls_own
+    to_fsdp2 = _switch(job, Strategy.FSDP2, "it leaves the optimizer's groups alone") if is_certain else None
+    if to_fsdp2 and any(job.stack.has(span) for span, _ in _fsdp_hazards(job.changed(to_fsdp2))):
+        to_fsdp2 = None
+    yield SCHEDULER_LOSES_A_GROUP.found(
+        f"with adapters under DeepSpeed, the scheduler of {job.stack.label('transformers')} fails on "
+        f"{job.stack.label('torch')}",
+        help="Use launch.strategy: fsdp2 or ddp, or transformers 5.1 or later.",
+        keys=["use_peft", "launch.strategy"],
+        severity=None if is_certain else Severity.WARNING,
+        correction=to_fsdp2,
+    )
+
+
+@check
 def idle_vision_tower(situation: Situation) -> Iterator[Finding]:
     job, model, text = situation.job, situation.facts.model, situation.facts.text
-    is_ddp = job.ranks > 1 and job.sharding.strategy is Strategy.DDP and not job.sharding.deepspeed
+    is_ddp = job.ranks > 1 and job.sharding.is_plain_ddp
     is_text_only = text.data and text.data.train and not text.has_images
     # A script of the user's may freeze the tower, and adapters may not reach it.
     trains_the_tower = model and model.has_vision and job.script.is_trls_own and not uses_peft(job)

@@ -78,6 +78,11 @@ class Sharding:
     # accelerate's `fsdp_config`, by its own key names.
     fsdp: Mapping[str, Any] = field(default_factory=dict)
 
+    @property
+    def is_plain_ddp(self) -> bool:
+        """torch's own, and not DeepSpeed at stage 0."""
+        return self.strategy is Strategy.DDP and not self.deepspeed
+
 
 def resolve_sharding(launch: Launch, inherited: Sharding | None) -> Sharding:
     """The sharding that runs: `launch:` over what the user's files and flags chose, keeping what still applies."""

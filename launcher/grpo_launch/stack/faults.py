@@ -87,6 +87,8 @@ REFERENCE_IS_WRAPPED_AS_FSDP1 = Span("trl", since="0.18", before="0.29")  # mode
 FROZEN_MODELS_GET_THE_OPTIMIZER = Span("trl", before="1.9.1")
 # DeepSpeed leaves the adapters in float32, and gathers them into buffers of the first weight's dtype.
 ZERO3_MIXES_ADAPTER_DTYPES = (Span("deepspeed", since="0.19.2", before="0.19.3"), Span("trl", before="1.7"))
+# integrations/deepspeed.py builds the scheduler before DeepSpeed starts, and lr_scheduler.py zips its groups strictly.
+SCHEDULER_COUNTS_GROUPS_EARLY = (Span("transformers", before="5.1"), Span("torch", since="2.10"))
 SCRIPT_LOADS_THE_VISION_TOWER = Span("trl", since="0.22")
 TRAINER_FINDS_UNUSED_PARAMETERS = Span("trl", since="1.16")
 TRAINER_REJECTS_CAUSAL_IMAGES = Span("trl", since="1.18")

@@ -16,6 +16,7 @@ from grpo_launch.checks.strategy import (
     FLOAT16_GRADIENTS,
     FSDP_UNSUPPORTED,
     IDLE_VISION_TOWER,
+    SCHEDULER_LOSES_A_GROUP,
 )
 from grpo_launch.explain.kinds import DIVERGED, TRAINER_SEES_SEVERAL_GPUS, WEIGHTS_LEFT_SHARDED
 from grpo_launch.explain.signature import Signature
@@ -87,6 +88,19 @@ SIGNATURES = (
         ADAPTER_TARGETS,
         ("Please specify `target_modules`", " not found in the base model"),
         keys=("lora_target_modules",),
+        only_raised=True,
+    ),
+    Signature(
+        ADAPTER_CHECKPOINTING,
+        ("Expected to mark a variable ready only once",),
+        help="With LoRA under plain data parallel, set gradient_checkpointing_kwargs: {use_reentrant: false}.",
+        keys=("gradient_checkpointing_kwargs",),
+    ),
+    Signature(
+        SCHEDULER_LOSES_A_GROUP,
+        ("zip() argument 2 is longer than argument 1",),
+        only_through=r" _update_lr$",
+        help="Use launch.strategy: fsdp2 or ddp, transformers 5.1 or later, or a torch before 2.10.",
         only_raised=True,
     ),
     Signature(ADAPTER_UNTIES_EMBEDDINGS, ("trains them as separate copies",), keys=("lora_modules_to_save",)),
