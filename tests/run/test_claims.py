@@ -1,8 +1,12 @@
 import socket
 import uuid
+from dataclasses import replace
 
+from grpo_launch import attempts
 from grpo_launch.facts.machine import Gpu
+from grpo_launch.planner.circumstances import Circumstances
 from grpo_launch.run.claims import Claims, claimed_by_others
+from tests.planning import make_facts, plan_of
 
 
 def cards(count):
@@ -16,6 +20,15 @@ def test_a_gpu_is_held_by_one_launch_until_it_ends():
         assert second.take_gpus(gpus) == gpus[1]
         assert claimed_by_others(gpus) == {1}  # the loser keeps nothing
     assert claimed_by_others(gpus) == set()
+
+
+def test_a_gpu_that_a_rival_has_given_up_is_planned_with_again():
+    facts, gpus = make_facts(), tuple(cards(3))
+    plan = replace(plan_of(facts), facts=replace(facts, machine=replace(facts.machine, gpus=gpus, is_here=True)))
+    with Claims() as rival:
+        rival.take_gpus(gpus[2:])
+        _, now = attempts._around_other_launches(lambda _: plan, Circumstances(claimed_gpus=frozenset({0})))
+    assert now.claimed_gpus == {2}
 
 
 def test_two_launches_take_different_ports_and_none_that_is_in_use():

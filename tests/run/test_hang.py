@@ -1,6 +1,10 @@
+from types import SimpleNamespace
+
 import pytest
 
 from grpo_launch.protocol.beat import BEAT_BYTES, Beat, beat_path, of_ranks, read_beats
+from grpo_launch.protocol.stacks import ANSWER_NAME
+from grpo_launch.run import hang
 from grpo_launch.run.hang import culprit
 
 IN_A_COLLECTIVE = '  File "site-packages/torch/distributed/distributed_c10d.py", line 1 in all_gather'
@@ -41,3 +45,15 @@ def test_a_deep_stack_keeps_its_innermost_frames(tmp_path):
     path.write_bytes(rank(0, stack="\n".join(f"frame {depth}" for depth in range(1000))).encoded())
     assert path.stat().st_size == BEAT_BYTES
     assert read_beats(tmp_path)[100].stack.startswith("frame 0\nframe 1\n")
+
+
+def test_a_stack_is_awaited_to_its_end_though_the_rank_is_held_up_halfway(tmp_path, monkeypatch):
+    pieces = ['  File "train.py", line 9 in reward\n', "", "", '  File "train.py", line 20 in <module>\n']
+    unwritten = iter(pieces)
+
+    def write_the_next(_seconds):
+        with (tmp_path / ANSWER_NAME).open("a") as answer:
+            answer.write(next(unwritten, ""))
+
+    monkeypatch.setattr(hang, "time", SimpleNamespace(monotonic=lambda: 0, sleep=write_the_next))
+    assert hang._ask(tmp_path, SimpleNamespace(signal_members=lambda *_: None), pid=1) == "".join(pieces)

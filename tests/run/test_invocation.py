@@ -180,13 +180,10 @@ def test_trl_015_sees_its_spare_gpu_after_the_trainers():
 
 
 @pytest.mark.parametrize(
-    ("trl", "starts", "health"),
-    [
-        ("1.20.0", "vllm.entrypoints.cli.main serve model", "/health"),
-        ("0.18.2", "trl.scripts.vllm_serve --model model", "/health/"),
-    ],
+    ("trl", "starts"),
+    [("1.20.0", "vllm.entrypoints.cli.main serve model"), ("0.18.2", "trl.scripts.vllm_serve --model model")],
 )
-def test_a_server_gets_its_own_gpus_on_loopback(trl, starts, health):
+def test_a_server_gets_its_own_gpus_on_loopback(trl, starts):
     write("r.yaml", make_recipe(vllm_mode="server", launch={"server": {"tensor_parallel_size": 2, "swap_space": 1}}))
     invocation = invoke(read("r.yaml", trl=trl))
     server, trainer = invocation.commands
@@ -194,7 +191,7 @@ def test_a_server_gets_its_own_gpus_on_loopback(trl, starts, health):
     assert f"-m {starts} --host 127.0.0.1 --port 20002" in line
     assert "--tensor-parallel-size 2" in line.replace("_", "-")
     assert ("--swap-space 1" in line) == (trl == "1.20.0")
-    assert server.health_url == f"http://127.0.0.1:20002{health}"
+    assert server.url == "http://127.0.0.1:20002"
     assert (server.env["CUDA_VISIBLE_DEVICES"], trainer.env["CUDA_VISIBLE_DEVICES"]) == ("2,3", "0,1")
     recipe = file_of(invocation, "recipe.yaml")
     assert (recipe["vllm_server_host"], recipe["vllm_server_port"]) == ("127.0.0.1", 20002)
@@ -202,7 +199,7 @@ def test_a_server_gets_its_own_gpus_on_loopback(trl, starts, health):
 
 
 def test_a_named_server_port_is_kept():
-    assert invoke(read("r.yaml --vllm_mode server --vllm_server_port 9")).commands[0].health_url.endswith(":9/health")
+    assert invoke(read("r.yaml --vllm_mode server --vllm_server_port 9")).commands[0].url.endswith(":9")
 
 
 def test_the_users_own_server_is_left_alone():

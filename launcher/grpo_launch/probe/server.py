@@ -48,15 +48,11 @@ def get(url: str, timeout_seconds: float = 10.0) -> Reply | None:
         return None
 
 
-def base_url(url: str) -> str:
-    return url.rstrip("/").removesuffix("/health")
-
-
 def answers(url: str, timeout_seconds: float = 3.0) -> bool:
-    """Whether a healthy server is at this address, given with or without `/health`."""
-    reply = get(f"{base_url(url)}/health", timeout_seconds)
+    """Whether a healthy server is at this address."""
+    reply = get(f"{url}/health", timeout_seconds)
     if reply is not None and reply.status in (307, 308):  # TRL's own server wants the closing slash
-        reply = get(f"{base_url(url)}/health/", timeout_seconds)
+        reply = get(f"{url}/health/", timeout_seconds)
     return reply is not None and reply.status == 200
 
 

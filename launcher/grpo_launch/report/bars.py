@@ -4,7 +4,7 @@ from rich.text import Text
 
 from grpo_launch.memory.budget import GpuBudget
 from grpo_launch.memory.phases import Usage
-from grpo_launch.report.parts import OVERHEADS, PARTS, bytes_by_part
+from grpo_launch.report.parts import OVERHEADS, bytes_by_part, legend
 from grpo_launch.report.screen import Screen
 from grpo_launch.report.wording import describe_free, describe_gpus
 from grpo_launch.units import GIB
@@ -40,12 +40,9 @@ def _bar(usage: Usage, bytes_per_column: float, columns: int) -> Text:
 
 
 def _legend(screen: Screen, budget: GpuBudget) -> list[Text]:
-    """Every letter in the bars, with its GiB at the peak."""
-    at_peak = bytes_by_part(budget.phases[budget.peak_phase])
-    drawn = {part for usage in budget.phases.values() for part in bytes_by_part(usage)}
     lines = [Text("  GiB at peak:")]
-    for part in (part for part in PARTS if part in drawn):
-        figure = f"{at_peak[part] / GIB:.1f}" if part in at_peak else "-"
+    for part, size_bytes in legend(budget).items():
+        figure = f"{size_bytes / GIB:.1f}" if size_bytes else "-"
         entry = Text.assemble("  ", (part.letter, f"black on {part.colour}"), f" {part.name} {figure}")
         if len(lines[-1]) + len(entry) > screen.width:
             lines.append(Text())

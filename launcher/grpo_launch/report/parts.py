@@ -1,6 +1,7 @@
 """The budget's many components, gathered into the few parts that a chart can show."""
 
 from grpo_launch.frozen import frozen
+from grpo_launch.memory.budget import GpuBudget
 from grpo_launch.memory.phases import Usage
 
 
@@ -32,3 +33,10 @@ def bytes_by_part(usage: Usage) -> dict[Part, int]:
     for component, size in usage.items():
         sizes[_PART_OF.get(component, OVERHEADS)] += size
     return {part: size for part, size in sizes.items() if size}
+
+
+def legend(budget: GpuBudget) -> dict[Part, int]:
+    """Every part that some phase has, with its bytes at the peak."""
+    drawn = {part for usage in budget.phases.values() for part in bytes_by_part(usage)}
+    at_peak = bytes_by_part(budget.phases[budget.peak_phase])
+    return {part: at_peak.get(part, 0) for part in PARTS if part in drawn}

@@ -15,7 +15,7 @@ class Command:
     role: Literal["trainer", "server"]
     argv: tuple[str, ...]
     env: Mapping[str, str] = field(default_factory=dict)  # only what the launcher sets
-    health_url: str | None = None  # a server's: it is ready once this answers
+    url: str | None = None  # a server's
     # Never shown or saved. Where a secret is an argument, `argv` holds `${NAME}` in its place.
     secret_env: Mapping[str, str] = field(default_factory=dict, repr=False)
 

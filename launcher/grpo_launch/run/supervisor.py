@@ -209,6 +209,6 @@ class Supervisor:
 
 
 def _server_url(job: Job, ours: Command | None) -> str | None:
-    if ours and ours.health_url:
-        return probe.base_url(ours.health_url)
+    if ours:
+        return ours.url
     return server_url(job) if job.engine and job.engine.mode is EngineMode.SERVER else None

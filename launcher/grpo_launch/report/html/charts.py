@@ -2,7 +2,7 @@
 
 from grpo_launch.frozen import frozen
 from grpo_launch.memory.budget import GpuBudget
-from grpo_launch.report.parts import PARTS, Part, bytes_by_part
+from grpo_launch.report.parts import Part, bytes_by_part, legend
 from grpo_launch.run.record import GpuRecord, Record
 
 _HEADROOM = 1.08  # above a timeline's highest line, for its label
@@ -51,10 +51,7 @@ def stacked_bars(budget: GpuBudget) -> StackedBars:
         )
         for phase, usage in budget.phases.items()
     ]
-    drawn = {segment.part for bar in bars for segment in bar.segments}
-    at_peak = bytes_by_part(budget.phases[budget.peak_phase])
-    legend = {part: at_peak.get(part, 0) for part in PARTS if part in drawn}
-    return StackedBars(budget, bars, _percent(budget.gpu.free_bytes, scale_bytes), legend)
+    return StackedBars(budget, bars, _percent(budget.gpu.free_bytes, scale_bytes), legend(budget))
 
 
 def timelines(record: Record) -> list[Timeline]:

@@ -37,14 +37,13 @@ def server_command(job: Job, port: int, env: Mapping[str, str]) -> Command:
             arguments[launching.VLLM_SPELLINGS.get(name, name)] = value
     address = ("--host", LOOPBACK, "--port", str(port))  # anyone who reaches it can replace the weights
     model = str(job.settings.model_name_or_path)
-    secrets = job.inherited.secret_env
     if job.stack.has(launching.SERVER_IS_VLLMS_OWN):
         flags = _vllms_flags({**_trls_demands(job), **arguments})
-        argv = (sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *address, *flags)
+        words = ("vllm.entrypoints.cli.main", "serve", model, *address, *flags)
         env = {**env, "VLLM_SERVER_DEV_MODE": "1"}  # the endpoints that take new weights
-        return Command("server", argv, env, f"http://{LOOPBACK}:{port}/health", secrets)
-    argv = (sys.executable, "-m", "trl.scripts.vllm_serve", "--model", model, *address, *_trls_flags(job, arguments))
-    return Command("server", argv, env, f"http://{LOOPBACK}:{port}/health/", secrets)
+    else:
+        words = ("trl.scripts.vllm_serve", "--model", model, *address, *_trls_flags(job, arguments))
+    return Command("server", (sys.executable, "-m", *words), env, f"http://{LOOPBACK}:{port}", job.inherited.secret_env)
 
 
 def _from_the_recipe(job: Job) -> dict[str, Any]:

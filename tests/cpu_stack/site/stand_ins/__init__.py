@@ -53,6 +53,11 @@ def _use_the_runner_without_triton(platform):
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
 
 
+def _leave_the_page_cache_out(resources):
+    """A container's usage counts cached files, so after enough other tests vLLM would find no room for its pool."""
+    resources.get_cgroup_memory_usage = lambda: None
+
+
 def _supply_kernels(ops):
     from stand_ins.kernels import KERNELS
 
@@ -97,6 +102,7 @@ PATCHES = {
     "transformers.training_args": _allow_bf16,
     "deepspeed.comm.torch": _reduce_over_gloo,
     "vllm.platforms.cpu": _use_the_runner_without_triton,
+    "vllm.utils.cpu_resource_utils": _leave_the_page_cache_out,
     "vllm._cpu_ops": _supply_kernels,
     "vllm.model_executor.layers.rotary_embedding.base": _use_native_rotary_embedding,
     "vllm.v1.worker.cpu.warmup": _skip_kernel_warmup,
