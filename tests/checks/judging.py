@@ -12,7 +12,7 @@ MODULES = {
     f"grpo_launch.checks.{name}"
     for name in (
         *("adapters", "config_rules", "engine_start", "ignored_keys", "keys", "model", "quantization", "sampling"),
-        *("strategy", "values", "versions"),
+        *("adapter_targets", "fsdp", "strategy", "values", "versions"),
     )
 }
 COLOCATED = {"use_vllm": True, "vllm_mode": "colocate"}

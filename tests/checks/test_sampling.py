@@ -35,5 +35,9 @@ def test_a_grammar_needs_the_candidates():
 
 @pytest.mark.parametrize(("recipe", "name"), [(COLOCATED, "max_tokens"), ({}, "max_new_tokens")])
 def test_a_second_limit_on_completions(recipe, name):
-    assert only_finding(job_on(**recipe, generation_kwargs={name: 4096}), "completion-limit-overruled").notes
+    assert (
+        only_finding(job_on(**recipe, generation_kwargs={name: 4096}), "completion-limit-overruled")
+        .keys[0]
+        .endswith(name)
+    )
     assert findings_for(job_on(**recipe, generation_kwargs={name: 4096}, max_completion_length=4096)) == []

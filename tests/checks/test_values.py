@@ -38,3 +38,8 @@ def test_names_that_fail_only_as_the_model_loads():
     assert corrected(job_on(dtype="half"), "bad-value") == {"dtype": "float16"}
     assert "flash_attention_2" in only_finding(job_on(attn_implementation="flash_attn_2"), "bad-value").help
     assert findings_for(job_on(attn_implementation="kernels-community/flash-attn3")) == []
+
+
+def test_token_ids_that_came_through_json_are_numbers_again():
+    mended = corrected(job_on(use_vllm=True, generation_kwargs={"logit_bias": {"7": -100}}), "misread-value")
+    assert mended["generation_kwargs"] == {"logit_bias": {7: -100}}

@@ -1,33 +1,17 @@
-"""LoRA against the model's modules, and against the releases on which it fails."""
+"""The strategies and releases on which LoRA fails."""
 
-import re
 from collections.abc import Iterator
-from functools import lru_cache
 
+from grpo_launch.checks.fsdp import fsdp_hazards
 from grpo_launch.checks.registry import Situation, check
-from grpo_launch.facts.model import Model
+from grpo_launch.checks.strategy import switch_to
 from grpo_launch.findings import Change, Finding, Kind, Premise, Severity
 from grpo_launch.memory.training.loading import uses_peft
 from grpo_launch.recipe.checkpointing import checkpointing_of
 from grpo_launch.recipe.engine import EngineMode
-from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.sharding import Strategy
-from grpo_launch.stack import faults, peft
-from grpo_launch.stack.releases import Span
+from grpo_launch.stack import faults
 
-_TARGETS = "lora_target_modules"
-_PLAIN_NAMES = re.compile(r"\w[\w, ]*")  # neither a pattern, a path nor all-linear
-# transformers 5 stacks these into one tensor, and PEFT still takes their names.
-_EXPERT_MODULES = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
-
-ADAPTER_TARGETS = Kind(
-    "adapter-targets",
-    Severity.ERROR,
-    cause="PEFT stops when it finds no module to adapt, and passes over a name that the model lacks without a word. "
-    "It has default targets for only some architectures.",
-    fix="List this model's own projections in lora_target_modules, or write all-linear.",
-    premises=(Premise.SETTINGS, Premise.MODEL, Premise.LORA),
-)
 ADAPTER_CHECKPOINTING = Kind(
     "adapter-checkpointing",
     Severity.ERROR,
@@ -36,27 +20,20 @@ ADAPTER_CHECKPOINTING = Kind(
     fix="use_reentrant is set to the kind that works. Both compute the same gradients.",
     premises=(Premise.SETTINGS, Premise.LORA, Premise.ENGINE),
 )
-ADAPTER_ON_HEAD = Kind(
-    "adapter-on-head",
-    Severity.ERROR,
-    cause="A fused loss reads the head's weight directly, so an adapter on lm_head would never train. TRL rejects it.",
-    fix="Take lm_head out of lora_target_modules. Unless the model ties it, lora_modules_to_save can train it.",
-    premises=(Premise.SETTINGS, Premise.LORA),
-)
-ADAPTER_UNTIES_EMBEDDINGS = Kind(
-    "adapter-unties-embeddings",
-    Severity.ERROR,
-    cause="lora_modules_to_save trains the embedding and the head as separate copies. The model ties them, so vLLM "
-    "holds one tensor for both, and samples from another model than the one that is trained.",
-    fix="Take them out of lora_modules_to_save, or set ensure_weight_tying in a LoraConfig of your own.",
-    premises=(Premise.SETTINGS, Premise.MODEL, Premise.LORA, Premise.ENGINE),
-)
 ADAPTER_PRECISION = Kind(
     "adapter-precision",
     Severity.ERROR,
     cause="Under ZeRO-3, one release of DeepSpeed gathers float32 adapters into 16-bit buffers, and stops at the first "
     "optimizer step.",
     fix="Upgrade DeepSpeed.",
+    premises=(Premise.SETTINGS, Premise.LORA),
+)
+SCHEDULER_LOSES_A_GROUP = Kind(
+    "scheduler-loses-a-group",
+    Severity.ERROR,
+    cause="With adapters, the optimizer's group without weight decay is empty. DeepSpeed removes it after this "
+    "transformers has built the scheduler, and this torch stops on the difference at the first step.",
+    fix="FSDP2 is used instead. transformers 5.1 or later works too, and so does a torch before 2.10.",
     premises=(Premise.SETTINGS, Premise.LORA),
 )
 ADAPTER_DEADLOCK = Kind(
@@ -67,51 +44,6 @@ ADAPTER_DEADLOCK = Kind(
     fix="Upgrade TRL, or set vllm_tensor_parallel_size to 1.",
     premises=(Premise.SETTINGS, Premise.LORA, Premise.ENGINE),
 )
-
-
-@check
-def default_targets_exist(situation: Situation) -> Iterator[Finding]:
-    job, model = situation.job, situation.facts.model
-    if not (model and uses_peft(job)) or job.value(_TARGETS) or job.value("lora_target_parameters"):
-        return
-    since = peft.DEFAULT_TARGETS_SINCE.get(model.model_type)
-    if since and not job.stack.has(Span("peft", before=since)):
-        return
-    is_certain = "peft" in job.stack.stated and job.script.is_trls_own and not model.estimate_reason
-    yield ADAPTER_TARGETS.found(
-        f"{_TARGETS} is unset, and PEFT has no default for a model of type {model.model_type}",
-        help=_targets_help(model),
-        keys=[_TARGETS, "use_peft"],
-        severity=None if is_certain else Severity.WARNING,
-        suggestion=Change("PEFT has no default for this model", {_TARGETS: "all-linear"}),
-    )
-
-
-@check
-def targets_exist(situation: Situation) -> Iterator[Finding]:
-    job, model = situation.job, situation.facts.model
-    written = job.value(_TARGETS) if uses_peft(job) else None
-    if not (written and model) or model.estimate_reason:
-        return
-    targets = [str(name) for name in written] if isinstance(written, list) else [str(written)]
-    missing = [name for name in targets if _PLAIN_NAMES.fullmatch(name) and name not in _module_names(model)]
-    if missing:
-        none_is_left = len(missing) == len(targets) and not job.value("lora_target_parameters")
-        yield ADAPTER_TARGETS.found(
-            f"the model has no module named {' or '.join(map(repr, missing[:8]))}, so "
-            + ("PEFT has nothing to adapt" if none_is_left else "only the other targets get adapters"),
-            help=_targets_help(model),
-            keys=[_TARGETS],
-            severity=None if none_is_left else Severity.WARNING,
-        )
-    elif len(targets) == 1 and _is_taken_for_a_pattern(job, targets[0]):
-        pattern = rf".*\.{targets[0]}"
-        yield ADAPTER_TARGETS.found(
-            f"{job.stack.label('trl')} hands PEFT the lone target {targets[0]} as a pattern, which matches no module",
-            help=f"Write {_TARGETS}: '{pattern}'.",
-            keys=[_TARGETS],
-            correction=Change("the same modules, as a pattern", {_TARGETS: pattern}),
-        )
 
 
 @check
@@ -162,30 +94,6 @@ def adapter_checkpointing(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def adapter_on_head(situation: Situation) -> Iterator[Finding]:
-    job = situation.job
-    targets = job.value(_TARGETS) if uses_peft(job) else None
-    with_liger = job.value("use_liger_kernel") and job.stack.has(faults.LIGER_SKIPS_A_HEAD_ADAPTER)
-    is_fused = with_liger or job.stack.has(faults.HEAD_TAKES_NO_ADAPTER)
-    if is_fused and "lm_head" in (targets if isinstance(targets, list) else [targets]):
-        yield ADAPTER_ON_HEAD.found(f"{job.stack.label('trl')} rejects an adapter on lm_head", keys=[_TARGETS])
-
-
-@check
-def embeddings_stay_tied(situation: Situation) -> Iterator[Finding]:
-    job, model, key = situation.job, situation.facts.model, "lora_modules_to_save"
-    # TRL's script has no way to set ensure_weight_tying.
-    if not (model and model.tied_embeddings and job.engine and uses_peft(job) and job.script.is_trls_own):
-        return
-    if copies := [name for name in job.value(key) or () if name.rpartition(".")[2] in ("embed_tokens", "lm_head")]:
-        yield ADAPTER_UNTIES_EMBEDDINGS.found(
-            f"the model ties its embedding and its head, but a separate copy of {' and of '.join(copies)} is trained",
-            keys=[key, "use_vllm"],
-            severity=None if job.stack.has(faults.SYNC_REJECTS_UNTIED_COPIES) else Severity.WARNING,
-        )
-
-
-@check
 def adapter_precision(situation: Situation) -> Iterator[Finding]:
     job, spans = situation.job, faults.ZERO3_MIXES_ADAPTER_DTYPES
     is_gathered = job.sharding.strategy is Strategy.ZERO3 and job.ranks > 1
@@ -210,17 +118,25 @@ def adapter_deadlock(situation: Situation) -> Iterator[Finding]:
         )
 
 
-def _is_taken_for_a_pattern(job: Job, name: str) -> bool:
-    is_nested = name != "lm_head" and bool(_PLAIN_NAMES.fullmatch(name))
-    return is_nested and job.script.is_trls_own and job.stack.has(peft.LONE_TARGET_BECOMES_A_PATTERN)
-
-
-@lru_cache(maxsize=4)
-def _module_names(model: Model) -> frozenset[str]:
-    names = {part for tensor in model.tensors for part in tensor.name.split(".")}
-    return frozenset({"lm_head", *names, *(_EXPERT_MODULES if model.experts else ())})
-
-
-def _targets_help(model: Model) -> str:
-    names = dict.fromkeys(tensor.name.split(".")[-2] for tensor in model.tensors if tensor.is_linear)
-    return f"Set {_TARGETS} to all-linear, or to a list from {', '.join(names)}."
+@check
+def scheduler_keeps_its_groups(situation: Situation) -> Iterator[Finding]:
+    job, config = situation.job, situation.job.sharding.deepspeed
+    # With either section, or with offload, the scheduler never sees the optimizer that DeepSpeed trims.
+    shares_the_optimizer = config and not config.keys() & {"optimizer", "scheduler"} and job.sharding.offload == "none"
+    trains_only_adapters = uses_peft(job) and not job.value("lora_modules_to_save")
+    if not (shares_the_optimizer and trains_only_adapters and job.stack.has(*faults.SCHEDULER_COUNTS_GROUPS_EARLY)):
+        return
+    if job.stack.stated.isdisjoint({"torch", "vllm"}):  # vLLM pins torch; without either, any torch may be meant
+        return
+    is_certain = {"torch", "transformers"} <= job.stack.stated and job.script.is_trls_own
+    to_fsdp2 = switch_to(job, Strategy.FSDP2, "it leaves the optimizer's groups alone") if is_certain else None
+    if to_fsdp2 and any(job.stack.has(span) for span, _ in fsdp_hazards(job.changed(to_fsdp2))):
+        to_fsdp2 = None
+    yield SCHEDULER_LOSES_A_GROUP.found(
+        f"with adapters under DeepSpeed, the scheduler of {job.stack.label('transformers')} fails on "
+        f"{job.stack.label('torch')}",
+        help="Use launch.strategy: fsdp2 or ddp, or transformers 5.1 or later.",
+        keys=["use_peft", "launch.strategy"],
+        severity=None if is_certain else Severity.WARNING,
+        correction=to_fsdp2,
+    )

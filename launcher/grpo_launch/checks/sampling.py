@@ -22,8 +22,8 @@ IMPORTANCE_RATIO_BIAS = Kind(
 COMPLETION_LIMIT_OVERRULED = Kind(
     "completion-limit-overruled",
     Severity.WARNING,
-    cause="A limit in generation_kwargs wins over max_completion_length. The plan, and TRL's own normalisation of the "
-    "loss, still count on max_completion_length.",
+    cause="A limit in generation_kwargs wins over max_completion_length. TRL still normalises some losses by "
+    "max_completion_length, and sizes older engines by it.",
     fix="Write the limit in max_completion_length alone.",
     premises=(Premise.SETTINGS, Premise.ENGINE),
 )
@@ -61,7 +61,6 @@ def completion_limit(situation: Situation) -> Iterator[Finding]:
         yield COMPLETION_LIMIT_OVERRULED.found(
             f"{_NESTED}.{name} is {limit:,}, and wins over max_completion_length ({show(planned)})",
             keys=[f"{_NESTED}.{name}", "max_completion_length"],
-            notes=["longer completions take more memory than this plan shows"] if limit > (planned or 0) else [],
         )
 
 

@@ -1,19 +1,15 @@
 """The strategy against the release, the precision and the other models of the run."""
 
-import re
 from collections.abc import Iterator
 
 from grpo_launch.checks.config_rules import REJECTED_SETTINGS
 from grpo_launch.checks.registry import Outcome, Situation, check
 from grpo_launch.findings import Change, Finding, Kind, Premise, Severity
-from grpo_launch.memory.training.loading import has_reference_model, loading_of, uses_peft
-from grpo_launch.recipe.bad_setting import BAD_LAUNCH_SETTING
+from grpo_launch.memory.training.loading import loading_of, uses_peft
 from grpo_launch.recipe.checkpointing import checkpointing_of
-from grpo_launch.recipe.fsdp import is_true
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.sharding import Strategy
 from grpo_launch.stack import faults
-from grpo_launch.stack.releases import Span
 
 SHARDING_ON_CPU = Kind(
     "sharding-on-cpu",
@@ -26,14 +22,6 @@ OFFLOAD_UNSUPPORTED = Kind(
     Severity.ERROR,
     cause="launch.offload asks for something that the strategy cannot do.",
     fix="`optimizer` needs zero1, zero2 or zero3. `all` needs zero3 or fsdp2.",
-)
-FSDP_UNSUPPORTED = Kind(
-    "fsdp-unsupported",
-    Severity.ERROR,
-    cause="Under FSDP, this release of TRL cannot generate, send vLLM the weights, or wrap the reference model; or "
-    "the optimizer cannot step.",
-    fix="Where TRL is at fault, ZeRO-3 is used instead. It shards the same states.",
-    premises=(Premise.SETTINGS, Premise.ENGINE),
 )
 SHARDED_REWARD_MODEL = Kind(
     "sharded-reward-model",
@@ -57,14 +45,6 @@ DEEPSPEED_NO_SYNC = Kind(
     fix="Upgrade transformers.",
     premises=(Premise.SETTINGS,),
 )
-SCHEDULER_LOSES_A_GROUP = Kind(
-    "scheduler-loses-a-group",
-    Severity.ERROR,
-    cause="With adapters, the optimizer's group without weight decay is empty. DeepSpeed removes it after this "
-    "transformers has built the scheduler, and this torch stops on the difference at the first step.",
-    fix="FSDP2 is used instead. transformers 5.1 or later works too, and so does a torch before 2.10.",
-    premises=(Premise.SETTINGS, Premise.LORA),
-)
 IDLE_VISION_TOWER = Kind(
     "idle-vision-tower",
     Severity.ERROR,
@@ -74,7 +54,6 @@ IDLE_VISION_TOWER = Kind(
     premises=(Premise.SETTINGS, Premise.MODEL, Premise.DATA),
 )
 
-_BY_LAYER = "TRANSFORMER_BASED_WRAP"
 _LEAST_STRATEGY_FOR = {"optimizer": Strategy.ZERO2, "all": Strategy.ZERO3}
 
 
@@ -98,56 +77,6 @@ def strategy_can_run(situation: Situation) -> Iterator[Outcome]:
 
 
 @check
-def fsdp_works(situation: Situation) -> Iterator[Finding]:
-    job = situation.job
-    strategy = job.sharding.strategy
-    if not strategy.is_fsdp:
-        return
-    faults_here = [(span, what) for span, what in _fsdp_hazards(job) if job.stack.has(span)]
-    if faults_here:
-        span, what = faults_here[-1]
-        yield FSDP_UNSUPPORTED.found(
-            f"under {strategy.value.upper()}, {job.stack.label('trl')} cannot {what}",
-            help=f"Use launch.strategy: zero3, or trl {span.before} or later.",
-            keys=["launch.strategy", "use_vllm"] if job.engine else ["launch.strategy"],
-            correction=_switch(job, Strategy.ZERO3, "it shards the same states, and works on this release"),
-        )
-    if strategy is Strategy.FSDP2 and job.value("optim") == "adafactor":
-        # Not corrected: ZeRO flattens the weights, so Adafactor would no longer factor them.
-        yield FSDP_UNSUPPORTED.found(
-            "transformers' Adafactor keeps plain tensors, which cannot be added to the sharded gradients of FSDP2",
-            help="Use launch.strategy: ddp, or another optim.",
-            keys=["optim", "launch.strategy"],
-        )
-
-
-@check
-def fsdp_settings(situation: Situation) -> Iterator[Finding]:
-    job, model, fsdp = situation.job, situation.facts.model, situation.job.sharding.fsdp
-    if is_true(fsdp.get(key := "fsdp_activation_checkpointing")) and job.settings.gradient_checkpointing:
-        ours = "activation_checkpointing" if job.value("activation_checkpointing") else "gradient_checkpointing"
-        both = {name: False for name in (ours, "gradient_checkpointing") if name == ours or name in job.recipe}
-        yield REJECTED_SETTINGS.found(
-            f"transformers rejects {ours} beside {key}",
-            help=f"Set {ours}: false.",
-            keys=[ours, key],
-            place=job.inherited.places.get(key),
-            correction=Change("FSDP checkpoints the activations itself", both),
-        )
-    family = model.architecture.removesuffix("ForCausalLM") if model and "auto_map" not in model.config else ""
-    if not model or family in ("", model.architecture) or str(fsdp.get("fsdp_auto_wrap_policy")).upper() != _BY_LAYER:
-        return
-    for name in re.findall(r"\w+DecoderLayer", str(fsdp.get(key := "fsdp_transformer_layer_cls_to_wrap"))):
-        if not name.lower().startswith(family.lower()):
-            yield BAD_LAUNCH_SETTING.found(
-                f"FSDP is to wrap {name}, but the model is a {model.architecture}",
-                help=f"Delete {key}: the model names its own layers.",
-                keys=[key, "model_name_or_path"],
-                place=job.inherited.places.get(key),
-            )
-
-
-@check
 def best_model_can_be_loaded(situation: Situation) -> Iterator[Finding]:
     job, keys = situation.job, ("save_only_model", "load_best_model_at_end")
     if (job.sharding.deepspeed or job.sharding.strategy.is_fsdp) and all(map(job.value, keys)):
@@ -164,7 +93,7 @@ def sharded_reward_model(situation: Situation) -> Iterator[Finding]:
             f"under ZeRO-3, {job.stack.label('trl')} would call the reward model with its weights still sharded",
             help=f"Use launch.strategy: zero2, or trl {span.before} or later.",
             keys=["reward_model_name_or_path", "launch.strategy"],
-            correction=_switch(job, Strategy.ZERO2, "it leaves the reward model whole"),
+            correction=switch_to(job, Strategy.ZERO2, "it leaves the reward model whole"),
         )
 
 
@@ -179,7 +108,7 @@ def float16_gradients(situation: Situation) -> Iterator[Finding]:
             "fp16 needs float32 weights to train, but the model loads in float16",
             help="Load the model in float32, or use launch.strategy: zero2.",
             keys=["fp16", "dtype"],
-            correction=_switch(job, Strategy.ZERO2, "it keeps float32 master weights"),
+            correction=switch_to(job, Strategy.ZERO2, "it keeps float32 master weights"),
         )
 
 
@@ -199,30 +128,6 @@ def deepspeed_no_sync(situation: Situation) -> Iterator[Finding]:
             keys=["gradient_accumulation_steps", "launch.strategy"],
             severity=None if {"transformers", "deepspeed"} <= job.stack.stated else Severity.WARNING,
         )
-
-
-@check
-def scheduler_keeps_its_groups(situation: Situation) -> Iterator[Finding]:
-    job, config = situation.job, situation.job.sharding.deepspeed
-    # With either section, or with offload, the scheduler never sees the optimizer that DeepSpeed trims.
-    shares_the_optimizer = config and not config.keys() & {"optimizer", "scheduler"} and job.sharding.offload == "none"
-    trains_only_adapters = uses_peft(job) and not job.value("lora_modules_to_save")
-    if not (shares_the_optimizer and trains_only_adapters and job.stack.has(*faults.SCHEDULER_COUNTS_GROUPS_EARLY)):
-        return
-    if job.stack.stated.isdisjoint({"torch", "vllm"}):  # vLLM pins torch; without either, any torch may be meant
-        return
-    is_certain = {"torch", "transformers"} <= job.stack.stated and job.script.is_trls_own
-    to_fsdp2 = _switch(job, Strategy.FSDP2, "it leaves the optimizer's groups alone") if is_certain else None
-    if to_fsdp2 and any(job.stack.has(span) for span, _ in _fsdp_hazards(job.changed(to_fsdp2))):
-        to_fsdp2 = None
-    yield SCHEDULER_LOSES_A_GROUP.found(
-        f"with adapters under DeepSpeed, the scheduler of {job.stack.label('transformers')} fails on "
-        f"{job.stack.label('torch')}",
-        help="Use launch.strategy: fsdp2 or ddp, or transformers 5.1 or later.",
-        keys=["use_peft", "launch.strategy"],
-        severity=None if is_certain else Severity.WARNING,
-        correction=to_fsdp2,
-    )
 
 
 @check
@@ -250,18 +155,5 @@ def idle_vision_tower(situation: Situation) -> Iterator[Finding]:
     )
 
 
-def _fsdp_hazards(job: Job) -> Iterator[tuple[Span, str]]:
-    """What the job asks of FSDP, each with the releases that fail at it, in the order in which they were mended."""
-    if job.sharding.strategy is Strategy.FSDP1:
-        yield faults.FSDP_IS_NEVER_GATHERED, "send vLLM the weights" if job.engine else "gather the weights to generate"
-        return
-    if job.engine:
-        yield faults.VLLM_SYNC_LACKS_FSDP2, "send vLLM the weights"
-        if uses_peft(job):
-            yield faults.FSDP2_SYNC_KEEPS_ADAPTER_NAMES, "send vLLM the weights of a model with adapters"
-    if has_reference_model(job):
-        yield faults.REFERENCE_IS_WRAPPED_AS_FSDP1, "wrap the reference model that a beta above 0 needs"
-
-
-def _switch(job: Job, strategy: Strategy, reason: str) -> Change | None:
+def switch_to(job: Job, strategy: Strategy, reason: str) -> Change | None:
     return None if job.inherited.launcher_is_fixed else Change(reason, {"launch.strategy": strategy.value})

@@ -14,6 +14,7 @@ ANY = "any"  # an annotation that says nothing we can check
 
 _TRUTH = {**dict.fromkeys(("yes", "true", "t", "y", "1"), True), **dict.fromkeys(("no", "false", "f", "n", "0"), False)}
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_TOKEN_ID = re.compile(r"[0-9]{1,9}")
 _LARGEST_NUMBER = 2**63
 _DESCRIPTIONS = {
     "bool": "true or false",
@@ -198,6 +199,8 @@ def _unquoted(mapping: Mapping[Any, Any], *, numbers: bool) -> dict[Any, Any]:
     """Nothing converts the values inside a mapping, and YAML reads `1e-7` as text."""
     result = dict(mapping)
     for name, value in mapping.items():
+        if name == "logit_bias" and isinstance(value, Mapping):  # JSON can only write its token ids as text
+            result[name] = {int(id_) if _TOKEN_ID.fullmatch(str(id_)) else id_: bias for id_, bias in value.items()}
         is_text = any(_NESTED_TEXT.fullmatch(word) for word in str(name).split("_")[-1:])
         if not isinstance(value, str) or is_text:
             continue

@@ -265,6 +265,14 @@ SIGNATURES = (
         help=_CHANGE_IT,
         only_raised=True,
     ),
+    Signature(
+        REJECTED_SETTINGS,
+        ("TypeError: get_",),
+        only_through=" get_scheduler$",
+        help="lr_scheduler_kwargs must hold the arguments of this lr_scheduler_type, and no others.",
+        keys=("lr_scheduler_kwargs",),
+        only_raised=True,
+    ),
     # Whatever else a config or the trainer raises itself as it is built. Any known cause comes before this.
     Signature(
         REJECTED_SETTINGS,

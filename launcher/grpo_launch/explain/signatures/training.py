@@ -1,23 +1,14 @@
 """Sharding, precision and adapters, in the words of torch, accelerate, DeepSpeed and PEFT."""
 
-from grpo_launch.checks.adapters import (
-    ADAPTER_CHECKPOINTING,
-    ADAPTER_ON_HEAD,
-    ADAPTER_TARGETS,
-    ADAPTER_UNTIES_EMBEDDINGS,
-)
+from grpo_launch.checks.adapter_targets import ADAPTER_ON_HEAD, ADAPTER_TARGETS, ADAPTER_UNTIES_EMBEDDINGS
+from grpo_launch.checks.adapters import ADAPTER_CHECKPOINTING, SCHEDULER_LOSES_A_GROUP
 from grpo_launch.checks.deepspeed_file import DEEPSPEED_DISAGREES, FROZEN_MODEL_OPTIMIZER
 from grpo_launch.checks.engine_start import ZERO3_ENGINE_INIT
+from grpo_launch.checks.fsdp import FSDP_UNSUPPORTED
 from grpo_launch.checks.launch_files import ACCELERATE_CONFLICT
 from grpo_launch.checks.nested_keys import LOADING_ARGUMENT
 from grpo_launch.checks.quantization import QUANTIZED_POLICY
-from grpo_launch.checks.strategy import (
-    DEEPSPEED_NO_SYNC,
-    FLOAT16_GRADIENTS,
-    FSDP_UNSUPPORTED,
-    IDLE_VISION_TOWER,
-    SCHEDULER_LOSES_A_GROUP,
-)
+from grpo_launch.checks.strategy import DEEPSPEED_NO_SYNC, FLOAT16_GRADIENTS, IDLE_VISION_TOWER
 from grpo_launch.explain.kinds import DIVERGED, TRAINER_SEES_SEVERAL_GPUS, WEIGHTS_LEFT_SHARDED
 from grpo_launch.explain.signature import Signature
 from grpo_launch.recipe.bad_setting import BAD_LAUNCH_SETTING
@@ -135,7 +126,7 @@ SIGNATURES = (
     ),
     Signature(
         FROZEN_MODEL_OPTIMIZER,
-        ("CPUAdam param is on", "not supported between instances of 'str' and 'int'"),
+        ("CPUAdam param is on", "not supported between instances of 'str' and 'int'", ", got auto"),
         only_through=r"/trl/\S+ _?prepare_deepspeed ",
         only_raised=True,
     ),
@@ -150,7 +141,12 @@ SIGNATURES = (
     ),
     Signature(
         BAD_LAUNCH_SETTING,
-        (" for DeepSpeedZero", "Either train_batch_size or", "ZeRO-Offload with a client provided optimizer"),
+        (
+            " for DeepSpeedZero",
+            "Either train_batch_size or",
+            "` not found in kwargs. Please specify",
+            "ZeRO-Offload with a client provided optimizer",
+        ),
         help="Change what the message names in the DeepSpeed JSON.",
         only_raised=True,
     ),

@@ -1,0 +1,90 @@
+"""FSDP's settings against the model, and the releases on which it fails."""
+
+import re
+from collections.abc import Iterator
+
+from grpo_launch.checks.config_rules import REJECTED_SETTINGS
+from grpo_launch.checks.registry import Situation, check
+from grpo_launch.checks.strategy import switch_to
+from grpo_launch.findings import Change, Finding, Kind, Premise, Severity
+from grpo_launch.memory.training.loading import has_reference_model, uses_peft
+from grpo_launch.recipe.bad_setting import BAD_LAUNCH_SETTING
+from grpo_launch.recipe.fsdp import is_true
+from grpo_launch.recipe.job import Job
+from grpo_launch.recipe.sharding import Strategy
+from grpo_launch.stack import faults
+from grpo_launch.stack.releases import Span
+
+FSDP_UNSUPPORTED = Kind(
+    "fsdp-unsupported",
+    Severity.ERROR,
+    cause="Under FSDP, this release of TRL cannot generate, send vLLM the weights, or wrap the reference model; or "
+    "the optimizer cannot step.",
+    fix="Where TRL is at fault, ZeRO-3 is used instead. It shards the same states.",
+    premises=(Premise.SETTINGS, Premise.ENGINE),
+)
+
+_BY_LAYER = "TRANSFORMER_BASED_WRAP"
+
+
+@check
+def fsdp_works(situation: Situation) -> Iterator[Finding]:
+    job = situation.job
+    strategy = job.sharding.strategy
+    if not strategy.is_fsdp:
+        return
+    faults_here = [(span, what) for span, what in fsdp_hazards(job) if job.stack.has(span)]
+    if faults_here:
+        span, what = faults_here[-1]
+        yield FSDP_UNSUPPORTED.found(
+            f"under {strategy.value.upper()}, {job.stack.label('trl')} cannot {what}",
+            help=f"Use launch.strategy: zero3, or trl {span.before} or later.",
+            keys=["launch.strategy", "use_vllm"] if job.engine else ["launch.strategy"],
+            correction=switch_to(job, Strategy.ZERO3, "it shards the same states, and works on this release"),
+        )
+    if strategy is Strategy.FSDP2 and job.value("optim") == "adafactor":
+        # Not corrected: ZeRO flattens the weights, so Adafactor would no longer factor them.
+        yield FSDP_UNSUPPORTED.found(
+            "transformers' Adafactor keeps plain tensors, which cannot be added to the sharded gradients of FSDP2",
+            help="Use launch.strategy: ddp, or another optim.",
+            keys=["optim", "launch.strategy"],
+        )
+
+
+@check
+def fsdp_settings(situation: Situation) -> Iterator[Finding]:
+    job, model, fsdp = situation.job, situation.facts.model, situation.job.sharding.fsdp
+    if is_true(fsdp.get(key := "fsdp_activation_checkpointing")) and job.settings.gradient_checkpointing:
+        ours = "activation_checkpointing" if job.value("activation_checkpointing") else "gradient_checkpointing"
+        both = {name: False for name in (ours, "gradient_checkpointing") if name == ours or name in job.recipe}
+        yield REJECTED_SETTINGS.found(
+            f"transformers rejects {ours} beside {key}",
+            help=f"Set {ours}: false.",
+            keys=[ours, key],
+            place=job.inherited.places.get(key),
+            correction=Change("FSDP checkpoints the activations itself", both),
+        )
+    family = model.architecture.removesuffix("ForCausalLM") if model and "auto_map" not in model.config else ""
+    if not model or family in ("", model.architecture) or str(fsdp.get("fsdp_auto_wrap_policy")).upper() != _BY_LAYER:
+        return
+    for name in re.findall(r"\w+DecoderLayer", str(fsdp.get(key := "fsdp_transformer_layer_cls_to_wrap"))):
+        if not name.lower().startswith(family.lower()):
+            yield BAD_LAUNCH_SETTING.found(
+                f"FSDP is to wrap {name}, but the model is a {model.architecture}",
+                help=f"Delete {key}: the model names its own layers.",
+                keys=[key, "model_name_or_path"],
+                place=job.inherited.places.get(key),
+            )
+
+
+def fsdp_hazards(job: Job) -> Iterator[tuple[Span, str]]:
+    """What the job asks of FSDP, each with the releases that fail at it, in the order in which they were mended."""
+    if job.sharding.strategy is Strategy.FSDP1:
+        yield faults.FSDP_IS_NEVER_GATHERED, "send vLLM the weights" if job.engine else "gather the weights to generate"
+        return
+    if job.engine:
+        yield faults.VLLM_SYNC_LACKS_FSDP2, "send vLLM the weights"
+        if uses_peft(job):
+            yield faults.FSDP2_SYNC_KEEPS_ADAPTER_NAMES, "send vLLM the weights of a model with adapters"
+    if has_reference_model(job):
+        yield faults.REFERENCE_IS_WRAPPED_AS_FSDP1, "wrap the reference model that a beta above 0 needs"
