@@ -246,3 +246,9 @@ def test_a_last_step_of_nothing_but_cut_completions_is_noted(clipped, codes):
     assert [(each.code, each.severity) for each in explained(step + FINISH)] == [
         (code, Severity.NOTE) for code in codes
     ]
+
+
+def test_a_log_that_stops_as_vllm_joins_its_gpus_points_at_their_link():
+    joining = "INFO [pynccl.py:69] vLLM is using nccl==2.21.5\n"
+    assert [(each.code, each.severity) for each in explained(joining)] == [("peer-to-peer-broken", Severity.WARNING)]
+    assert explained(joining + STEP + FINISH) == []

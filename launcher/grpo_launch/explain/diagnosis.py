@@ -17,7 +17,7 @@ from grpo_launch.explain.lines import Line, lines_of, quotable
 from grpo_launch.explain.scan import TAIL_BYTES, Evidence
 from grpo_launch.explain.signature import Clue, Clues, Role, Sighting, figure
 from grpo_launch.explain.signatures import UNKNOWN, signature_of
-from grpo_launch.explain.start_hang import start_hang
+from grpo_launch.explain.start_hang import link_hang, start_hang
 from grpo_launch.explain.tracebacks import Raised, last_exception
 from grpo_launch.findings import Finding, Place, Severity
 from grpo_launch.secrets import redact
@@ -38,7 +38,7 @@ def diagnose(evidence: Evidence, source: str) -> list[Finding]:
     findings = [shown(sighting, Severity.ERROR) for sighting in failures]
     if all(each.role is Role.ECHO or each.signature.kind in _ENDS_OF_A_WAIT for each in failures):
         findings[:0] = start_hang(evidence.clues, source)
-    findings = findings or list(_refusal(evidence.tail, source))
+    findings = findings or [*_refusal(evidence.tail, source), *link_hang(evidence.tail, source)]
     for sighting in evidence.overcome.values():
         if sighting.role is Role.CAUSE and (sighting.is_the_runs_own or sighting.line.reports_an_error):
             findings.append(shown(sighting, Severity.WARNING, "training went on after this, and finished"))

@@ -1,9 +1,10 @@
-"""The one failure that prints nothing: the log just stops while vLLM's engine process starts."""
+"""The failures that print nothing: the log just stops while vLLM starts."""
 
 from collections.abc import Iterator
 
 from grpo_launch.checks.engine_start import ENGINE_START_HANG
-from grpo_launch.explain.lines import quotable
+from grpo_launch.checks.hardware import PEER_TO_PEER_BROKEN
+from grpo_launch.explain.lines import lines_of, quotable
 from grpo_launch.explain.signature import Clue, Clues, figure
 from grpo_launch.findings import Finding, Place, Severity
 
@@ -28,3 +29,15 @@ def start_hang(clues: Clues, source: str) -> Iterator[Finding]:
         severity=Severity.ERROR,
         place=Place(source, text=quotable(start.text)),
     )
+
+
+def link_hang(tail: bytes, source: str) -> Iterator[Finding]:
+    """vLLM says this just before it joins its GPUs and sends a first all-reduce over their links."""
+    last = next((line for line in reversed(lines_of(tail)) if line.strip()), "")
+    if "vLLM is using nccl==" in last:
+        yield PEER_TO_PEER_BROKEN.found(
+            "the log stops as vLLM first joins its GPUs over NCCL, where a broken peer-to-peer link hangs",
+            help="If it is still stuck, set NCCL_P2P_DISABLE=1; NCCL_DEBUG=INFO shows what it waits for.",
+            notes=["inferred from where the log stops"],
+            place=Place(source, text=quotable(last)),
+        )
