@@ -95,6 +95,11 @@ CONFIGS = {
         "max_position_embeddings": 128000, "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
         "vision_config": {"hidden_size": 1280, "out_hidden_size": 3584},
     },
+    "qwen3.5-2b": wrapper(
+        "qwen3_5", "Qwen3_5",
+        decoder("qwen3_5_text", "Qwen3_5", 248320, 2048, 6144, 24, 8, 2, 262144, linear_num_value_heads=16, **TIED),
+        {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "out_hidden_size": 2048}, **TIED,
+    ),
     "llama-4-scout-text": decoder("llama4_text", "Llama4", 202048, 5120, 8192, 48, 40, 8, 10485760),
     "llama-4-scout": wrapper(
         "llama4", "Llama4",

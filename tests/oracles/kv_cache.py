@@ -45,6 +45,7 @@ CASES = [
     Case("qwen3-0.6b", changes={"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
     Case("qwen2.5-1.5b", {"tensor_parallel_size": 4}),  # more GPUs than KV heads
     Case("llama-3.1-8b"),
+    Case("llama-3.2-1b", changes={"max_position_embeddings": 8192, "model_max_length": 131072}),
     Case("mistral-7b"),
     Case("mistral-7b", {"max_model_len": 2048}),
     Case("gemma-2-2b", changes={"torch_dtype": "float32"}),

@@ -6,7 +6,7 @@ from copy import deepcopy
 from grpo_launch.probe.model import model_from_config
 from grpo_launch.probe.model.families import FAMILIES
 from grpo_launch.probe.model.vision import TOWERS
-from tests.model_configs import CONFIGS
+from tests.model_configs import CONFIGS, TIED, decoder
 
 WINDOW = {"use_sliding_window": True, "sliding_window": 128, "max_window_layers": 3}
 # The switches that published configs leave at their defaults.
@@ -31,6 +31,30 @@ VARIANTS = {
 # A config with nothing but its type tests every default. The other text models exist only inside their wrappers.
 BARE_TYPES = [name for name in (*FAMILIES, *TOWERS) if not name.endswith("_text") and name != "mistral3"]
 CASES = {**CONFIGS, **VARIANTS, **{f"{name} defaults": {"model_type": name} for name in BARE_TYPES}}
+# Architectures without a `Family`, at about the sizes of published models.
+# fmt: off
+ESTIMATED_CASES = {
+    "gemma4 with embeddings for each layer": decoder(
+        "gemma4_text", "Gemma4", 262144, 1536, 6144, 35, 8, 1, 131072,
+        head_dim=256, hidden_size_per_layer_input=256, num_kv_shared_layers=20, use_double_wide_mlp=True, **TIED,
+    ),
+    "gemma4 with experts": decoder(
+        "gemma4_text", "Gemma4", 262144, 2816, 2112, 30, 16, 8, 262144, head_dim=256, hidden_size_per_layer_input=0,
+        enable_moe_block=True, num_experts=128, top_k_experts=8, moe_intermediate_size=704, **TIED,
+    ),
+    "jamba": decoder(
+        "jamba", "Jamba", 65536, 4096, 14336, 32, 32, 8, 262144, num_experts=16, mamba_expand=2,
+        attn_layer_period=8, attn_layer_offset=4, expert_layer_period=2, expert_layer_offset=1,
+    ),
+    "bamba": decoder(
+        "bamba", "Bamba", 128256, 4096, 14336, 32, 32, 8, 4096, attn_layer_indices=[9, 18, 27], mamba_expand=2
+    ),
+    "lfm2": decoder(
+        "lfm2", "Lfm2", 65536, 2048, 8192, 16, 32, 8, 128000,
+        full_attn_idxs=[2, 5, 8, 10, 12, 14], block_auto_adjust_ff_dim=False, **TIED,
+    ),
+}
+# fmt: on
 
 
 def reference_model(config):

@@ -73,14 +73,14 @@ def test_both_spellings_of_dtype_and_rope_are_read():
 def test_quantization_packs_projections_and_nothing_else(quantization, bits):
     model = make_model("qwen3-8b", quantization_config=quantization)
     assert model.estimate_reason is None
+    assert model.packing.bits == bits
     for tensor in model.tensors:
-        is_packed = tensor.name.endswith("_proj.weight")
-        assert model.stored_bytes(tensor, 2) == tensor.elements * (bits if is_packed else 16) / 8
+        assert model.packing.covers(tensor) == tensor.name.endswith("_proj.weight")
 
 
 def test_mxfp4_packs_only_the_experts():
     model = make_model("gpt-oss-20b")
-    packed = {tensor.name for tensor in model.tensors if model.stored_bytes(tensor, 2) < 2 * tensor.elements}
+    packed = {tensor.name for tensor in model.tensors if model.packing.covers(tensor)}
     assert packed == {"mlp.experts.gate_up_proj", "mlp.experts.down_proj"}
 
 
@@ -99,6 +99,29 @@ def test_what_is_not_known_is_a_stated_estimate(changes, named):
     text_parameters = sum(each.elements * each.count for each in model.tensors if each.role is not Role.VISION)
     assert text_parameters == make_model("llama-3.1-8b").parameters
     assert model.has_vision == ("vision_config" in changes)
+
+
+@pytest.mark.stack
+@pytest.mark.parametrize("name", parameters.ESTIMATED_CASES)
+def test_an_estimate_from_the_config_alone_is_near_what_transformers_builds(name):
+    model = model_from_config(name, parameters.ESTIMATED_CASES[name])
+    reference = parameters.reference_model(parameters.ESTIMATED_CASES[name])
+
+    assert model.estimate_reason
+    assert 0.9 < model.parameters / reference.num_parameters() < 1.2
+    names = [name for name, _ in reference.named_parameters()]
+    attending = sum(name.endswith(("self_attn.q_proj.weight", "mixer.q_proj.weight")) for name in names)
+    assert len(model.layers) - model.layers_by_mixer.get(Mixer.LINEAR, 0) == attending
+
+
+def test_experts_per_token_are_read_in_other_spellings():
+    assert model_from_config("gemma", parameters.ESTIMATED_CASES["gemma4 with experts"]).experts_per_token == 8
+
+
+def test_latent_attention_among_linear_layers_is_cached_as_latents():
+    kinds = ["linear_attention"] * 26 + ["full_attention"]
+    model, job = make_model("deepseek-v2-lite", model_type="novel", layer_types=kinds), make_job()
+    assert engine_memory(job.engine, model, make_machine().gpus[0], job.stack, 0).kv_bytes_per_token == (512 + 64) * 2
 
 
 @pytest.mark.parametrize(
@@ -125,7 +148,8 @@ def test_nonsense_is_an_error_that_names_the_key(changes):
 KEYS = sorted(
     {key for config in CONFIGS.values() for key in config}
     | {key for family in FAMILIES.values() for key in family.defaults}
-    | {"layer_types", "moe_layers", "mlp_only_layers", "rope_parameters"}
+    | {"layer_types", "moe_layers", "mlp_only_layers", "rope_parameters", "mlp_layer_types", "model_max_length"}
+    | {"hybrid_override_pattern", "attn_layer_period", "hidden_size_per_layer_input", "audio_config"}
 )
 VALUES = st.sampled_from([None, 0, 1, -1, 3, 2.5, float("nan"), 10**30, True, "", "x", [], [1], {}, {"factor": "x"}])
 

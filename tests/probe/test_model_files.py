@@ -60,6 +60,13 @@ def test_an_unknown_architecture_is_counted_from_all_of_its_shards(tmp_path):
     assert "counted from the checkpoint" in model.estimate_reason
 
 
+def test_a_checkpoint_is_read_whatever_it_calls_its_embedding(tmp_path):
+    folder = write_model(tmp_path, "tiny", model_type="novel", hybrid_override_pattern="M*")
+    (folder / "model.safetensors").write_bytes(safetensors({"backbone.embeddings.weight": [512, 64]}))
+    model = probe_model(str(folder))
+    assert (model.parameters, [layer.mixer for layer in model.layers]) == (512 * 64, ["linear", "full"])
+
+
 def test_an_adapter_is_sized_as_its_base(folder, tmp_path):
     (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(folder)}))
     model = probe_model(str(tmp_path))

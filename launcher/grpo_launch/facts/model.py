@@ -118,9 +118,3 @@ class Model:
     @cached_property
     def expert_layers(self) -> int:
         return sum(layer.has_experts for layer in self.layers)
-
-    def stored_bytes(self, tensor: Tensor, dtype_bytes: int) -> int:
-        """One copy of the tensor: packed if the checkpoint is quantized, else in the dtype that it is loaded in."""
-        if self.packing and self.packing.covers(tensor):
-            return int(tensor.elements * self.packing.bits / 8)
-        return tensor.elements * dtype_bytes

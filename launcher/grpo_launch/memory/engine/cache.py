@@ -74,7 +74,7 @@ def _layers_by_kind(model: Model, setup: Setup, stack: Stack) -> Counter[Mixer]:
 
 def _elements_per_token(model: Model, setup: Setup, stack: Stack) -> int:
     head_dim = model.head_dim
-    if model.layers[0].mixer is Mixer.LATENT:
+    if Mixer.LATENT in model.layers_by_mixer:
         if stack.has(vllm.CACHES_LATENTS):  # whole on every GPU
             return int(model.config["kv_lora_rank"] + model.config["qk_rope_head_dim"])
         head_dim = 256  # padded for FlashAttention

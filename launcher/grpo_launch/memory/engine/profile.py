@@ -53,7 +53,7 @@ def _forward_bytes(model: Model, setup: Setup, expert_bytes: int) -> int:
 
 def _latent_bytes(model: Model, setup: Setup) -> int:
     """MLA's prefill expands a chunk of cached latents into keys and values."""
-    if model.layers[0].mixer is not Mixer.LATENT:
+    if Mixer.LATENT not in model.layers_by_mixer:
         return 0
     tokens = min(max(8 * setup.max_model_len, 4 * setup.sequences * setup.block_tokens), vllm.LATENT_CHUNK_TOKENS)
     head_elements = int(model.config["qk_nope_head_dim"] + model.config["v_head_dim"])

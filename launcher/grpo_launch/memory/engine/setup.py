@@ -67,7 +67,8 @@ def setup_of(engine: Engine, model: Model, gpu: Gpu, stack: Stack) -> Setup:
 
 def default_max_model_len(model: Model, stack: Stack) -> int:
     """config/model.py:_get_and_verify_max_len."""
-    tokens = model.context_tokens or vllm.DEFAULT_CONTEXT_TOKENS
+    stated = model.config.get("model_max_length")  # Command R's, which wins
+    tokens = stated if isinstance(stated, int) and stated > 0 else model.context_tokens or vllm.DEFAULT_CONTEXT_TOKENS
     rope = model.config["rope_scaling"]
     kind, original = rope["rope_type"], rope["original_max_position_embeddings"] or tokens
     if kind in ("su", "longrope"):

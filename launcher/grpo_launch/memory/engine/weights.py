@@ -129,6 +129,6 @@ def _rotary_elements(model: Model) -> int:
     }.get(rope["rope_type"], context)
     if model.config["model_type"] == "gemma3_text":
         positions += context  # its sliding layers have a base of their own
-    if model.layers[0].mixer is Mixer.LATENT:
+    if Mixer.LATENT in model.layers_by_mixer:
         return int(positions * model.config["qk_rope_head_dim"])
     return int(positions * model.head_dim * model.config["partial_rotary_factor"])

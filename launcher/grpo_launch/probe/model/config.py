@@ -18,6 +18,7 @@ _SIZES_BY_LAYER = (
     "num_attention_heads",
     "num_key_value_heads",
     "num_experts",
+    "num_experts_per_tok",
     "sliding_window",
 )
 
@@ -94,7 +95,6 @@ def _make_uniform(text: Fields) -> None:
         if isinstance(sizes := text.values.get(key), list):
             text.values[key] = max((size for size in sizes if isinstance(size, int)), default=None)
     text.size("num_attention_heads", max(1, text.size("hidden_size") // 128))
-    text.depth("num_hidden_layers", len(text.items("layer_types") or text.items("layers_block_type")) or None)
 
 
 def _fill_in_sizes(text: Fields) -> None:
@@ -102,7 +102,7 @@ def _fill_in_sizes(text: Fields) -> None:
     if heads % text.size("num_key_value_heads", 1 if text.flag("multi_query") else heads):
         raise text.error("num_key_value_heads", f"a divisor of num_attention_heads, {heads}")
     if text.optional_size("kv_lora_rank"):
-        text.values["head_dim"] = text.size("qk_nope_head_dim") + text.size("qk_rope_head_dim")
+        text.values["head_dim"] = text.size("qk_nope_head_dim") + text.size("qk_rope_head_dim", least=0)
     if text.values.get("head_dim") is None and hidden < heads:
         raise text.error("num_attention_heads", f"at most hidden_size, {hidden}")
     text.size("head_dim", hidden // heads)
@@ -111,6 +111,8 @@ def _fill_in_sizes(text: Fields) -> None:
         text.size("moe_intermediate_size", width)
     if dense_width := text.optional_size("intermediate_size_mlp"):  # Llama 4's intermediate_size is an expert's
         text.values["intermediate_size"] = dense_width
+    if text.flag("use_double_wide_mlp"):  # in some of Gemma 4's layers, and counted in all
+        text.values["intermediate_size"] = 2 * width
 
 
 def _fill_in_rotary(text: Fields) -> None:
@@ -135,7 +137,8 @@ def _vision_tower(whole: Fields, hidden: int) -> tuple[tuple[Tensor, ...], Field
         tower, defaults = known
         vision = vision.with_defaults(defaults)
         return tuple(tower(whole, vision, hidden)), vision
-    return tuple(estimated_tower(vision)) if vision.values else (), vision
+    encoders = (encoder for encoder in (vision, whole.section("audio_config")) if encoder.values)
+    return tuple(tensor for encoder in encoders for tensor in estimated_tower(encoder)), vision
 
 
 def _estimate_reason(whole: Fields, text: Fields, family: Family | None, quantization: Fields) -> str | None:

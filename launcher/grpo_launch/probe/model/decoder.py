@@ -35,6 +35,11 @@ def _ends(config: Fields, classic: Classic | None) -> Iterator[Tensor]:
     if classic and classic.positions:
         positions = config.size("max_position_embeddings") + classic.extra_positions
         yield from linear(classic.positions, positions, hidden, Role.EMBEDDING)
+    if width := config.optional_size("hidden_size_per_layer_input"):  # Gemma 3n and 4: up to half of the model
+        width *= config.size("num_hidden_layers")
+        yield from linear(
+            "embed_tokens_per_layer", config.size("vocab_size_per_layer_input", vocab), width, Role.EMBEDDING
+        )
     yield from norm(classic.final_norm if classic else "norm", hidden, bias=bool(classic))
     if not config.flag("tie_word_embeddings"):
         yield from linear("lm_head", vocab, hidden, Role.HEAD, bias=bool(classic and classic.head_bias))
@@ -50,11 +55,13 @@ def _layer(config: Fields, family: Family, layer: Layer) -> Iterator[Tensor]:
         yield from _latent_attention(config)
     elif layer.mixer is Mixer.LINEAR and config.optional_size("linear_num_value_heads"):
         yield from _gated_delta_net(config)
+    elif layer.mixer is Mixer.LINEAR and config.optional_size("mamba_expand"):
+        yield from _mamba(config)
     else:
         yield from _attention(config, family)
     if layer.has_experts:
         yield from _experts(config, family)
-    else:
+    if not layer.has_experts or config.flag("enable_moe_block"):  # Gemma 4 runs both
         yield from _gated_mlp(config, family.mlp, config.size("intermediate_size"), fused=family.fused_gate_up)
 
 
@@ -81,7 +88,7 @@ def _attention(config: Fields, family: Family) -> Iterator[Tensor]:
 
 def _latent_attention(config: Fields) -> Iterator[Tensor]:
     hidden, heads, bias = config.size("hidden_size"), config.size("num_attention_heads"), config.flag("attention_bias")
-    rope, nope, value = map(config.size, ("qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"))
+    rope, nope, value = config.optional_size("qk_rope_head_dim"), *map(config.size, ("qk_nope_head_dim", "v_head_dim"))
     kv_rank = config.size("kv_lora_rank")
     if query_rank := config.optional_size("q_lora_rank"):
         yield from linear("self_attn.q_a_proj", query_rank, hidden, Role.ATTENTION, bias=bias)
@@ -112,6 +119,14 @@ def _gated_delta_net(config: Fields) -> Iterator[Tensor]:
     yield Tensor("linear_attn.dt_bias", (heads,), Role.ATTENTION)
     yield Tensor("linear_attn.A_log", (heads,), Role.ATTENTION)
     yield from norm("linear_attn.norm", config.size("linear_value_head_dim"))
+
+
+def _mamba(config: Fields) -> Iterator[Tensor]:
+    """Its two large projections. Only architectures that are estimates have one."""
+    hidden = config.size("hidden_size")
+    inner = config.size("mamba_expand") * hidden
+    yield from linear("mamba.in_proj", 2 * inner, hidden, Role.ATTENTION)
+    yield from linear("mamba.out_proj", hidden, inner, Role.ATTENTION)
 
 
 def _gated_mlp(config: Fields, name: str, width: int, *, fused: bool = False) -> Iterator[Tensor]:

@@ -12,7 +12,7 @@ from grpo_launch.probe.hub import TIMEOUT_SECONDS, Repository, is_offline
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _LARGEST_HEADER_BYTES = 100_000_000  # the format's own limit
-_EMBEDDINGS = ("embed_tokens", "wte", "embed_in", "word_embeddings", "tok_embeddings")
+_EMBEDDINGS = ("embed_tokens", "wte", "embed_in", "word_embeddings", "tok_embeddings", "embeddings")
 
 
 @frozen

@@ -10,12 +10,29 @@ _MIXERS = {
     "linear_attention": Mixer.LINEAR,
     "mamba": Mixer.LINEAR,
     "conv": Mixer.LINEAR,
+    # Blocks that are only a feed-forward network. Like a linear layer, they cache no tokens.
+    "mlp": Mixer.LINEAR,
+    "moe": Mixer.LINEAR,
 }
+_PATTERN_LETTERS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}  # Nemotron-H's
 
 
 def layers_of(config: Fields, family: Family) -> tuple[Layer, ...]:
-    mixers = _mixers(config, family, config.depth("num_hidden_layers"))
-    return tuple(Layer(mixer, _has_experts(config, index)) for index, mixer in enumerate(mixers))
+    kinds = _written_kinds(config)
+    depth = config.depth("num_hidden_layers", len(kinds) or None)
+    if 0 < len(kinds) < depth:
+        raise config.error("layer_types", f"a list of {depth}, one for each of num_hidden_layers")
+    mixers = _written_mixers(config, kinds[:depth]) if kinds else _patterned_mixers(config, family, depth)
+    if config.optional_size("kv_lora_rank"):
+        mixers = [mixer if mixer is Mixer.LINEAR else Mixer.LATENT for mixer in mixers]
+    feed_forwards = kinds if "moe" in kinds else config.items("mlp_layer_types")
+    return tuple(Layer(mixer, _has_experts(config, index, feed_forwards)) for index, mixer in enumerate(mixers))
+
+
+def _written_kinds(config: Fields) -> list[str]:
+    """Each layer's kind, where the config lists them."""
+    pattern = [_PATTERN_LETTERS.get(letter) for letter in config.text("hybrid_override_pattern")]
+    return list(map(str, config.items("layer_types") or config.items("layers_block_type") or pattern))
 
 
 def window_tokens(config: Fields) -> int:
@@ -25,19 +42,21 @@ def window_tokens(config: Fields) -> int:
     return config.optional_size("attention_chunk_size") or sliding
 
 
-def _mixers(config: Fields, family: Family, depth: int) -> list[Mixer]:
-    if config.optional_size("kv_lora_rank"):
-        return [Mixer.LATENT] * depth
-    has_window = window_tokens(config) > 0
-    if written := config.items("layer_types"):
-        if len(written) < depth:
-            raise config.error("layer_types", f"a list of {depth}, one for each of num_hidden_layers")
-        mixers = [_MIXERS.get(str(kind), Mixer.FULL) for kind in written[:depth]]
-        return [mixer if has_window or mixer is Mixer.LINEAR else Mixer.FULL for mixer in mixers]
+def _written_mixers(config: Fields, kinds: list[str]) -> list[Mixer]:
+    mixers = [_MIXERS.get(kind, Mixer.FULL) for kind in kinds]
+    return [mixer if mixer is Mixer.LINEAR or window_tokens(config) else Mixer.FULL for mixer in mixers]
+
+
+def _patterned_mixers(config: Fields, family: Family, depth: int) -> list[Mixer]:
+    attending = config.items("attn_layer_indices") or config.items("full_attn_idxs")
+    if period := config.optional_size("attn_layer_period"):
+        attending = list(range(config.optional_size("attn_layer_offset"), depth, period))
+    if attending:
+        return [Mixer.FULL if index in attending else Mixer.LINEAR for index in range(depth)]
 
     if config.optional_size("linear_num_value_heads"):
         local = Mixer.LINEAR
-    elif has_window:
+    elif window_tokens(config):
         local = Mixer.CHUNKED if config.optional_size("attention_chunk_size") else Mixer.SLIDING
     else:
         return [Mixer.FULL] * depth
@@ -49,9 +68,13 @@ def _mixers(config: Fields, family: Family, depth: int) -> list[Mixer]:
     return [local if index >= first_local else Mixer.FULL for index in range(depth)]
 
 
-def _has_experts(config: Fields, index: int) -> bool:
+def _has_experts(config: Fields, index: int, feed_forwards: list[str]) -> bool:
     if not config.optional_size("num_experts"):
         return False
+    if index < len(feed_forwards):
+        return feed_forwards[index] in ("sparse", "moe")
+    if period := config.optional_size("expert_layer_period"):
+        return index % period == config.optional_size("expert_layer_offset")
     if config.values.get("moe_layers") is not None:
         return index in config.items("moe_layers")
     step = config.optional_size("decoder_sparse_step") or config.optional_size("interleave_moe_layer_step") or 1
