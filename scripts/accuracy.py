@@ -1,13 +1,15 @@
-"""Print the memory plan beside every oracle: python -m scripts.accuracy [--all]. It needs the training stack."""
+"""Print the memory plan beside every oracle: python -m scripts.accuracy --help. It needs the training stack."""
 
 import argparse
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from statistics import mean
 
 from tests.conftest import STACK_2025
 from tests.oracles import adapters, deepspeed_states, engine_logs, kv_cache, parameters, trainer_runs, trainer_trace
+from tests.oracles.trainer_draw import draw
 from tests.oracles.trainer_settings import FULL_LOGITS, FUSED_HEAD
 
 # Each takes a scratch folder, and returns rows of (name, planned, reference).
@@ -22,6 +24,19 @@ ORACLES = {
     "Trainer peak, against GRPO runs on GPUs": lambda folder: trainer_runs.grpo_rows(),
     "Model states, against SFT runs on GPUs": lambda folder: trainer_runs.state_rows(),
 }
+
+
+def drawn_rows(folder, seed, count, overlays):
+    """A setting that the trainer itself cannot run is named, and left out."""
+    rows = []
+    for index, overlay in enumerate(overlays):
+        settings = draw(seed, count, trainer_trace.installed_stack(overlay))
+        for trace in trainer_trace.traces(folder / str(index), settings, overlay):
+            if trace.traced:
+                rows.append(trace.row)
+            else:
+                print(f"  did not run: {trace.name}\n    {trace.failure.strip().rpartition(chr(10))[2]}")
+    return rows
 
 
 def error_of(planned, reference):
@@ -41,6 +56,8 @@ def print_rows(title, rows, *, exact_too):
 def print_summary(rows_by_oracle):
     print("\n| Oracle | Rows | Mean error | Most under | Most over |\n|---|---|---|---|---|")
     for title, rows in rows_by_oracle.items():
+        if not rows:
+            continue
         errors = [error_of(planned, reference) for _, planned, reference in rows]
         figures = (mean(map(abs, errors)), max(0, -min(errors)), max(0, *errors))
         print(f"| {title} | {len(rows)} | {' | '.join(f'{figure:.2%}' for figure in figures)} |")
@@ -49,10 +66,22 @@ def print_summary(rows_by_oracle):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--all", action="store_true", help="also list the rows that are exact")
+    parser.add_argument("--seed", type=int, help="instead of the fixed oracles, trace settings drawn with this seed")
+    parser.add_argument("--count", type=int, default=3, help="settings to draw for each release (default: 3)")
+    parser.add_argument(
+        "--overlays",
+        type=lambda path: Path(path).resolve(),
+        nargs="+",
+        default=[None, STACK_2025],
+        metavar="FOLDER",
+        help="releases to draw for, each made with `pip install --no-deps --target FOLDER` (default: the tests' two)",
+    )
     arguments = parser.parse_args()
+    drawn = partial(drawn_rows, seed=arguments.seed, count=arguments.count, overlays=arguments.overlays)
+    oracles = ORACLES if arguments.seed is None else {"Trainer peak, drawn settings, against a trace": drawn}
     print(f"  {'':<62} {'planned':>18} {'reference':>18} {'error':>8}")
     rows_by_oracle = {}
-    for title, oracle in ORACLES.items():
+    for title, oracle in oracles.items():
         with tempfile.TemporaryDirectory() as folder:
             rows_by_oracle[title] = oracle(Path(folder))
         print_rows(title, rows_by_oracle[title], exact_too=arguments.all)

@@ -1,9 +1,13 @@
 """What the oracles cannot reach: other releases, quantization, offload, the host and the disk."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from grpo_launch.facts.text import Text
+from grpo_launch.memory.lengths import lengths_of
 from grpo_launch.memory.phases import Phase
 from grpo_launch.memory.trainer import trainer_memory
 from grpo_launch.recipe.inherited import Inherited
@@ -193,6 +197,66 @@ def test_liger_spares_the_logits_of_a_large_batch():
         for flag in (False, True)
     )
     assert liger.peak_bytes < plain.peak_bytes / 3
+
+
+def test_scoring_keeps_one_micro_batchs_logits_through_the_next():
+    keys = {"trl": "0.26.2", "beta": 0.04, "dtype": "bfloat16"}
+    alone, twice = (memory_of(gradient_accumulation_steps=steps, **keys).phases[Phase.SCORE] for steps in (1, 2))
+    assert twice["logits"] - alone["logits"] == about(4 * 1025 * 152064 * 2)
+
+
+@pytest.mark.parametrize(
+    ("accelerate", "keys", "size"),
+    [("1.12.0", {"use_peft": True}, 4), ("1.14.0", {"use_peft": True}, 2), ("1.13.0", {}, 2), ("1.14.0", {}, 4)],
+)
+def test_what_fsdp2_upcasts_follows_accelerate(accelerate, keys, size):
+    memory = trainer_memory(make_job(make_stack(accelerate=accelerate), **keys, **on("fsdp2")), QWEN, (), 1, 1)
+    assert idle(memory)["policy_weights"] == about(PARAMETERS * size / 8)
+
+
+@pytest.mark.parametrize(("accelerate", "is_like_deepspeed"), [("1.7.0", False), ("1.8.1", True)])
+def test_fsdp2_leaves_the_logits_in_16_bits(accelerate, is_like_deepspeed):
+    stack = make_stack(trl="0.26.2", accelerate=accelerate)
+    fsdp2, zero2 = (
+        trainer_memory(make_job(stack, use_peft=True, **on(strategy)), QWEN, (), 64, 4096).phases[Phase.BACKWARD]
+        for strategy in ("fsdp2", "zero2")
+    )
+    assert (fsdp2["logits"] == zero2["logits"]) is is_like_deepspeed
+
+
+def test_an_mlp_under_unknown_names_is_budgeted():
+    renamed = replace(QWEN, tensors=tuple(replace(t, name=t.name.replace("down_proj", "out")) for t in QWEN.tensors))
+    assert memory_of(renamed, gradient_checkpointing=False) == memory_of(gradient_checkpointing=False)
+
+
+def test_embeddings_for_each_layer_are_not_taken_for_the_tied_head():
+    plain, fed = (make_model(hidden_size_per_layer_input=width) for width in (0, 256))
+    keys = {"use_peft": True, "dtype": "float32", "trl": "1.9.2"}
+    assert len({memory_of(model, **keys).phases[Phase.BACKWARD]["logits"] for model in (plain, fed)}) == 1
+
+
+@pytest.mark.parametrize(
+    ("use_vllm", "name", "tokens"), [(True, "max_tokens", 900), (False, "max_new_tokens", 900), (False, "top_k", 256)]
+)
+def test_a_limit_in_generation_kwargs_is_budgeted(use_vllm, name, tokens):
+    job = make_job(use_vllm=use_vllm, generation_kwargs={name: 900})
+    assert lengths_of(job, QWEN, Text()).completion_tokens == tokens
+
+
+@pytest.mark.parametrize(
+    ("deepspeed", "reentrant", "is_whole"), [("0.19.3", True, True), ("0.19.2", True, False), ("0.19.3", False, False)]
+)
+def test_zero3_keeps_the_frozen_weights_that_a_reentrant_checkpoint_recomputes(deepspeed, reentrant, is_whole):
+    stack = make_stack(trl="0.26.2", transformers="4.57.6", deepspeed=deepspeed)
+    job = make_job(stack, use_peft=True, gradient_checkpointing_kwargs={"use_reentrant": reentrant}, **on("zero3"))
+    gathered = trainer_memory(job, QWEN, (), 64, 64).phases[Phase.BACKWARD]["gathered_weights"]
+    assert (gathered == 2 * PARAMETERS) is is_whole
+
+
+def test_zero3_prefetches_in_vain_for_a_lone_scoring_pass():
+    keys = {"use_peft": True, "gradient_accumulation_steps": 1, **on("zero3")}
+    once, twice = (memory_of(num_iterations=count, **keys).phases[Phase.BACKWARD] for count in (1, 2))
+    assert twice["gathered_weights"] - once["gathered_weights"] == 2 * 10**9
 
 
 def test_a_large_evaluation_batch_can_be_the_peak():

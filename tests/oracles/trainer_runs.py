@@ -33,7 +33,9 @@ def grpo_rows():
     """(name, planned, measured), in bytes."""
     rows = []
     for release, gib in GEMMA_PEAKS_GIB.items():
-        job = make_job(make_stack(trl=release), per_device_train_batch_size=1, gradient_accumulation_steps=2)
+        job = make_job(
+            make_stack(trl=release), use_vllm=False, per_device_train_batch_size=1, gradient_accumulation_steps=2
+        )
         planned = trainer_memory(job, make_model("gemma-3-1b"), (), 64, 8192 - 64).peak_bytes
         rows.append((f"trl {release}, gemma-3-1b, 8192 tokens", planned, int(gib * GIB)))
     return rows

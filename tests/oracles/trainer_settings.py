@@ -57,6 +57,7 @@ FUSED_HEAD = [
     Setting(LLAMA, "ZeRO-2 on 8", batch(4, accumulation=2) | sharded("zero2")),
     Setting(LLAMA, "ZeRO-3 on 8", batch(4) | sharded("zero3")),
     Setting(LLAMA, "FSDP2 on 8", batch(4, accumulation=2) | sharded("fsdp2")),
+    Setting(LLAMA, "FSDP2 on 8, reference model", batch(2, 512) | REFERENCE | sharded("fsdp2")),
 ]
 
 FULL_LOGITS = [

@@ -11,6 +11,8 @@ import yaml
 
 from grpo_launch.memory.trainer import trainer_memory
 from grpo_launch.recipe.job import Job
+from grpo_launch.recipe.script import Script
+from grpo_launch.stack.keys import keys_for
 from tests.builders import make_stack
 from tests.cpu_stack import tiny
 from tests.cpu_stack.workspace import Workspace
@@ -22,6 +24,7 @@ ENVIRONMENT = {
     "MALLOC_MMAP_THRESHOLD_": str(2**16),  # fake tensors read as zeros
     "HF_DEACTIVATE_ASYNC_LOAD": "1",  # a dispatch mode holds for one thread
     "USE_HUB_KERNELS": "0",
+    "CPU_STACK_HIDE": "vllm,kernels",  # an older huggingface_hub cannot import the second
 }
 RECIPE = {
     "dtype": "bfloat16",
@@ -48,22 +51,34 @@ class Setting:
     prompt_tokens: int = 256
     reward_model: str | None = None
     generates: bool = False  # transformers' `generate` really runs; otherwise the completions are given
+    users_script: bool = False  # in place of TRL's own
 
     @property
     def name(self):
         return f"{self.model}, {self.summary}"
 
 
+@dataclass(frozen=True)
+class Trace:
+    """Bytes by phase."""
+
+    name: str
+    planned: dict
+    traced: dict
+    failure: str = ""  # the traceback, if the setting did not run
+
+    @property
+    def row(self):
+        assert self.traced, f"{self.name} did not run\n{self.failure}"
+        return self.name, max(self.planned.values()), max(self.traced.values())
+
+
 def rows(folder, settings, overlay=None):
     """(name, planned bytes, traced bytes) of each setting's peak. `overlay` is a folder with another TRL."""
-    return [
-        (name, max(planned.values()), max(traced.values()))
-        for name, planned, traced in phase_rows(folder, settings, overlay)
-    ]
+    return [trace.row for trace in traces(folder, settings, overlay)]
 
 
-def phase_rows(folder, settings, overlay=None):
-    """(name, planned bytes by phase, traced bytes by phase)."""
+def traces(folder, settings, overlay=None):
     workspace = Workspace(folder, gpus=1, overlay=overlay)
     workspace.env["PYTHONPATH"] += os.pathsep + str(REPOSITORY)
     workspace.env |= ENVIRONMENT
@@ -72,19 +87,25 @@ def phase_rows(folder, settings, overlay=None):
     jobs = [_prepare(*pair, stack) for pair in zip(folders, settings, strict=True)]
     workspace.run(sys.executable, "-m", "tests.oracles.trace", *folders).check()
     return [
-        (
+        Trace(
             f"{stack.label('trl')}, {setting.name}",
             _planned(job, setting),
-            json.loads((place / "peaks.json").read_text()),
+            json.loads(_text(place / "peaks.json") or "{}"),
+            _text(place / "failure.txt"),
         )
         for place, setting, job in zip(folders, settings, jobs, strict=True)
     ]
 
 
+def _text(path):
+    return path.read_text() if path.exists() else ""
+
+
 def installed_stack(overlay=None):
     path = [str(overlay), *sys.path] if overlay else sys.path
-    names = ("trl", "transformers", "accelerate", "deepspeed", "torch")
-    return make_stack(**{name: next(iter(metadata.distributions(name=name, path=path))).version for name in names})
+    names = ("trl", "transformers", "accelerate", "deepspeed", "torch", "bitsandbytes", "liger-kernel")
+    found = {name: next(iter(metadata.distributions(name=name, path=path)), None) for name in names}
+    return make_stack(**{name: distribution.version for name, distribution in found.items() if distribution})
 
 
 def _planned(job, setting):
@@ -107,9 +128,13 @@ def _prepare(folder, setting, stack):
         recipe["ds3_gather_for_generation"] = False
     if setting.reward_model:
         recipe["reward_model_name_or_path"] = str(_write_model(folder / "reward", setting.reward_model))
-    job = Job(recipe, stack)
+    if "torch_dtype" in keys_for(stack) and "dtype" not in keys_for(stack):
+        recipe["torch_dtype"] = recipe.pop("dtype")
+    recipe = {key: value for key, value in recipe.items() if key in keys_for(stack) or key == "launch"}
+    job = Job(recipe, stack, Script("train.py", is_module=False) if setting.users_script else Script())
     (folder / "recipe.yaml").write_text(yaml.safe_dump({key: recipe[key] for key in recipe if key != "launch"}))
-    (folder / "options.json").write_text(json.dumps({"generates": setting.generates, "env": _rank_env(job, folder)}))
+    options = {"generates": setting.generates, "users_script": setting.users_script, "env": _rank_env(job, folder)}
+    (folder / "options.json").write_text(json.dumps(options))
     return job
 
 

@@ -18,8 +18,6 @@ from grpo_launch.recipe.engine import EngineMode
 from grpo_launch.recipe.job import Job
 from grpo_launch.units import GIB, ceil_div
 
-_ENGINE_PHASES = (Phase.ENGINE_START, Phase.WEIGHT_SYNC)
-
 # The margin covers what the model cannot see. vLLM measures its own share, so it follows the trainer's part alone.
 _SMALLEST_MARGIN_BYTES = GIB
 # TRL's two published colocated runs reserved 0.8 and 1.6 GiB more than planned, for a reason that is not known.
@@ -134,7 +132,6 @@ def _trainer_gpu(
     phases = {
         phase: {**usage, **_overheads(job, facts, _slack_bytes(trainer, phase))}
         for phase, usage in trainer.phases.items()
-        if job.engine or phase not in _ENGINE_PHASES
     }
     fraction = _MARGIN_FRACTION_FOR_AN_ESTIMATED_MODEL if _is_estimated(facts) else _MARGIN_FRACTION
     trainer_peak_bytes = max(sum(usage.values()) for usage in phases.values())
@@ -161,7 +158,7 @@ def _engine_gpu(job: Job, model: Model, lengths: Lengths, gpus: tuple[Gpu, ...])
     engine = engine_memory(job.engine, model, gpu, job.stack, others_bytes, load=load)
     phases = {
         phase: _without_zeros({"cuda_context": context_bytes, **_engine_usage(engine, phase)})
-        for phase in (*_ENGINE_PHASES, Phase.GENERATE)
+        for phase in (Phase.ENGINE_START, Phase.WEIGHT_SYNC, Phase.GENERATE)
     }
     # Alone on a GPU, vLLM measures its way to its share, so there is no estimate of ours to cover.
     margin_bytes = _margin_bytes(job, _SMALLEST_MARGIN_BYTES if engine.profiles_wrong_gpu else 0)

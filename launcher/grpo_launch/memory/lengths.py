@@ -1,5 +1,7 @@
 """The sequence lengths to budget for."""
 
+from collections.abc import Mapping
+
 from grpo_launch.facts.model import Model
 from grpo_launch.facts.text import Text
 from grpo_launch.frozen import frozen
@@ -34,9 +36,16 @@ def lengths_of(job: Job, model: Model, text: Text) -> Lengths:
     return Lengths(
         prompt_tokens=prompt_tokens,
         mean_prompt_tokens=min(text.mean_prompt_tokens or prompt_tokens, prompt_tokens),
-        completion_tokens=max(1, job.settings.max_completion_length or limit - prompt_tokens),
+        completion_tokens=max(1, job.settings.max_completion_length or limit - prompt_tokens, _sampling_limit(job)),
         prompt_is_assumed=text.longest_prompt_tokens is None,
     )
+
+
+def _sampling_limit(job: Job) -> int:
+    """TRL lays `generation_kwargs` over its own arguments, so a limit there wins."""
+    written = job.value("generation_kwargs")
+    limit = written.get("max_tokens" if job.engine else "max_new_tokens") if isinstance(written, Mapping) else None
+    return limit if isinstance(limit, int) else 0
 
 
 def engine_prompt_tokens(job: Job, text: Text) -> int | None:

@@ -171,12 +171,17 @@ class _Step:
         sequences = max(job.batch.micro_sequences, self._evaluation_sequences)
         if scores_with_reference(job) and job.stack.has(trl_memory.REFERENCE_PASS_IS_NOT_SPLIT):
             sequences = max(sequences, job.batch.sequences_per_rank)
-        return self._peak(self._scoring_moments(sequences), self.policy.states.most_gathered)
+        gathered = max((self.residents.reference or self.policy).states.most_gathered, self.policy.states.most_gathered)
+        return self._peak(self._scoring_moments(sequences, repeats=job.batch.sequences_per_rank > sequences), gathered)
 
-    def _scoring_moments(self, sequences: int) -> list[Moment]:
+    def _scoring_moments(self, sequences: int, *, repeats: bool = False) -> list[Moment]:
+        """`repeats`: micro-batches follow one another in one loop."""
+        head = self._head(self.policy, sequences)
+        leftover = head.leftover if repeats else 0
         return passes.inference_moments(
             self._layers(self.policy, sequences, self._length),
-            self._head(self.policy, sequences).inference,
+            max(head.inference + leftover, head.scoring),
+            leftover,
             builds_cache=self.job.stack.has(trl_memory.SCORING_BUILDS_A_KV_CACHE),
         )
 

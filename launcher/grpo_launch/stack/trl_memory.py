@@ -18,6 +18,10 @@ DEQUANTIZES_CHECKPOINTS = Span("trl", since="1.18")
 DEQUANTIZED_METHODS = ("fp8", "mxfp4")
 EXPERTS_ARE_GROUPED = Span("transformers", since="5.0")  # one grouped product instead of a loop over nn.Linear
 DEFAULT_ADAM_IS_FUSED = (Span("transformers", since="4.55"), Span("torch", since="2.8"))
+# accelerate's utils/fsdp_utils.py. From 1.14 it upcasts what trains; 1.13 means to, but drops the result.
+FSDP2_UPCASTS_FROZEN_WEIGHTS = Span("accelerate", before="1.13")
+FSDP2_UPCASTS_NOTHING = Span("accelerate", since="1.13", before="1.14")
+FSDP2_SKIPS_AUTOCAST = Span("accelerate", since="1.8")  # Accelerator._prepare_fsdp2 bypasses prepare_model
 FSDP2_WRAPS_EMBEDDING_AND_HEAD = Span("accelerate", since="1.14")
 
 # The reference model.
@@ -34,6 +38,9 @@ REFERENCE_PASS_IS_NOT_SPLIT = Span("trl", since="0.19", before="0.20")
 KBIT_TRAINING_UPCASTS_NORMS = Span("trl", since="0.22", before="0.26")  # models/utils.py:prepare_peft_model
 KBIT_TRAINING_UPCASTS_EMBEDDINGS = Span("trl", since="0.22", before="0.25")
 QUANTIZED_ADAPTERS_ARE_16_BIT = Span("trl", since="0.26")
+# DeepSpeed's partitioned_param_coordinator.py leaves a recomputed frozen weight to the module whose backward pass is
+# running. Under reentrant checkpointing that is the whole model. Traced on transformers 4.57 and 5.3; gone on 5.25.
+ZERO3_KEEPS_RECOMPUTED_WEIGHTS = (Span("deepspeed", since="0.19.3"), Span("transformers", before="5.25"))
 LORA_REACHES_EXPERTS = Span("transformers", before="5.0")  # later, only through a conversion for these families:
 LORA_CONVERTS_EXPERT_TARGETS = (
     *("mixtral", "minimax", "minimax_m2", "qwen2_moe", "qwen3_moe", "qwen3_next", "olmoe", "ernie4_5_moe"),

@@ -8,16 +8,18 @@ import sys
 import traceback
 from pathlib import Path
 
+import datasets
 import torch
 import transformers
 import trl
 from trl.scripts import grpo
 
+from tests.cpu_stack.tiny import END, SPECIAL_TOKENS
 from tests.oracles.trace import as_on_cuda
 from tests.oracles.trace.fake_tensors import FakeTensors
 
 ORDINARY_TOKEN = 67  # "a", which a reward model reads back as one token
-SLOW_IMPORTS = ("trl.trainer.grpo_trainer", "trl.rewards", "deepspeed", "torch._dynamo")  # once, before the forks
+SLOW_IMPORTS = ("trl.trainer.grpo_trainer", "deepspeed", "torch._dynamo")  # once, before the forks
 
 
 class PhasePeaks(transformers.TrainerCallback):
@@ -53,10 +55,30 @@ class PhasePeaks(transformers.TrainerCallback):
         self.enter(None)
 
 
-def full_length_completions(model, input_ids, generation_config, **_):
-    """In place of `generate`, where vLLM would do that work."""
+def full_length_completions(model, input_ids, *, generation_config, **_):
+    """In place of `generate`, where vLLM would do that work. Every other one is a token short, and so padded."""
     completions = input_ids.new_full((len(input_ids), generation_config.max_new_tokens), ORDINARY_TOKEN)
+    completions[1::2, -2] = SPECIAL_TOKENS.index(END)
     return torch.cat([input_ids, completions], dim=1)
+
+
+def users_script(script_arguments, arguments, model_arguments):
+    """Like open-r1's. TRL's own script ignored the dtype and the attention until 0.22."""
+    loading = {"attn_implementation": model_arguments.attn_implementation}
+    name = "dtype" if hasattr(model_arguments, "dtype") else "torch_dtype"
+    arguments.model_init_kwargs = {name: getattr(model_arguments, name), **loading}
+    trl.GRPOTrainer(
+        model=model_arguments.model_name_or_path,
+        reward_funcs=script_arguments.reward_model_name_or_path or no_reward,
+        args=arguments,
+        train_dataset=datasets.load_dataset(script_arguments.dataset_name)["train"],
+        processing_class=transformers.AutoTokenizer.from_pretrained(model_arguments.model_name_or_path),
+        peft_config=trl.get_peft_config(model_arguments),
+    ).train()
+
+
+def no_reward(completions, **_):
+    return [0.0] * len(completions)
 
 
 def trace(folder):
@@ -76,16 +98,21 @@ def trace(folder):
     generation, trainer = transformers.GenerationMixin, trl.GRPOTrainer
     generate = generation.generate if options["generates"] else full_length_completions
     generation.generate = peaks.during("generate", generate, then="score")
-    trainer._generate_and_score_completions = peaks.during("score", trainer._generate_and_score_completions, None)
+    scoring = next(name for name in ("_generate_and_score_completions", "_prepare_inputs") if hasattr(trainer, name))
+    setattr(trainer, scoring, peaks.during("score", getattr(trainer, scoring), None))
     trainer.compute_loss = peaks.during("backward", trainer.compute_loss, then="backward")
     trainer.save_model = lambda *_, **__: None
+    if transformers.__version__.startswith("4."):
+        transformers.PreTrainedModel._initialize_weights = lambda *_: None  # it fails on weights that ZeRO-3 sharded
+        # As the torch of its day did, when DeepSpeed drops the parameter group that LoRA leaves empty.
+        torch.optim.lr_scheduler.zip = lambda *groups, **_: zip(*groups, strict=False)
     transformers.trainer.DEFAULT_CALLBACKS.append(peaks)
 
     *arguments, _ = grpo.make_parser().parse_args_and_config(
         ["--config", str(folder / "recipe.yaml")], return_remaining_strings=True
     )
     with tensors:
-        grpo.main(*arguments)
+        users_script(*arguments[:3]) if options["users_script"] else grpo.main(*arguments)
     (folder / "peaks.json").write_text(json.dumps(peaks.peaks))
 
 
@@ -94,18 +121,15 @@ def main(folders):
     for module in SLOW_IMPORTS:
         importlib.import_module(module)
     gc.freeze()
-    failed = False
     for folder in folders:
         if os.fork() == 0:  # accelerate's and DeepSpeed's state is global
             try:
                 trace(Path(folder))
             except BaseException:
-                traceback.print_exc()
-                os._exit(1)
+                Path(folder, "failure.txt").write_text(traceback.format_exc())
             os._exit(0)
-        failed |= os.wait()[1] != 0
-    return failed
+        os.wait()
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    main(sys.argv[1:])

@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import types
 
+import psutil
 import torch
 import transformers
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
@@ -17,10 +18,13 @@ def install():
     functional.scaled_dot_product_attention = _scaled_dot_product_attention
     functional.dropout = _dropout
     torch.pow = _in_float32_under_autocast(torch.pow)
+    torch.Tensor.cuda = lambda tensor: tensor
     optimizer = importlib.import_module("torch.optim.optimizer")
     optimizer._get_foreach_kernels_supported_devices = lambda: ["cpu"]
     # On a CPU, transformers 4 puts the whole loss under autocast. On a GPU only the model's forward pass is.
     transformers.Trainer.autocast_smart_context_manager = lambda *_, **__: contextlib.nullcontext()
+    host = psutil.virtual_memory()._replace(available=2**50)  # else `device_map="auto"` puts large models on disk
+    psutil.virtual_memory = lambda: host
     _supply_flash_attention()
     _leave_out_ddp_messages()
     if importlib.util.find_spec("trl.kernels"):
@@ -93,8 +97,11 @@ def _take_the_triton_branch():
         def __getitem__(self, grid):
             return lambda *_, **__: None
 
-    head = importlib.import_module("trl.kernels.chunked_logprob")
-    head._use_triton = importlib.import_module("trl.trainer.utils")._use_triton = lambda device: True
+    utils = importlib.import_module("trl.trainer.utils")
+    utils._use_triton = utils._supports_trl_loss_kernel = lambda *_: True
+    name = next(filter(importlib.util.find_spec, ["trl.kernels.chunked_logprob", "trl.kernels.logprob_entropy"]))
+    head = importlib.import_module(name)
+    head._use_triton = utils._use_triton
     head._forward_kernel = head._backward_kernel = Kernel()
     head.triton = types.SimpleNamespace(cdiv=lambda size, block: -(-size // block))
     head._addmm_fp32 = lambda *_: None  # CUDA multiplies 16-bit operands straight into float32

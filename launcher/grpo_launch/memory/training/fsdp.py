@@ -1,7 +1,7 @@
 """Model states under FSDP, wrapped by layer. Source: accelerate's utils/fsdp_utils.py, and torch.distributed.fsdp."""
 
 from grpo_launch.facts.model import Model
-from grpo_launch.memory.training.loading import FLOAT32, Loading
+from grpo_launch.memory.training.loading import FLOAT32, Loading, is_mixed_precision
 from grpo_launch.memory.training.optimizers import Optimizer
 from grpo_launch.memory.training.states import BACKWARD_POINTS, Point, States, host_copy_bytes
 from grpo_launch.memory.training.weights import OUTSIDE_THE_LAYERS, Weights
@@ -12,9 +12,8 @@ from grpo_launch.stack import trl_memory
 
 def fsdp_states(job: Job, model: Model, weights: Weights, loading: Loading, optimizer: Optimizer) -> States:
     shards, reshards = _sharding(job)
-    # Under mixed precision accelerate upcasts what trains, and the layers get 16-bit copies.
-    trainable = weights.trainable_elements * FLOAT32 if loading.autocast else weights.trainable_bytes
-    shard = (weights.frozen_bytes + trainable) / shards
+    frozen, trainable = _stored_bytes(job, weights, loading)
+    shard = (frozen + trainable) / shards
     gradients = trainable / shards
     optimizer_bytes = optimizer.state_bytes(weights.trainable_elements / shards, gradients)
 
@@ -23,11 +22,14 @@ def fsdp_states(job: Job, model: Model, weights: Weights, loading: Loading, opti
     gathered, reducing = _units_in_flight(job, weights, root, layer)
     if not reshards:
         gathered = dict.fromkeys(Point, weights.elements)
+    if job.sharding.strategy is Strategy.FSDP2 and not weights.trainable_elements:
+        # TRL's prepare_fsdp makes the reference one unit: a copy of its shard, the buffer, and the weights out of that.
+        gathered = dict.fromkeys(Point, weights.elements / shards + 2 * weights.elements)
     trained_share = min(1, weights.trainable_elements / weights.elements)
 
     # Trainer puts the reduction off until the last micro-batch, so until then every rank keeps whole gradients.
     unreduced = weights.trainable_elements * loading.stream_bytes if job.batch.accumulation_steps > 1 else 0
-    upcast = trainable if trainable > weights.trainable_bytes else 0  # on the host, before it is sharded
+    upcast = frozen + trainable if frozen + trainable > weights.total_bytes else 0  # on the host, before it is sharded
     host_copy = max(host_copy_bytes(model, weights, loading), upcast)
     loads_once = job.sharding.fsdp.get("fsdp_cpu_ram_efficient_loading")
     offloads = job.sharding.offload != "none"
@@ -48,6 +50,18 @@ def fsdp_states(job: Job, model: Model, weights: Weights, loading: Loading, opti
         host=shard + gradients + optimizer_bytes if offloads else 0,
         host_loading=host_copy / (job.ranks_per_machine if loads_once else 1),
     )
+
+
+def _stored_bytes(job: Job, weights: Weights, loading: Loading) -> tuple[float, float]:
+    """Frozen and trainable. Under mixed precision accelerate upcasts what trains, and the layers get 16-bit copies."""
+    is_fsdp2 = job.sharding.strategy is Strategy.FSDP2
+    if not is_mixed_precision(job) or (is_fsdp2 and job.stack.has(trl_memory.FSDP2_UPCASTS_NOTHING)):
+        return weights.frozen_bytes, weights.trainable_bytes
+    frozen = weights.frozen_bytes
+    # TRL shards the reference model itself, as it was loaded.
+    if is_fsdp2 and weights.lora and not loading.bnb_bits and job.stack.has(trl_memory.FSDP2_UPCASTS_FROZEN_WEIGHTS):
+        frozen *= FLOAT32 / loading.stored_bytes
+    return frozen, weights.trainable_elements * FLOAT32
 
 
 def _units_in_flight(

@@ -1,5 +1,7 @@
 """From the last hidden states to log-probabilities: full logits, a kernel over them, or the fused head."""
 
+from dataclasses import replace
+
 from grpo_launch.facts.model import Model
 from grpo_launch.frozen import frozen
 from grpo_launch.memory.training.loading import FLOAT32, Loading, uses_liger_loss
@@ -14,10 +16,12 @@ _TILE_BYTES_WITHOUT_TRITON = 7 * FLOAT32 + 1  # `_backward_tile` holds seven flo
 class HeadCost:
     """Peaks in bytes."""
 
-    inference: float
+    inference: float  # within a forward pass without gradients
     forward: float  # while the model's forward pass, and so autocast's cache, is still alive
     loss: float  # from there until the head's own backward
     backward: float  # with the gradient of the head's weight
+    scoring: float = 0  # after a pass without gradients, while its logits become log-probabilities
+    leftover: float = 0  # of those, still bound to their names when the next micro-batch's pass runs
     saved: float = 0  # for the backward pass, once the log-probabilities are known
     gradient_is_a_view: bool = False  # so that autograd cannot add a tied embedding's to it in place
 
@@ -29,7 +33,7 @@ def head_cost(job: Job, model: Model, weights: Weights, loading: Loading, sequen
     if job.value("use_liger_kernel") and job.stack.has(trl_memory.LOGPROB_KERNEL):
         return _tiled(job, model, weights, loading, sequences * length, trl_memory.LIGER_TILE_VOCABULARY)
     full = _full_logits(job, model, weights, loading, sequences, length)
-    return _liger(job, model, weights, loading, length, full.inference) if uses_liger_loss(job) else full
+    return _liger(job, model, weights, loading, length, full) if uses_liger_loss(job) else full
 
 
 def _tiled(job: Job, model: Model, weights: Weights, loading: Loading, tokens: int, width: int) -> HeadCost:
@@ -89,7 +93,9 @@ def _full_logits(job: Job, model: Model, weights: Weights, loading: Loading, seq
     converting = raw + logits if logits > raw else 0
     weight_gradient = head.tensor.elements * compute if head.trains else 0
     return HeadCost(
-        inference=max(raw + tanh + cast, converting, scoring),
+        inference=max(raw + tanh + cast, converting),
+        scoring=scoring,
+        leftover=held,
         forward=cast + raw + 2 * tanh,
         loss=cast + tanh + loss,
         backward=max(cast + raw + weight_gradient, weight_gradient + weights.gradient_bytes(head) if cast else 0),
@@ -98,7 +104,7 @@ def _full_logits(job: Job, model: Model, weights: Weights, loading: Loading, seq
     )
 
 
-def _liger(job: Job, model: Model, weights: Weights, loading: Loading, length: int, inference: float) -> HeadCost:
+def _liger(job: Job, model: Model, weights: Weights, loading: Loading, length: int, full: HeadCost) -> HeadCost:
     """Liger's loss takes one sequence at a time, and differentiates it at once, by a frozen head too.
 
     Scoring still makes full logits.
@@ -109,4 +115,4 @@ def _liger(job: Job, model: Model, weights: Weights, loading: Loading, length: i
         working = length * model.vocab_size * (loading.compute_bytes + 2 * FLOAT32)
     else:  # small tiles, whose gradients are summed in float32
         working = head * FLOAT32 if loading.weight_bytes < FLOAT32 else 0
-    return HeadCost(inference=inference, forward=0, loss=working + gradients, backward=gradients)
+    return replace(full, forward=0, loss=working + gradients, backward=gradients, saved=0, gradient_is_a_view=False)

@@ -152,7 +152,7 @@ class Layers:
             return []
         if not outputs:
             return []
-        wide = self.tokens * outputs[0].tensor.shape[1] * self.loading.projected_bytes
+        wide = self.tokens * max(weight.tensor.shape[1] for weight in outputs) * self.loading.projected_bytes
         projected = self.tokens * sum(weight.tensor.shape[0] for weight in inputs) * self.loading.projected_bytes
         # A gated MLP keeps both projections and the activation; its backward holds three gradients of that width.
         is_gated = projected >= 2 * wide
@@ -227,7 +227,10 @@ class Layers:
             and weight.tensor.name.startswith(include)
             and not weight.tensor.name.startswith(exclude)
         ]
-        return [w for w in matrices if not _is_output(w)], [w for w in matrices if _is_output(w)]
+        outputs = [weight for weight in matrices if _is_output(weight)]
+        # An unknown architecture has names of its own, but its block too must end at the stream's width.
+        outputs = outputs or [weight for weight in matrices if weight.tensor.shape[0] == self.model.hidden_size][-1:]
+        return [weight for weight in matrices if all(weight is not output for output in outputs)], outputs
 
     def _has(self, name: str) -> bool:
         return any(name in tensor.name and tensor.role is not Role.VISION for tensor in self.model.tensors)

@@ -54,7 +54,7 @@ def loading_of(job: Job, model: Model) -> Loading:
     arguments = _from_pretrained_arguments(job)
     bnb_bits = 4 if arguments.get("load_in_4bit") else 8 if arguments.get("load_in_8bit") else None
     dtype = _load_dtype(job, model, arguments, is_quantized=bnb_bits is not None)
-    mixed = _is_mixed_precision(job)
+    mixed = is_mixed_precision(job)
 
     stored_bytes = stream_bytes = DTYPE_BYTES[dtype]
     if job.sharding.deepspeed:  # it casts the model, and runs without autocast
@@ -65,11 +65,12 @@ def loading_of(job: Job, model: Model) -> Loading:
             stored_bytes = HALF
         elif job.stack.has(trl_memory.KBIT_TRAINING_UPCASTS_EMBEDDINGS):
             stored_bytes = FLOAT32
+    skips_autocast = job.sharding.strategy is Strategy.FSDP2 and job.stack.has(trl_memory.FSDP2_SKIPS_AUTOCAST)
     return Loading(
         dtype=dtype,
         attention=_attention(arguments.get("attn_implementation"), model),
         bnb_bits=bnb_bits,
-        autocast=mixed and not job.sharding.deepspeed,
+        autocast=mixed and not job.sharding.deepspeed and not skips_autocast,
         stored_bytes=stored_bytes,
         stream_bytes=HALF if mixed and job.sharding.strategy.is_fsdp else stream_bytes,
         compute_bytes=HALF if mixed else stream_bytes,
@@ -106,7 +107,7 @@ def scores_with_reference(job: Job) -> bool:
     return job.settings.beta != 0 or job.stack.has(trl_memory.REFERENCE_IGNORES_BETA)
 
 
-def _is_mixed_precision(job: Job) -> bool:
+def is_mixed_precision(job: Job) -> bool:
     """accelerate's own setting holds where the recipe asks for neither."""
     return job.settings.bf16 or job.settings.fp16 or job.inherited.mixed_precision in ("bf16", "fp16")
 

@@ -80,14 +80,14 @@ def training_moments(
     return moments
 
 
-def inference_moments(layers: Layers, head_bytes: float, *, builds_cache: bool) -> list[Moment]:
-    """A forward pass without gradients."""
+def inference_moments(layers: Layers, head_bytes: float, leftover: float = 0, *, builds_cache: bool) -> list[Moment]:
+    """A forward pass without gradients. `leftover` is the logits of the one before."""
     cache = _cache_bytes(layers.model, layers.sequences, layers.length, layers.loading.stream_bytes)
     cache = cache if builds_cache else 0
     # The embeddings, the layer's input, the residual and the normalized input.
     working = 4 * layers.stream + layers.shared + max((cost.inference for cost, _ in layers.costs), default=0)
     return [
-        Moment(Point.FORWARD, working, 0, layers.cached_casts, cache),
+        Moment(Point.FORWARD, working, leftover, layers.cached_casts, cache),
         Moment(Point.HEAD, layers.stream, head_bytes, layers.cached_casts, cache),
     ]
 

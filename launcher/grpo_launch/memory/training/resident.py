@@ -5,7 +5,14 @@ from dataclasses import replace
 from grpo_launch.facts.model import Model, Role
 from grpo_launch.frozen import frozen
 from grpo_launch.memory.training.fsdp import fsdp_states
-from grpo_launch.memory.training.loading import DTYPE_BYTES, HALF, Loading, has_reference_model, loading_of
+from grpo_launch.memory.training.loading import (
+    DTYPE_BYTES,
+    HALF,
+    Loading,
+    has_reference_model,
+    is_mixed_precision,
+    loading_of,
+)
 from grpo_launch.memory.training.lora import lora_of
 from grpo_launch.memory.training.optimizers import optimizer_of
 from grpo_launch.memory.training.states import States, host_copy_bytes, replicated_states
@@ -56,9 +63,7 @@ def _states(job: Job, model: Model, weights: Weights, loading: Loading) -> State
 def _reference(job: Job, model: Model, loading: Loading) -> Resident:
     weights = weights_of(job, model, loading, None, trains=False)
     if job.sharding.strategy.is_fsdp and not job.stack.has(trl_memory.FSDP_SHARDS_THE_REFERENCE):
-        return Resident(
-            model, loading, weights, States(weights.total_bytes, host_loading=host_copy_bytes(model, weights, loading))
-        )
+        return _unsharded(model, loading, weights)
     return Resident(model, loading, weights, _states(job, model, weights, loading))
 
 
@@ -72,9 +77,14 @@ def _reward_model(job: Job, model: Model) -> Resident:
         weights = weights_of(job, model, loading, None, trains=False)
         return Resident(model, loading, weights, _states(job, model, weights, loading))
     size = DTYPE_BYTES[loading.dtype]
-    loading = replace(loading, stored_bytes=size, stream_bytes=size, compute_bytes=HALF if loading.autocast else size)
-    # Nothing freezes its parameters, so autocast caches their copies as it does the policy's.
-    weights = weights_of(job, model, loading, None)
-    return Resident(
-        model, loading, weights, States(weights.total_bytes, host_loading=host_copy_bytes(model, weights, loading))
+    autocast = is_mixed_precision(job) and not job.sharding.deepspeed
+    loading = replace(
+        loading, autocast=autocast, stored_bytes=size, stream_bytes=size, compute_bytes=HALF if autocast else size
     )
+    # Nothing freezes its parameters, so autocast caches their copies as it does the policy's.
+    return _unsharded(model, loading, weights_of(job, model, loading, None))
+
+
+def _unsharded(model: Model, loading: Loading, weights: Weights) -> Resident:
+    states = States(weights.total_bytes, host_loading=host_copy_bytes(model, weights, loading))
+    return Resident(model, loading, weights, states)

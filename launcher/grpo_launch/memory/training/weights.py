@@ -102,8 +102,8 @@ def weights_of(job: Job, model: Model, loading: Loading, lora: Lora | None, *, t
         return Weight(tensor, element_bytes, False, whole, lora.adapter_elements(tensor), is_copied=whole)
 
     weights = [weight_of(tensor) for tensor in model.tensors]
-    embedding = _largest(weights, Role.EMBEDDING)
-    head = _largest(weights, head_role)
+    embedding = _table(weights, model, Role.EMBEDDING)
+    head = _table(weights, model, head_role)
     if lora and head is embedding and (embedding.is_copied or "lm_head" in lora.modules_to_save):
         # A trained copy of either unties them, and the other goes on sharing the frozen original.
         head = Weight(replace(head.tensor, name="lm_head.weight", role=Role.HEAD), head.element_bytes, False, False)
@@ -113,8 +113,10 @@ def weights_of(job: Job, model: Model, loading: Loading, lora: Lora | None, *, t
     return Weights(tuple(weights), head, embedding, _adapter_bytes(job, loading), lora)
 
 
-def _largest(weights: list[Weight], role: Role) -> Weight:
-    return max(weights, key=lambda weight: (weight.tensor.role is role, weight.tensor.elements))
+def _table(weights: list[Weight], model: Model, role: Role) -> Weight:
+    """The vocabulary's, beside which there may be one of positions, or a wider one that feeds every layer."""
+    tables = [weight for weight in weights if weight.tensor.role is role] or weights
+    return max(tables, key=lambda weight: (weight.tensor.shape[1:] == (model.hidden_size,), weight.tensor.elements))
 
 
 def _adapter_bytes(job: Job, loading: Loading) -> int:

@@ -11,8 +11,10 @@ from grpo_launch.memory.training.loading import DTYPE_BYTES, FLOAT32, HALF, Load
 from grpo_launch.memory.training.optimizers import Optimizer
 from grpo_launch.memory.training.states import BACKWARD_POINTS, Point, States, host_copy_bytes
 from grpo_launch.memory.training.weights import Weights
+from grpo_launch.recipe.checkpointing import checkpointing_of
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.sharding import Strategy
+from grpo_launch.stack import trl_memory
 
 _FLOAT64 = 8
 
@@ -118,7 +120,7 @@ def _stage_3(job: Job, weights: Weights, loading: Loading, optimizer: Optimizer,
         gradients_are_permanent=True,
         buckets=config.reduce_bucket * loading.stored_bytes if trains else 0,
         reducing=dict.fromkeys(BACKWARD_POINTS, weights.largest_trainable_elements * loading.stored_bytes),
-        gathered={point: _gathered_elements(weights, config, point) * loading.stored_bytes for point in Point},
+        gathered={point: _gathered_elements(job, weights, config, point) * loading.stored_bytes for point in Point},
         step_buffers=0 if offloads_optimizer else stepping,
         at_engine_start=loaded,
         loading=loaded + weights.largest_elements * DTYPE_BYTES[loading.dtype],
@@ -135,8 +137,10 @@ def _persistent_elements(weights: Weights, config: _Config) -> float:
     return own + sum(w.adapter_elements * w.tensor.count for w in weights.all if w.adapter_elements <= 2 * limit)
 
 
-def _gathered_elements(weights: Weights, config: _Config, point: Point) -> float:
+def _gathered_elements(job: Job, weights: Weights, config: _Config, point: Point) -> float:
     """What is kept for reuse, what is prefetched, and the tensor in use."""
+    if point is Point.FIRST_LAYER and weights.lora and _keeps_recomputed_weights(job):
+        return weights.elements
     # A tensor's next use, in the backward pass, is twice its distance from the model's end away.
     reused = config.max_reuse_distance / 2
     # Every module prefetches another bucket, so the prefetcher runs ahead until it meets its limit.
@@ -144,7 +148,14 @@ def _gathered_elements(weights: Weights, config: _Config, point: Point) -> float
     # It stops only past the limit, by a whole tensor: on the way to the head, by that one.
     overshoot = weights.largest_elements if point is Point.FORWARD else weights.largest_layer_elements
     in_use = weights.largest_elements if point in (Point.HEAD, Point.EMBEDDING) else weights.largest_layer_elements
-    return min(weights.elements, max(reused + in_use, prefetched + overshoot))
+    # A lone scoring pass follows the order recorded in training, and prefetches for a backward pass of its own.
+    is_misled = job.settings.num_iterations > 1 and job.batch.steps_per_generation == 1
+    return min(weights.elements, max(reused + in_use, prefetched + overshoot) + prefetched * is_misled)
+
+
+def _keeps_recomputed_weights(job: Job) -> bool:
+    checkpointing = job.stack.has(*trl_memory.ZERO3_KEEPS_RECOMPUTED_WEIGHTS) and checkpointing_of(job)
+    return bool(checkpointing and checkpointing.is_reentrant)
 
 
 def _config_of(job: Job, model: Model, loading: Loading, *, trains: bool) -> _Config:

@@ -1,0 +1,79 @@
+"""Settings drawn at random. A seed that was never used tests what the formulas predict, not what they were built on."""
+
+from random import Random
+
+from packaging.version import Version
+
+from grpo_launch.stack import trl, trl_memory
+from grpo_launch.stack.keys import keys_for
+from tests.model_configs import make_model
+from tests.oracles.trainer_settings import LORA, LORA_EVERYWHERE, batch, sharded
+from tests.oracles.trainer_trace import Setting
+
+# With the first transformers that has each.
+MODELS = {
+    **dict.fromkeys(["qwen2.5-0.5b", "qwen2.5-1.5b", "qwen2.5-3b", "qwen2.5-7b", "smollm2-135m", "phi-4"], "4.46"),
+    **dict.fromkeys(["llama-3.2-1b", "llama-3.1-8b", "llama-2-7b", "mistral-7b", "gemma-2-2b"], "4.46"),
+    **dict.fromkeys(["granite-3.3-8b", "qwen3-0.6b", "qwen3-1.7b", "qwen3-4b", "qwen3-8b", "gemma-3-1b"], "4.51"),
+    **dict.fromkeys(["qwen3-30b-a3b", "mixtral-8x7b", "gemma-3-4b", "qwen2.5-vl-7b", "qwen3.5-2b"], "5.3"),
+}
+ADAPTERS = [
+    LORA,
+    LORA_EVERYWHERE | {"lora_r": 64, "lora_dropout": 0.0},
+    LORA | {"lora_target_modules": "all-linear", "lora_r": 32},
+]
+# Each key's values. A repeated one is drawn more often, and None leaves the key unset.
+VALUES = {
+    "dtype": ["bfloat16"] * 3 + ["float32"],
+    "bf16": [True] * 7 + [False],
+    "attn_implementation": ["sdpa"] * 3 + ["flash_attention_2"] * 2 + ["eager"],
+    "gradient_checkpointing": [True, True, False],
+    "beta": [0.0, 0.04],
+    "temperature": [None, 0.7],
+    "num_iterations": [None] * 4 + [2],
+    "importance_sampling_level": [None] * 4 + ["sequence"],
+    "top_entropy_quantile": [None] * 7 + [0.2],
+    "cast_lm_head_to_fp32": [None] * 9 + [True],
+    "optim": [None] * 4 + ["adamw_torch", "adafactor"],
+}
+STRATEGIES = [None] * 4 + ["ddp", "zero2", "zero3", "fsdp2"]
+MOST_TOKENS = 8192  # of a micro-batch's completions: fake tensors are never touched, but each has to be reservable
+
+
+def draw(seed, count, stack):
+    random = Random(f"{seed} {stack.label('trl')}")
+    return [_setting(random, stack) for _ in range(count)]
+
+
+def _setting(random, stack):
+    keys = keys_for(stack)
+    model = random.choice([name for name, since in MODELS.items() if stack.versions["transformers"] >= Version(since)])
+    choices = {**VALUES, "loss_type": sorted(keys["loss_type"].choices) if "loss_type" in keys else [None]}
+    drawn = {name: random.choice(values) for name, values in choices.items()}
+    drawn = {name: value for name, value in drawn.items() if value is not None and (name in keys or name == "dtype")}
+    if drawn["attn_implementation"] == "flash_attention_2" and stack.versions["transformers"] < Version("4.55"):
+        drawn["attn_implementation"] = "sdpa"  # the stand-in has no way in
+    drawn |= random.choice([{}] * len(ADAPTERS) + ADAPTERS)
+
+    sequences, accumulation = random.choice([1, 2, 4, 8]), random.choice([1, 2, 4])
+    if sequences == 1 and (accumulation == 1 or not stack.has(trl.GENERATION_SPANS_ACCUMULATION)):
+        sequences = 2  # a generation holds whole groups
+    tokens = min(random.choice([256, 512, 1024, 2048, 4096]), MOST_TOKENS // sequences)
+    drawn |= batch(sequences, tokens, accumulation)
+    if strategy := random.choice(STRATEGIES):
+        drawn |= sharded(strategy, random.choice([2, 4, 8]))
+    reward_model = "qwen2.5-0.5b" if random.random() < 0.1 else None
+    summary = " ".join(f"{name}={value}" for name, value in drawn.items())
+    drawn |= {"max_prompt_length": 1024, "max_steps": 1 + drawn.get("num_iterations", 1)}  # the last step generates
+    prompt_tokens = random.choice([64, 200, 512, 1000])
+    has_vision = make_model(model).has_vision  # TRL's own script would want its image processor
+    is_obeyed = stack.has(trl_memory.SCRIPT_FORWARDS_MODEL_ARGUMENTS)
+    users_script = not is_obeyed or random.random() < 0.5 or has_vision
+    return Setting(
+        model,
+        f"{prompt_tokens=} {reward_model=} {summary}",
+        drawn,
+        prompt_tokens,
+        reward_model,
+        users_script=users_script,
+    )
