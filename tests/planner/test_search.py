@@ -188,6 +188,15 @@ def test_two_changes_are_suggested_together_where_neither_is_enough():
     assert "use_peft: true, max_completion_length: " in problems(plan)["out-of-memory"].help
 
 
+def test_a_remedy_is_taken_with_the_correction_that_it_makes_necessary():
+    stack = stack_of(trl="0.26.2", transformers="4.57.6")
+    keys = {"use_peft": True, "gradient_checkpointing": False, "max_completion_length": 4096}
+    keys |= {"vllm_max_model_length": None, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
+    plan = plan_of(make_facts("qwen3-1.7b", "2xRTX4090"), stack, **keys)
+    assert corrections(plan)["gradient_checkpointing_kwargs"] == {"use_reentrant": False}
+    assert (plan.verdict, plan.job.sharding.strategy) == (Verdict.CORRECTED, "ddp")
+
+
 def test_a_share_out_of_range_is_not_guessed_at():
     plan = plan_of(vllm_gpu_memory_utilization=30)
     assert [finding.code for finding in plan.findings if finding.blocks] == ["out-of-range"]

@@ -7,7 +7,7 @@ from grpo_launch.checks.kv_cache import KV_CACHE_TOO_SMALL, shorter_length
 from grpo_launch.checks.memory import ENGINE_SHARE_NOT_FREE, OUT_OF_MEMORY
 from grpo_launch.findings import Finding, Premise, Severity
 from grpo_launch.frozen import frozen
-from grpo_launch.planner.assessment import Assessment, Assessor
+from grpo_launch.planner.assessment import Assessment, Assessor, identity
 from grpo_launch.planner.levers import engine_moves
 from grpo_launch.planner.search import Changes, Search
 from grpo_launch.planner.share import shorter_engine
@@ -73,10 +73,19 @@ class Mender:
         if assessment.situation.placement.missing_gpus:
             return None
         for changes in self._candidates(assessment, remedies):
-            step = self.attempt(assessment, changes)
+            step = self._with_consequences(self.attempt(assessment, changes))
             if step and not self._is_short(step.after) and step.after.errors <= assessment.errors:
                 return step
         return None
+
+    def _with_consequences(self, step: Step | None) -> Step | None:
+        """A change may raise an error that has a correction of its own, as checkpointing does with LoRA under DDP."""
+        if step is None:
+            return None
+        raised = step.after.errors - step.before.errors
+        findings = (each for each in step.after.findings if identity(each) in raised and each.kind not in SHORTAGES)
+        mends = tuple(each.correction for each in findings if each.correction)
+        return self.attempt(step.before, step.changes + mends) if mends else step
 
     def _is_short(self, assessment: Assessment) -> bool:
         """An overflow that rests on assumed prompts is too unsure to refuse a run, but not to correct it.
@@ -91,9 +100,9 @@ class Mender:
     def _candidates(self, assessment: Assessment, remedies: Remedies) -> Iterator[Changes]:
         yield from self._candidates_in_place(assessment, remedies)
         for move in engine_moves(assessment.situation):
-            step = self.attempt(assessment, (move,))
+            step = self._with_consequences(self.attempt(assessment, (move,)))
             if step and not step.after.situation.placement.missing_gpus:
-                yield from ((move, *changes) for changes in self._candidates_in_place(step.after, remedies))
+                yield from ((*step.changes, *changes) for changes in self._candidates_in_place(step.after, remedies))
 
     def _candidates_in_place(self, assessment: Assessment, remedies: Remedies) -> Iterator[Changes]:
         """A shorter engine costs nothing, so the search counts on one. It is taken only where it is needed."""

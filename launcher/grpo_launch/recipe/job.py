@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from grpo_launch.findings import Change, Finding, Place
 from grpo_launch.frozen import frozen
 from grpo_launch.recipe.batch import Batch, batch_of
+from grpo_launch.recipe.dotted import value_at, with_value
 from grpo_launch.recipe.engine import Engine, engine_of
 from grpo_launch.recipe.inherited import Inherited
 from grpo_launch.recipe.launch import Launch
@@ -111,10 +112,7 @@ class Job:
 
     def written(self, dotted_key: str) -> Any:
         """The value as it stands in the recipe, or None."""
-        value: Any = self.recipe
-        for name in _path(self.recipe, dotted_key):
-            value = value.get(name) if isinstance(value, Mapping) else None
-        return value
+        return self.recipe[dotted_key] if dotted_key in self.recipe else value_at(self.recipe, dotted_key)
 
     def changed(self, *changes: Change) -> "Job":
         recipe = self.recipe
@@ -122,18 +120,13 @@ class Job:
             for dotted_key in change.removes:
                 recipe = _without(recipe, _path(recipe, dotted_key))
             for dotted_key, value in change.sets.items():
-                recipe = _with(recipe, _path(recipe, dotted_key), value)
+                is_literal = dotted_key in recipe  # a key of the user's may itself hold a dot
+                recipe = {**recipe, dotted_key: value} if is_literal else with_value(recipe, dotted_key, value)
         return replace(self, recipe=recipe)
 
 
 def _path(recipe: Mapping[str, Any], dotted_key: str) -> list[str]:
     return [dotted_key] if dotted_key in recipe else dotted_key.split(".")
-
-
-def _with(mapping: Any, path: list[str], value: Any) -> dict[str, Any]:
-    mapping = mapping if isinstance(mapping, Mapping) else {}
-    name, *rest = path
-    return {**mapping, name: _with(mapping.get(name), rest, value) if rest else value}
 
 
 def _without(mapping: Mapping[str, Any], path: list[str]) -> dict[str, Any]:
