@@ -126,7 +126,13 @@ from tests.text_builders import text_of
 print(tokenizers.__version__[0], [text_of("0.21.0", model_name_or_path=name) for name in ("model", {smollm2!r})])
 """
     env = {"XDG_CACHE_HOME": str(project / "other-cache"), "PYTHONUTF8": "1"}
-    printed = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True, check=True)
+    printed = subprocess.run(
+        [sys.executable, "-W", "error::DeprecationWarning", "-c", program],
+        env=env,
+        capture_output=True,
+        text=True,
+        check=True,
+    )
     assert printed.stdout == f"1 {[text_of('0.21.0', model_name_or_path=name) for name in ('model', smollm2)]}\n"
 
 

@@ -141,11 +141,12 @@ class _Vocabulary:
         if hasattr(self._builder, "compile"):
             self._builder.padding = self._builder.truncation = None
             self.backend = self._builder.compile()
+            self.added: Mapping[int, Any] = self.backend.added_tokens
         else:
             self._builder.no_padding()
             self._builder.no_truncation()
             self.backend = self._builder
-        self.added: Mapping[int, Any] = self.backend.get_added_tokens_decoder()
+            self.added = self.backend.get_added_tokens_decoder()
 
     def token(self, text: str | None) -> Token | None:
         number = None if text is None else self.backend.token_to_id(text)
