@@ -224,6 +224,10 @@ def test_fsdp2_leaves_the_logits_in_16_bits(accelerate, is_like_deepspeed):
     assert (fsdp2["logits"] == zero2["logits"]) is is_like_deepspeed
 
 
+def test_adafactor_cannot_factor_deepspeeds_flat_partitions():
+    assert idle(memory_of(optim="adafactor", **on("zero2")))["optimizer"] == about(PARAMETERS * (4 + 4) / 8)
+
+
 def test_an_mlp_under_unknown_names_is_budgeted():
     renamed = replace(QWEN, tensors=tuple(replace(t, name=t.name.replace("down_proj", "out")) for t in QWEN.tensors))
     assert memory_of(renamed, gradient_checkpointing=False) == memory_of(gradient_checkpointing=False)

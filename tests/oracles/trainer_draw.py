@@ -18,7 +18,7 @@ MODELS = {
     **dict.fromkeys(["qwen3-30b-a3b", "mixtral-8x7b", "gemma-3-4b", "qwen2.5-vl-7b", "qwen3.5-2b"], "5.3"),
 }
 ADAPTERS = [
-    LORA,
+    LORA | {"lora_target_modules": ["q_proj", "v_proj"]},
     LORA_EVERYWHERE | {"lora_r": 64, "lora_dropout": 0.0},
     LORA | {"lora_target_modules": "all-linear", "lora_r": 32},
 ]
@@ -26,7 +26,7 @@ ADAPTERS = [
 VALUES = {
     "dtype": ["bfloat16"] * 3 + ["float32"],
     "bf16": [True] * 7 + [False],
-    "attn_implementation": ["sdpa"] * 3 + ["flash_attention_2"] * 2 + ["eager"],
+    "attn_implementation": [None] * 3 + ["flash_attention_2"] * 2 + ["eager"],
     "gradient_checkpointing": [True, True, False],
     "beta": [0.0, 0.04],
     "temperature": [None, 0.7],
@@ -36,7 +36,7 @@ VALUES = {
     "cast_lm_head_to_fp32": [None] * 9 + [True],
     "optim": [None] * 4 + ["adamw_torch", "adafactor"],
 }
-STRATEGIES = [None] * 4 + ["ddp", "zero2", "zero3", "fsdp2"]
+STRATEGIES = [None] * 4 + ["ddp", "zero1", "zero2", "zero3", "zero3", "fsdp2"]
 MOST_TOKENS = 8192  # of a micro-batch's completions: fake tensors are never touched, but each has to be reservable
 
 
@@ -51,8 +51,8 @@ def _setting(random, stack):
     choices = {**VALUES, "loss_type": sorted(keys["loss_type"].choices) if "loss_type" in keys else [None]}
     drawn = {name: random.choice(values) for name, values in choices.items()}
     drawn = {name: value for name, value in drawn.items() if value is not None and (name in keys or name == "dtype")}
-    if drawn["attn_implementation"] == "flash_attention_2" and stack.versions["transformers"] < Version("4.55"):
-        drawn["attn_implementation"] = "sdpa"  # the stand-in has no way in
+    if drawn.get("attn_implementation") == "flash_attention_2" and stack.versions["transformers"] < Version("4.55"):
+        del drawn["attn_implementation"]  # the stand-in has no way in
     drawn |= random.choice([{}] * len(ADAPTERS) + ADAPTERS)
 
     sequences, accumulation = random.choice([1, 2, 4, 8]), random.choice([1, 2, 4])

@@ -12,6 +12,7 @@ import yaml
 from grpo_launch.memory.trainer import trainer_memory
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.script import Script
+from grpo_launch.recipe.sharding import Strategy
 from grpo_launch.stack.keys import keys_for
 from tests.builders import make_stack
 from tests.cpu_stack import tiny
@@ -112,7 +113,8 @@ def _planned(job, setting):
     rewards = (make_model(setting.reward_model),) if setting.reward_model else ()
     completion_tokens = job.settings.max_completion_length
     memory = trainer_memory(job, make_model(setting.model), rewards, setting.prompt_tokens, completion_tokens)
-    phases = ("generate",) * setting.generates + ("score", "backward", "optimizer_step")
+    always_gathers = job.sharding.strategy is Strategy.ZERO3 and "ds3_gather_for_generation" not in job.keys
+    phases = ("generate",) * (setting.generates or always_gathers) + ("score", "backward", "optimizer_step")
     return {phase: sum(memory.phases[phase].values()) for phase in phases}
 
 

@@ -112,6 +112,10 @@ class Model:
         return any(tensor.role is Role.VISION for tensor in self.tensors)
 
     @cached_property
+    def has_attention_sinks(self) -> bool:
+        return any("sink" in tensor.name for tensor in self.tensors)
+
+    @cached_property
     def layers_by_mixer(self) -> Mapping[Mixer, int]:
         return dict(Counter(layer.mixer for layer in self.layers))
 

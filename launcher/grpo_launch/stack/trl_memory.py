@@ -17,6 +17,7 @@ LONE_PROCESS_LOADS_ONTO_THE_GPU = Span("trl", since="0.26")
 DEQUANTIZES_CHECKPOINTS = Span("trl", since="1.18")
 DEQUANTIZED_METHODS = ("fp8", "mxfp4")
 EXPERTS_ARE_GROUPED = Span("transformers", since="5.0")  # one grouped product instead of a loop over nn.Linear
+SOFT_CAPS_NEED_EAGER_ATTENTION = Span("transformers", since="5.21")  # Gemma 2; sdpa used to ignore them
 DEFAULT_ADAM_IS_FUSED = (Span("transformers", since="4.55"), Span("torch", since="2.8"))
 # accelerate's utils/fsdp_utils.py. From 1.14 it upcasts what trains; 1.13 means to, but drops the result.
 FSDP2_UPCASTS_FROZEN_WEIGHTS = Span("accelerate", before="1.13")

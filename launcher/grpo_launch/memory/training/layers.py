@@ -118,7 +118,7 @@ class Layers:
     def _eager_scores(self, operands: float, projected: float, result: float) -> Operation:
         compute, masked = self.loading.compute_bytes, self.loading.stream_bytes
         scores = self.tokens * self.length * self.model.attention_heads
-        softmax = masked if self._has("sinks") else FLOAT32
+        softmax = masked if self.model.has_attention_sinks else FLOAT32
         converted = compute if compute < softmax else 0
         tanh = compute if self.model.config.get("attn_logit_softcapping") else 0
         passing = scores * (masked + softmax - converted)

@@ -3,6 +3,7 @@
 from grpo_launch.frozen import frozen
 from grpo_launch.memory.training.loading import FLOAT32
 from grpo_launch.recipe.job import Job
+from grpo_launch.recipe.sharding import Strategy
 from grpo_launch.stack import trl_memory
 
 _EIGHT_BIT = 1 + FLOAT32 / 256  # and a scale to each block
@@ -56,4 +57,6 @@ def optimizer_of(job: Job) -> Optimizer:
     if "optim" not in job.recipe and job.stack.has(*trl_memory.DEFAULT_ADAM_IS_FUSED):
         return _FUSED_ADAM
     name = str(job.value("optim"))
+    if name == "adafactor" and (job.sharding.deepspeed or job.sharding.strategy is Strategy.FSDP1):
+        return Optimizer(1, FLOAT32, tensor_temporaries=2)  # it factors matrices, and is given flat partitions
     return next((optimizer for words, optimizer in _BY_WORDS if all(word in name for word in words)), _FOREACH_ADAM)

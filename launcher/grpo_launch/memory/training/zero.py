@@ -82,9 +82,9 @@ def _stage_1_or_2(
     else:
         reducing = {**dict.fromkeys(BACKWARD_POINTS, bucket), Point.EMBEDDING: bucket + touched * size}
     norm = min(share, largest) * _FLOAT64  # taken one tensor at a time
-    # The partition is flattened and then converted; the 16-bit gradients are freed before the optimizer runs.
+    # The partition is flattened and then converted. Its 16-bit buffer stays, for the parameter group that comes next.
     converting = master + (share * config.gradient_bytes if config.gradient_bytes != config.master_bytes else 0)
-    stepping = master + optimizer.step_bytes(master, share) - gradients
+    stepping = master + optimizer.step_bytes(master, share)
     return replace(
         common,
         optimizer=optimizer_bytes,
