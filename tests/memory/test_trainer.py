@@ -228,6 +228,11 @@ def test_adafactor_cannot_factor_deepspeeds_flat_partitions():
     assert idle(memory_of(optim="adafactor", **on("zero2")))["optimizer"] == about(PARAMETERS * (4 + 4) / 8)
 
 
+@pytest.mark.parametrize(("strategy", "size"), [("zero1", 2), ("zero3", 4 / 8)])
+def test_without_mixed_precision_only_zero3_converts_the_model(strategy, size):
+    assert idle(memory_of(bf16=False, **on(strategy)))["policy_weights"] == about(PARAMETERS * size)
+
+
 def test_an_mlp_under_unknown_names_is_budgeted():
     renamed = replace(QWEN, tensors=tuple(replace(t, name=t.name.replace("down_proj", "out")) for t in QWEN.tensors))
     assert memory_of(renamed, gradient_checkpointing=False) == memory_of(gradient_checkpointing=False)

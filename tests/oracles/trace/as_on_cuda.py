@@ -50,9 +50,12 @@ class _FusedAttention(torch.autograd.Function):
         return *gradients, None
 
 
+def _autocast(*tensors):
+    return [each.to(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else each for each in tensors]
+
+
 def _scaled_dot_product_attention(query, key, value, attn_mask=None, **options):
-    if torch.is_autocast_enabled("cpu"):
-        query, key, value = (tensor.to(torch.get_autocast_dtype("cpu")) for tensor in (query, key, value))
+    query, key, value = _autocast(query, key, value)
     if attn_mask is not None:  # convert_boolean_attn_mask in ATen's attention.cpp
         attn_mask = attn_mask.to(query.dtype)
     return _FusedAttention.apply(*(tensor.transpose(1, 2) for tensor in (query, key, value)), attn_mask).transpose(1, 2)
@@ -69,7 +72,7 @@ def _in_float32_under_autocast(function):
 
 def _supply_flash_attention():
     def kernel(query, key, value, **options):
-        return _FusedAttention.apply(query, key, value, None)
+        return _FusedAttention.apply(*_autocast(query, key, value), None)
 
     takes_a_cache = hasattr(flash, "_flash_with_kvcache_fn")
     flash._lazy_imports = lambda *_, **__: (*[kernel] * (2 + takes_a_cache), flash._pad_input, flash._unpad_input)

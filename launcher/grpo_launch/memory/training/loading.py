@@ -54,8 +54,9 @@ def loading_of(job: Job, model: Model) -> Loading:
     mixed = is_mixed_precision(job)
 
     stored_bytes = stream_bytes = DTYPE_BYTES[dtype]
-    if job.sharding.deepspeed:  # it casts the model, and runs without autocast
-        stored_bytes = stream_bytes = HALF if mixed else FLOAT32
+    if job.sharding.deepspeed:  # it casts the model, and runs without autocast; only zero.Init casts to float32
+        unmixed_bytes = FLOAT32 if job.sharding.strategy is Strategy.ZERO3 else stored_bytes
+        stored_bytes = stream_bytes = HALF if mixed else unmixed_bytes
     elif bnb_bits and uses_peft(job) and job.stack.has(trl_memory.KBIT_TRAINING_UPCASTS_NORMS):
         stream_bytes = FLOAT32
         if bnb_bits == 4 and job.settings.bf16:  # peft_module_casting_to_bf16
