@@ -233,6 +233,18 @@ def test_without_mixed_precision_only_zero3_converts_the_model(strategy, size):
     assert idle(memory_of(bf16=False, **on(strategy)))["policy_weights"] == about(PARAMETERS * size)
 
 
+def test_zero3_saves_more_for_adapters_than_zero2():
+    keys = {"trl": "1.9.2", "use_peft": True, "gradient_checkpointing": False}
+    zero2, zero3 = (memory_of(**keys, **on(name)).phases[Phase.BACKWARD]["activations"] for name in ("zero2", "zero3"))
+    assert zero3 - zero2 == 28 * 4 * 1280 * (18944 + 2 * 3584) * 2
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_without_checkpointing_zero3_cannot_release_experts(checkpointing):
+    memory = memory_of(make_model("qwen3-30b-a3b"), gradient_checkpointing=checkpointing, **on("zero3"))
+    assert (memory.phases[Phase.BACKWARD]["gathered_weights"] < 50 * GIB) is checkpointing
+
+
 def test_an_mlp_under_unknown_names_is_budgeted():
     renamed = replace(QWEN, tensors=tuple(replace(t, name=t.name.replace("down_proj", "out")) for t in QWEN.tensors))
     assert memory_of(renamed, gradient_checkpointing=False) == memory_of(gradient_checkpointing=False)

@@ -42,6 +42,7 @@ QUANTIZED_ADAPTERS_ARE_16_BIT = Span("trl", since="0.26")
 # DeepSpeed's partitioned_param_coordinator.py leaves a recomputed frozen weight to the module whose backward pass is
 # running. Under reentrant checkpointing that is the whole model. Traced on transformers 4.57 and 5.3; gone on 5.25.
 ZERO3_KEEPS_RECOMPUTED_WEIGHTS = (Span("deepspeed", since="0.19.3"), Span("transformers", before="5.25"))
+ZERO3_ADAPTERS_STAY_FLOAT32 = Span("trl", before="1.7")  # DeepSpeed does not cast a model that zero.Init built
 LORA_REACHES_EXPERTS = Span("transformers", before="5.0")  # later, only through a conversion for these families:
 LORA_CONVERTS_EXPERT_TARGETS = (
     *("mixtral", "minimax", "minimax_m2", "qwen2_moe", "qwen3_moe", "qwen3_next", "olmoe", "ernie4_5_moe"),

@@ -31,6 +31,7 @@ class Loading:
     stored_bytes: int  # an unquantized weight, on the device
     stream_bytes: int  # the residual stream
     compute_bytes: int  # a matrix product's operands and result
+    frozen_linears_save_inputs: bool = False  # as ZeRO-3's replacement for functional.linear does
 
     @property
     def casts_weights(self) -> bool:
@@ -72,6 +73,7 @@ def loading_of(job: Job, model: Model) -> Loading:
         stored_bytes=stored_bytes,
         stream_bytes=HALF if mixed and job.sharding.strategy.is_fsdp else stream_bytes,
         compute_bytes=HALF if mixed else stream_bytes,
+        frozen_linears_save_inputs=job.sharding.strategy is Strategy.ZERO3,
     )
 
 

@@ -67,6 +67,8 @@ class Linear:
 
     @property
     def saves_shared_input(self) -> bool:
+        if self.loading.frozen_linears_save_inputs:
+            return True
         return self.weight.trainable_elements > 0 and not self.copies_input
 
     def operation(self, *, input_is_saved: bool) -> Operation:

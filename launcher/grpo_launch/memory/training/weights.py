@@ -122,7 +122,8 @@ def _table(weights: list[Weight], model: Model, role: Role) -> Weight:
 def _adapter_bytes(job: Job, loading: Loading) -> int:
     """PEFT keeps adapters in float32 over a 16-bit model, unless they are cast afterwards."""
     if job.sharding.deepspeed:
-        return loading.stored_bytes
+        stays = job.sharding.strategy is Strategy.ZERO3 and job.stack.has(trl_memory.ZERO3_ADAPTERS_STAY_FLOAT32)
+        return FLOAT32 if stays else loading.stored_bytes
     if job.sharding.strategy is Strategy.DDP and loading.bnb_bits:
         return HALF if job.settings.bf16 and job.stack.has(trl_memory.QUANTIZED_ADAPTERS_ARE_16_BIT) else FLOAT32
     return FLOAT32

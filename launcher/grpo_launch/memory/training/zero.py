@@ -150,7 +150,11 @@ def _gathered_elements(job: Job, weights: Weights, config: _Config, point: Point
     in_use = weights.largest_elements if point in (Point.HEAD, Point.EMBEDDING) else weights.largest_layer_elements
     # A lone scoring pass follows the order recorded in training, and prefetches for a backward pass of its own.
     is_misled = job.settings.num_iterations > 1 and job.batch.steps_per_generation == 1
-    return min(weights.elements, max(reused + in_use, prefetched + overshoot) + prefetched * is_misled)
+    held = prefetched * is_misled
+    if not job.settings.gradient_checkpointing and job.stack.has(trl_memory.EXPERTS_ARE_GROUPED):
+        # The grouped product saves views of the experts, which outlive their release.
+        held += sum(w.tensor.elements * w.tensor.count for w in weights.all if w.tensor.is_expert_matrix)
+    return min(weights.elements, max(reused + in_use, prefetched + overshoot) + held)
 
 
 def _keeps_recomputed_weights(job: Job) -> bool:
