@@ -48,6 +48,15 @@ def test_a_router_loss_needs_experts():
 
 
 @pytest.mark.parametrize(
+    ("model", "transformers", "is_rejected"),
+    [("gemma-2-2b", "5.25.1", True), ("gemma-2-2b", "5.20.0", False), ("qwen3-0.6b", "5.25.1", False)],
+)
+def test_sdpa_is_rejected_for_a_model_with_soft_caps(model, transformers, is_rejected):
+    plan = plan_of(make_facts(model), stack_of(transformers=transformers), attn_implementation="sdpa")
+    assert ("rejected-settings" in problems(plan)) is is_rejected
+
+
+@pytest.mark.parametrize(
     ("model", "keys", "is_rejected"),
     [
         ("gemma-3-4b", {"attn_implementation": "flash_attention_2"}, True),

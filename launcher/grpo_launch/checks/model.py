@@ -6,6 +6,7 @@ from grpo_launch.checks.config_rules import REJECTED_SETTINGS
 from grpo_launch.checks.hardware import requested_attention
 from grpo_launch.checks.registry import Outcome, Situation, check
 from grpo_launch.findings import Change, Finding, Kind, Premise, Severity, Skipped
+from grpo_launch.memory.training.loading import default_attention
 from grpo_launch.recipe.engine import EngineMode
 from grpo_launch.stack import faults
 from grpo_launch.stack.compatibility import is_newer_than_tables
@@ -109,9 +110,17 @@ def settings_suit_the_model(situation: Situation) -> Iterator[Finding]:
             keys=["router_aux_loss_coef"],
             correction=Change("there is no router to balance", removes=("router_aux_loss_coef",)),
         )
+    key, attention = requested_attention(job)
+    if "sdpa" in attention and job.script.is_trls_own and (default := default_attention(job, model)) != "sdpa":
+        yield REJECTED_SETTINGS.found(
+            f"{job.stack.label('transformers')} rejects sdpa for {model.model_type}, whose attention it cannot compute",
+            help=f"Set {key}: {default}.",
+            keys=[key],
+            severity=None if model.has_attention_sinks or "transformers" in job.stack.stated else Severity.WARNING,
+            suggestion=Change("sdpa is rejected for this model", {key: default}),
+        )
     if not (model.has_vision and job.script.is_trls_own):  # a script may give the trainer a plain tokenizer
         return
-    key, attention = requested_attention(job)
     is_bidirectional = model.model_type in faults.IMAGES_ATTEND_BOTH_WAYS
     if "flash" in attention and is_bidirectional and job.stack.has(faults.TRAINER_REJECTS_CAUSAL_IMAGES):
         yield REJECTED_SETTINGS.found(

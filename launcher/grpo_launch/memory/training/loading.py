@@ -67,7 +67,7 @@ def loading_of(job: Job, model: Model) -> Loading:
     skips_autocast = job.sharding.strategy is Strategy.FSDP2 and job.stack.has(trl_memory.FSDP2_SKIPS_AUTOCAST)
     return Loading(
         dtype=dtype,
-        attention=_attention(arguments.get("attn_implementation") or _default_attention(job, model)),
+        attention=_attention(arguments.get("attn_implementation") or default_attention(job, model)),
         bnb_bits=bnb_bits,
         autocast=mixed and not job.sharding.deepspeed and not skips_autocast,
         stored_bytes=stored_bytes,
@@ -149,7 +149,7 @@ def _load_dtype(job: Job, model: Model, arguments: Mapping[str, Any], *, is_quan
     return "float16" if is_quantized else "float32"  # the bitsandbytes quantizers' update_dtype
 
 
-def _default_attention(job: Job, model: Model) -> str:
+def default_attention(job: Job, model: Model) -> str:
     """PyTorch's kernels have neither sinks nor soft caps."""
     is_capped = model.config.get("attn_logit_softcapping") and job.stack.has(trl_memory.SOFT_CAPS_NEED_EAGER_ATTENTION)
     return "eager" if is_capped or model.has_attention_sinks else "sdpa"
