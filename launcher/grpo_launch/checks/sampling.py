@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from grpo_launch.checks.registry import Situation, check
 from grpo_launch.findings import Finding, Kind, Premise, Severity
+from grpo_launch.memory.lengths import sampling_limit
 from grpo_launch.recipe.engine import EngineMode
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.server import names_a_server
@@ -55,9 +56,9 @@ def importance_ratio(situation: Situation) -> Iterator[Finding]:
 @check
 def completion_limit(situation: Situation) -> Iterator[Finding]:
     job = situation.job
-    name = "max_tokens" if job.engine else "max_new_tokens"
-    limit, planned = mapping_of(job.value, _NESTED).get(name), job.settings.max_completion_length
-    if isinstance(limit, int) and limit != planned:
+    name, limit = sampling_limit(job)
+    planned = job.settings.max_completion_length
+    if limit is not None and limit != planned:
         yield COMPLETION_LIMIT_OVERRULED.found(
             f"{_NESTED}.{name} is {limit:,}, and wins over max_completion_length ({show(planned)})",
             keys=[f"{_NESTED}.{name}", "max_completion_length"],

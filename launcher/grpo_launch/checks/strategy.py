@@ -61,7 +61,7 @@ _LEAST_STRATEGY_FOR = {"optimizer": Strategy.ZERO2, "all": Strategy.ZERO3}
 def strategy_can_run(situation: Situation) -> Iterator[Outcome]:
     job = situation.job
     strategy, offload = job.sharding.strategy, job.launch.offload
-    if job.settings.use_cpu and (job.sharding.deepspeed or strategy.is_fsdp):
+    if job.settings.use_cpu and not job.sharding.is_plain_ddp:
         yield SHARDING_ON_CPU.found(
             f"use_cpu turns {'FSDP' if strategy.is_fsdp else 'DeepSpeed'} off, so {strategy.value} would not run",
             keys=["use_cpu", "launch.strategy"],
@@ -79,7 +79,7 @@ def strategy_can_run(situation: Situation) -> Iterator[Outcome]:
 @check
 def best_model_can_be_loaded(situation: Situation) -> Iterator[Finding]:
     job, keys = situation.job, ("save_only_model", "load_best_model_at_end")
-    if (job.sharding.deepspeed or job.sharding.strategy.is_fsdp) and all(map(job.value, keys)):
+    if not job.sharding.is_plain_ddp and all(map(job.value, keys)):
         yield REJECTED_SETTINGS.found(
             f"under DeepSpeed and FSDP, transformers rejects {' beside '.join(keys)}", help="Keep one.", keys=keys
         )
@@ -100,7 +100,7 @@ def sharded_reward_model(situation: Situation) -> Iterator[Finding]:
 @check
 def float16_gradients(situation: Situation) -> Iterator[Finding]:
     job, model = situation.job, situation.facts.model
-    has_master_weights = job.sharding.deepspeed or job.sharding.strategy.is_fsdp or uses_peft(job)
+    has_master_weights = not job.sharding.is_plain_ddp or uses_peft(job)
     if not (model and job.settings.fp16) or has_master_weights or job.settings.use_cpu:
         return
     if loading_of(job, model).dtype == "float16":

@@ -1,13 +1,12 @@
 """The sequence lengths to budget for."""
 
-from collections.abc import Mapping
-
 from grpo_launch.facts.model import Model
 from grpo_launch.facts.text import Text
 from grpo_launch.frozen import frozen
 from grpo_launch.memory.engine.setup import default_max_model_len
 from grpo_launch.recipe.job import Job
 from grpo_launch.stack import trl
+from grpo_launch.stack.rules import mapping_of
 from grpo_launch.units import round_up
 
 # TRL's own default limit, for as long as it had one.
@@ -33,19 +32,20 @@ def lengths_of(job: Job, model: Model, text: Text) -> Lengths:
     longest = text.longest_prompt_tokens or cap or ASSUMED_PROMPT_TOKENS
     prompt_tokens = min(longest, cap or longest)
     limit = (job.engine and job.engine.arguments.max_model_len) or context_tokens(job, model) or 2 * prompt_tokens
+    _, sampled_tokens = sampling_limit(job)
     return Lengths(
         prompt_tokens=prompt_tokens,
         mean_prompt_tokens=min(text.mean_prompt_tokens or prompt_tokens, prompt_tokens),
-        completion_tokens=max(1, job.settings.max_completion_length or limit - prompt_tokens, _sampling_limit(job)),
+        completion_tokens=max(1, job.settings.max_completion_length or limit - prompt_tokens, sampled_tokens or 0),
         prompt_is_assumed=text.longest_prompt_tokens is None,
     )
 
 
-def _sampling_limit(job: Job) -> int:
-    """TRL lays `generation_kwargs` over its own arguments, so a limit there wins."""
-    written = job.value("generation_kwargs")
-    limit = written.get("max_tokens" if job.engine else "max_new_tokens") if isinstance(written, Mapping) else None
-    return limit if isinstance(limit, int) else 0
+def sampling_limit(job: Job) -> tuple[str, int | None]:
+    """Its name in `generation_kwargs`, and its value. TRL lays those over its own arguments, so it wins."""
+    name = "max_tokens" if job.engine else "max_new_tokens"
+    limit = mapping_of(job.value, "generation_kwargs").get(name)
+    return name, limit if isinstance(limit, int) else None
 
 
 def engine_prompt_tokens(job: Job, text: Text) -> int | None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from grpo_launch.checks.batch import smallest_eval_batch
 from grpo_launch.checks.devices import colocation, tensor_parallel_obstacle
 from grpo_launch.checks.registry import Situation
+from grpo_launch.checks.server import starts_a_server
 from grpo_launch.checks.sleep import SLEEP_KEY, sleep_mode
 from grpo_launch.findings import Change
 from grpo_launch.memory.placement import GpuRole
@@ -60,7 +61,7 @@ def tensor_parallel_sizes(situation: Situation) -> list[Change]:
 def engine_moves(situation: Situation) -> list[Change]:
     """Other GPUs for a server that we start: more of its own, or the trainer's."""
     job = situation.job
-    if not (job.engine and job.engine.mode is EngineMode.SERVER and situation.placement.engine_gpus):
+    if not starts_a_server(situation):
         return []
     return [*wider_servers(situation), *([colocation(job)] if "vllm_mode" in job.keys else [])]
 

@@ -73,19 +73,19 @@ class Mender:
         if assessment.situation.placement.missing_gpus:
             return None
         for changes in self._candidates(assessment, remedies):
-            step = self._with_consequences(self.attempt(assessment, changes))
+            step = self._attempt_with_consequences(assessment, changes)
             if step and not self._is_short(step.after) and step.after.errors <= assessment.errors:
                 return step
         return None
 
-    def _with_consequences(self, step: Step | None) -> Step | None:
+    def _attempt_with_consequences(self, assessment: Assessment, changes: Changes) -> Step | None:
         """A change may raise an error that has a correction of its own, as checkpointing does with LoRA under DDP."""
-        if step is None:
+        if (step := self.attempt(assessment, changes)) is None:
             return None
-        raised = step.after.errors - step.before.errors
+        raised = step.after.errors - assessment.errors
         findings = (each for each in step.after.findings if identity(each) in raised and each.kind not in SHORTAGES)
         mends = tuple(each.correction for each in findings if each.correction)
-        return self.attempt(step.before, step.changes + mends) if mends else step
+        return self.attempt(assessment, changes + mends) if mends else step
 
     def _is_short(self, assessment: Assessment) -> bool:
         """An overflow that rests on assumed prompts is too unsure to refuse a run, but not to correct it.
@@ -100,7 +100,7 @@ class Mender:
     def _candidates(self, assessment: Assessment, remedies: Remedies) -> Iterator[Changes]:
         yield from self._candidates_in_place(assessment, remedies)
         for move in engine_moves(assessment.situation):
-            step = self._with_consequences(self.attempt(assessment, (move,)))
+            step = self._attempt_with_consequences(assessment, (move,))
             if step and not step.after.situation.placement.missing_gpus:
                 yield from ((*step.changes, *changes) for changes in self._candidates_in_place(step.after, remedies))
 

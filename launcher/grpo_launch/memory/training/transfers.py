@@ -49,7 +49,7 @@ def checkpoint_bytes(job: Job, policy: Resident) -> float:
     if job.value("save_only_model"):
         return model
     # DeepSpeed and FSDP each write the weights once more, beside transformers' files.
-    copies = 2 if job.sharding.deepspeed or job.sharding.strategy.is_fsdp else 1
+    copies = 1 if job.sharding.is_plain_ddp else 2
     return copies * model + _optimizer_file_bytes(job, policy)
 
 

@@ -50,7 +50,7 @@ def launcher_for(plan: Plan, recipe: Mapping[str, Any], folder: Path, ports: Por
 def _accelerate_file(job: Job, sharding: Sharding, deepspeed_file: str) -> dict[str, Any]:
     """The user's accelerate file, with what the plan decides written over it."""
     written = job.inherited.accelerate
-    is_alone = job.ranks == 1 and not (job.sharding.deepspeed or job.sharding.strategy.is_fsdp)
+    is_alone = job.ranks == 1 and job.sharding.is_plain_ddp
     file = {name: value for name, value in written.items() if name in FILE_KEYS and name not in _REPLACED_KEYS}
     file |= {
         "compute_environment": "LOCAL_MACHINE",
@@ -113,7 +113,7 @@ def _users_launcher(job: Job, sharding: Sharding, folder: Path, ports: Ports) ->
     env = _sharding_variables(sharding, folder)
     if sharding.deepspeed and (precision := _mixed_precision(job, sharding)):
         env["ACCELERATE_MIXED_PRECISION"] = precision
-    if command.launcher is Launcher.PYTHON and (job.sharding.deepspeed or job.sharding.strategy.is_fsdp):
+    if command.launcher is Launcher.PYTHON and not job.sharding.is_plain_ddp:
         # Without a launcher's variables, DeepSpeed looks for MPI.
         env |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
         env |= {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(ports.rendezvous)}
