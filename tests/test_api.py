@@ -32,7 +32,7 @@ def test_unreadable_input_raises():
 
 def test_a_plan_shows_itself_as_text_and_as_html():
     plan = grpo_launch.plan("recipe.yaml", gpus="1xH100", stack=NEWEST)
-    assert "ready: it runs as written" in repr(plan)
+    assert "ready: it may run as written" in repr(plan)
     assert "H100" in plan._repr_html_()
 
 

@@ -5,9 +5,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from grpo_launch.api import Plan, Preflight, RefusedError, plan, preflight
     from grpo_launch.errors import LaunchError
+    from grpo_launch.planner.basis import Basis
     from grpo_launch.planner.plan import Verdict
 
-__all__ = ["LaunchError", "Plan", "Preflight", "RefusedError", "Verdict", "plan", "preflight"]
+__all__ = ["Basis", "LaunchError", "Plan", "Preflight", "RefusedError", "Verdict", "plan", "preflight"]
 
 
 def __getattr__(name: str) -> object:

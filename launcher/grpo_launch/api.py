@@ -1,6 +1,8 @@
 """The planner from Python: `plan` for recipes and sweeps, `preflight` for a notebook's own objects."""
 
 import copy
+import importlib
+import inspect
 import io
 import os
 from collections.abc import Collection, Mapping
@@ -11,6 +13,7 @@ from grpo_launch.errors import ExitStatus, InputError, LaunchError
 from grpo_launch.facts.machine import Machine
 from grpo_launch.frozen import frozen
 from grpo_launch.planner import plan as planner
+from grpo_launch.planner.basis import Basis as Basis  # `grpo_launch.Basis` is looked up here
 from grpo_launch.planner.plan import Fix, Verdict
 from grpo_launch.planning import Planning, require_known_codes
 from grpo_launch.probe.gather import Target
@@ -29,7 +32,7 @@ FilePath = str | os.PathLike[str]
 
 @frozen
 class Plan(planner.Plan):
-    """Look at `verdict`, `findings`, `corrections` and `budget`, or print it."""
+    """Look at `verdict`, `basis`, `findings`, `corrections` and `budget`, or print it."""
 
     @property
     def recipe(self) -> dict[str, Any]:
@@ -89,16 +92,11 @@ def preflight(
     model: Any,
     args: Config,
     *,
-    train_dataset: Any = None,
-    peft_config: Any = None,
-    reward_funcs: Any = None,
-    eval_dataset: Any = None,
-    processing_class: Any = None,
-    quantization_config: Any = None,
     gpus: str | None = None,
     launch: Mapping[str, Any] | None = None,
     fix: Fix = "safe",
     ignore: Collection[str] = (),
+    **trainer_arguments: Any,
 ) -> Preflight[Config]:
     """Check what you are about to give `GRPOTrainer`, under the same names. Train with the result's `config`.
 
@@ -108,7 +106,8 @@ def preflight(
     from grpo_launch.worker.reconfigure import config_values, reconfigure
     from grpo_launch.worker.second_look import plan_at_the_door
 
-    _require_the_trainers_types(model, args, train_dataset)
+    _require_the_trainers_names(trainer_arguments)
+    _require_the_trainers_types(model, args, trainer_arguments.get("train_dataset"))
     described = Target(gpus).described()
     written = Draft(document_of({"launch": launch or {}})).launch()
     request = DoorRequest(
@@ -121,9 +120,7 @@ def preflight(
     seen: Any = copy.copy(args)
     if described:  # where there is no GPU, transformers may build a config only with this set
         seen.use_cpu = False
-    given = TrainerArguments(
-        model, seen, reward_funcs, train_dataset, eval_dataset, processing_class, peft_config, quantization_config
-    )
+    given = TrainerArguments.among({**trainer_arguments, "model": model, "args": seen})
     planned = plan_at_the_door(given, request, {})
     require_known_codes(request.ignored_codes, planned.job)
     if planned.verdict is Verdict.REFUSED:
@@ -131,6 +128,16 @@ def preflight(
     config = copy.copy(args)
     reconfigure(config, config_values(planned))
     return Preflight(**_fields(planned), config=config)
+
+
+def _require_the_trainers_names(names: Collection[str]) -> None:
+    """The installed release says which it takes, beyond those that a plan reads."""
+    unread = set(names).difference(field.name for field in fields(TrainerArguments))
+    if not unread:
+        return
+    taken = inspect.signature(importlib.import_module("trl").GRPOTrainer).parameters
+    if unknown := sorted(unread.difference(taken)):
+        raise TypeError(f"neither preflight nor GRPOTrainer takes the argument {unknown[0]!r}")
 
 
 def _require_the_trainers_types(model: object, args: object, train_dataset: object) -> None:

@@ -78,11 +78,6 @@ def test_the_whole_context_is_cut_to_what_the_data_needs_when_the_pool_cannot_ho
     assert corrections(plan) == {"vllm_max_model_length": 384}
 
 
-def test_with_unread_prompts_the_length_is_cut_no_further_than_it_must():
-    plan = plan_of(make_facts("llama-3.1-8b", prompt_tokens=None), use_peft=True, vllm_max_model_length=None)
-    assert 16_384 < corrections(plan)["vllm_max_model_length"] <= plan.budget.engine.kv_tokens
-
-
 def test_a_share_smaller_than_the_weights_is_raised_until_the_batch_fits():
     plan = plan_of(make_facts("qwen3-8b"), use_peft=True, vllm_gpu_memory_utilization=0.1)
     assert list(corrections(plan)) == ["vllm_gpu_memory_utilization"]

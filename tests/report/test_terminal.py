@@ -86,7 +86,7 @@ def test_what_waits_for_the_scripts_own_data_is_skipped_in_one_entry(tmp_path):
     text = " ".join(run_cli(tmp_path, "--gpus", "1xH100", "train.py", "--config", "recipe.yaml").stdout.split())
     assert "skipped: dataset, rewards, prompt lengths (checked when" in text
     assert "script may choose its own data stack" in text
-    assert "ready: it runs as written" in text
+    assert "ready: it may run as written" in text
 
 
 def test_a_script_with_settings_of_its_own_is_not_said_to_run_nor_to_lack_a_gpu(tmp_path):
@@ -96,7 +96,7 @@ def test_a_script_with_settings_of_its_own_is_not_said_to_run_nor_to_lack_a_gpu(
     env = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
     text = " ".join(run_cli(tmp_path, "--dry-run", "train.py", env=env).stdout.split())
     assert "train.py:2 builds a GRPOConfig in code" in text
-    assert "ready: it starts as written. The script is checked when it builds its trainer" in text
+    assert "ready: it may run as written, if what is assumed holds. assumed: the script trains as" in text
     assert text.count("checked when the script builds") == 1
     assert "not-enough-gpus" not in text
 

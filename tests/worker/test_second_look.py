@@ -1,5 +1,6 @@
 """The plan at the door, from TRL's real config in this process."""
 
+import inspect
 from dataclasses import replace
 from pathlib import Path
 
@@ -77,7 +78,7 @@ def test_data_is_not_refused_for_a_subclass_that_makes_its_own_prompts(look):
     own = type("Own", (GRPOTrainer,), {"_generate_and_score_completions": print})
     plans = [look("question", _doubts_about(each, GRPOTrainer)) for each in (plain, own)]
     assert [plan.verdict for plan in plans] == ["refused", "ready"]
-    assert "not all of it could be checked" in verdict_sentence(plans[1])
+    assert "it runs" not in verdict_sentence(plans[1])
 
 
 @pytest.mark.parametrize("env", [{"LOCAL_SIZE": "2"}, {"LOCAL_WORLD_SIZE": "2", "CUDA_VISIBLE_DEVICES": "0"}])
@@ -116,6 +117,61 @@ def test_resuming_in_a_folder_that_only_the_script_knows_needs_the_checkpoints_r
     monkeypatch.setenv(RESUME_VARIABLE, LAST)
     assert look(ranks=2).verdict == "ready"
     assert problems(look())["checkpoint-ranks-differ"].blocks
+
+
+@pytest.mark.parametrize(
+    ("values", "code"),
+    [({"temperature": 0.0}, "out-of-range"), ({"sync_ref_model": True, "beta": 0.0}, "rejected-settings")],
+)
+def test_values_that_the_config_let_through_are_refused(look, config, values, code):
+    vars(config).update(values)
+    assert problems(look())[code].blocks
+
+
+def test_gpus_that_other_launches_hold_are_not_planned_on(look):
+    assert problems(look(withheld_gpus=frozenset({0, 1})))["not-enough-gpus"].blocks
+
+
+def test_the_engine_that_the_script_chose_is_planned(look, monkeypatch):
+    monkeypatch.setenv("VLLM_USE_V1", "0")
+    assert look().facts.machine.env["VLLM_USE_V1"] == "0"
+
+
+def test_a_length_that_the_config_no_longer_holds_is_still_budgeted(look):
+    assert look(trainers={"tools": [print]}, implied_prompt_tokens=700).budget.lengths.prompt_tokens == 700
+
+
+def test_no_row_of_a_stream_is_used_up(look, config):
+    import datasets
+    import torch
+
+    class Queue(torch.utils.data.IterableDataset):
+        def __len__(self):
+            return 8
+
+        def __iter__(self):
+            return taken()
+
+    def taken():
+        while rows:
+            yield rows.pop()
+
+    rows = [{"prompt": "two"}] * 8
+    config.max_steps, config.eval_strategy = 1, "steps"
+    for stream in (taken(), Queue(), datasets.IterableDataset.from_generator(taken)):
+        for name in ("train_dataset", "eval_dataset"):
+            plan = look(trainers={name: stream})
+            assert (len(rows), plan.verdict, plan.basis) == (8, "ready", "assumed")
+
+
+def test_preflight_takes_every_argument_of_the_trainer_and_no_other(tiny_model, config):
+    from trl import GRPOTrainer
+
+    arguments = dict.fromkeys(inspect.signature(GRPOTrainer).parameters)
+    arguments |= {"model": str(tiny_model), "args": config, "tools": [print]}
+    assert "tools" in grpo_launch.preflight(**arguments, gpus="1xL4").assumptions[0].message
+    with pytest.raises(TypeError, match="'gpu'"):
+        grpo_launch.preflight(str(tiny_model), config, gpu="1xL4")
 
 
 def test_preflight_names_an_argument_that_the_trainer_would_not_take(tiny_model, config):

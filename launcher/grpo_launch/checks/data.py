@@ -146,7 +146,10 @@ def prompts_are_usable(situation: Situation) -> Iterator[Outcome]:
 def every_prompt_was_measured(situation: Situation) -> Iterator[Outcome]:
     text = situation.facts.text
     if text.data and (sampled := [split for split in text.data.splits if split.is_sample]):
-        yield Skipped("prompt lengths", f"only the first {plural(sampled[0].rows, 'row')} of the stream were read")
+        if rows := sampled[0].rows:
+            yield Skipped("prompt lengths", f"only the first {plural(rows, 'row')} of the stream were read")
+        else:
+            yield Skipped("prompts", "reading the script's stream could use up its rows")
     elif text.has_images:
         yield Skipped("prompt lengths", "the prompts hold images, whose tokens are not counted")
 

@@ -1,6 +1,7 @@
 """Whether there are GPUs for every rank and for the engine, and whether the engine divides over them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from grpo_launch.checks.registry import Outcome, Situation, check
@@ -8,6 +9,7 @@ from grpo_launch.facts.model import Mixer, Model
 from grpo_launch.findings import Change, Finding, Kind, Premise, Severity, Skipped
 from grpo_launch.recipe.engine import EngineMode
 from grpo_launch.recipe.job import Job
+from grpo_launch.recipe.launchers import Launcher
 from grpo_launch.recipe.server import names_a_server, server_url
 from grpo_launch.units import gib, index_ranges, plural
 
@@ -54,6 +56,9 @@ def enough_gpus(situation: Situation) -> Iterator[Outcome]:
         return
     present = len(placement.visible_gpus)
     taken = [f"GPU {gpu.index} is taken by another launch" for gpu in placement.busy_gpus]
+    # No setting in a script frees a GPU. A command that we cannot see into may start its ranks anywhere.
+    is_certain = taken and job.inherited.command.launcher is not Launcher.OPAQUE
+    lack = replace(NOT_ENOUGH_GPUS, premises=()) if is_certain else NOT_ENOUGH_GPUS
     if job.script.may_choose_the_cpu and Premise.SETTINGS in job.script.doubts:
         yield Skipped("GPUs", job.script.doubts[Premise.SETTINGS])
     elif not present and not taken and job.inherited.gpu_ids is not None and situation.facts.machine.gpus:
@@ -65,7 +70,7 @@ def enough_gpus(situation: Situation) -> Iterator[Outcome]:
             place=job.inherited.places.get("gpu_ids"),
         )
     elif not present:
-        yield NOT_ENOUGH_GPUS.found(
+        yield lack.found(
             "there is no GPU to train on",
             help="Plan for other hardware with `--gpus 8xH100`, or train on the CPU with `use_cpu: true`. "
             "`grpo-launch doctor` shows what was found.",
@@ -73,7 +78,7 @@ def enough_gpus(situation: Situation) -> Iterator[Outcome]:
             notes=[*taken, *filter(None, [situation.facts.machine.driver.problem])],
         )
     elif present < job.ranks_per_machine:
-        yield NOT_ENOUGH_GPUS.found(
+        yield lack.found(
             f"{plural(job.ranks_per_machine, 'rank')} on this machine, but only {plural(present, 'GPU')}",
             keys=["launch.num_processes"],
             notes=taken,

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from grpo_launch.checks.registry import Situation, check
 from grpo_launch.findings import Finding, Kind, Premise, Severity, Workaround
+from grpo_launch.memory.engine.choice import USE_V1_VARIABLE, start_would_hang
 from grpo_launch.recipe.engine import EngineMode
 from grpo_launch.recipe.sharding import Strategy
 from grpo_launch.stack import faults
@@ -28,16 +29,11 @@ ZERO3_ENGINE_INIT = Kind(
 
 @check
 def engine_start_hang(situation: Situation) -> Iterator[Finding]:
-    job, env = situation.job, situation.env
-    in_rank_zero = job.engine is not None and job.engine.mode is EngineMode.RANK_ZERO
-    builds_one = in_rank_zero or (job.script.builds_engine and job.settings.use_vllm)
-    if not builds_one or not job.stack.has(faults.ENGINE_STARTS_A_PROCESS) or faults.is_a_bad_guess(job.stack, "vllm"):
-        return
-    has_v0 = job.stack.has(HAS_V0_ENGINE)
-    if env.get("VLLM_ENABLE_V1_MULTIPROCESSING") == "0" or (has_v0 and env.get("VLLM_USE_V1") == "0"):
+    job = situation.job
+    if not start_would_hang(job, situation.env):
         return
     # Only the V0 engine can be placed on another GPU than the rank's, as these trainers place it.
-    variable = "VLLM_USE_V1" if has_v0 else "VLLM_ENABLE_V1_MULTIPROCESSING"
+    variable = USE_V1_VARIABLE if job.stack.has(HAS_V0_ENGINE) else "VLLM_ENABLE_V1_MULTIPROCESSING"
     yield ENGINE_START_HANG.found(
         f"{job.stack.label('vllm')} would hang while it starts inside a rank, unless {variable}=0",
         help=f"Set {variable}=0.",

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from grpo_launch.checks.registry import Outcome, Situation, check
 from grpo_launch.facts.machine import Gpu, Machine, MajorMinor, dotted
 from grpo_launch.findings import Change, Finding, Kind, Premise, Severity, Skipped, Workaround
+from grpo_launch.memory.engine.choice import is_v0, use_v1_of
 from grpo_launch.memory.placement import GpuRole
 from grpo_launch.recipe.engine import EngineMode
 from grpo_launch.recipe.job import Job
-from grpo_launch.stack import hardware, vllm_faults
+from grpo_launch.stack import hardware
 
 GPU_TOO_OLD = Kind(
     "gpu-too-old",
@@ -52,10 +53,8 @@ def gpus_in_use(situation: Situation, *roles: GpuRole) -> list[Gpu]:
 
 
 def runs_v0_engine(situation: Situation) -> bool:
-    if not situation.job.stack.has(vllm_faults.HAS_V0_ENGINE):
-        return False
-    card = oldest(gpus_in_use(situation, GpuRole.ENGINE, GpuRole.COLOCATED))
-    return situation.env.get("VLLM_USE_V1") == "0" or bool(card and card[1] < vllm_faults.V1_NEEDS_COMPUTE_CAPABILITY)
+    job, card = situation.job, oldest(gpus_in_use(situation, GpuRole.ENGINE, GpuRole.COLOCATED))
+    return is_v0(job.stack, card[1] if card else None, use_v1_of(job, situation.env))
 
 
 def oldest(gpus: Sequence[Gpu]) -> tuple[str, MajorMinor] | None:

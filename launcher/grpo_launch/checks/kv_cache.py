@@ -5,13 +5,16 @@ from collections.abc import Iterator
 from grpo_launch.checks.lengths import needed_length
 from grpo_launch.checks.memory import MEMORY_PREMISES
 from grpo_launch.checks.registry import Situation, check
-from grpo_launch.findings import Change, Finding, Kind, Severity
+from grpo_launch.findings import Change, Finding, Kind, Premise, Severity
 from grpo_launch.memory.budget import Budget
+from grpo_launch.recipe.engine import EngineMode
+from grpo_launch.recipe.job import Job
 from grpo_launch.units import gib
 
 # A generation that takes more rounds than this, of fewer sequences than keep a GPU busy, is mostly waiting.
 _TOLERABLE_ROUNDS = 4
 _SEQUENCES_THAT_FILL_A_GPU = 64
+_NEVER_ON_A_GUESS = "vLLM's length is never lowered on a guess: state the longest prompt in launch.max_prompt_tokens"
 
 KV_CACHE_TOO_SMALL = Kind(
     "kv-cache-too-small",
@@ -56,19 +59,34 @@ def kv_cache(situation: Situation) -> Iterator[Finding]:
                 keys=[share_key],
             )
         return
+    is_guess = bool(length_key) and budget.lengths.prompt_is_assumed
     if not engine.kv_tokens:
         yield KV_CACHE_TOO_SMALL.found(
             f"vLLM's share of {engine.share:g} leaves no room for a KV cache "
             f"beside {gib(engine.weights_bytes)} of weights",
             help=f"Raise {share_key}, or the tensor parallel size.",
             keys=[share_key],
+            notes=[_NEVER_ON_A_GUESS] * is_guess,
         )
         return
     is_unset = job.engine.arguments.max_model_len is None
+    notes = [f"{length_key or 'its length'} is unset, so vLLM reserves for the model's whole context"] * is_unset
+    can_wait = is_guess and _trainer_check_can_shorten(job)
+    if can_wait:
+        notes.append("the length is lowered when the script builds its trainer, if its prompts can be measured then")
+    elif is_guess:
+        notes.append(_NEVER_ON_A_GUESS)
     yield KV_CACHE_TOO_SMALL.found(
         f"vLLM's KV cache holds {engine.kv_tokens:,} tokens, but one request may need {engine.max_model_len:,}",
         help=f"Lower {length_key}, or raise {share_key}." if length_key else f"Raise {share_key}.",
         keys=[share_key, *filter(None, [length_key])],
-        notes=[f"{length_key or 'its length'} is unset, so vLLM reserves for the model's whole context"] * is_unset,
+        notes=notes,
+        severity=Severity.WARNING if can_wait else None,
         correction=shorter_length(situation),
     )
+
+
+def _trainer_check_can_shorten(job: Job) -> bool:
+    """It measures a script's own prompts before an engine in the ranks starts. A server is running by then."""
+    is_served = job.engine is not None and job.engine.mode is EngineMode.SERVER
+    return Premise.DATA in job.script.doubts and not job.script.is_at_the_door and not is_served

@@ -7,7 +7,7 @@ from grpo_launch.checks.hardware import runs_v0_engine
 from grpo_launch.checks.registry import Outcome, Situation, check
 from grpo_launch.facts.model import Model
 from grpo_launch.findings import Change, Finding, Kind, Premise, Severity, Skipped
-from grpo_launch.memory.lengths import ASSUMED_PROMPT_TOKENS, context_tokens, engine_prompt_tokens, rounded_length
+from grpo_launch.memory.lengths import context_tokens, engine_prompt_tokens, lengths_of, rounded_length
 from grpo_launch.recipe.job import Job
 from grpo_launch.stack import trl, vllm_faults
 from grpo_launch.units import ceil_div
@@ -103,7 +103,8 @@ def _past_the_engine(situation: Situation, model: Model, prompt: int | None, com
     job = situation.job
     assert job.engine is not None
     key = job.engine.length_key
-    length = rounded_length((prompt or ASSUMED_PROMPT_TOKENS) + completion, job, model)
+    budgeted = prompt or lengths_of(job, model, situation.facts.text).prompt_tokens
+    length = rounded_length(budgeted + completion, job, model)
     if key is None:  # the length is the sum of the two limits, and a longer prompt limit changes what is trained on
         correction = None
         suggestion = Change("the longest prompt", {"max_prompt_length": prompt}) if prompt else None

@@ -28,7 +28,6 @@ class Situation:
 
     @property
     def env(self) -> Mapping[str, str]:
-        """As a rank will see it: the recipe's `env:` over the launcher's own."""
         return {**self.facts.machine.env, **self.job.env}
 
 

@@ -115,6 +115,15 @@ class Text:
     tokenizer: Tokenizer | None = None
     data: Data | None = None
     rewards: tuple[Reward, ...] | None = None  # reward models included, in TRL's order; None: not known
+    # What the recipe's own limits leave for a prompt, kept here since a correction may drop or raise them.
+    implied_prompt_tokens: int = 0
+
+    @property
+    def longest_text_tokens(self) -> int:
+        """Of whatever was counted. Images, and rows that were not read, may make a prompt longer."""
+        splits = self.data.splits if self.data else ()
+        counted = (tokens for split in splits for tokens in split.prompts_by_tokens)
+        return self.longest_prompt_tokens or max(counted, default=0)
 
     @classmethod
     def of(cls, tokenizer: Tokenizer | None, data: Data | None, rewards: tuple[Reward, ...] | None) -> "Text":
@@ -122,7 +131,7 @@ class Text:
         lengths = [entry for split in splits for entry in split.prompts_by_tokens.items()]
         has_images = any(split.has_images for split in splits)
         longest = mean = None
-        if lengths and all(split.prompts_by_tokens or not split.rows for split in splits):
+        if lengths and all(split.prompts_by_tokens or not (split.rows or split.is_sample) for split in splits):
             longest = None if has_images else max(tokens for tokens, _ in lengths)  # images add tokens of their own
             mean = round(sum(tokens * count for tokens, count in lengths) / sum(count for _, count in lengths))
         return cls(longest, mean, has_images, tokenizer, data, rewards)

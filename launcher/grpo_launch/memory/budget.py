@@ -9,6 +9,7 @@ from grpo_launch.facts.model import Model
 from grpo_launch.frozen import frozen
 from grpo_launch.memory import constants
 from grpo_launch.memory.engine import EngineMemory, Load, engine_memory
+from grpo_launch.memory.engine.choice import use_v1_of
 from grpo_launch.memory.lengths import Lengths, lengths_of
 from grpo_launch.memory.phases import Phase, Usage
 from grpo_launch.memory.placement import GpuRole, Placement
@@ -107,14 +108,16 @@ def budget_for(job: Job, facts: Facts, placement: Placement) -> Budget:
     budgets = [_trainer_gpu(job, facts, model, trainer, gpus, colocated) for gpus in placement.trainer_groups]
     if placement.shared_gpu:
         budgets.append(_trainer_gpu(job, facts, model, trainer, (placement.shared_gpu,), colocated=True))
-    budgets += [_engine_gpu(job, model, lengths, gpus) for gpus in placement.engine_groups]
+    budgets += [_engine_gpu(job, facts, model, lengths, gpus) for gpus in placement.engine_groups]
 
     engines = [budget.engine for budget in budgets if budget.engine]
     on_host = max(trainer.phases.values(), key=lambda usage: sum(usage.values())) if job.settings.use_cpu else {}
     host = {name: size * job.ranks_per_machine for name, size in {**trainer.host, **on_host}.items()}
     host["engine"] = sum(budget.engine.host_bytes * len(budget.gpus) for budget in budgets if budget.engine)
-    if job.engine and placement.missing_gpus and placement.trainer_gpus and not engines:
-        engines = [engine_memory(job.engine, model, placement.trainer_gpus[0], job.stack, 0)]  # as on one GPU more
+    if job.engine and placement.missing_gpus and placement.trainer_gpus and not engines:  # as on one GPU more
+        engines = [
+            engine_memory(job.engine, model, placement.trainer_gpus[0], job.stack, 0, use_v1=_use_v1(job, facts))
+        ]
     engine = min(engines, key=lambda engine: engine.kv_cache_bytes, default=None)
     return Budget(
         gpus=tuple(budgets),
@@ -143,19 +146,21 @@ def _trainer_gpu(
     gpu = gpus[0]
     resident_bytes = sum(phases[Phase.ENGINE_START].values())
     others_bytes = resident_bytes + gpu.total_bytes - gpu.free_bytes
-    engine = engine_memory(job.engine, model, gpu, job.stack, others_bytes, beside_trainer=True)
+    engine = engine_memory(
+        job.engine, model, gpu, job.stack, others_bytes, beside_trainer=True, use_v1=_use_v1(job, facts)
+    )
     together = {phase: _without_zeros({**usage, **_engine_usage(engine, phase)}) for phase, usage in phases.items()}
     return GpuBudget(gpus, GpuRole.COLOCATED, together, margin_bytes, engine, resident_bytes)
 
 
-def _engine_gpu(job: Job, model: Model, lengths: Lengths, gpus: tuple[Gpu, ...]) -> GpuBudget:
+def _engine_gpu(job: Job, facts: Facts, model: Model, lengths: Lengths, gpus: tuple[Gpu, ...]) -> GpuBudget:
     assert job.engine is not None
     gpu = gpus[0]
     context_bytes = constants.CUDA_CONTEXT_BYTES
     sequences = job.batch.completions_per_generation
     load = Load(sequences, sequences * lengths.prompt_tokens)
     others_bytes = context_bytes + gpu.total_bytes - gpu.free_bytes
-    engine = engine_memory(job.engine, model, gpu, job.stack, others_bytes, load=load)
+    engine = engine_memory(job.engine, model, gpu, job.stack, others_bytes, load=load, use_v1=_use_v1(job, facts))
     phases = {
         phase: _without_zeros({"cuda_context": context_bytes, **_engine_usage(engine, phase)})
         for phase in (Phase.ENGINE_START, Phase.WEIGHT_SYNC, Phase.GENERATE)
@@ -163,6 +168,10 @@ def _engine_gpu(job: Job, model: Model, lengths: Lengths, gpus: tuple[Gpu, ...])
     # Alone on a GPU, vLLM measures its way to its share, so there is no estimate of ours to cover.
     margin_bytes = _margin_bytes(job, _SMALLEST_MARGIN_BYTES if engine.profiles_wrong_gpu else 0)
     return GpuBudget(gpus, GpuRole.ENGINE, phases, margin_bytes, engine, context_bytes)
+
+
+def _use_v1(job: Job, facts: Facts) -> bool | None:
+    return use_v1_of(job, {**facts.machine.env, **job.env})
 
 
 def _slack_bytes(trainer: TrainerMemory, phase: Phase) -> int:

@@ -1,5 +1,7 @@
 """The sequence lengths to budget for."""
 
+import math
+
 from grpo_launch.facts.model import Model
 from grpo_launch.facts.text import Text
 from grpo_launch.frozen import frozen
@@ -10,8 +12,9 @@ from grpo_launch.stack.rules import mapping_of
 from grpo_launch.units import round_up
 
 # TRL's own default limit, for as long as it had one.
-ASSUMED_PROMPT_TOKENS = 512
+_LEAST_ASSUMED_PROMPT_TOKENS = 512
 _LENGTH_STEP_TOKENS = 64
+_ENGINE_LENGTH_KEYS = ("vllm_max_model_length", "vllm_max_model_len", "launch.server.max_model_len")
 
 
 @frozen
@@ -29,16 +32,38 @@ class Lengths:
 
 def lengths_of(job: Job, model: Model, text: Text) -> Lengths:
     cap = job.settings.max_prompt_length if job.stack.has(trl.TRUNCATES_PROMPTS) else None
-    longest = text.longest_prompt_tokens or cap or ASSUMED_PROMPT_TOKENS
+    known = known_prompt_tokens(job, text)
+    longest = known or cap or max(_LEAST_ASSUMED_PROMPT_TOKENS, text.implied_prompt_tokens, text.longest_text_tokens)
     prompt_tokens = min(longest, cap or longest)
     limit = (job.engine and job.engine.arguments.max_model_len) or context_tokens(job, model) or 2 * prompt_tokens
     _, sampled_tokens = sampling_limit(job)
+    mean = text.mean_prompt_tokens if known == text.longest_prompt_tokens and known else None
     return Lengths(
         prompt_tokens=prompt_tokens,
-        mean_prompt_tokens=min(text.mean_prompt_tokens or prompt_tokens, prompt_tokens),
+        mean_prompt_tokens=min(mean or prompt_tokens, prompt_tokens),
         completion_tokens=max(1, job.settings.max_completion_length or limit - prompt_tokens, sampled_tokens or 0),
-        prompt_is_assumed=text.longest_prompt_tokens is None,
+        prompt_is_assumed=known is None,
     )
+
+
+def known_prompt_tokens(job: Job, text: Text) -> int | None:
+    """None: any figure would be a guess."""
+    return text.longest_prompt_tokens
+
+
+def implied_prompt_tokens(job: Job, model: Model | None) -> int:
+    """The longest prompt that the recipe makes room for, whether or not this release reads the key that says so."""
+    context = (context_tokens(job, model) if model else None) or math.inf
+    completion = job.settings.max_completion_length
+    lengths = (_written_tokens(job, key) for key in _ENGINE_LENGTH_KEYS if job.engine)
+    # The model's whole context is vLLM's default, and says nothing about the prompts.
+    rooms = (length - completion for length in lengths if completion and length < context)
+    return int(min(max([_written_tokens(job, "max_prompt_length"), *rooms]), context))
+
+
+def _written_tokens(job: Job, key: str) -> int:
+    written = str(job.written(key))
+    return int(written) if written.isdecimal() else 0
 
 
 def sampling_limit(job: Job) -> tuple[str, int | None]:
@@ -50,7 +75,7 @@ def sampling_limit(job: Job) -> tuple[str, int | None]:
 
 def engine_prompt_tokens(job: Job, text: Text) -> int | None:
     """The longest prompt that vLLM will be sent, if that is known."""
-    longest = text.longest_prompt_tokens
+    longest = known_prompt_tokens(job, text)
     cap = job.settings.max_prompt_length if job.stack.has(trl.ENGINE_GETS_TRUNCATED_PROMPTS) else None
     return min(longest, cap) if longest and cap else longest
 

@@ -37,7 +37,7 @@ def place(job: Job, facts: Facts) -> Placement:
 
     chosen = _freest(candidates, needed)
     chosen_indices = {gpu.index for gpu in chosen}
-    others = (gpu for gpu in _named(job, facts) if gpu.index not in chosen_indices)
+    others = (gpu for gpu in named_gpus(job, facts) if gpu.index not in chosen_indices)
     trainer_gpus = chosen[:ranks]
     return Placement(
         trainer_gpus=trainer_gpus,
@@ -49,7 +49,7 @@ def place(job: Job, facts: Facts) -> Placement:
     )
 
 
-def _named(job: Job, facts: Facts) -> Sequence[Gpu]:
+def named_gpus(job: Job, facts: Facts) -> Sequence[Gpu]:
     """The GPUs that the user's launcher is limited to, in the order given."""
     gpus = facts.machine.gpus
     if job.inherited.gpu_ids is None:
@@ -67,7 +67,7 @@ def _named(job: Job, facts: Facts) -> Sequence[Gpu]:
 
 
 def _candidates(job: Job, facts: Facts) -> Sequence[Gpu]:
-    return [gpu for gpu in _named(job, facts) if gpu.index not in facts.claimed_gpus]
+    return [gpu for gpu in named_gpus(job, facts) if gpu.index not in facts.claimed_gpus]
 
 
 def is_busy(gpu: Gpu) -> bool:

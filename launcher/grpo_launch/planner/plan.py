@@ -8,6 +8,7 @@ from grpo_launch.findings import Finding, Skipped, Workaround
 from grpo_launch.frozen import frozen
 from grpo_launch.memory.budget import Budget
 from grpo_launch.memory.placement import Placement
+from grpo_launch.planner.basis import Assumption, Basis, assumptions_about_the_job, overruled_errors
 from grpo_launch.recipe.job import Job
 
 Fix = Literal["none", "safe", "all"]
@@ -46,6 +47,17 @@ class Plan:
         if any(finding.blocks for finding in self.findings):
             return Verdict.REFUSED
         return Verdict.CORRECTED if self.corrections else Verdict.READY
+
+    @property
+    def assumptions(self) -> tuple[Assumption, ...]:
+        return (
+            *assumptions_about_the_job(self.job, self.facts, self.budget),
+            *overruled_errors(self.findings, self.ignored_codes),
+        )
+
+    @property
+    def basis(self) -> Basis:
+        return Basis.ASSUMED if self.assumptions else Basis.ESTIMATED
 
     @property
     def workarounds(self) -> tuple[Workaround, ...]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from grpo_launch.facts import Facts
 from grpo_launch.findings import Change, Finding, Severity, Skipped, gravest_first
+from grpo_launch.memory.lengths import implied_prompt_tokens
 from grpo_launch.planner.assessment import Assessor, Identity, identity
 from grpo_launch.planner.circumstances import Circumstances
 from grpo_launch.planner.correcting import correcting_steps, with_advice
@@ -23,8 +24,10 @@ def make_plan(
     ignore: Collection[str] = (),
     circumstances: Circumstances = Circumstances(),
 ) -> Plan:
+    implied_tokens = max(facts.text.implied_prompt_tokens, implied_prompt_tokens(written, facts.model))
     facts = replace(
         facts,
+        text=replace(facts.text, implied_prompt_tokens=implied_tokens),
         machine=circumstances.machine or facts.machine,
         claimed_gpus=facts.claimed_gpus | circumstances.claimed_gpus,
         overrun=circumstances.overrun or facts.overrun,

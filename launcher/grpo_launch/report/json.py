@@ -22,6 +22,7 @@ def plan_json(plan: Plan, invocation: Invocation | None = None) -> Json:
     commands = invocation.commands if invocation else ()
     return {
         **_frame(plan.verdict, plan.findings),
+        **_basis(plan),
         "corrections": [
             {
                 "key": each.key,
@@ -57,6 +58,7 @@ def fit_json(fit: Fit) -> Json:
     return {
         **findings_json(fit.plan.findings),
         "verdict": fit.plan.verdict.value,
+        **_basis(fit.plan),
         "max_completion_length": fit.longest_completion_tokens,
         "per_device_train_batch_size": fit.largest_micro_batch,
         "fewest_gpus": {name: needed and asdict(needed) for name, needed in fit.fewest_gpus.items()},
@@ -87,6 +89,8 @@ def _frame(verdict: Verdict, findings: Iterable[Finding]) -> Json:
     return {
         "format_version": FORMAT_VERSION,
         "verdict": verdict.value,
+        "basis": None,
+        "assumptions": [],
         "findings": [_finding(finding) for finding in findings],
         "corrections": [],
         "skipped": [],
@@ -95,6 +99,11 @@ def _frame(verdict: Verdict, findings: Iterable[Finding]) -> Json:
         "engine": None,
         "commands": [],
     }
+
+
+def _basis(plan: Plan) -> Json:
+    assumptions = [{"message": redact(each.message), "help": each.help} for each in plan.assumptions]
+    return {"basis": plan.basis.value, "assumptions": assumptions}
 
 
 def _finding(finding: Finding) -> Json:

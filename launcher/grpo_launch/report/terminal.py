@@ -56,7 +56,10 @@ def print_fit(fit: Fit, file: TextIO) -> None:
                 f"  {name:<12}{needed.count if needed else '-':>4}  {strategy if needed else 'no number fits'}".rstrip()
             )
         )
-    screen.write([*lines, Text(), *screen.wrapped("", wording.TRUST, style="dim")])
+    lines.append(Text())
+    for each in fit.plan.assumptions:
+        lines += screen.wrapped("assumed: ", f"{each.message}. {each.help}", "bold yellow", indent=2)
+    screen.write([*lines, *screen.wrapped("", wording.TRUST, style="dim")])
 
 
 def _findings(screen: Screen, findings: Iterable[Finding]) -> list[Text]:
@@ -90,10 +93,14 @@ def _place(screen: Screen, place: Place | None) -> list[Text]:
 
 
 def _verdict(screen: Screen, plan: Plan) -> list[Text]:
-    lines = screen.wrapped(f"{plan.verdict.value}: ", wording.verdict_sentence(plan), _VERDICT_STYLES[plan.verdict])
+    assumed = wording.assumption_sentences(plan)
+    style = _SEVERITY_STYLES[Severity.WARNING] if assumed else _VERDICT_STYLES[plan.verdict]
+    lines = screen.wrapped(f"{plan.verdict.value}: ", wording.verdict_sentence(plan), style)
     for each in plan.corrections:
         before, after = wording.before_and_after(each)
         lines += screen.wrapped("  ", f"{each.key}: {before} -> {after}", indent=4)
+    for sentence in assumed:
+        lines += screen.wrapped("assumed: ", sentence, style, indent=2)
     if plan.budget and plan.budget.gpus:
         lines += screen.wrapped("", wording.TRUST, style="dim")
     return lines

@@ -8,6 +8,7 @@ from grpo_launch.facts.machine import Gpu
 from grpo_launch.findings import COMMAND_MARK, Change, Finding, Premise
 from grpo_launch.memory.budget import Budget, GpuBudget
 from grpo_launch.memory.placement import GpuRole
+from grpo_launch.planner.basis import Basis
 from grpo_launch.planner.plan import Correction, Plan, Verdict
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.sharding import Strategy
@@ -141,11 +142,14 @@ def verdict_sentence(plan: Plan) -> str:
     if plan.verdict is Verdict.REFUSED:
         return f"{plural(sum(finding.blocks for finding in plan.findings), 'error')} would spoil the run."
     how = f"with {plural(len(plan.corrections), 'key')} changed" if plan.corrections else "as written"
-    if plan.job.script.is_at_the_door and plan.job.script.doubts:
-        return f"it goes on {how}, though not all of it could be checked."
-    if plan.job.script.is_taken_on_trust:
-        return f"it starts {how}. The script is checked when it builds its trainer, or now with `--dry-run --inspect`."
+    if plan.basis is Basis.ASSUMED:
+        return f"it may run {how}, if what is assumed holds."
     return f"it runs {how}."
+
+
+def assumption_sentences(plan: Plan) -> list[str]:
+    """None for a refusal, which never rests on a guess."""
+    return [] if plan.verdict is Verdict.REFUSED else [f"{each.message}. {each.help}" for each in plan.assumptions]
 
 
 def _common_reason(plan: Plan, check: str) -> str | None:

@@ -6,7 +6,8 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from grpo_launch.checks import config_rules, ignored_keys, keys, values
+from grpo_launch.checks import ignored_keys, keys, values
+from grpo_launch.checks.devices import NOT_ENOUGH_GPUS
 from grpo_launch.checks.registry import kinds_in
 from grpo_launch.facts import Overrun
 from grpo_launch.facts.machine import Gpu, Machine
@@ -28,6 +29,8 @@ class DoorRequest:
     ignored_codes: tuple[str, ...]
     trainer_gpus: tuple[Gpu, ...] = ()  # those that the trainer's command is limited to, in that order
     server_gpus: tuple[Gpu, ...] = ()  # of a server that the launcher started
+    withheld_gpus: frozenset[int] = frozenset()  # other launches hold them
+    implied_prompt_tokens: int = 0  # by keys that the config may no longer have
     sharding: Sharding = field(default_factory=Sharding)  # the launch's; a config built in code may choose another
     shown_codes: tuple[str, ...] = ()  # findings that the user has already seen
     has_shown_a_budget: bool = False
@@ -58,6 +61,8 @@ def door_request(plan: Plan, trainer_gpus: tuple[Gpu, ...], starts_server: bool)
         ignored_codes=tuple(sorted(plan.ignored_codes)),
         trainer_gpus=trainer_gpus,
         server_gpus=plan.placement.engine_gpus if starts_server else (),
+        withheld_gpus=withheld_gpus(plan),
+        implied_prompt_tokens=plan.facts.text.implied_prompt_tokens,
         sharding=job.sharding,
         shown_codes=tuple(finding.code for finding in plan.findings),
         has_shown_a_budget=plan.budget is not None and not job.script.is_taken_on_trust,
@@ -67,9 +72,14 @@ def door_request(plan: Plan, trainer_gpus: tuple[Gpu, ...], starts_server: bool)
     )
 
 
+def withheld_gpus(plan: Plan) -> frozenset[int]:
+    """Those that other launches hold, unless the user has overruled the lack of GPUs."""
+    return frozenset() if NOT_ENOUGH_GPUS.code in plan.ignored_codes else plan.facts.claimed_gpus
+
+
 def settled_codes() -> frozenset[str]:
     """How keys are spelt and typed no longer matters once TRL has built a config from them."""
-    return frozenset(kind.code for module in (keys, values, ignored_keys, config_rules) for kind in kinds_in(module))
+    return frozenset(kind.code for module in (keys, values, ignored_keys) for kind in kinds_in(module))
 
 
 def read_request(folder: Path) -> DoorRequest:

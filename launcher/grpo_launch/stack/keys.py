@@ -20,6 +20,7 @@ __all__ = [
     "Key",
     "absence_of",
     "classes_for",
+    "every_key_name",
     "keys_for",
     "keys_of_class",
     "keys_of_trls_script",
@@ -99,6 +100,13 @@ def absence_of(name: str, stack: Stack) -> Absence | None:
         if following := [release for release in releases_in(table) if last < release <= version]:
             return Absence(package, following[0], declared[last], is_newer=False)
     return None
+
+
+@cache
+def every_key_name() -> frozenset[str]:
+    """Of any known release."""
+    changes = (changes for package in KEYED_PACKAGES for _, changes in changes_in(f"{package}-keys"))
+    return frozenset(dotted_name.partition(".")[2] for each in changes for dotted_name in each)
 
 
 @cache

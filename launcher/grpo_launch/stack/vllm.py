@@ -7,7 +7,7 @@ from grpo_launch.units import GIB
 # worker/worker.py, v1/worker/gpu_worker.py
 PROFILES_THE_FIRST_GPU = Span("vllm", before="0.7.3")  # executor/uniproc_executor.py, whichever device it was given
 ONLY_V0_BY_DEFAULT = Span("vllm", before="0.8")
-SHARE_COVERS_THE_WHOLE_GPU = Span("vllm", since="0.8", before="0.9.1")  # V1 only
+SHARE_COVERS_THE_WHOLE_GPU = Span("vllm", before="0.9.1")  # V1 only
 CHECKS_FREE_MEMORY = Span("vllm", since="0.9.1")
 TAKES_A_CACHE_SIZE = Span("vllm", since="0.10.2")
 SHARE_COVERS_GRAPHS = Span("vllm", since="0.20")

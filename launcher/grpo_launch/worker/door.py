@@ -116,9 +116,7 @@ def _look(folder: Path, arguments: dict[str, Any], doubts: Doubts) -> tuple["Pla
     from grpo_launch.worker.second_look import plan_at_the_door
 
     request = read_request(folder)
-    names = {field.name for field in dataclasses.fields(TrainerArguments)}
-    given = TrainerArguments(**{name: value for name, value in arguments.items() if name in names})
-    return plan_at_the_door(given, request, doubts), request
+    return plan_at_the_door(TrainerArguments.among(arguments), request, doubts), request
 
 
 def _inspect(folder: Path, arguments: dict[str, Any], doubts: Doubts) -> NoReturn:

@@ -12,6 +12,7 @@ from typing import Any
 from grpo_launch.facts import Facts
 from grpo_launch.facts.machine import Gpu, Machine
 from grpo_launch.findings import Premise, Skipped
+from grpo_launch.memory.engine.choice import USE_V1_VARIABLE
 from grpo_launch.planner.circumstances import Circumstances
 from grpo_launch.planner.plan import Plan
 from grpo_launch.planner.planning import make_plan
@@ -52,6 +53,7 @@ def plan_at_the_door(given: TrainerArguments, request: DoorRequest, doubts: Mapp
             unread = Skipped("tokenizer", "it could not be loaded ahead of the trainer")
             facts = replace(facts, skipped=(*facts.skipped, unread))
         facts = with_live_objects(facts, job, given, processing_class)
+    facts = replace(facts, text=replace(facts.text, implied_prompt_tokens=request.implied_prompt_tokens))
 
     # Only the config can still be changed: the model is loaded, and the ranks and any server are running.
     locked_keys = {"launch", "env", *job.keys} - set(config_keys(given.args)) | {"model_init_kwargs"}
@@ -79,7 +81,9 @@ def _machine(job: Job, request: DoorRequest) -> Machine:
     if machine.is_here and job.settings.output_dir:
         now = this_host(Path(job.settings.output_dir))
         host = replace(host, disk_free_bytes=now.disk_free_bytes, output_problem=now.output_problem)
-    return replace(machine, gpus=gpus, host=host)
+    # The recipe's `env:`, or the script itself, may have chosen vLLM's engine.
+    chosen = {USE_V1_VARIABLE: os.environ[USE_V1_VARIABLE]} if USE_V1_VARIABLE in os.environ else {}
+    return replace(machine, gpus=gpus, host=host, env={**machine.env, **chosen})
 
 
 def _visible_gpus(request: DoorRequest, ranks: int) -> tuple[Gpu, ...]:
@@ -89,7 +93,7 @@ def _visible_gpus(request: DoorRequest, ranks: int) -> tuple[Gpu, ...]:
     shows_every_rank = len(names) >= ranks  # some launchers show each rank only its own
     if request.machine.is_here and shows_every_rank and all(name in known for name in names):
         return tuple(known[name] for name in names)
-    return request.trainer_gpus or request.machine.gpus
+    return request.trainer_gpus or tuple(gpu for gpu in request.machine.gpus if gpu.index not in request.withheld_gpus)
 
 
 def _default_processing_class(given: TrainerArguments) -> Any:

@@ -38,10 +38,9 @@ def test_the_arguments_of_any_callable(function, required, accepted):
     assert (reward.required, reward.accepted) == (required, accepted)
 
 
-def test_an_endless_stream_is_sampled():
-    text = live_text(
-        text_job(), processing_class=None, train_dataset=itertools.repeat(chat()), reward_funcs=needs_answer
-    )
+def test_a_stream_is_judged_by_the_columns_that_it_declares():
+    stream = type("Stream", (itertools.repeat,), {"column_names": ["prompt"]})(chat())
+    text = live_text(text_job(), processing_class=None, train_dataset=stream, reward_funcs=needs_answer)
     assert set(text_findings(text_job(), text)) == {"streaming-without-max-steps", "reward-column-missing"}
 
 

@@ -83,14 +83,17 @@ def engine_memory(
     *,
     beside_trainer: bool = False,
     load: Load | None = None,
+    use_v1: bool | None = None,
 ) -> EngineMemory:
     """`others_bytes` is what else is on the GPU while vLLM profiles: the CUDA context, the trainer, other processes.
 
-    `beside_trainer` says that an engine inside rank 0 has that rank's GPU, not a spare one.
+    `beside_trainer` says that an engine inside rank 0 has that rank's GPU, not a spare one. `use_v1` is
+    VLLM_USE_V1, if that is set.
     """
     model = fullest_stage(model, engine.arguments.pipeline_parallel_size)
-    sizing = _sizing(engine, model, gpu, stack, others_bytes, beside_trainer)
-    setup, overheads = sizing.setup, sizing.overheads
+    setup = setup_of(engine, model, gpu, stack, use_v1)
+    sizing = _sizing(engine, model, setup, stack, others_bytes, beside_trainer)
+    overheads = sizing.overheads
     pool_bytes = _pool_bytes(sizing, gpu, others_bytes)
     kept = {
         "engine_graphs": overheads.graph_bytes,
@@ -124,8 +127,9 @@ def engine_memory(
     )
 
 
-def _sizing(engine: Engine, model: Model, gpu: Gpu, stack: Stack, others_bytes: int, beside_trainer: bool) -> _Sizing:
-    setup = setup_of(engine, model, gpu, stack)
+def _sizing(
+    engine: Engine, model: Model, setup: Setup, stack: Stack, others_bytes: int, beside_trainer: bool
+) -> _Sizing:
     weights, overheads = weights_bytes(model, setup, stack), overheads_of(model, setup, stack)
     charged_bytes = weights + overheads.profiled_bytes + overheads.non_torch_bytes
     if stack.has(vllm.SHARE_COVERS_GRAPHS):

@@ -3,6 +3,7 @@
 from grpo_launch.facts.machine import Gpu
 from grpo_launch.facts.model import Mixer, Model
 from grpo_launch.frozen import frozen
+from grpo_launch.memory.engine import choice
 from grpo_launch.recipe.engine import Engine, EngineArguments, EngineMode
 from grpo_launch.stack import launching, vllm, vllm_faults
 from grpo_launch.stack.releases import Stack
@@ -32,10 +33,10 @@ class Setup:
     returns_processed_logprobs: bool
 
 
-def setup_of(engine: Engine, model: Model, gpu: Gpu, stack: Stack) -> Setup:
+def setup_of(engine: Engine, model: Model, gpu: Gpu, stack: Stack, use_v1: bool | None) -> Setup:
     arguments = engine.arguments
     is_colocated = engine.mode is EngineMode.COLOCATE
-    is_v0 = _is_v0(gpu, stack)
+    is_v0 = choice.is_v0(stack, gpu.compute_capability, use_v1)
     fixed_cache_bytes = arguments.kv_cache_memory_bytes if stack.has(vllm.TAKES_A_CACHE_SIZE) else None
     is_switched_off = is_colocated and stack.has(vllm.TRL_COLOCATES_WITHOUT_EXTENSIBLE_CACHE)
     is_extensible = stack.has(vllm.EXTENSIBLE_CACHE) and not fixed_cache_bytes and not is_switched_off
@@ -82,11 +83,6 @@ def default_max_model_len(model: Model, stack: Stack) -> int:
 
 def _positive(value: int | None) -> int | None:
     return value if value and value > 0 else None
-
-
-def _is_v0(gpu: Gpu, stack: Stack) -> bool:
-    is_old = gpu.compute_capability is not None and gpu.compute_capability < vllm_faults.V1_NEEDS_COMPUTE_CAPABILITY
-    return stack.has(vllm.ONLY_V0_BY_DEFAULT) or (is_old and stack.has(vllm_faults.HAS_V0_ENGINE))
 
 
 def _v0_batch(arguments: EngineArguments, model: Model, max_model_len: int) -> vllm.BatchDefaults:

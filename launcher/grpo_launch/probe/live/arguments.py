@@ -1,5 +1,7 @@
 """What `GRPOTrainer` is about to be given."""
 
+from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any
 
 from grpo_launch.frozen import frozen
@@ -20,6 +22,11 @@ class TrainerArguments:
     tools: Any = None
     rollout_func: Any = None
     environment_factory: Any = None
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> "TrainerArguments":
+        """Those that bear on a plan."""
+        return cls(**{field.name: arguments[field.name] for field in fields(cls) if field.name in arguments})
 
     @property
     def model_name(self) -> str:

@@ -140,18 +140,25 @@ def _facts(tokenizer: Any, codec: Codec, eos_token_id: Any) -> Tokenizer:
 def _scan(
     name: str, datasets: list[Any], codec: Codec | None, convention: Convention, progress: Progress | None
 ) -> Split:
-    limit = None if all(isinstance(dataset, Sized) for dataset in datasets) else SAMPLE_ROWS
-    rows = chain.from_iterable(map(_rows, datasets))
-    return scan_split(name, rows, codec, convention, row_limit=limit, progress=progress)
+    if all(map(_has_row_numbers, datasets)):
+        return scan_split(name, chain.from_iterable(map(_rows, datasets)), codec, convention, progress=progress)
+    # Nothing tells a stream that starts afresh from one that hands out each row once, so none is read.
+    columns = tuple(getattr(datasets[0], "column_names", None) or ())
+    has_images = convention.reads_images and not set(columns).isdisjoint(IMAGE_COLUMNS)
+    return Split(name, rows=0, columns=columns, is_sample=True, has_images=has_images)
+
+
+def _has_row_numbers(dataset: Any) -> bool:
+    """torch's IterableDataset may have a length, and inherits a `__getitem__` that raises."""
+    is_a_stream = any(base.__name__ == "IterableDataset" for base in type(dataset).__mro__)
+    return isinstance(dataset, Sized) and hasattr(dataset, "__getitem__") and not is_a_stream
 
 
 def _rows(dataset: Any) -> Iterable[Row]:
     """Only the prompts where it can: other columns may be images, which take long to decode."""
     columns = getattr(dataset, "column_names", None) or ()
-    is_plain = isinstance(dataset, Sized) and getattr(dataset, "format", {}).get("type") is None
-    if not is_plain or "prompt" not in columns:
-        rows: Iterable[Row] = dataset
-        return rows
+    if "prompt" not in columns or getattr(dataset, "format", {}).get("type") is not None:
+        return (dataset[number] for number in range(len(dataset)))  # as the sampler asks for them
     blank = {name: True if name in IMAGE_COLUMNS else None for name in columns}
     batches = dataset.select_columns(["prompt"]).iter(SAMPLE_ROWS)
     return ({**blank, "prompt": prompt} for batch in batches for prompt in batch["prompt"])

@@ -10,13 +10,14 @@ import yaml
 
 from grpo_launch.facts.machine import Gpu
 from grpo_launch.findings import Premise
+from grpo_launch.planner.devices import named_gpus
 from grpo_launch.planner.plan import Plan
 from grpo_launch.protocol.environment import DOOR_REQUEST_NAME, worker_environment
 from grpo_launch.recipe.engine import EngineMode
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.launchers import Launcher
 from grpo_launch.run.command import Command, Invocation, Ports
-from grpo_launch.run.door import door_request, needs_the_door
+from grpo_launch.run.door import door_request, needs_the_door, withheld_gpus
 from grpo_launch.run.invocation.launcher import DEEPSPEED_FILE, launcher_for
 from grpo_launch.run.invocation.script import RECIPE_FILE, delivery_of
 from grpo_launch.run.invocation.server import server_command, server_keys, server_port
@@ -88,7 +89,11 @@ def _trainer_devices(plan: Plan) -> dict[str, str]:
     if plan.job.settings.use_cpu:
         return {"CUDA_VISIBLE_DEVICES": ""}
     gpus = _trainer_gpus(plan)
-    return _selecting([gpu.cuda_id for gpu in gpus]) if gpus else {}
+    if gpus:
+        return _selecting([gpu.cuda_id for gpu in gpus])
+    if withheld := withheld_gpus(plan):  # it chooses for itself, but not among these
+        return _selecting([gpu.cuda_id for gpu in named_gpus(plan.job, plan.facts) if gpu.index not in withheld])
+    return {}
 
 
 def _trainer_gpus(plan: Plan) -> list[Gpu]:

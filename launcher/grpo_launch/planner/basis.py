@@ -1,0 +1,57 @@
+"""What a verdict rests on."""
+
+from collections.abc import Collection, Iterable, Iterator
+from enum import Enum
+
+from grpo_launch.facts import Facts
+from grpo_launch.findings import Finding, Severity
+from grpo_launch.frozen import frozen
+from grpo_launch.memory.budget import Budget
+from grpo_launch.recipe.job import Job
+
+_INSPECT = "The script is checked when it builds its trainer, or now with `--dry-run --inspect`."
+_ONLY_A_RUN = "Only a run will show."
+
+
+class Basis(str, Enum):
+    ASSUMED = "assumed"  # rests on a guess, such as a prompt length
+    ESTIMATED = "estimated"  # worked out from what was read or stated
+
+
+@frozen
+class Assumption:
+    """A guess that a verdict rests on."""
+
+    message: str
+    help: str  # how to settle it
+
+
+def assumptions_about_the_job(job: Job, facts: Facts, budget: Budget | None) -> Iterator[Assumption]:
+    script = job.script
+    if script.is_at_the_door:
+        for sign in dict.fromkeys(script.doubts.values()):
+            yield Assumption(f"the run is like TRL's own, although {sign}", _ONLY_A_RUN)
+    elif script.is_taken_on_trust:
+        yield Assumption("the script trains as TRL's own would with these settings", _INSPECT)
+    if budget is None:
+        if not script.is_taken_on_trust:
+            yield Assumption("the model fits, although it could not be read", "Plan where its config.json can be read.")
+        return
+    if budget.lengths.prompt_is_assumed:
+        can_be_inspected = not (script.is_trls_own or script.is_at_the_door)
+        yield Assumption(
+            f"no prompt is longer than {budget.lengths.prompt_tokens:,} tokens",
+            "State the longest in launch.max_prompt_tokens"
+            + (", or measure it with `--dry-run --inspect`." if can_be_inspected else "."),
+        )
+    if facts.text.has_images and job.launch.reserve_gib is None:
+        yield Assumption("encoding the images takes no memory", "State what it takes in launch.reserve_gib.")
+    for model in (facts.model, *facts.reward_models):
+        if model and model.estimate_reason:
+            yield Assumption(f"{model.name} is built like the architectures whose tensors are known", _ONLY_A_RUN)
+
+
+def overruled_errors(findings: Iterable[Finding], ignored_codes: Collection[str]) -> Iterator[Assumption]:
+    errors = (each.code for each in findings if each.kind.severity is Severity.ERROR and each.code in ignored_codes)
+    for code in dict.fromkeys(errors):
+        yield Assumption(f"{code} does not apply, as `--ignore` says", _ONLY_A_RUN)
