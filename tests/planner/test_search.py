@@ -25,9 +25,8 @@ LONG = {
 def test_a_share_that_is_too_large_is_the_only_thing_changed():
     plan = plan_of(vllm_gpu_memory_utilization=0.95)
     assert list(corrections(plan)) == ["vllm_gpu_memory_utilization"]
-    one_more = plan_of(fix="none", vllm_gpu_memory_utilization=corrections(plan)["vllm_gpu_memory_utilization"] + 0.01)
     assert plan.budget.keeps_margin
-    assert not one_more.budget.keeps_margin
+    assert plan.budget.concurrent_sequences == plan.budget.engine_sequences
 
 
 def test_a_corrected_error_stays_listed_with_its_change():
@@ -40,11 +39,6 @@ def test_a_split_keeps_the_completions_per_step_and_per_generation():
     plan = plan_of(stack=FULL_LOGITS, steps_per_generation=2, **LONG)
     assert plan.job.batch.micro_sequences < 16
     assert (plan.job.batch.completions_per_step, plan.job.batch.completions_per_generation) == (16, 32)
-
-
-def test_a_split_that_changes_the_loss_says_so():
-    plan = plan_of(stack=FULL_LOGITS, loss_type="bnpo", **LONG)
-    assert any("bnpo" in correction.reason for correction in plan.corrections)
 
 
 def test_sleep_is_never_turned_on_where_it_is_unsound():

@@ -34,7 +34,9 @@ def corrected(job, **launch):
     ],
 )
 def test_our_files_are_found_from_anywhere_and_equal_the_strategy_of_their_name(name, strategy, offload):
-    by_name = read(f"r.yaml --launch.strategy {strategy} --launch.offload {offload}")
+    # A file cannot follow the release, so it holds what is safe on all of them.
+    on_every_rank = "--launch.fsdp.fsdp_cpu_ram_efficient_loading false"
+    by_name = read(f"r.yaml --launch.strategy {strategy} --launch.offload {offload} {on_every_rank}")
     assert read(f"r.yaml --config_file configs/{name}.yaml").sharding == by_name.sharding
 
 

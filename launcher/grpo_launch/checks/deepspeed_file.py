@@ -106,10 +106,10 @@ def deepspeed_values(situation: Situation) -> Iterator[Outcome]:
         yield DEEPSPEED_DISAGREES.found(
             f"DeepSpeed's {dotted_key} is {show(literal)}, but the recipe's {source} is {show(expected)}",
             keys=keys,
-            place=_place(job, dotted_key),
+            place=place_in_json(job, dotted_key),
             # `accelerate config` writes an accumulation of 1 into every file, so that one states no intent.
-            correction=_follow_the_recipe(dotted_key) if (dotted_key, literal) == (_ACCUMULATION, 1) else None,
-            suggestion=_follow_the_recipe(dotted_key),
+            correction=follow_the_recipe(dotted_key) if (dotted_key, literal) == (_ACCUMULATION, 1) else None,
+            suggestion=follow_the_recipe(dotted_key),
         )
     yield from _missing_accumulation(job)
     yield from _precision_of_the_launcher(job)
@@ -126,14 +126,14 @@ def deepspeed_can_be_filled_in(situation: Situation) -> Iterator[Finding]:
                 f'nothing fills in the "auto" of DeepSpeed\'s {dotted_key}, and accelerate stops on it',
                 help="Give it a value, or delete it.",
                 keys=[dotted_key],
-                place=_place(job, dotted_key),
+                place=place_in_json(job, dotted_key),
             )
     if not config.keys() & {_MICRO_BATCH, "train_batch_size"}:
         yield DEEPSPEED_DISAGREES.found(
             f"the DeepSpeed JSON has neither {_MICRO_BATCH} nor train_batch_size, and DeepSpeed needs one",
             help=f'Add "{_MICRO_BATCH}": "auto" to it.',
             keys=["per_device_train_batch_size"],
-            correction=_follow_the_recipe(_MICRO_BATCH),
+            correction=follow_the_recipe(_MICRO_BATCH),
         )
 
 
@@ -159,14 +159,14 @@ def deepspeed_stage(situation: Situation) -> Iterator[Outcome]:
         yield Skipped("memory", "DeepSpeed at stage 0 is budgeted as plain data parallel, without its master weights")
     for name in map(str, zero):
         if name not in _ZERO_KEYS and (meant := near_miss(name, _ZERO_KEYS)):
-            place = _place(job, f"zero_optimization.{name}")
+            place = place_in_json(job, f"zero_optimization.{name}")
             message = f"DeepSpeed has no zero_optimization.{name}"
             yield MISSPELT_ZERO_KEY.found(message, help=f"Did you mean {meant}?", keys=[name], place=place)
     gathers = any(value is True for name, value in zero.items() if str(name).endswith("weights_on_model_save"))
     if job.sharding.strategy is Strategy.ZERO3 and not gathers and not job.settings.use_cpu:
         yield WEIGHTS_NOT_SAVED.found(
             "ZeRO-3 is not told to gather the weights when it saves, so output_dir will hold shards and no model",
-            place=_place(job, "zero_optimization.stage"),
+            place=place_in_json(job, "zero_optimization.stage"),
         )
 
 
@@ -189,7 +189,7 @@ def frozen_models_get_no_optimizer(situation: Situation) -> Iterator[Finding]:
         f"{job.stack.label('trl')} would build DeepSpeed's optimizer for the {model} model too, and "
         + (crash or "take more memory than this plan shows"),
         keys=[key, "deepspeed" if job.value("deepspeed") else "launch.config_file"],
-        place=_place(job, "optimizer.type"),
+        place=place_in_json(job, "optimizer.type"),
         severity=None if crash else Severity.WARNING,
     )
 
@@ -212,7 +212,7 @@ def _what_the_recipe_sets(job: Job) -> Iterator[tuple[str, Any, tuple[str, ...]]
 def _missing_accumulation(job: Job) -> Iterator[Finding]:
     steps = job.settings.gradient_accumulation_steps
     if _ACCUMULATION not in job.sharding.deepspeed and steps != 1:
-        change = _follow_the_recipe(_ACCUMULATION)
+        change = follow_the_recipe(_ACCUMULATION)
         yield DEEPSPEED_DISAGREES.found(
             f"the DeepSpeed JSON has no {_ACCUMULATION}, so accelerate gives it 1, but the recipe's is {steps}",
             help=f'Add "{_ACCUMULATION}": "auto" to the DeepSpeed JSON.',
@@ -240,9 +240,9 @@ def _precision_of_the_launcher(job: Job) -> Iterator[Finding]:
         )
 
 
-def _follow_the_recipe(dotted_key: str) -> Change:
+def follow_the_recipe(dotted_key: str) -> Change:
     return Change(f"DeepSpeed takes {dotted_key} from the recipe", {f"launch.deepspeed.{dotted_key}": AUTO})
 
 
-def _place(job: Job, dotted_key: str) -> Place | None:
+def place_in_json(job: Job, dotted_key: str) -> Place | None:
     return job.places.get(f"launch.deepspeed.{dotted_key}") or job.inherited.places.get(f"deepspeed.{dotted_key}")

@@ -11,8 +11,9 @@ from grpo_launch.memory.training.loading import has_reference_model, uses_peft
 from grpo_launch.recipe.bad_setting import BAD_LAUNCH_SETTING
 from grpo_launch.recipe.fsdp import is_true
 from grpo_launch.recipe.job import Job
-from grpo_launch.recipe.sharding import Strategy
+from grpo_launch.recipe.sharding import LOADS_ON_RANK_ZERO, Strategy
 from grpo_launch.stack import faults
+from grpo_launch.stack.optimizers import ONLY_RANK_ZERO_LOADS
 from grpo_launch.stack.releases import Span
 
 FSDP_UNSUPPORTED = Kind(
@@ -22,6 +23,14 @@ FSDP_UNSUPPORTED = Kind(
     "the optimizer cannot step.",
     fix="Where TRL is at fault, ZeRO-3 is used instead. It shards the same states.",
     premises=(Premise.SETTINGS, Premise.ENGINE),
+)
+EMPTY_FROZEN_MODEL = Kind(
+    "fsdp-empty-frozen-model",
+    Severity.ERROR,
+    cause="With fsdp_cpu_ram_efficient_loading, older releases of transformers load weights on rank 0 alone, and FSDP2 "
+    "broadcasts only the policy's. Reference and reward models stay empty elsewhere, and the run saves NaN.",
+    fix="Every rank loads the weights.",
+    premises=(Premise.SETTINGS,),
 )
 
 _BY_LAYER = "TRANSFORMER_BASED_WRAP"
@@ -75,6 +84,29 @@ def fsdp_settings(situation: Situation) -> Iterator[Finding]:
                 keys=[key, "model_name_or_path"],
                 place=job.inherited.places.get(key),
             )
+
+
+@check
+def frozen_models_are_loaded(situation: Situation) -> Iterator[Finding]:
+    job = situation.job
+    if job.sharding.strategy is not Strategy.FSDP2 or job.ranks_per_machine == 1:
+        return
+    # accelerate's launcher turns it on by default, and transformers' own `fsdp` key does not.
+    by_default = job.inherited.accelerate.get("distributed_type") == "FSDP"
+    if not (is_true(job.sharding.fsdp.get(LOADS_ON_RANK_ZERO, by_default)) and job.stack.has(ONLY_RANK_ZERO_LOADS)):
+        return
+    has_reward_model = job.value("reward_model_name_or_path") or situation.facts.reward_models
+    if has_reward_model or has_reference_model(job):
+        model, key = ("reward", "reward_model_name_or_path") if has_reward_model else ("reference", "beta")
+        everywhere = Change(f"every rank loads the {model} model", {f"launch.fsdp.{LOADS_ON_RANK_ZERO}": False})
+        yield EMPTY_FROZEN_MODEL.found(
+            f"with {LOADS_ON_RANK_ZERO}, {job.stack.label('transformers')} leaves the {model} model empty on ranks "
+            "above 0",
+            help=f"Set {LOADS_ON_RANK_ZERO}: false, or use transformers {ONLY_RANK_ZERO_LOADS.before} or later.",
+            keys=[LOADS_ON_RANK_ZERO, key],
+            place=job.inherited.places.get(LOADS_ON_RANK_ZERO),
+            correction=None if job.inherited.launcher_is_fixed else everywhere,
+        )
 
 
 def fsdp_hazards(job: Job) -> Iterator[tuple[Span, str]]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from grpo_launch.checks.registry import Outcome, Situation, check
+from grpo_launch.checks.safety import why_unsafe
 from grpo_launch.findings import Finding, Kind, Premise, Severity, Skipped
 from grpo_launch.memory.budget import Budget, GpuBudget, budget_for
 from grpo_launch.memory.phases import Phase
@@ -142,7 +143,8 @@ def last_attempt(situation: Situation) -> Iterator[Finding]:
         return
     if Premise.SETTINGS in job.script.doubts:  # the trainer's door will know the micro-batch
         return
-    splits = micro_batch_splits(job, situation.facts.model)
+    splits = micro_batch_splits(job)
+    splits = [split for split in splits if not why_unsafe(job, job.changed(split), situation.facts.model)]
     splits = [split for split in splits if job.changed(split).batch.micro_sequences < overrun.micro_sequences]
     # With no split left, the excess in the budget is what makes the planner look further; the CPU has no such budget.
     if splits or not situation.placement.trainer_gpus:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from grpo_launch.checks.registry import Situation, check
-from grpo_launch.findings import Finding, Kind, Premise, Severity
+from grpo_launch.checks.safety import has_sampling_seed
+from grpo_launch.findings import Change, Finding, Kind, Premise, Severity
 from grpo_launch.memory.lengths import sampling_limit
 from grpo_launch.recipe.engine import EngineMode
 from grpo_launch.recipe.job import Job
@@ -26,6 +27,14 @@ COMPLETION_LIMIT_OVERRULED = Kind(
     cause="A limit in generation_kwargs wins over max_completion_length. TRL still normalises some losses by "
     "max_completion_length, and sizes older engines by it.",
     fix="Write the limit in max_completion_length alone.",
+    premises=(Premise.SETTINGS, Premise.ENGINE),
+)
+IDENTICAL_COMPLETIONS = Kind(
+    "identical-completions",
+    Severity.ERROR,
+    cause="A colocated engine is sent each completion as a request of its own. With one seed for all, a group's "
+    "completions are identical, every advantage is zero, and nothing is learned.",
+    fix="Remove generation_kwargs.seed: TRL seeds a colocated engine itself.",
     premises=(Premise.SETTINGS, Premise.ENGINE),
 )
 
@@ -62,6 +71,18 @@ def completion_limit(situation: Situation) -> Iterator[Finding]:
         yield COMPLETION_LIMIT_OVERRULED.found(
             f"{_NESTED}.{name} is {limit:,}, and wins over max_completion_length ({show(planned)})",
             keys=[f"{_NESTED}.{name}", "max_completion_length"],
+        )
+
+
+@check
+def sampling_seed(situation: Situation) -> Iterator[Finding]:
+    job, key = situation.job, f"{_NESTED}.seed"
+    if job.engine and job.engine.mode is EngineMode.COLOCATE and has_sampling_seed(job):
+        others = {name: value for name, value in mapping_of(job.value, _NESTED).items() if name != "seed"}
+        yield IDENTICAL_COMPLETIONS.found(
+            f"with {key}, a colocated engine gives every completion of a group the same text",
+            keys=[key, "vllm_mode"],
+            suggestion=Change("a group's completions differ", {_NESTED: others}),
         )
 
 

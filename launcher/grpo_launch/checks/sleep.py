@@ -6,6 +6,7 @@ from grpo_launch.checks.registry import Situation, check
 from grpo_launch.findings import Change, Finding, Kind, Premise, Severity
 from grpo_launch.recipe.job import Job
 from grpo_launch.stack import trl, vllm_faults
+from grpo_launch.stack.safe_corrections import SLEEP_DISCARDS_THE_WEIGHTS
 
 SLEEP_KEY = "vllm_enable_sleep_mode"
 _EXPANDABLE = "expandable_segments:True"
@@ -17,6 +18,14 @@ SLEEP_STALE_WEIGHTS = Kind(
     "initial checkpoint.",
     fix="Sleep mode is turned off. TRL 1.10 and later are sound.",
     premises=(Premise.SETTINGS, Premise.ENGINE),
+)
+SLEEP_LOSES_BUFFERS = Kind(
+    "sleep-loses-buffers",
+    Severity.ERROR,
+    cause="Sleep mode discards vLLM's weights, and TRL sends only parameters again. The router's "
+    "e_score_correction_bias is a buffer in transformers, so rollouts are routed to other experts.",
+    fix="Sleep mode is turned off.",
+    premises=(Premise.SETTINGS, Premise.ENGINE, Premise.MODEL),
 )
 SLEEP_EXPANDABLE_SEGMENTS = Kind(
     "sleep-expandable-segments",
@@ -38,6 +47,15 @@ def sleep_mode(situation: Situation) -> Iterator[Finding]:
             help=f"Set {SLEEP_KEY}: false, or move to trl 1.10 or later.",
             keys=[SLEEP_KEY],
             correction=Change("rollouts come from the trained weights", {SLEEP_KEY: False}),
+        )
+    model = situation.facts.model
+    is_trls_sleep = job.settings.vllm_enable_sleep_mode and job.stack.has(SLEEP_DISCARDS_THE_WEIGHTS)
+    if is_trls_sleep and model and model.has_weights_in_buffers:
+        yield SLEEP_LOSES_BUFFERS.found(
+            f"with sleep mode, vLLM wakes without the e_score_correction_bias of {model.name}'s routers",
+            help=f"Set {SLEEP_KEY}: false.",
+            keys=[SLEEP_KEY, "model_name_or_path"],
+            correction=Change("vLLM keeps the routers' bias", {SLEEP_KEY: False}),
         )
     for variable, affected in vllm_faults.SLEEP_BREAKS_ON_EXPANDABLE_SEGMENTS.items():
         setting = situation.env.get(variable, "")

@@ -100,6 +100,7 @@ class Model:
     embedding_rows: int | None = None  # in the checkpoint itself; None if its headers could not be read
     adapter_of: str | None = None  # the base model, if `name` holds only a PEFT adapter
     estimate_reason: str | None = None  # why the shape is only an estimate, which widens the margin
+    has_weights_in_buffers: bool | None = None  # saved, but not among its parameters. None: its family is unknown
     config: Mapping[str, Any] = field(default_factory=dict, repr=False)  # the text model's, with defaults filled in
     vision_config: Mapping[str, Any] = field(default_factory=dict, repr=False)
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from grpo_launch.checks.registry import Situation, run_checks
+from grpo_launch.checks.safety import why_unsafe
 from grpo_launch.facts import Facts
 from grpo_launch.findings import Change, Finding, Severity, Skipped
 from grpo_launch.frozen import frozen
@@ -44,6 +45,7 @@ class Assessor:
     locked_keys: frozenset[str] = frozenset()
     settled_codes: frozenset[str] = frozenset()
     ranks_were_chosen: bool = False
+    only_safe: bool = True  # False while looking for a suggestion
 
     def assess(self, job: Job) -> Assessment:
         placement = place(job, self.facts)
@@ -53,7 +55,7 @@ class Assessor:
         findings = (each for each in outcomes if isinstance(each, Finding) and each.code not in self.settled_codes)
         return Assessment(
             situation,
-            findings=tuple(self._weighed(finding, job.script) for finding in findings),
+            findings=tuple(self._demoted(self._weighed(finding, job.script), job) for finding in findings),
             skipped=tuple(outcome for outcome in outcomes if isinstance(outcome, Skipped)),
         )
 
@@ -61,8 +63,21 @@ class Assessor:
         keys = [*change.sets, *change.removes]
         return self.locked_keys.union(job.script.assigns).isdisjoint([*keys, *(key.partition(".")[0] for key in keys)])
 
+    def why_unsafe(self, before: Job, after: Job) -> str | None:
+        return why_unsafe(before, after, self.facts.model) if self.only_safe else None
+
+    def may_correct(self, change: Change, job: Job) -> bool:
+        return self.allows(change, job) and not self.why_unsafe(job, job.changed(change))
+
     def stands_by(self, finding: Finding, job: Job) -> bool:
         return finding.code not in self.ignored_codes and not _doubt(finding, job.script)
+
+    def _demoted(self, finding: Finding, job: Job) -> Finding:
+        """A correction that is not known to be safe for this job is only a suggestion."""
+        if not (finding.correction and (reason := self.why_unsafe(job, job.changed(finding.correction)))):
+            return finding
+        suggestion = finding.suggestion or finding.correction
+        return replace(finding, correction=None, suggestion=suggestion, notes=(*finding.notes, reason))
 
     def _weighed(self, finding: Finding, script: Script) -> Finding:
         """A finding that the user overruled, or that rests on a guess, neither refuses nor corrects."""

@@ -47,7 +47,7 @@ def _suggested(mender: Mender, assessment: Assessment) -> Step | None:
     for finding in with_advice(mender, assessment):
         if finding.severity is Severity.ERROR and finding.suggestion:
             change = replace(finding.suggestion, reason=f"{finding.suggestion.reason}; this changes the experiment")
-            step = mender.attempt(assessment, (change,))
+            step = mender.attempt(assessment, (change,), is_suggested=True)
             if step and (finding.kind in SHORTAGES or not step.after.has(finding)):
                 return step
     return None

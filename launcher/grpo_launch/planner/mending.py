@@ -1,6 +1,7 @@
 """Safe changes to a job. Each is assessed again before it is accepted."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from grpo_launch.checks.host import HOST_MEMORY
 from grpo_launch.checks.kv_cache import KV_CACHE_TOO_SMALL, shorter_length
@@ -50,6 +51,10 @@ class Mender:
         changed = {key for change in step.changes for key in change.sets} if step else set()
         return step if changed.isdisjoint(("launch.offload", "vllm_mode")) else None
 
+    def unproven_fit(self, assessment: Assessment) -> Step | None:
+        """The remedy that would be chosen if every kind of correction were known to be safe for this job."""
+        return Mender(replace(self.assessor, only_safe=False)).make_fit(assessment)
+
     def could_fit(self, job: Job) -> Assessment | None:
         """The job, corrected to keep its margin without new offload. Not the best way to, but quick to find."""
         assessment = self.assessor.assess(job)
@@ -63,11 +68,14 @@ class Mender:
         step = self._first_accepted(assessment, Search.frugal_remedies)
         return step.after if step else None
 
-    def attempt(self, assessment: Assessment, changes: Changes) -> Step | None:
+    def attempt(self, assessment: Assessment, changes: Changes, *, is_suggested: bool = False) -> Step | None:
+        """Every change to a job comes through here."""
         if not all(self.assessor.allows(change, assessment.job) for change in changes):
             return None
         job = assessment.job.changed(*changes)
-        return None if job.recipe == assessment.job.recipe else Step(assessment, changes, self.assessor.assess(job))
+        if job.recipe == assessment.job.recipe or (not is_suggested and self.assessor.why_unsafe(assessment.job, job)):
+            return None
+        return Step(assessment, changes, self.assessor.assess(job))
 
     def _first_accepted(self, assessment: Assessment, remedies: Remedies) -> Step | None:
         if assessment.situation.placement.missing_gpus:

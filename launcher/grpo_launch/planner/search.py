@@ -1,8 +1,8 @@
 """The search for the safe change that fits and trains fastest.
 
-Candidates are ranked by, in order: no new offload; an unchanged loss; a KV cache that does not crawl; the written
-strategy, then less sharding; a KV cache that holds what it held before; no more tensor parallelism; no new
-checkpointing; the largest micro-batch; no sleep mode.
+Candidates are ranked by, in order: no new offload; a KV cache that does not crawl; the written strategy, then less
+sharding; a KV cache that holds what it held before; no more tensor parallelism; no new checkpointing;
+the largest micro-batch; no sleep mode.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from grpo_launch.checks.registry import Situation
 from grpo_launch.findings import Change
 from grpo_launch.frozen import frozen
 from grpo_launch.memory.budget import Budget, budget_for
-from grpo_launch.memory.split import loss_depends_on_split, micro_batch_splits
+from grpo_launch.memory.split import micro_batch_splits
 from grpo_launch.planner import levers
 from grpo_launch.planner.assessment import Assessor
 from grpo_launch.planner.share import Fitted, fit_engine
@@ -33,10 +33,10 @@ class Search:
 
     def remedies(self) -> Iterator[Changes]:
         """Changes that keep the margin on every GPU, the best first. The caller still has to check each."""
-        for shardings, splits in self._rounds():
+        for shardings in [(), *self._shardings(offloaded=False)], self._shardings(offloaded=True):
             crawling = []
             for sharding in shardings:
-                if fitted := self._best_with(sharding, splits):
+                if fitted := self._best_with(sharding, self._splits):
                     if crawls(fitted.budget) and not self._already_crawls:
                         crawling.append(fitted.changes)
                     else:
@@ -45,17 +45,8 @@ class Search:
 
     def frugal_remedies(self) -> Iterator[Changes]:
         """Those without new offload and as frugal as possible, which are much quicker to find than the best."""
-        splits = self._positions(micro_batch_splits(self.situation.job, self.situation.facts.model))
         for sharding in [(), *self._shardings(offloaded=False)]:
-            yield from (fitted.changes for fitted in self._most_frugal(sharding, splits))
-
-    def _rounds(self) -> Iterator[tuple[list[Changes], list[Changes]]]:
-        job, model = self.situation.job, self.situation.facts.model
-        splits = self._positions(micro_batch_splits(job, model))
-        for shardings in [(), *self._shardings(offloaded=False)], self._shardings(offloaded=True):
-            if loss_depends_on_split(job, model):
-                yield shardings, splits[:1]
-            yield shardings, splits
+            yield from (fitted.changes for fitted in self._most_frugal(sharding, self._splits))
 
     def _shardings(self, *, offloaded: bool) -> list[Changes]:
         job = self.situation.job
@@ -104,7 +95,11 @@ class Search:
         return self.assessor.allows(Change("", {key: None}), self.situation.job)
 
     def _positions(self, changes: Sequence[Change]) -> list[Changes]:
-        return [(), *((change,) for change in changes if self.assessor.allows(change, self.situation.job))]
+        return [(), *((change,) for change in changes if self.assessor.may_correct(change, self.situation.job))]
+
+    @cached_property
+    def _splits(self) -> list[Changes]:
+        return self._positions(micro_batch_splits(self.situation.job))
 
     @cached_property
     def _minor_levers(self) -> list[list[Changes]]:

@@ -49,13 +49,16 @@ def fit_engine(
     largest = bisect_left(_PERCENTS, True, key=lambda percent: not at(percent).keeps_margin)
     if not at(largest).works:
         return None
-    if not budget.keeps_margin:
-        return Fitted((Change("the largest share that leaves the trainer room", {key: largest / 100}),), at(largest))
+    # No more than the batch can use: the rest is better left as headroom.
     wanted = min(budget.engine_sequences, at(largest).concurrent_sequences)
     smallest = 1 + bisect_left(_PERCENTS, True, hi=largest, key=lambda p: _holds(at(p), wanted))
     total_bytes = min(gpu.total_bytes for gpu in situation.facts.machine.gpus)
     percent = min(largest, smallest + ceil(100 * _POOL_ERROR_BYTES / total_bytes))
+    if _pool_tokens(at(percent)) == _pool_tokens(at(largest)):  # its size is fixed, so a smaller share frees nothing
+        percent = largest
     reason = f"its KV cache then holds {wanted:,} of a generation's {budget.engine_sequences:,} sequences"
+    if percent == largest and not budget.keeps_margin:
+        reason = "the largest share that leaves the trainer room"
     return Fitted((Change(reason, {key: percent / 100}),), at(percent))
 
 
@@ -73,6 +76,10 @@ def shorter_engine(situation: Situation) -> Change | None:
         return None
     reason = f"leaves {length - lengths.completion_tokens:,} tokens for prompts, which were not read"
     return Change(reason, {job.engine.length_key: length})
+
+
+def _pool_tokens(budget: Budget) -> int:
+    return budget.engine.kv_tokens if budget.engine else 0
 
 
 def _holds(budget: Budget, sequences: int) -> bool:

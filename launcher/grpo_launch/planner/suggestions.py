@@ -35,6 +35,11 @@ def what_would_work(assessor: Assessor, assessment: Assessment) -> tuple[str, Ch
     best = next((change for change in unsafe if _helps(change, assessor, assessment)), None)
     if best:
         options.append(describe_edits([best]))
+    unproven = Mender(assessor).unproven_fit(assessment)
+    if unproven and (reason := assessor.why_unsafe(job, unproven.after.job)):
+        sets = {key: value for change in unproven.changes for key, value in change.sets.items()}
+        best = Change(reason, sets, tuple(key for change in unproven.changes for key in change.removes))
+        options.insert(0, f"{describe_edits([best])} ({reason})")
     if _fits_on_idle_gpus(assessor, situation):
         options.insert(0, "these GPUs free of other work")
     elif situation.placement.trainer_gpus and not needs_only_a_new_launch:

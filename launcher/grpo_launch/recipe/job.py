@@ -59,7 +59,7 @@ class Job:
 
     @cached_property
     def sharding(self) -> Sharding:
-        return resolve_sharding(self.launch, self.inherited.sharding)
+        return resolve_sharding(self.launch, self.inherited.sharding, self.stack)
 
     @property
     def stated_ranks(self) -> int | None:

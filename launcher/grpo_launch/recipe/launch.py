@@ -25,6 +25,7 @@ class Launch(BaseModel):
     script: str | None = Field(None, description="The training script, or `-m MODULE`. Unset: TRL's own.")
     server: dict[str, Any] | None = Field(None, description="Server mode: vLLM's own argument names.")
     deepspeed: dict[str, Any] | None = Field(None, description="Values laid over the DeepSpeed JSON that runs.")
+    fsdp: dict[str, Any] | None = Field(None, description="Values laid over accelerate's fsdp_config that runs.")
     hang_timeout: float | None = Field(None, gt=0, description="Seconds without progress that count as a hang.")
     on_hang: Literal["warn", "stop"] | None = Field(None, description="What to do about a hang. Unset: warn.")
     retries: int | None = Field(None, ge=0, description="New attempts after running out of memory. Unset: 0.")

@@ -26,6 +26,7 @@ class Script:
     fixed_values: Mapping[str, Any] = field(default_factory=dict)  # of those, the ones whose value is certain
     ignores: frozenset[str] = frozenset()  # keys of ModelConfig that it parses and, by all signs, never uses
     builds_engine: bool = False  # it constructs vLLM's `LLM` itself
+    own_optimizer: str | None = None  # what it gives the trainer in the place of `optim`
     resumes_by_itself: bool = False  # from the last checkpoint in its output folder
     minds_its_output_folder: bool = False  # it empties it, or may refuse one with anything in it
     is_at_the_door: bool = False  # it has built its trainer, so no later look will settle a doubt

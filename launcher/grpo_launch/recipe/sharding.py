@@ -8,8 +8,11 @@ from typing import Any
 from grpo_launch.frozen import frozen
 from grpo_launch.recipe.dotted import leaves, value_at, with_value
 from grpo_launch.recipe.launch import Launch, Offload
+from grpo_launch.stack.optimizers import ONLY_RANK_ZERO_LOADS
+from grpo_launch.stack.releases import Stack
 
 AUTO = "auto"  # transformers fills it in from the recipe and the model
+LOADS_ON_RANK_ZERO = "fsdp_cpu_ram_efficient_loading"
 
 
 class Strategy(str, Enum):
@@ -54,7 +57,6 @@ _OUR_STAGE_3_BUCKETS = {"stage3_prefetch_bucket_size": AUTO, "stage3_param_persi
 _OUR_FSDP = {
     "fsdp_version": 2,
     "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
-    "fsdp_cpu_ram_efficient_loading": True,
     "fsdp_offload_params": False,
     "fsdp_reshard_after_forward": True,
     "fsdp_state_dict_type": "FULL_STATE_DICT",
@@ -84,16 +86,16 @@ class Sharding:
         return self.strategy is Strategy.DDP and not self.deepspeed
 
 
-def resolve_sharding(launch: Launch, inherited: Sharding | None) -> Sharding:
+def resolve_sharding(launch: Launch, inherited: Sharding | None, stack: Stack) -> Sharding:
     """The sharding that runs: `launch:` over what the user's files and flags chose, keeping what still applies."""
     base = inherited or Sharding()
     strategy = Strategy(launch.strategy or base.strategy)
     offload = _within_reach(launch.offload or base.offload, strategy)
     if strategy.is_fsdp:
-        fsdp = base.fsdp if strategy is base.strategy else _as_fsdp2(base.fsdp)
+        fsdp = base.fsdp if strategy is base.strategy else _as_fsdp2(base.fsdp, stack)
         if offload != base.offload or strategy is not base.strategy:
             fsdp = {**fsdp, "fsdp_offload_params": offload == "all"}
-        return Sharding(strategy, offload, fsdp=fsdp)
+        return Sharding(strategy, offload, fsdp={**fsdp, **(launch.fsdp or {})})
     if strategy is Strategy.DDP and (launch.strategy or not base.deepspeed):
         return Sharding()
 
@@ -118,8 +120,9 @@ def _within_reach(offload: Offload, strategy: Strategy) -> Offload:
     return "optimizer" if strategy.is_deepspeed else "none"
 
 
-def _as_fsdp2(fsdp1: Mapping[str, Any]) -> dict[str, Any]:
-    return {**_OUR_FSDP, **{name: fsdp1[name] for name in _ALIKE_IN_BOTH_FSDPS if name in fsdp1}}
+def _as_fsdp2(fsdp1: Mapping[str, Any], stack: Stack) -> dict[str, Any]:
+    ours = {**_OUR_FSDP, LOADS_ON_RANK_ZERO: not stack.has(ONLY_RANK_ZERO_LOADS)}
+    return {**ours, **{name: fsdp1[name] for name in _ALIKE_IN_BOTH_FSDPS if name in fsdp1}}
 
 
 def _at_stage(config: Mapping[str, Any], strategy: Strategy) -> dict[str, Any]:

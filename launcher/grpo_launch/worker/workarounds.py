@@ -12,6 +12,7 @@ from grpo_launch.worker.hooks import Harmless, after_import
 
 ZERO3_ENGINE_INIT = "zero3-engine-init"
 EARLY_PRECISION = "early-precision"
+FLOAT32_ROPE = "float32-rope"
 
 
 def _build_the_engine_outside_zero3() -> None:
@@ -67,7 +68,31 @@ def _state_the_precision_early() -> None:
     after_import("transformers.training_args", wrap_post_init)
 
 
+def _keep_rope_in_float32() -> None:
+    """Put the rotary frequencies back once DeepSpeed has cast the model, buffers and all."""
+
+    def wrap_cast(module: ModuleType) -> None:
+        cast = module.DeepSpeedEngine._configure_distributed_model
+
+        @functools.wraps(cast)
+        def cast_all_but_rope(engine: Any, model: Any) -> None:
+            kept = [
+                (layer, name, buffer)
+                for layer in model.modules()
+                for name, buffer in layer.named_buffers(recurse=False, remove_duplicate=False)
+                if "inv_freq" in name
+            ]
+            cast(engine, model)
+            for layer, name, buffer in kept:
+                setattr(layer, name, buffer.to(getattr(layer, name).device))
+
+        module.DeepSpeedEngine._configure_distributed_model = cast_all_but_rope
+
+    after_import("deepspeed.runtime.engine", wrap_cast)
+
+
 WORKAROUNDS: Mapping[str, Callable[[], None]] = {
     ZERO3_ENGINE_INIT: _build_the_engine_outside_zero3,
     EARLY_PRECISION: _state_the_precision_early,
+    FLOAT32_ROPE: _keep_rope_in_float32,
 }

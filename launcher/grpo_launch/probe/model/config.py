@@ -58,9 +58,16 @@ def model_from_config(name: str, config: Mapping[str, Any]) -> Model:
         quantization=method_of(quantization),
         packing=packing_of(quantization),
         estimate_reason=_estimate_reason(whole, text, family, quantization),
+        has_weights_in_buffers=_has_weights_in_buffers(text, family),
         config=text.values,
         vision_config=vision.values,
     )
+
+
+def _has_weights_in_buffers(text: Fields, family: Family | None) -> bool | None:
+    if family:
+        return family.router_bias_is_a_buffer
+    return True if text.values.get("topk_method") == "noaux_tc" else None  # DeepSeek-V3's routing, under another name
 
 
 def written_dtype(config: Fields) -> str | None:

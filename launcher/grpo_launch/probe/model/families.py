@@ -54,6 +54,7 @@ class Family:
     router: str = "mlp.gate"
     mlp: str = "mlp"
     expert_bias: bool = False
+    router_bias_is_a_buffer: bool = False  # e_score_correction_bias
     classic: Classic | None = None
 
 
@@ -157,6 +158,7 @@ FAMILIES: Mapping[str, Family] = {
         | _experts(128, 8, 1408, n_shared_experts=1, first_k_dense_replace=1),
         output_bias=False,
         qk_norm="optional",
+        router_bias_is_a_buffer=True,
     ),
     "gpt_oss": Family(
         _defaults(201088, 2880, 2880, 36, 64, 8, 131072, head_dim=64, sliding_window=128, attention_bias=True)
@@ -171,7 +173,8 @@ FAMILIES: Mapping[str, Family] = {
     ),
     "deepseek_v3": Family(
         _defaults(129280, 7168, 18432, 61, 128, 128, 4096, **_LATENT)
-        | _experts(256, 8, 2048, n_shared_experts=1, first_k_dense_replace=3)
+        | _experts(256, 8, 2048, n_shared_experts=1, first_k_dense_replace=3),
+        router_bias_is_a_buffer=True,
     ),
     "llama4_text": Family(
         _defaults(202048, 5120, 8192, 48, 40, 8, 131072, head_dim=128, attention_chunk_size=8192)

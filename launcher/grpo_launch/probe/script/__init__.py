@@ -55,10 +55,15 @@ def _read(script: Script, code: Code, classes: Classes) -> Script:
         fixed_values={} if Premise.SETTINGS in doubts else values_fixed(code, interface),
         ignores=keys_ignored(code, interface) - ({"use_peft"} if Premise.LORA in doubts else set()),
         builds_engine=bool(engine_constructions(code)),
+        own_optimizer="of the script" if any(map(_passes_an_optimizer, code.trainer_calls)) else None,
         may_choose_the_cpu=any(call.argument("use_cpu") for call in code.calls),
         resumes_by_itself=any(map(_resumes, code.calls)),
         minds_its_output_folder=any("output_dir" in ast.unparse(call.node) for call in sweeps),
     )
+
+
+def _passes_an_optimizer(call: Call) -> bool:
+    return (given := call.argument("optimizers")) is not None and not ast.unparse(given).startswith("(None,")
 
 
 def _resumes(call: Call) -> bool:

@@ -1,0 +1,113 @@
+"""What DeepSpeed puts in the place of the recipe's settings and the model's precision, without a word."""
+
+from collections.abc import Iterator
+
+from grpo_launch.checks.deepspeed_file import follow_the_recipe, place_in_json
+from grpo_launch.checks.registry import Situation, check
+from grpo_launch.checks.safety import clipping_by_default, optimizer_name
+from grpo_launch.findings import Finding, Kind, Premise, Severity, Workaround
+from grpo_launch.memory.training.loading import is_mixed_precision
+from grpo_launch.recipe.dotted import value_at
+from grpo_launch.recipe.job import Job
+from grpo_launch.stack import optimizers
+from grpo_launch.stack.safe_corrections import DEEPSPEED_ADAM
+
+DEEPSPEED_OVERRULES = Kind(
+    "deepspeed-overrules",
+    Severity.ERROR,
+    cause="DeepSpeed clips as its JSON says, and an optimizer or scheduler there replaces the recipe's. Nothing tells "
+    "of the difference. It is a warning where the recipe only has a default.",
+    fix='A value that the JSON lacks is added as "auto". Delete an optimizer or scheduler from one of the two files.',
+    premises=(Premise.SETTINGS,),
+)
+ROPE_LOSES_PRECISION = Kind(
+    "rope-loses-precision",
+    Severity.WARNING,
+    cause="Older releases of DeepSpeed cast the frequencies of rotary embeddings to 16 bits with the weights. The "
+    "trainer then sees other positions than vLLM and the saved model do.",
+    fix="A workaround keeps them in float32, as later releases do.",
+)
+
+_OPTIMIZER_PARAMETERS = {
+    "lr": ("learning_rate",),
+    "weight_decay": ("weight_decay",),
+    "eps": ("adam_epsilon",),
+    "betas": ("adam_beta1", "adam_beta2"),
+}
+
+
+@check
+def overruled_settings(situation: Situation) -> Iterator[Finding]:
+    job = situation.job
+    if job.sharding.deepspeed and not job.settings.use_cpu:
+        yield from _clipping(job)
+        yield from _optimizer(job)
+        yield from _scheduler(job)
+
+
+@check
+def rope_precision(situation: Situation) -> Iterator[Finding]:
+    job, span = situation.job, optimizers.DEEPSPEED_CASTS_BUFFERS
+    is_cast = is_mixed_precision(job) or Premise.SETTINGS in job.script.doubts
+    if job.sharding.deepspeed and is_cast and job.stack.has(span) and not job.settings.use_cpu:
+        yield ROPE_LOSES_PRECISION.found(
+            f"{job.stack.label('deepspeed')} would round the frequencies of rotary embeddings to 16 bits",
+            help=f"deepspeed {span.before} and later need no workaround.",
+            keys=["launch.strategy"],
+            workaround=Workaround("RoPE's inv_freq stays in float32", patch="float32-rope"),
+        )
+
+
+def _clipping(job: Job) -> Iterator[Finding]:
+    norm, wanted = clipping_by_default(job), job.value("max_grad_norm")
+    if wanted is None or norm in (None, wanted):
+        return
+    is_written = _is_written(job, "max_grad_norm")
+    yield DEEPSPEED_OVERRULES.found(
+        f"the DeepSpeed JSON has no gradient_clipping, so {job.stack.label('deepspeed')} "
+        f"{f'clips at {norm:g}' if norm else 'never clips'}, although max_grad_norm is {wanted:g}",
+        help='Add "gradient_clipping": "auto" to the DeepSpeed JSON.',
+        keys=["max_grad_norm"],
+        severity=None if is_written else Severity.WARNING,
+        correction=follow_the_recipe("gradient_clipping") if is_written else None,
+    )
+
+
+def _optimizer(job: Job) -> Iterator[Finding]:
+    config = job.sharding.deepspeed
+    if not (kind := value_at(config, "optimizer.type")):
+        return
+    is_adam = optimizer_name(job) in DEEPSPEED_ADAM
+    if _is_written(job, "optim") and not (is_adam and job.value("optim") in optimizers.FLOAT32_ADAMW):
+        optim = job.value("optim")
+        yield DEEPSPEED_OVERRULES.found(
+            f"the DeepSpeed JSON's optimizer, {kind}, replaces the recipe's {optim}",
+            help="Delete optimizer from the DeepSpeed JSON, or optim from the recipe.",
+            keys=["optim"],
+            place=place_in_json(job, "optimizer.type"),
+            severity=Severity.WARNING if is_adam and optim in optimizers.ADAMW_VARIANTS else None,
+        )
+    for name, keys in _OPTIMIZER_PARAMETERS.items() if is_adam else ():
+        written = [key for key in keys if _is_written(job, key) and (job.value(key) or name == "lr")]
+        if written and value_at(config, dotted_key := f"optimizer.params.{name}") is None:
+            yield DEEPSPEED_OVERRULES.found(
+                f"the DeepSpeed JSON's optimizer has no {name}, so it takes its own default instead of {written[0]}",
+                help=f'Add "{name}": "auto" to its params.',
+                keys=written,
+                correction=follow_the_recipe(dotted_key),
+            )
+
+
+def _scheduler(job: Job) -> Iterator[Finding]:
+    kind, key = value_at(job.sharding.deepspeed, "scheduler.type"), "lr_scheduler_type"
+    if kind and _is_written(job, key) and job.value(key) not in optimizers.DEEPSPEED_SCHEDULERS.get(str(kind), ()):
+        yield DEEPSPEED_OVERRULES.found(
+            f"the DeepSpeed JSON's scheduler, {kind}, replaces the recipe's {job.value(key)}",
+            help=f"Delete scheduler from the DeepSpeed JSON, or {key} from the recipe.",
+            keys=[key],
+            place=place_in_json(job, "scheduler.type"),
+        )
+
+
+def _is_written(job: Job, key: str) -> bool:
+    return key in job.recipe and key in job.keys
