@@ -1,10 +1,14 @@
 import json
+import shlex
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
+import yaml
 
-from grpo_launch.errors import InputError
+from grpo_launch.errors import LaunchError
 from grpo_launch.recipe.request import Request
-from grpo_launch.secrets import redact
+from grpo_launch.secrets import redact, secrets_in
 from tests.builders import make_recipe
 from tests.reading import enter_project, invoke, read, read_request, write
 
@@ -27,6 +31,12 @@ def project(tmp_path, monkeypatch):
         f"['--hub_token', '{SECRET}']",
         f"https://user:{SECRET}@example.org",
         f"Authorization: Bearer {SECRET}",
+        f"PGPASSWORD={SECRET} psql",
+        f"'HF_TOKEN_WRITE': '{SECRET}'",
+        f"--wandb_key {SECRET}",
+        f"redis://:{SECRET}@cache:6379",
+        f"https://example.org/data.jsonl?v=1&token={SECRET}&b=2",
+        f"https://hooks.slack.com/services/{SECRET}",
     ],
 )
 def test_what_looks_like_a_secret_is_redacted(text):
@@ -39,7 +49,22 @@ def test_a_known_secret_or_a_hub_token_is_redacted_anywhere():
 
 @pytest.mark.parametrize(
     "text",
-    ["eos_token: <eos>", "pad_token='x' num_tokens=5", "hub_token=None", "KeyError: 'prompt'", "http://127.0.0.1:80/a"],
+    [
+        "eos_token: <eos>",
+        "pad_token='x' num_tokens=5",
+        "hub_token=None",
+        "KeyError: 'prompt'",
+        "http://127.0.0.1:80/a",
+        "sk-qwen3-8b-grpo-lr1e-6-long-run/checkpoint-5",
+        "Missing key: model.layers.0.weight",
+        "--answer_key solution --pad_token PAD_0",
+        "TOKENIZERS_PARALLELISM=false PAD_TOKEN_ID=151643",
+        "{'token': 'Hello', 'pass@1': 0.5, 'num_tokens': 1234567}",
+        "token = get_token(name); api_key = os.environ['KEY']; key = self.key_states",
+        "git@github.com:me/repo",
+        "signal: 11 (SIGSEGV)",
+        "bash -c 'API_KEY=$MY_KEY python'",
+    ],
 )
 def test_ordinary_text_is_kept(text):
     assert redact(text) == text
@@ -56,7 +81,14 @@ def test_ordinary_text_is_kept(text):
         ({}, f"-- env HF_TOKEN={SECRET} torchrun train.py", "HF_TOKEN"),
         ({"judge_api_key": SECRET}, "train.py --config r.yaml", "--judge_api_key"),
         ({}, f"train.py --judge_api_key {SECRET}", "--judge_api_key"),
-        ({}, f"-- bash run.sh --api-key={SECRET}", "--api-key"),
+        ({}, f"train.py --wandb_key {SECRET}", "--wandb_key"),
+        ({"env": {"ANYTHING": SECRET}}, "r.yaml", "ANYTHING"),
+        ({"env": {"NCCL_PASSWORD": SECRET}}, "r.yaml", "NCCL_PASSWORD"),
+        ({}, f"train.py --config r.yaml --env.ANYTHING={SECRET}", "ANYTHING"),
+        ({}, f"-- env ANYTHING={SECRET} torchrun train.py", "ANYTHING"),
+        ({"hub_token": SECRET, "env": {"HF_TOKEN": "for-reading"}}, "r.yaml", "--hub_token"),
+        ({"hub_token": "for-writing", "env": {"HF_TOKEN": SECRET}}, "r.yaml", "HF_TOKEN"),
+        ({}, f"-- bash run.sh --api-key {SECRET}", "--api-key"),
         ({"vllm_mode": "server", "launch": {"server": {"api_key": SECRET}}}, "r.yaml", "--api-key"),
     ],
 )
@@ -77,8 +109,82 @@ def test_a_saved_recipe_takes_its_secret_from_the_environment(monkeypatch):
     assert invoke(read_request(Request(saved))).commands[0].real_argv[-2:] == ("--judge_api_key", "another")
 
 
-def test_a_syntax_error_does_not_quote_a_secret():
-    write("r.yaml", f"hub_token: {SECRET}: x\n")
-    with pytest.raises(InputError) as raised:
+def test_a_variable_that_a_saved_recipe_needs_is_named_and_is_not_set_to_its_placeholder():
+    job = read_request(Request(make_recipe(env={"JUDGE_HOOK": "${JUDGE_HOOK}"}, run_name="a${GRPO_SECRET_RUN_NAME}")))
+    [finding] = job.reading_findings
+    assert (finding.code, finding.blocks) == ("unset-variable", False)
+    assert finding.message.endswith("GRPO_SECRET_RUN_NAME, JUDGE_HOOK")
+    invocation = invoke(job)
+    assert "JUDGE_HOOK" not in f"{invocation.files} {invocation.commands[0].real_env}"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"hub_token: {SECRET}: x",
+        f"hub_token: two {SECRET}: x",
+        f"env:\n  A: b\n  ANYTHING: {SECRET}: x",
+        f"env:\n  ANYTHING: *{SECRET}",
+        f"env:\n  ANYTHING: !{SECRET} x",
+        f"env:\n  ANYTHING: \u201c{SECRET}\u201d",
+        f"env:\n\tANYTHING: {SECRET}",
+        f"env:\n  A: b\n  ANYTHING:{SECRET}\n  C: d",
+        f"env: {{ANYTHING: {SECRET}",
+        f"env: ANYTHING={SECRET}",
+    ],
+)
+def test_an_error_in_the_file_does_not_quote_a_secret(text):
+    write("r.yaml", text + "\n")
+    with pytest.raises(LaunchError) as raised:
         read("r.yaml")
-    assert SECRET not in repr(raised.value.finding)
+    assert SECRET not in f"{raised.value} {raised.value.finding!r}"
+
+
+@pytest.mark.parametrize("env", [f"A: [{SECRET}]", f"A={SECRET}:", f"A: {SECRET}\n  A: b", f"A: >\n    {SECRET}"])
+def test_a_variable_that_is_written_oddly_is_not_shown(env):
+    write("r.yaml", f"env:\n  {env}\n")
+    assert SECRET not in repr(read("r.yaml"))
+
+
+def test_what_is_no_secret_stays():
+    keys = {"output_dir": "sk-" + "a" * 30, "run_name": "sk-qwen3-8b-grpo-lr1e-6-long", "answer_key": "solution"}
+    env = {"NCCL_DEBUG": "INFO", "WANDB_PROJECT": "grpo-2026", "MY_SWITCH": 1, "OTHER_SWITCH": "true"}
+    job = read_request(Request(recipe := make_recipe(**keys, env=env, eos_token="<|im_end|>")))
+    assert (job.recipe, job.inherited.secret_env) == (recipe, {})
+
+
+def test_short_and_common_values_leave_a_log_as_it_is(tmp_path):
+    env = {"A": "1", "B_TOKEN": "true", "MODE": "training", "LR": "0.000001", "API_KEY": "EMPTY", "DIR": str(tmp_path)}
+    log = f"training step 1: true, lr 0.000001, EMPTY group, saved to {tmp_path}/out; sesameseed"
+    assert redact(f"{log} sesame", secrets_in({**env, "PASSWORD": "sesame"}, private=env)) == f"{log} <redacted>"
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["run.sh", f"--api-key={SECRET}"],
+        ["run.sh", "--judge", json.dumps({"api_key": SECRET, "url": f"http://me:p@{SECRET}@localhost"})],
+        ["bash", "-c", f"PGPASSWORD={SECRET} python train.py ${{ANYTHING}}"],
+        ["uv", "run", "--index-url", f"https://me:{SECRET}@localhost", "run.sh"],
+    ],
+)
+def test_a_command_runs_word_for_word(words):
+    job = read(shlex.join(["--", "env", "ANYTHING=a; b", *words]))
+    [command] = invoke(job).commands
+    assert list(command.real_argv) == words
+    assert SECRET not in f"{job!r} {command!r}"
+
+
+def test_a_secret_that_starts_with_a_dash_is_not_taken_for_a_flag():
+    write("r.yaml", make_recipe(judge_api_key=f"-{SECRET}"))
+    assert invoke(read("train.py --config r.yaml")).commands[0].real_argv[-1] == f"--judge_api_key=-{SECRET}"
+
+
+def test_a_script_that_takes_no_flags_gets_its_secrets_in_a_private_file():
+    write("r.yaml", make_recipe(judge_api_key=SECRET))
+    job = read("train.py --config r.yaml")
+    invocation = invoke(replace(job, script=replace(job.script, takes_flags=False)))
+    assert SECRET not in repr(invocation)
+    file = Path(invocation.commands[0].real_argv[-1])
+    assert yaml.safe_load(file.read_text())["judge_api_key"] == SECRET
+    assert file.parent.stat().st_mode & 0o077 == 0

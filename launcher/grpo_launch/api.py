@@ -22,9 +22,10 @@ from grpo_launch.probe.machine import this_machine
 from grpo_launch.probe.nvml import used_bytes_by_process
 from grpo_launch.recipe.draft import Draft, document_of
 from grpo_launch.recipe.request import Request
-from grpo_launch.report.json import plan_json, without_secrets
+from grpo_launch.report.json import plan_json
 from grpo_launch.report.terminal import print_plan
 from grpo_launch.run.door import DoorRequest
+from grpo_launch.secrets import without_secrets
 
 Config = TypeVar("Config")
 FilePath = str | os.PathLike[str]
@@ -37,7 +38,7 @@ class Plan(planner.Plan):
     @property
     def recipe(self) -> dict[str, Any]:
         """The recipe that would run."""
-        return without_secrets(self.job.recipe)
+        return dict(without_secrets(self.job.recipe))
 
     def to_dict(self) -> dict[str, Any]:
         """As `--json` prints it, without the commands."""

@@ -1,8 +1,10 @@
 """The exceptions that reach the user, and the exit statuses of the contract."""
 
+from dataclasses import replace
 from enum import IntEnum
 
 from grpo_launch.findings import Finding, Kind, Place, Severity
+from grpo_launch.secrets import redact
 
 SIGNAL_BASE = 128  # an end by signal N has the status 128 + N
 
@@ -28,6 +30,7 @@ class LaunchError(Exception):
     exit_status = ExitStatus.INVALID
 
     def __init__(self, finding: Finding) -> None:
+        finding = replace(finding, message=redact(finding.message), help=redact(finding.help))
         where = f"{finding.place}: " if finding.place else ""
         super().__init__(f"{where}{finding.message}\n{finding.help}")
         self.finding = finding

@@ -27,7 +27,7 @@ from tests.reading import read, read_request, write, write_accelerate
         ("--max_completion_len 9", "max_completion_length", 9),
         ("--no_such_key 3", "no_such_key", 3),
         ("--launch.server.max_model_len 64", "launch.server.max_model_len", 64),
-        ("--env.A 01", "env.A", "01"),
+        ("--env.NCCL_DEBUG 01", "env.NCCL_DEBUG", "01"),
     ],
 )
 def test_a_flag_sets_a_key(flags, key, value):

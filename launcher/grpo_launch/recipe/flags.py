@@ -12,7 +12,7 @@ from grpo_launch.findings import Place
 from grpo_launch.frozen import frozen
 from grpo_launch.recipe.json_file import parse_json
 from grpo_launch.recipe.text import Source
-from grpo_launch.secrets import redact
+from grpo_launch.secrets import redact_words
 from grpo_launch.stack.key import ANY, Key
 
 COMMAND_LINE = Place("command line")
@@ -45,7 +45,7 @@ class Flag:
 
     @property
     def place(self) -> Place:
-        return Place(COMMAND_LINE.source, text=redact(" ".join(self.words))[:160])
+        return Place(COMMAND_LINE.source, text=" ".join(redact_words(self.words))[:160])
 
 
 def is_flag(word: str) -> bool:

@@ -19,13 +19,13 @@ from grpo_launch.recipe.launch import TOP_LEVEL_KEYS
 from grpo_launch.recipe.launchers import LaunchCommand, Launcher
 from grpo_launch.recipe.request import Request
 from grpo_launch.recipe.script import Script
+from grpo_launch.recipe.secret_store import SecretStore
 from grpo_launch.recipe.sharding import Strategy
 from grpo_launch.recipe.text import Document, read_source
 from grpo_launch.recipe.topology import read_topology
 from grpo_launch.recipe.trl_command import resolve_trl_command
-from grpo_launch.recipe.vault import Vault
 from grpo_launch.recipe.yaml_file import parse_yaml
-from grpo_launch.secrets import redact
+from grpo_launch.secrets import redact, redact_words, secrets_in
 from grpo_launch.stack.keys import Key, keys_for
 from grpo_launch.stack.releases import Stack
 
@@ -58,17 +58,19 @@ def read_job(request: Request, stack: Stack, examine: Callable[[Script], Script]
     _gather_launch_keys(draft, keys)
     draft.launch()
 
-    vault = Vault()
-    vault.empty_recipe(draft)
-    inherited = _inherit(draft, vault.empty_command(command), keys, is_a_command=request.recipe is None)
+    store = SecretStore()
+    store.take_from_recipe(draft)
+    inherited = _inherit(draft, store.take_from_command(command), keys, is_a_command=request.recipe is None)
     inherited = _with_recipes_own(inherited, draft, keys, stack)
     _override(draft, own_overrides, {})  # ours have the last word over a launcher's
-    vault.empty_recipe(draft)
+    store.take_from_recipe(draft)
     draft.launch()
     words = () if command.launcher is Launcher.OPAQUE else request.words
-    typed_line = redact(shlex.join(redact(word, vault.variables.values()) for word in words))
-    inherited = replace(vault.empty_deepspeed(inherited), secret_env=vault.variables, typed_line=typed_line)
-    return _following_the_batch(Job(draft.values, stack, script, inherited, draft.places, tuple(draft.findings)))
+    typed_line = shlex.join(redact(word, secrets_in(store.variables)) for word in redact_words(words))
+    secret_env = dict(sorted(store.variables.items()))
+    inherited = replace(store.take_from_deepspeed(inherited), secret_env=secret_env, typed_line=typed_line)
+    findings = (*draft.findings, *store.findings())
+    return _following_the_batch(Job(draft.values, stack, script, inherited, draft.places, findings))
 
 
 def _read_recipe(recipe: str | os.PathLike[str] | Mapping[str, object]) -> Document:

@@ -3,13 +3,14 @@
 import json
 import re
 from dataclasses import field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from grpo_launch.errors import InputError
 from grpo_launch.findings import Finding, Kind, Place, Severity
 from grpo_launch.frozen import frozen
-from grpo_launch.secrets import redact
+from grpo_launch.secrets import REDACTED, is_private_variable, is_secret_key, redact
 from grpo_launch.units import MIB
 
 # A long recipe has about 5 KiB, 3 levels and 200 values.
@@ -18,6 +19,8 @@ MAX_DEPTH = 32
 MAX_VALUES = 20_000
 _QUOTED_CHARACTERS = 160
 _FENCE = re.compile(r"\s*```")
+_ENTRY = re.compile(r"""[\s"'-]*([\w.-]+)["']?\s*[:=]\s*""")
+_INLINE_ENV = re.compile(r"""\benv["']?\s*:\s*(?=[^\s#].)""")
 
 DUPLICATE_KEY = Kind(
     "duplicate-key",
@@ -47,11 +50,32 @@ class Source:
 
     def place(self, number: int) -> Place:
         """The place of a line, quoted so that it is safe to print."""
-        text = redact(self.line(number)[: 4 * _QUOTED_CHARACTERS])[:_QUOTED_CHARACTERS].rstrip()
+        text = self._without_secrets(number)[:_QUOTED_CHARACTERS].rstrip()
         return Place(self.name, number, "".join(char if char.isprintable() else " " for char in text))
 
     def place_at(self, offset: int) -> Place:
         return self.place(self.text.count("\n", 0, offset) + 1)
+
+    def _without_secrets(self, number: int) -> str:
+        """From the text alone, since a file that cannot be parsed is quoted too."""
+        line = self.line(number)[: 4 * _QUOTED_CHARACTERS]
+        entry = _ENTRY.match(line)
+        name, value = (entry[1], line[entry.end() :].strip("\"', ")) if entry else ("", line.strip())
+        if is_private_variable(name, value) if number in self._env_lines else is_secret_key(name, value):
+            return (entry[0] if entry else "") + REDACTED
+        inline_env = _INLINE_ENV.search(line)
+        return redact(inline_env.string[: inline_env.end()] + REDACTED if inline_env else line)
+
+    @cached_property
+    def _env_lines(self) -> set[int]:
+        numbers, env_indent = set(), None
+        for number, line in enumerate(self._lines, 1):
+            indent = len(line) - len(line.lstrip())
+            if env_indent is not None and (indent > env_indent or line.strip()[:1] in ("", "#", "-")):
+                numbers.add(number)
+            else:
+                env_indent = indent if (entry := _ENTRY.match(line)) and entry[1] == "env" else None
+        return numbers
 
 
 def read_source(path: str | Path, what: str, named_at: Place | None = None) -> Source:

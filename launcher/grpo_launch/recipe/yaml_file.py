@@ -20,7 +20,7 @@ from grpo_launch.recipe.text import (
     too_deep,
     too_many_values,
 )
-from grpo_launch.secrets import redact
+from grpo_launch.secrets import REDACTED
 
 TYPOGRAPHIC_QUOTES = Kind(
     "typographic-quotes",
@@ -169,7 +169,7 @@ class _Builder:
         self.findings.append(TYPOGRAPHIC_QUOTES.found(message, keys=[path], place=self._place(node)))
 
     def _unsupported_tag(self, node: yaml.Node) -> InputError:
-        message = f"the YAML tag {node.tag.replace(_TAG, '!!')!r} is not supported"
+        message = _discreet(f"the YAML tag {node.tag.replace(_TAG, '!!')!r} is not supported", self._place(node))
         return InputError(message, help="Write plain text, numbers, lists and mappings.", place=self._place(node))
 
     def _place(self, node: yaml.Node) -> Place:
@@ -219,9 +219,14 @@ def _syntax_error(error: yaml.MarkedYAMLError, source: Source) -> InputError:
     help = "Check the indentation, and that quotes and brackets are closed. Text that holds `: ` needs quotes."
     if "escape" in (error.problem or ""):
         help = "In double quotes a backslash starts an escape. Use single quotes."
-    message = redact(f"the file is not valid YAML: {error.problem}{started}")
+    message = _discreet(f"the file is not valid YAML: {error.problem}{started}", source.place(lines[0]))
     # A key without its space reads as text that runs on, so the parser stumbles only on the next line.
     return _known_slip(source, [*lines, lines[0] - 1]) or InputError(message, help=help, place=source.place(lines[0]))
+
+
+def _discreet(message: str, place: Place) -> str:
+    """A password that starts with `*` or `!` would be quoted as an alias or a tag."""
+    return re.sub(r"'.{3,}'", REDACTED, message) if REDACTED in (place.text or "") else message
 
 
 def _known_slip(source: Source, numbers: list[int]) -> InputError | None:

@@ -1,7 +1,7 @@
 """The JSON of the contract. Fields may be added; none is removed or changes its meaning within a format version."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
@@ -11,7 +11,7 @@ from grpo_launch.planner.fit import Fit
 from grpo_launch.planner.plan import Plan, Verdict
 from grpo_launch.report.wording import help_of
 from grpo_launch.run.command import Invocation
-from grpo_launch.secrets import REDACTED, is_secret_key, is_secret_variable, redact
+from grpo_launch.secrets import redact, without_secrets
 
 FORMAT_VERSION = 1
 
@@ -26,8 +26,8 @@ def plan_json(plan: Plan, invocation: Invocation | None = None) -> Json:
         "corrections": [
             {
                 "key": each.key,
-                "from": _shown(each.key, each.before),
-                "to": _shown(each.key, each.after),
+                "from": without_secrets(each.before, each.key),
+                "to": without_secrets(each.after, each.key),
                 "reason": each.reason,
             }
             for each in plan.corrections
@@ -67,22 +67,6 @@ def fit_json(fit: Fit) -> Json:
 
 def dumps(document: Json) -> str:
     return json.dumps(document, indent=2, default=str)
-
-
-def without_secrets(values: Mapping[str, Any], is_env: bool = False) -> Json:
-    """Left out rather than masked, so that the result is still a valid recipe."""
-    kept = {}
-    for key, value in values.items():
-        if is_secret_variable(str(key), str(value)) if is_env else is_secret_key(str(key), value):
-            continue
-        kept[key] = without_secrets(value, key == "env") if isinstance(value, Mapping) else value
-    return kept
-
-
-def _shown(key: str, value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return without_secrets(value, key == "env")
-    return REDACTED if is_secret_key(key, value) else value
 
 
 def _frame(verdict: Verdict, findings: Iterable[Finding]) -> Json:

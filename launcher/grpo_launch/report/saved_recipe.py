@@ -1,23 +1,34 @@
 """The recipe that runs, in the words of the file that the user wrote."""
 
+import os
+import re
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from grpo_launch.planner.plan import Plan
+from grpo_launch.recipe.dotted import value_at, with_value
 from grpo_launch.recipe.rewrite import rewrite
+from grpo_launch.recipe.secret_store import FALLS_BACK_ON
 from grpo_launch.recipe.text import Source
 from grpo_launch.recipe.yaml_file import parse_yaml
-from grpo_launch.secrets import is_secret_key, is_secret_variable, redact
+from grpo_launch.secrets import PLACEHOLDER, REDACTED, is_private_variable, redact, secrets_in
+
+_COMMENTED_VARIABLE = re.compile(r"(#\s*(?:export )?(?!TODO|NOTE|FIXME)([A-Z][A-Z\d_]+)[:=]\s*)(\S.*)")
 
 
 def saved_recipe(plan: Plan, original: str = "", *, replaces_original: bool = False) -> str:
     """Secrets stay in the original where they are, and reach no other file, not even from a comment."""
-    values = _masked(plan.job.recipe)
+    values, store = plan.job.recipe, plan.job.inherited.secret_env
     if replaces_original:
-        values = _with_secrets_of(parse_yaml(Source("", original)).values, values)
+        written = parse_yaml(Source("", original)).values
+        values = _with_secrets_of(written, values, store)
+        for dotted_key in FALLS_BACK_ON:
+            if isinstance(token := value_at(written, dotted_key), str):
+                values = with_value(values, dotted_key, token)
         return rewrite(original, values, _renamed_keys(plan))
-    return rewrite(original, values, _renamed_keys(plan), partial(redact, known=plan.job.inherited.secret_env.values()))
+    known = secrets_in({**os.environ, **store}, private=store)
+    return rewrite(original, values, _renamed_keys(plan), partial(_redacted_comment, known))
 
 
 def _renamed_keys(plan: Plan) -> dict[str, str]:
@@ -25,28 +36,15 @@ def _renamed_keys(plan: Plan) -> dict[str, str]:
     return {each.removes[0]: next(iter(each.sets)) for each in changes if len(each.removes) == len(each.sets) == 1}
 
 
-def _masked(value: Any) -> Any:
-    """The reader has taken out values that are secrets. One may still be part of a text, such as a URL."""
-    if isinstance(value, Mapping):
-        return {name: _masked(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_masked(item) for item in value]
-    return redact(value) if _contains_a_secret(value) else value
+def _redacted_comment(known: list[str], comment: str) -> str:
+    if (found := _COMMENTED_VARIABLE.match(comment)) and is_private_variable(found[2], found[3]):
+        return found[1] + REDACTED
+    return redact(comment, known)
 
 
-def _with_secrets_of(written: Any, value: Any, key: str = "") -> Any:
+def _with_secrets_of(written: Any, value: Any, store: Mapping[str, str]) -> Any:
     if isinstance(written, list) and isinstance(value, list) and len(written) == len(value):
-        return [_with_secrets_of(old, new, key) for old, new in zip(written, value, strict=True)]
-    if not (isinstance(written, Mapping) and isinstance(value, Mapping)):
-        return written if is_secret_key(key, written) or _masked(written) == value != written else value
-    restored = dict(value)
-    for name, old in written.items():
-        if name in value:
-            restored[name] = _with_secrets_of(old, value[name], str(name))
-        elif is_secret_variable(str(name), str(old)) if key == "env" else is_secret_key(str(name), old):
-            restored[name] = old
-    return restored
-
-
-def _contains_a_secret(value: Any) -> bool:
-    return isinstance(value, str) and is_secret_variable("", value)
+        return [_with_secrets_of(old, new, store) for old, new in zip(written, value, strict=True)]
+    if isinstance(written, Mapping) and isinstance(value, Mapping):
+        return {name: _with_secrets_of(written.get(name, new), new, store) for name, new in value.items()}
+    return written if isinstance(value, str) and store.keys() & PLACEHOLDER.findall(value) else value

@@ -1,13 +1,19 @@
 """What is started for a plan."""
 
+import atexit
 import json
+import tempfile
 from collections.abc import Mapping
 from dataclasses import field
+from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+import yaml
 
 from grpo_launch.frozen import frozen
-from grpo_launch.secrets import placeholder
+from grpo_launch.recipe.secret_store import VARIABLE_PREFIX
+from grpo_launch.secrets import PLACEHOLDER
 
 
 @frozen
@@ -18,21 +24,46 @@ class Command:
     url: str | None = None  # a server's
     # Never shown or saved. Where a secret is an argument, `argv` holds `${NAME}` in its place.
     secret_env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    # The recipe file in `argv` and its text, if that holds a `${NAME}` that the script cannot be given as a flag.
+    secret_recipe: tuple[str, str] | None = None
 
     @property
     def real_argv(self) -> tuple[str, ...]:
         """What is executed, for that alone."""
-        return tuple(map(self._with_secrets, self.argv))
+        argv = list(map(self._with_secrets, self.argv))
+        if self.secret_recipe:
+            shown_path, text = self.secret_recipe
+            real_path = Path(self._private_folder.name, Path(shown_path).name)
+            real_path.write_text(yaml.safe_dump(self._filled(yaml.safe_load(text)), sort_keys=False), encoding="utf-8")
+            argv[argv.index(shown_path)] = str(real_path)
+        return tuple(argv)
 
     @property
     def real_env(self) -> dict[str, str]:
         """What is laid over the launcher's own environment, for that alone."""
-        return {**self.env, **self.secret_env}
+        return {**self.secret_env, **self.env}
+
+    @cached_property
+    def _private_folder(self) -> "tempfile.TemporaryDirectory[str]":
+        """Only its owner can enter it. It is removed as Python exits."""
+        folder = tempfile.TemporaryDirectory(prefix="grpo-launch-")
+        atexit.register(folder.cleanup)
+        return folder
+
+    def _filled(self, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {name: self._filled(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self._filled, value))
+        return self._with_secrets(value) if isinstance(value, str) else value
 
     def _with_secrets(self, word: str) -> str:
         is_json = word.startswith(('{"', '["'))
-        for variable, secret in self.secret_env.items():
-            word = word.replace(placeholder(variable), json.dumps(secret)[1:-1] if is_json else secret)
+        for variable in self.secret_env.keys() & PLACEHOLDER.findall(word):
+            # In a line for a shell, the user's own `${NAME}` is that shell's to expand.
+            if variable.startswith(VARIABLE_PREFIX) or is_json or len(word.split()) == 1:
+                secret = self.secret_env[variable]
+                word = word.replace(f"${{{variable}}}", json.dumps(secret)[1:-1] if is_json else secret)
         return word
 
 

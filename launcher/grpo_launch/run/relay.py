@@ -1,4 +1,4 @@
-"""Passing a command's output on as it comes, and keeping it in a log without its secrets."""
+"""Passing a command's output on as it comes and keeping it in a log, both without its secrets."""
 
 import os
 import select
@@ -11,9 +11,10 @@ from typing import IO
 
 from grpo_launch.recipe.job import Job
 from grpo_launch.run.console import Stream
-from grpo_launch.secrets import is_secret_variable, redact
+from grpo_launch.secrets import redact, secrets_in
 
 _STALL_SECONDS = 1.0
+_PAUSE_MILLISECONDS = 100
 _CHUNK_BYTES = 2**16
 _LONGEST_LINE_BYTES = 2**20
 
@@ -64,30 +65,40 @@ class Relay:
             file.write(line)
 
     def _pump(self, source: IO[bytes], destination: Stream) -> None:
-        unfinished = b""  # a secret may arrive in two pieces, so only whole lines are redacted
+        """A secret may arrive in two pieces, so the log gets whole lines. A prompt is shown without its line's end."""
+        unfinished, shown_bytes = b"", 0
         with source:
             for chunk in self._chunks(source):
                 text = unfinished + chunk
                 end = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
                 if len(text) - end > _LONGEST_LINE_BYTES:
                     end = text.rfind(b" ", end) + 1 or len(text)
-                unfinished = text[end:]
-                self._keep(text[:end])
+                lines, unfinished = self._redacted(text[:end]), text[end:]
+                self._keep(lines)
+                show_until = max(end, shown_bytes) if chunk else len(text)
                 self._writing_since[source] = time.monotonic()
-                destination.write(chunk)
+                destination.write(lines if chunk and not shown_bytes else self._redacted(text[shown_bytes:show_until]))
                 del self._writing_since[source]
-        self._keep(unfinished + b"\n" if unfinished else b"")
+                shown_bytes = show_until - end
+        self._keep(self._redacted(unfinished) + b"\n" if unfinished else b"")
 
     def _chunks(self, source: IO[bytes]) -> Iterator[bytes]:
+        """An empty one marks a pause, and the end."""
         poller = select.poll()
         for descriptor in (source.fileno(), self._ending):
             poller.register(descriptor, select.POLLIN)
         while source.fileno() in dict(poller.poll()) and (chunk := source.read(_CHUNK_BYTES)):
             yield chunk
+            if not chunk.endswith(b"\n") and not poller.poll(_PAUSE_MILLISECONDS):
+                yield b""
+        yield b""
+
+    def _redacted(self, data: bytes) -> bytes:
+        return redact(data.decode(errors="surrogateescape"), self._secrets).encode(errors="surrogateescape")
 
     def _keep(self, lines: bytes) -> None:
         text = lines.decode(errors="replace")
-        data = redact(text, self._secrets).encode()
+        data = text.encode()
         with self._lock:
             self._observe(text)
             try:
@@ -100,5 +111,4 @@ class Relay:
 
 def known_secrets(job: Job, env: Mapping[str, str]) -> list[str]:
     """The values that a run knows, and so might print."""
-    variables = [value for name, value in (*env.items(), *job.env.items()) if is_secret_variable(name, value)]
-    return [*variables, *job.inherited.secret_env.values()]
+    return secrets_in(env, private=job.inherited.secret_env)

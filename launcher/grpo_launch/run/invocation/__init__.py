@@ -19,8 +19,9 @@ from grpo_launch.recipe.launchers import Launcher
 from grpo_launch.run.command import Command, Invocation, Ports
 from grpo_launch.run.door import door_request, needs_the_door, withheld_gpus
 from grpo_launch.run.invocation.launcher import DEEPSPEED_FILE, launcher_for
-from grpo_launch.run.invocation.script import RECIPE_FILE, delivery_of
+from grpo_launch.run.invocation.script import RECIPE_FILE, delivery_of, holds_a_secret
 from grpo_launch.run.invocation.server import server_command, server_keys, server_port
+from grpo_launch.secrets import PLACEHOLDER
 from grpo_launch.stack import trl
 
 
@@ -29,7 +30,11 @@ def invocation_for(plan: Plan, folder: Path, ports: Ports, *, always_at_the_door
     job = plan.job
     folder = folder.absolute()  # a script may change directory
     recipe = _running_recipe(job, folder)
-    recipe_env = {name: value for name, value in job.env.items() if name != "CUDA_VISIBLE_DEVICES"}
+    recipe_env = {  # a private variable travels in `secret_env`
+        name: value
+        for name, value in job.env.items()
+        if name != "CUDA_VISIBLE_DEVICES" and not PLACEHOLDER.fullmatch(value)
+    }
     env = dict(job.inherited.command.env)
     for workaround in plan.workarounds:
         env |= workaround.env
@@ -58,7 +63,8 @@ def invocation_for(plan: Plan, folder: Path, ports: Ports, *, always_at_the_door
         env["MASTER_PORT"] = str(ports.rendezvous)  # for colocated vLLM: left to TRL, two runs pick the same one
     env |= worker_environment(folder, patches, env.get("PYTHONPATH", os.environ.get("PYTHONPATH")))
     argv = (*launcher.argv, *delivery.arguments)
-    commands.append(Command("trainer", argv, env, secret_env=job.inherited.secret_env))
+    secret_recipe = (str(folder / RECIPE_FILE), files[RECIPE_FILE]) if holds_a_secret(job, delivery.recipe) else None
+    commands.append(Command("trainer", argv, env, secret_env=job.inherited.secret_env, secret_recipe=secret_recipe))
     if always_at_the_door or needs_the_door(plan):
         request = door_request(plan, tuple(_trainer_gpus(plan)), starts_server=len(commands) > 1)
         files[DOOR_REQUEST_NAME] = request.as_json()

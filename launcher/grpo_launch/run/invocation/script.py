@@ -44,10 +44,12 @@ def delivery_of(plan: Plan, recipe: Mapping[str, Any], folder: Path) -> Delivery
         from_a_flag = name in job.places and job.places[name].source == COMMAND_LINE.source
         if not is_declared and (script.keys_are_complete or name in given):
             continue
-        if has_file and not _holds_a_secret(job, value) and (is_declared or not from_a_flag):
+        is_secret = holds_a_secret(job, value)
+        if has_file and not (is_secret and script.takes_flags) and (is_declared or not from_a_flag):
             file[name] = value
         elif script.takes_flags and name not in given and value not in (None, []):
-            flags.append(flag_for(name, value))
+            flag = flag_for(name, value)
+            flags.append(Flag(("=".join(flag.words),)) if _hides_a_dash(job, flag) else flag)
     return Delivery(tuple(word for flag in flags for word in flag.words), file if has_file else None)
 
 
@@ -66,5 +68,11 @@ def _key_of(flag: Flag, job: Job) -> str:
     return key_of(flag, job.keys, are_complete=job.script.keys_are_complete)
 
 
-def _holds_a_secret(job: Job, value: Any) -> bool:
+def _hides_a_dash(job: Job, flag: Flag) -> bool:
+    """argparse would take such a secret for a flag, unless it is attached."""
+    named = PLACEHOLDER.fullmatch(flag.words[-1]) if len(flag.words) == 2 else None
+    return bool(named and job.inherited.secret_env.get(named[1], "").startswith("-"))
+
+
+def holds_a_secret(job: Job, value: Any) -> bool:
     return any(variable in job.inherited.secret_env for variable in PLACEHOLDER.findall(json.dumps(value)))
