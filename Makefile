@@ -1,4 +1,4 @@
-# Every target sets up what it needs under .venvs/. Only `make test`, run as root, installs anything else: Chromium.
+# Every target sets up what it needs under .venvs/. Only `make browser` installs anything outside the checkout.
 #   plain  grpo-launch and the development tools, without torch
 #   stack  the pinned training stack, for the demo, the tests and runs on the CPU
 #   gpu    grpo-launch[gpu], for `make launch` on a machine with GPUs
@@ -67,9 +67,12 @@ define lint
 	$(1)/bin/lint-imports --no-cache --no-logo
 endef
 
-test: $(STACK)/.test $(STACK)/.2025 browser ## Run ruff, mypy and every test, real training included: [ARGS='-k server']
+test: $(STACK)/.test $(STACK)/.2025 ## Run ruff, mypy and every test, real training included: [ARGS='-k server']
 	$(call lint,$(STACK))
 	$(STACK)/bin/pytest $(IN_PARALLEL) --require-stack $(ARGS)
+
+browser: ## Install Chromium with apt-get, as root. Without a browser, the tests of the plan's page are skipped
+	@scripts/get-browser.sh
 
 test-quick: $(PLAIN)/.dev ## Run the tests that need neither torch nor the network
 	$(PLAIN)/bin/pytest $(IN_PARALLEL) -m 'not stack and not network' $(ARGS)
@@ -100,9 +103,6 @@ clean: ## Remove the environments and caches, but no run's output
 	rm -rf .venvs .hypothesis .mypy_cache .pytest_cache .ruff_cache build dist
 
 # Set-up. Each step leaves a file behind when it has finished, so an interrupted one is done again.
-
-browser:
-	@scripts/get-browser.sh
 
 $(PLAIN)/.created $(STACK)/.created $(GPU)/.created:
 	@scripts/find-python.sh --check $(if $(filter $(STACK),$(@D)),3.11,3.10) "$(PYTHON)"

@@ -18,7 +18,7 @@ def evaluate(page, function, folder, *, dark=False, width=1100):
     """What a JavaScript function returns once the page has loaded."""
     browser = next(filter(None, map(shutil.which, NAMES)), None)
     if browser is None:
-        pytest.skip("needs Chromium or Chrome on PATH, which `make test` installs only as root and with apt-get")
+        pytest.skip("needs Chromium or Chrome on PATH, which `make browser` installs")
     probe = f"addEventListener('load', () => document.body.dataset.answer = JSON.stringify(({function})()))"
     (folder / "page.html").write_text(f"{page}<script>{probe}</script>", encoding="utf-8")
     flags = [f"--user-data-dir={folder / 'profile'}", f"--window-size={width},900"]

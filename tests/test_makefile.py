@@ -57,3 +57,14 @@ def test_a_plan_needs_no_training_stack(make, tmp_path):
     shutil.rmtree(tmp_path / ".venvs/stack")
     done = make("plan", "RECIPE=r.yaml", "GPUS=2xL4", "ARGS=--fix none")
     assert done.stdout.split() == ["plain", "r.yaml", "--dry-run", "--gpus", "2xL4", "--fix", "none"]
+
+
+def test_only_ci_and_an_explicit_target_install_a_browser():
+    def commands(*targets):
+        dry_run = ["make", "--dry-run", "--always-make", *targets]
+        return subprocess.run(dry_run, cwd=CHECKOUT, capture_output=True, text=True, check=True).stdout
+
+    assert "pytest" in commands("test")
+    assert "get-browser" not in commands("test")
+    of_ci = (CHECKOUT / ".ci/run").read_text().partition("exec make")[2].split()
+    assert commands(*of_ci).index("get-browser") < commands(*of_ci).index("bin/pytest")
