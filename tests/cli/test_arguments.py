@@ -138,3 +138,19 @@ def test_help_and_version(flag, shows, capsys):
 def test_json_is_wanted_only_before_the_command():
     assert wants_json(["r.yaml", "--json", "--fix"])
     assert not wants_json(["--", "python", "t.py", "--json"])
+
+
+@pytest.mark.parametrize(
+    ("subcommand", "flag"),
+    [
+        *(("doctor", flag) for flag in ("--stack trl=0.18.2", "--fix safe", "--ignore x", "--resume", "--dry-run")),
+        *(("fit r.yaml", flag) for flag in ("--inspect", "--resume", "--html p.html", "--save-recipe s.yaml")),
+        ("explain run.log", "--gpus 8xH100"),
+        ("schema", "--gpus=8xH100"),
+        ("completion bash", "--json"),
+    ],
+)
+def test_a_subcommand_rejects_a_flag_that_it_would_ignore(subcommand, flag):
+    name = flag.replace("=", " ").split()[0]
+    with pytest.raises(InputError, match=f"{subcommand.split()[0]} does not take {name}\nIt takes --"):
+        parse(f"{subcommand} {flag}")

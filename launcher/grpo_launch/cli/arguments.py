@@ -10,7 +10,6 @@ from grpo_launch.frozen import frozen
 from grpo_launch.recipe.flags import COMMAND_LINE, Flag, is_flag, name_of, take_flag
 from grpo_launch.recipe.launchers import ACCELERATE, LaunchCommand, Launcher, parse_command, parse_launcher
 from grpo_launch.recipe.request import Request
-from grpo_launch.secrets import redact
 from grpo_launch.spelling import did_you_mean
 
 Verb = Literal["launch", "fit", "explain", "doctor", "schema", "completion"]
@@ -24,6 +23,14 @@ _BESIDE_A_RECIPE = frozenset(
     same_network gpu_ids mixed_precision max_restarts monitor_interval num_cpu_threads_per_process multi_gpu
     use_deepspeed use_fsdp zero_stage deepspeed_config_file""".split()  # noqa: SIM905
 )
+# Those of our flags that each subcommand honours. A launch honours them all.
+_FLAGS_OF: dict[Verb, tuple[str, ...]] = {
+    "fit": ("--json", "--dry-run", "--fix", "--ignore", "--gpus", "--machine", "--stack"),
+    "explain": ("--json",),
+    "doctor": ("--json", "--gpus", "--machine"),
+    "schema": ("--json", "--machine", "--stack"),
+    "completion": ("--machine", "--stack"),
+}
 _SEE_HELP = "See grpo-launch --help."
 
 _USAGE = """\
@@ -122,6 +129,7 @@ def parse_arguments(argv: Sequence[str]) -> Arguments:
     """Raises InputError for a bad command line, and SystemExit once it has answered --help or --version."""
     words = _Words(argv)
     options = vars(build_parser().parse_args(words.ours))
+    _require_honoured(words.verb, words.ours)
     options["ignore"] = tuple(code for codes in options["ignore"] for code in codes.split(",") if code)
     options["stack"] = _parse_stack(options["stack"])
     options["dry_run"] |= options["gpus"] is not None or options["machine"] is not None
@@ -139,6 +147,12 @@ def parse_arguments(argv: Sequence[str]) -> Arguments:
         return replace(arguments, shell=shell)
     words.operands()
     return arguments
+
+
+def _require_honoured(verb: Verb, words: Sequence[str]) -> None:
+    for spelling in (word.partition("=")[0] for word in words):
+        if verb != "launch" and spelling not in _FLAGS_OF[verb]:
+            raise _bad_usage(f"{verb} does not take {spelling}", f"It takes {', '.join(_FLAGS_OF[verb])}.")
 
 
 def wants_json(argv: Sequence[str]) -> bool:
@@ -267,4 +281,4 @@ def _parse_stack(texts: Sequence[str]) -> dict[str, str]:
 
 
 def _bad_usage(message: str, help: str = _SEE_HELP) -> InputError:
-    return InputError(redact(message), help=help, place=COMMAND_LINE)
+    return InputError(message, help=help, place=COMMAND_LINE)

@@ -16,10 +16,6 @@ if TYPE_CHECKING:
 
 
 def run(arguments: Arguments) -> int:
-    if arguments.verb != "launch" and (arguments.html or arguments.save_recipe):
-        raise InputError(
-            f"{arguments.verb} writes no file", help="--html and --save-recipe go with a launch or a plan."
-        )
     verbs = {verb.__name__: verb for verb in (launch, fit, explain, doctor, schema, completion)}
     return verbs[arguments.verb](arguments)
 
