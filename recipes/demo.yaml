@@ -22,3 +22,4 @@ report_to: none
 
 launch:
   num_processes: 1
+  overwrite: true # so that the demo can be run again

@@ -23,8 +23,8 @@ def write_checkpoint(output_dir, step, strategy="ddp", ranks=1):
     shards = [f"global_step{step}/bf16_zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in range(ranks)]
     optimizer_files = {
         None: [],
-        "ddp": ["optimizer.pt"],
-        "fsdp2": ["optimizer.bin"],
+        "ddp": ["optimizer.pt", "scheduler.pt"],
+        "fsdp2": ["optimizer.bin", "scheduler.pt"],
         "zero2": [*shards, f"global_step{step}/mp_rank_00_model_states.pt"],
         "zero3": [*shards, f"global_step{step}/zero_pp_rank_0_mp_rank_00_model_states.pt"],
     }[strategy]

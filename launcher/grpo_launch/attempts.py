@@ -2,6 +2,7 @@
 
 import io
 import sys
+import time
 from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from dataclasses import replace
@@ -16,6 +17,7 @@ from grpo_launch.findings import Finding, Severity
 from grpo_launch.planner.circumstances import Circumstances
 from grpo_launch.planner.plan import Plan, Verdict
 from grpo_launch.probe.checkpoint_files import last_complete
+from grpo_launch.probe.output_folder import is_of_this_requeued_job, known_output_dir, requeued_job
 from grpo_launch.protocol.environment import LAST
 from grpo_launch.recipe.job import Job
 from grpo_launch.run.claims import Claims, claimed_by_others
@@ -23,6 +25,7 @@ from grpo_launch.run.command import Invocation, Ports
 from grpo_launch.run.console import Console
 from grpo_launch.run.folders import create_folder, next_folder
 from grpo_launch.run.invocation import invocation_for
+from grpo_launch.run.output_folder import with_folder_locked, with_output_rules
 from grpo_launch.run.record import Record
 
 if TYPE_CHECKING:
@@ -56,11 +59,13 @@ def launch(job: Job, replan: Replan, show: Show, *, resume: bool, output: TextIO
 
 def _attempts(replan: Replan, show: Show, resume: bool, console: Console, company: "Company | None") -> int:
     plan, circumstances, resume_from = _first_plan(replan, resume)
+    started_at = time.time()
     failures: list[Record] = []
     while True:
         with Claims() as claims:
             while plan.verdict is not Verdict.REFUSED and (taken := claims.take_gpus(_gpus(plan))):
                 plan, circumstances = _around_other_launches(replan, circumstances, just_taken={taken.index})
+            plan = with_folder_locked(plan, claims)
             plan = _agreed(plan, replan, circumstances, company) if company else plan
             if plan.verdict is Verdict.REFUSED:
                 show(plan, None)
@@ -71,6 +76,7 @@ def _attempts(replan: Replan, show: Show, resume: bool, console: Console, compan
             from grpo_launch.run.attempt import Attempt
 
             invocation = invocation_for(plan, create_folder(plan.job), _ports(plan, claims))
+            invocation = with_output_rules(invocation, plan, started_at)
             show(plan, invocation)
             if resume_from:
                 console.say(f"resuming from {'the last complete checkpoint' if resume_from == LAST else resume_from}")
@@ -105,14 +111,15 @@ def _agreed(own: Plan, replan: Replan, circumstances: Circumstances, company: "C
 
 def _first_plan(replan: Replan, resume: bool) -> tuple[Plan, Circumstances, str | None]:
     plan, circumstances = _around_other_launches(replan, Circumstances())
-    output_dir = plan.job.settings.output_dir
-    if not resume:
+    if (output_dir := known_output_dir(plan.job)) is None:
+        return plan, circumstances, LAST if resume else None
+    if not (resume or requeued_job()):
         return plan, circumstances, None
-    if not output_dir or "output_dir" in plan.job.script.assigns:
-        return plan, circumstances, LAST
-    if (checkpoint := last_complete(Path(output_dir))) is None:
+    checkpoint = last_complete(output_dir, several_machines=plan.job.num_machines > 1)
+    if checkpoint is None or not (resume or is_of_this_requeued_job(checkpoint)):
         return plan, circumstances, None
-    circumstances = replace(circumstances, changes=(recovery.resuming(plan.written, checkpoint),))
+    changes = (recovery.resuming(plan.written, checkpoint),)
+    circumstances = replace(circumstances, changes=changes, checkpoint=checkpoint)
     return replan(circumstances), circumstances, str(checkpoint.path.absolute())
 
 

@@ -1,6 +1,7 @@
 """Read, probe, then plan: the path that the command line and the Python functions share."""
 
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import cached_property, partial
 
 from grpo_launch.checks.registry import all_kinds
@@ -36,6 +37,7 @@ class Planning:
         fix = "safe" if circumstances.is_retry and self.fix == "all" else self.fix  # a retry keeps the experiment
         plan_for = partial(make_plan, self.job, fix=fix, ignore=self.ignore, circumstances=circumstances)
         facts = with_models(gather_machine(job, self.target), job)
+        facts = replace(facts, checkpoint=circumstances.checkpoint or facts.checkpoint)
         if not self.target.is_dry_run:
             # Reading the data can take minutes, and no answer from it would lift this refusal.
             early = plan_for(facts)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
+from grpo_launch.checks.output_folder import OUTPUT_DIR_USED
 from grpo_launch.facts.checkpoint import RESUME_KEY, Checkpoint
 from grpo_launch.findings import Change
 from grpo_launch.memory.phases import Phase
@@ -48,7 +49,14 @@ def after_running_out(
     if checkpoint or plan.facts.checkpoint:
         locked |= {"launch.strategy", "launch.offload"}  # offload brings another optimizer, with other saved state
     changes = (*before.changes, kept, *([resuming(plan.job, checkpoint)] if checkpoint else []))
-    after = replace(before, changes=changes, locked_keys=frozenset(locked), is_retry=True)
+    after = replace(
+        before,
+        changes=changes,
+        locked_keys=frozenset(locked),
+        settled_codes=frozenset({OUTPUT_DIR_USED.code}),  # what the folder has gained is this launch's own
+        checkpoint=checkpoint or before.checkpoint,
+        is_retry=True,
+    )
     if record.ending is Ending.SERVER_DIED:
         return replace(after, changes=(*changes, *_smaller_server(plan)))
     at_the_door = read_answer(folder)

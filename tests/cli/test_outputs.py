@@ -132,6 +132,26 @@ def test_a_file_that_cannot_be_written_is_named(plan, flags, cause):
     assert Path("recipe.yaml").read_text() == RECIPE
 
 
+@pytest.mark.parametrize("flag", ["--html", "--save-recipe"])
+@pytest.mark.parametrize("name", ["data/train.jsonl", "link.html", "model/config.json", "rewards.py", "rows.yaml"])
+def test_no_input_is_overwritten(plan, flag, name):
+    Path("data").mkdir()
+    for file in ("data/train.jsonl", "rewards.py", "rows.yaml"):
+        Path(file).write_text('{"prompt": "Hello"}\n')
+    Path("link.html").symlink_to("data/train.jsonl")
+    Path("recipe.yaml").write_text(RECIPE + "datasets: [{path: json, data_files: [rows.yaml]}]\n")
+    content = Path(name).read_bytes()
+    [finding] = plan("recipe.yaml", flag, name, status=2)["findings"]
+    assert f"{flag} cannot write {name}" in finding["message"]
+    assert Path(name).read_bytes() == content
+
+
+def test_our_own_earlier_output_is_replaced_whatever_its_name(plan):
+    for seed in ("1", "2"):
+        plan("recipe.yaml", "--html", "page", "--save-recipe", "saved", "--seed", seed)
+    assert yaml.safe_load(Path("saved").read_text())["seed"] == 2
+
+
 @pytest.mark.parametrize("command", [["train.py"], ["--", "bash", "train.sh"]])
 def test_settings_that_only_the_script_can_read_are_not_replaced(plan, command):
     Path("train.py").write_text("import sys, yaml\nprint(yaml.safe_load(open(sys.argv[2])))\n")

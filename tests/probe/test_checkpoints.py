@@ -44,6 +44,7 @@ def test_any_one_file_cut_short_is_a_defect(tmp_path, strategy, ranks, damage):
         ("ddp", "trainer_state.json"),
         ("ddp", "model.safetensors"),
         ("ddp", "optimizer.pt"),
+        ("ddp", "scheduler.pt"),
         ("ddp", "rng_state_1.pth"),
         ("zero3", "global_step7/bf16_zero_pp_rank_2_mp_rank_00_optim_states.pt"),
     ],
@@ -68,6 +69,34 @@ def test_the_last_complete_one_goes_by_step_and_passes_over_half_written_ones(tm
     checkpoint = last_complete(tmp_path)
     assert checkpoint.step == 10
     assert [later.path.name for later in checkpoint.passed_over] == ["checkpoint-100"]
+
+
+@pytest.mark.parametrize(("history", "step"), [([{"loss": 1}, {"loss": 2}], 500), ([{"loss": 7}, {"loss": 2}], 2)])
+def test_without_an_origin_a_higher_number_counts_only_if_its_log_is_of_the_same_run(tmp_path, history, step):
+    for saved, (number, logged) in enumerate([(500, history), (2, [{"loss": 1}])]):
+        state = write_checkpoint(tmp_path, number) / "trainer_state.json"
+        state.write_text(json.dumps({"global_step": number, "log_history": logged}))
+        os.utime(state, (saved, saved))
+    assert last_complete(tmp_path).step == step
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "zero2"])
+@pytest.mark.parametrize(
+    ("origin", "several_machines", "defect"),
+    [
+        (None, True, None),
+        (None, False, "rng_state_1.pth is missing"),
+        ({"on_each_node": True}, False, None),
+        ({"on_each_node": False}, True, "rng_state_1.pth is missing"),
+    ],
+)
+def test_a_machine_with_one_rank_holds_only_that_ranks_files(tmp_path, strategy, origin, several_machines, defect):
+    folder = write_checkpoint(tmp_path, 7, strategy, ranks=2)
+    for file in [folder / "rng_state_1.pth", *folder.glob("*/*pp_rank_1*")]:
+        file.unlink()
+    if origin:
+        (folder / "grpo_launch.json").write_text(json.dumps({"saved_at": 1, "ranks": 2, **origin}))
+    assert read_checkpoint(folder, several_machines).defect == defect
 
 
 def test_an_earlier_experiments_checkpoint_can_be_left_out(tmp_path):

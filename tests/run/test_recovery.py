@@ -16,7 +16,7 @@ def test_a_retry_splits_the_micro_batch_and_resumes_from_its_own_checkpoint(mock
     run = mock_run()
     os.utime(write_checkpoint(run.folder / "out", 500, ranks=2) / "trainer_state.json", (1000, 1000))
     run.tell("in-each-step", f"if step == 4 and args.train_batch_size == 8: {RUNS_OUT}")
-    run.start(recipe={"max_steps": 6, "launch": {"retries": 1}}).check(0)
+    run.start(recipe={"max_steps": 6, "launch": {"retries": 1, "overwrite": True}}).check(0)
 
     recipe = recipe_of(run, 2)
     assert recipe["per_device_train_batch_size"] < 8

@@ -11,6 +11,7 @@ def train(tmp_path, monkeypatch):
     """Calls `train` as a script would, and returns the checkpoint that reaches transformers."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv(resume.RESUME_VARIABLE, raising=False)
+    monkeypatch.setenv(resume.ATTEMPT_VARIABLE, str(tmp_path))
     for step in (1, 2, 3):
         folder = write_checkpoint(tmp_path / "out", step)
     (folder / "trainer_state.json").unlink()
@@ -19,10 +20,17 @@ def train(tmp_path, monkeypatch):
         def train(self, resume_from_checkpoint=None):
             return resume_from_checkpoint
 
-    resume._wrap_train(SimpleNamespace(Trainer=Trainer))
+        def _load_optimizer_and_scheduler(self, checkpoint):
+            pass
+
+    class TrainerState:
+        load_from_json = None
+
+    resume._wrap_train(SimpleNamespace(Trainer=Trainer, TrainerState=TrainerState))
 
     def call(passed, **arguments):
         defaults = {"output_dir": "out", "resume_from_checkpoint": None, "num_generations": 8, "local_process_index": 0}
+        defaults |= {"save_on_each_node": False, "should_save": False}
         trainer = Trainer()
         trainer.args = SimpleNamespace(auto_find_batch_size=True, save_total_limit=None, **defaults | arguments)
         return trainer.train(resume_from_checkpoint=passed)

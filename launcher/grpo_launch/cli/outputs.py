@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import sys
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from grpo_launch.cli.arguments import Arguments
@@ -15,6 +17,12 @@ from grpo_launch.run.command import Invocation
 from grpo_launch.secrets import REDACTED
 
 _HTML, _SAVE_RECIPE = "--html", "--save-recipe"
+# What each may replace: a file with such a suffix, or one that reads as its own earlier output does.
+_REPLACES = {
+    _HTML: ("a web page", (".html", ".htm"), re.compile(rb"\A<!doctype html>")),
+    _SAVE_RECIPE: ("a recipe", (".yaml", ".yml"), re.compile(rb'^(launch| *"launch"):\s', re.MULTILINE)),
+}
+_LONGEST_RECIPE_BYTES = 2**16
 
 
 class Outputs:
@@ -26,8 +34,11 @@ class Outputs:
         inputs = [arguments.machine, *(name for name in _inputs(job) if not _is_same_file(name, source))]
         if self._page is not None:
             _require_writable(_HTML, self._page, [source, self._recipe, *inputs])
+            _require_replaceable(_HTML, self._page)
         if self._recipe is not None:
             _require_writable(_SAVE_RECIPE, self._recipe, inputs)
+            if not _is_same_file(source, self._recipe):
+                _require_replaceable(_SAVE_RECIPE, self._recipe)
         self._original = _text_of(source) if source and self._recipe else ""
         self._replaces_original = _is_same_file(source, self._recipe)
 
@@ -79,12 +90,22 @@ def _recipe_file(arguments: Arguments, job: Job) -> str | None:
 
 
 def _inputs(job: Job) -> list[str]:
-    """The files that were read, and those that the command names. A script may read its own settings from one."""
+    """The files that were read, and those that the command or the recipe names, which a script may read."""
     command = job.inherited.command
     names = {place.source for place in job.inherited.places.values()}
     names |= {job.launch.config_file or "", job.script.target, *command.program}
     names |= {value for flag in command.arguments for value in flag.values}
+    names |= {value.partition("=")[2] for value in names}
+    names |= set(_texts_in(job.recipe))
     return list(filter(os.path.isfile, names))
+
+
+def _texts_in(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts_in(item)
 
 
 def _text_of(name: str) -> str:
@@ -109,6 +130,21 @@ def _require_writable(flag: str, name: str, taken: list[str | None]) -> None:
             raise _cannot_write(flag, name, "it is read-only")
     except OSError as error:
         raise _cannot_write(flag, name, error.strerror) from error
+
+
+def _require_replaceable(flag: str, name: str) -> None:
+    """Not every input can be known: a dataset's folder, a pattern, or a module that a reward imports names none."""
+    kind, suffixes, own_output = _REPLACES[flag]
+    path = Path(os.path.realpath(name))
+    if not path.is_file() or path.suffix.lower() in suffixes or _is_a_stream(name):
+        return
+    try:
+        with path.open("rb") as file:
+            start = file.read(_LONGEST_RECIPE_BYTES)
+    except OSError as error:
+        raise _cannot_write(flag, name, error.strerror) from error
+    if start and not own_output.search(start):
+        raise _cannot_write(flag, name, f"it exists and is not {kind}")
 
 
 def _write(flag: str, name: str, text: str) -> None:

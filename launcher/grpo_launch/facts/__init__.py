@@ -1,6 +1,6 @@
 """What is there, as frozen values. `probe` finds it out; `memory` and `checks` reason from it."""
 
-from grpo_launch.facts.checkpoint import Checkpoint
+from grpo_launch.facts.checkpoint import Checkpoint, OutputFolder
 from grpo_launch.facts.machine import Machine
 from grpo_launch.facts.model import Model
 from grpo_launch.facts.text import Text
@@ -24,6 +24,7 @@ class Facts:
     reward_models: tuple[Model, ...] = ()
     text: Text = Text()
     checkpoint: Checkpoint | None = None  # the one that the run will resume from
+    output_folder: OutputFolder | None = None  # None where only the script knows it
     server_answers: bool = False  # a vLLM server already listens at the recipe's loopback address
     claimed_gpus: frozenset[int] = frozenset()  # held by other launches, which may not have filled them yet
     overrun: Overrun | None = None

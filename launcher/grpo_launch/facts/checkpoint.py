@@ -1,11 +1,25 @@
-"""A checkpoint that a run will resume from."""
+"""What earlier runs have left: a checkpoint to resume from, and weights that a new run would overwrite."""
 
 from pathlib import Path
+from typing import Any
 
 from grpo_launch.frozen import frozen
 from grpo_launch.recipe.sharding import Strategy
 
 RESUME_KEY = "resume_from_checkpoint"
+ORIGIN_NAME = "grpo_launch.json"  # in a checkpoint's folder
+
+
+@frozen
+class Origin:
+    """The run that saved a checkpoint."""
+
+    saved_at: float  # unlike a file's time, it survives copying
+    ranks: int
+    on_each_node: bool = False  # so the folder may hold only one machine's ranks
+    slurm_job: str | None = None
+    recipe: dict[str, Any] | None = None  # its experiment, as the launcher saw it
+    trainer: dict[str, Any] | None = None  # and as the trainer check did
 
 
 @frozen
@@ -16,3 +30,12 @@ class Checkpoint:
     strategies: tuple[Strategy, ...] = ()  # those that can load its optimizer; none if it holds only weights
     ranks: int | None = None
     passed_over: tuple["Checkpoint", ...] = ()  # later ones that are half-written
+    origin: Origin | None = None  # None if another launcher saved it
+
+
+@frozen
+class OutputFolder:
+    path: Path
+    models: tuple[Path, ...] = ()  # files of weights outside any checkpoint
+    checkpoints: tuple[Checkpoint, ...] = ()  # those with weights, complete or not
+    in_use_by: str | None = None

@@ -1,6 +1,7 @@
 """What an attempt knows beyond the user's words."""
 
 from grpo_launch.facts import Overrun
+from grpo_launch.facts.checkpoint import Checkpoint
 from grpo_launch.facts.machine import Machine
 from grpo_launch.findings import Change
 from grpo_launch.frozen import frozen
@@ -33,6 +34,7 @@ class Circumstances:
     changes: tuple[Change, ...] = ()  # laid over the recipe before it is planned
     locked_keys: frozenset[str] = frozenset()  # no correction may touch these, or keys nested in them
     settled_codes: frozenset[str] = frozenset()  # findings that are known not to apply
+    checkpoint: Checkpoint | None = None  # to resume from, even if the script has no key for it
     is_retry: bool = False
     failed: Footprint | None = None  # of an attempt whose trainer ran out of memory
     failed_phase: Phase | None = None  # None: not known

@@ -15,6 +15,7 @@ from grpo_launch.probe.checkpoints import checkpoint_to_resume
 from grpo_launch.probe.gpu_catalog import estimated_totals
 from grpo_launch.probe.machine import described_machine, read_machine_file, this_machine
 from grpo_launch.probe.model import probe_model
+from grpo_launch.probe.output_folder import output_folder_of
 from grpo_launch.probe.packages import installed_packages
 from grpo_launch.probe.script import examine_script
 from grpo_launch.probe.server import answers, is_starting
@@ -74,6 +75,7 @@ def gather_machine(job: Job, target: Target) -> Facts:
     return Facts(
         machine,
         checkpoint=checkpoint_to_resume(job),
+        output_folder=output_folder_of(job) if machine.is_here else None,
         server_answers=server_is_there(job, machine),
         skipped=() if machine.is_here else tuple(estimated_totals(machine.gpus)),
     )

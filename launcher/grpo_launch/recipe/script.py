@@ -28,6 +28,7 @@ class Script:
     builds_engine: bool = False  # it constructs vLLM's `LLM` itself
     own_optimizer: str | None = None  # what it gives the trainer in the place of `optim`
     resumes_by_itself: bool = False  # from the last checkpoint in its output folder
+    may_resume: bool = False  # it gives train() a checkpoint of its own choosing, or perhaps none
     minds_its_output_folder: bool = False  # it empties it, or may refuse one with anything in it
     is_at_the_door: bool = False  # it has built its trainer, so no later look will settle a doubt
     may_choose_the_cpu: bool = False  # it passes `use_cpu` in code

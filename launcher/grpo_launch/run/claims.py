@@ -10,6 +10,7 @@ import hashlib
 import socket
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import BinaryIO
 
 from grpo_launch.errors import InputError
 from grpo_launch.facts.machine import Gpu
@@ -22,7 +23,7 @@ _PORTS = range(24100, 29000)
 
 class Claims:
     def __init__(self) -> None:
-        self._held: list[socket.socket] = []
+        self._held: list[socket.socket | BinaryIO] = []
         self._ports: set[int] = set()  # where claims are not allowed, a launch's own ports must still differ
 
     def __enter__(self) -> "Claims":
@@ -39,6 +40,10 @@ class Claims:
         self._ports.clear()
         while self._held:
             self._held.pop().close()
+
+    def hold(self, lock: BinaryIO) -> None:
+        """Keeps a locked file open for as long as the claims last."""
+        self._held.append(lock)
 
     def take_gpus(self, gpus: Iterable[Gpu]) -> Gpu | None:
         """Claim them all, or release everything and return the one that another launch holds."""

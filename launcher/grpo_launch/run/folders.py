@@ -5,19 +5,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from grpo_launch.errors import InputError
+from grpo_launch.protocol.output_lock import launch_root
 from grpo_launch.recipe.job import Job
-
-# Trainer's push_to_hub leaves out `_*`, and its search for checkpoints looks only at `checkpoint-*`.
-ROOT_NAME = "_launch"
 
 
 def attempts_root(job: Job) -> Path:
     output_dir = job.settings.output_dir
-    if not output_dir:
-        return Path(ROOT_NAME).absolute()
-    if job.script.minds_its_output_folder:
-        return Path(f"{Path(output_dir).resolve()}{ROOT_NAME}")
-    return Path(output_dir).absolute() / ROOT_NAME
+    return launch_root(Path(output_dir or ""), beside=bool(output_dir) and job.script.minds_its_output_folder)
 
 
 def next_folder(job: Job) -> Path:

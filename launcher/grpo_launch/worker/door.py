@@ -136,9 +136,12 @@ def _inspect(folder: Path, arguments: dict[str, Any], doubts: Doubts) -> NoRetur
 
 def _decide(folder: Path, arguments: dict[str, Any], doubts: Doubts) -> _Decision:
     from grpo_launch.planner.plan import Verdict
+    from grpo_launch.recipe.experiment import experiment_of
+    from grpo_launch.worker.output_folder import trainer_experiment
     from grpo_launch.worker.reconfigure import config_values
 
     plan, request = _look(folder, arguments, doubts)
+    trainer_experiment.update(experiment_of(plan.job))
     with Harmless("reporting from the trainer's door"):
         _report(folder, plan, request)
     return _Decision(

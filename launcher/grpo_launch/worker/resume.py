@@ -1,16 +1,24 @@
-"""Making `Trainer.train` resume from the right checkpoint, with the batch that was planned."""
+"""Making `Trainer.train` resume from the right checkpoint, with the batch and the rate that were planned."""
 
 import functools
+import math
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest.mock import patch
 
-from grpo_launch.protocol.environment import LAST, RESUME_VARIABLE
+from grpo_launch.protocol.environment import ATTEMPT_VARIABLE, LAST, RESUME_VARIABLE
+from grpo_launch.protocol.output_rules import read_output_rules
+from grpo_launch.worker import output_folder
 from grpo_launch.worker.hooks import Harmless, after_import, warn
+
+_IMPORTED_AT = time.time()  # a checkpoint saved since is of an earlier train() in this process
 
 
 def install() -> None:
@@ -26,10 +34,16 @@ def _wrap_train(module: ModuleType) -> None:
             if _trains_by_grpo(trainer):
                 with Harmless("choosing the checkpoint to resume from"):
                     resume_from_checkpoint = _checkpoint(trainer.args, resume_from_checkpoint)
-                    if resume_from_checkpoint and not trainer.args.auto_find_batch_size:
-                        patches.enter_context(_planned_micro_batch(module.TrainerState, trainer.args))
+                    if resume_from_checkpoint:
+                        patches.enter_context(_planned_state(module.TrainerState, trainer.args))
+                        patches.enter_context(_planned_learning_rate(trainer))
                     if trainer.args.save_total_limit and trainer.args.should_save:
-                        patches.enter_context(_rotation_without(trainer, _half_written(trainer.args.output_dir)))
+                        patches.enter_context(_rotation_without(trainer, _half_written(trainer.args)))
+                with Harmless("guarding the output folder"):
+                    attempt = Path(os.environ[ATTEMPT_VARIABLE])
+                    if trainer.args.should_save and (rules := read_output_rules(attempt)):
+                        output_folder.guard(attempt, rules, trainer.args, resume_from_checkpoint)
+                        patches.enter_context(output_folder.noting_the_origin(trainer, rules))
             return train(trainer, resume_from_checkpoint, *args, **kwargs)
 
     module.Trainer.train = train_resuming
@@ -52,21 +66,36 @@ def _checkpoint(arguments: Any, passed: Any) -> Any:
         wanted = arguments.resume_from_checkpoint
         _say(arguments, "the script does not pass resume_from_checkpoint on to train(), so grpo-launch does")
     if not wanted:
-        return passed
+        return _saved_before_the_requeue(arguments) or passed
 
-    output_dir = Path(arguments.output_dir)
+    output_dir, several_machines = Path(arguments.output_dir), arguments.save_on_each_node
     folders = checkpoint_folders(output_dir)
     if wanted != LAST and str(wanted).lower() != "true":
         # get_last_checkpoint takes the highest number, whole or not. Any other path is somebody's own choice.
         is_the_highest = folders and Path(wanted).resolve() == folders[0].resolve()
-        if not is_the_highest or read_checkpoint(folders[0]).defect is None:
+        is_named = str(wanted) == str(arguments.resume_from_checkpoint)
+        if not is_the_highest or (is_named and read_checkpoint(folders[0], several_machines).defect is None):
             return str(wanted)
-    checkpoint = last_complete(output_dir)
-    for folder in folders[: len(checkpoint.passed_over) if checkpoint else None]:
-        _say(arguments, f"passing over {folder}: {read_checkpoint(folder).defect}")
+    checkpoint = last_complete(output_dir, several_machines=several_machines)
+    for folder in takewhile(lambda folder: not checkpoint or folder != checkpoint.path, folders):
+        reason = read_checkpoint(folder, several_machines).defect or "it is of an older run"
+        _say(arguments, f"passing over {folder}: {reason}")
     if checkpoint is None:
-        _say(arguments, f"{output_dir} holds no complete checkpoint, so training starts from the beginning")
+        _say(arguments, f"{output_dir} holds no complete checkpoint to resume from")
     return checkpoint and str(checkpoint.path)
+
+
+def _saved_before_the_requeue(arguments: Any) -> str | None:
+    from grpo_launch.probe.checkpoint_files import last_complete, saved_at
+    from grpo_launch.probe.output_folder import is_of_this_requeued_job, requeued_job
+
+    if not requeued_job():
+        return None
+    checkpoint = last_complete(Path(arguments.output_dir))
+    if not (checkpoint and is_of_this_requeued_job(checkpoint) and saved_at(checkpoint) < _IMPORTED_AT):
+        return None
+    _say(arguments, f"Slurm has requeued this job, so it resumes from {checkpoint.path}")
+    return str(checkpoint.path)
 
 
 def _say(arguments: Any, message: str) -> None:
@@ -74,10 +103,11 @@ def _say(arguments: Any, message: str) -> None:
         warn(message)
 
 
-def _half_written(output_dir: str) -> set[str]:
+def _half_written(arguments: Any) -> set[str]:
     from grpo_launch.probe.checkpoint_files import checkpoint_folders, read_checkpoint
 
-    return {folder.name for folder in checkpoint_folders(Path(output_dir)) if read_checkpoint(folder).defect}
+    folders = checkpoint_folders(Path(arguments.output_dir))
+    return {folder.name for folder in folders if read_checkpoint(folder, arguments.save_on_each_node).defect}
 
 
 @contextmanager
@@ -97,28 +127,50 @@ def _rotation_without(trainer: Any, half_written: set[str]) -> Iterator[None]:
         paths = listed(*args, **kwargs)
         return [path for path in paths if Path(path).name not in half_written or not read_checkpoint(Path(path)).defect]
 
-    setattr(owner, name, complete_ones)
-    try:
+    with patch.object(owner, name, complete_ones):
         yield
-    finally:
-        setattr(owner, name, listed)
 
 
 @contextmanager
-def _planned_micro_batch(state_class: Any, arguments: Any) -> Iterator[None]:
-    """transformers 4 and early 5 restore the checkpoint's micro-batch but keep the new accumulation steps.
+def _planned_state(state_class: Any, arguments: Any) -> Iterator[None]:
+    """Trainer restores the checkpoint's intervals, and in transformers 4 and early 5 its micro-batch too.
 
-    After a split that would enlarge every step, and skip the wrong amount of data.
+    Beside the new accumulation steps of a split, that would enlarge every step and skip the wrong amount of data.
     """
     original = state_class.__dict__["load_from_json"]
 
     def load_from_json(cls: Any, json_path: str) -> Any:
         state = original.__func__(cls, json_path)
-        state.train_batch_size = arguments.train_batch_size
+        if not arguments.auto_find_batch_size:
+            state.train_batch_size = arguments.train_batch_size
+        for name in ("logging_steps", "eval_steps", "save_steps"):
+            if interval := getattr(arguments, name, None):  # below 1, a share of the run
+                last_step = arguments.max_steps if arguments.max_steps > 0 else state.max_steps
+                setattr(state, name, interval if interval >= 1 else math.ceil(last_step * interval))
         return state
 
-    state_class.load_from_json = classmethod(load_from_json)
-    try:
+    with patch.object(state_class, "load_from_json", classmethod(load_from_json)):
         yield
-    finally:
-        state_class.load_from_json = original
+
+
+@contextmanager
+def _planned_learning_rate(trainer: Any) -> Iterator[None]:
+    """The saved scheduler brings the old run's rate with it. Only its position is wanted."""
+    load = trainer._load_optimizer_and_scheduler
+
+    def load_keeping_the_rate(checkpoint: Any) -> None:
+        scheduler = getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)  # inside accelerate's wrapper
+        planned = list(getattr(scheduler, "base_lrs", ()))
+        load(checkpoint)
+        if not hasattr(scheduler, "lr_lambdas"):
+            if planned != list(getattr(scheduler, "base_lrs", ())):
+                _say(trainer.args, f"{type(scheduler).__name__} keeps the checkpoint's learning rate, not the new one")
+            return
+        with Harmless("applying the learning rate"):
+            rates = [rate * at(scheduler.last_epoch) for rate, at in zip(planned, scheduler.lr_lambdas, strict=True)]
+            scheduler.base_lrs, scheduler._last_lr = planned, rates
+            for group, initial_rate, rate in zip(scheduler.optimizer.param_groups, planned, rates, strict=True):
+                group.update(initial_lr=initial_rate, lr=rate)
+
+    with patch.object(trainer, "_load_optimizer_and_scheduler", load_keeping_the_rate):
+        yield

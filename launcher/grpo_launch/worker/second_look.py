@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from grpo_launch.facts import Facts
+from grpo_launch.facts.checkpoint import Checkpoint
 from grpo_launch.facts.machine import Gpu, Machine
 from grpo_launch.findings import Premise, Skipped
 from grpo_launch.memory.engine.choice import USE_V1_VARIABLE
 from grpo_launch.planner.circumstances import Circumstances
 from grpo_launch.planner.plan import Plan
 from grpo_launch.planner.planning import make_plan
-from grpo_launch.probe.checkpoint_files import last_complete
+from grpo_launch.probe.checkpoint_files import last_complete, read_checkpoint
 from grpo_launch.probe.gather import installed_stack, server_is_there
 from grpo_launch.probe.host import this_host
 from grpo_launch.probe.live.arguments import TrainerArguments
@@ -40,8 +41,8 @@ def plan_at_the_door(given: TrainerArguments, request: DoorRequest, doubts: Mapp
     job = live_job(given, stack, request.launch, _how_it_was_started(given.args, request, installed), doubts)
 
     facts = Facts(_machine(job, request), overrun=request.overrun)
-    if os.environ.get(RESUME_VARIABLE) == LAST:  # before the launch, its output folder was not known
-        facts = replace(facts, checkpoint=last_complete(Path(given.args.output_dir)))
+    if ordered := os.environ.get(RESUME_VARIABLE):
+        facts = replace(facts, checkpoint=_checkpoint(ordered, given.args))
     if stack.label("trl") != installed.label("trl"):
         reason = f"the script built its config on {installed.label('trl')}, whose defaults stand"
         facts = replace(facts, skipped=(Skipped(f"the defaults of {stack.label('trl')}", reason),))
@@ -59,6 +60,12 @@ def plan_at_the_door(given: TrainerArguments, request: DoorRequest, doubts: Mapp
     locked_keys = {"launch", "env", *job.keys} - set(config_keys(given.args)) | {"model_init_kwargs"}
     circumstances = Circumstances(locked_keys=frozenset(locked_keys), settled_codes=settled_codes())
     return make_plan(job, facts, fix=request.fix, ignore=request.ignored_codes, circumstances=circumstances)
+
+
+def _checkpoint(ordered: str, config: Any) -> Checkpoint | None:
+    if ordered == LAST:  # before the launch, its output folder was not known
+        return last_complete(Path(config.output_dir), several_machines=config.save_on_each_node)
+    return read_checkpoint(Path(ordered), config.save_on_each_node)
 
 
 def _how_it_was_started(config: Any, request: DoorRequest, installed: Stack) -> Inherited:

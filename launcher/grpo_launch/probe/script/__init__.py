@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from grpo_launch.errors import InputError
+from grpo_launch.facts.checkpoint import RESUME_KEY
 from grpo_launch.findings import Premise
 from grpo_launch.probe.installed import installed_classes, packages_to_read
 from grpo_launch.probe.script.code import Call, Code
@@ -58,6 +59,7 @@ def _read(script: Script, code: Code, classes: Classes) -> Script:
         own_optimizer="of the script" if any(map(_passes_an_optimizer, code.trainer_calls)) else None,
         may_choose_the_cpu=any(call.argument("use_cpu") for call in code.calls),
         resumes_by_itself=any(map(_resumes, code.calls)),
+        may_resume=any(map(_may_resume, code.calls)) or RESUME_KEY in keys_assigned(code, interface),
         minds_its_output_folder=any("output_dir" in ast.unparse(call.node) for call in sweeps),
     )
 
@@ -68,6 +70,12 @@ def _passes_an_optimizer(call: Call) -> bool:
 
 def _resumes(call: Call) -> bool:
     return call.name == "get_last_checkpoint" or literal(call.argument("resume_from_checkpoint")) is True
+
+
+def _may_resume(call: Call) -> bool:
+    """Not if it only hands on the recipe's own key."""
+    given = call.argument(RESUME_KEY, 0 if call.name == "train" else None)
+    return given is not None and literal(given) is not False and getattr(given, "attr", None) != RESUME_KEY
 
 
 def _source_file(script: Script) -> Path:
