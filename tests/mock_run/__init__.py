@@ -93,8 +93,8 @@ class MockRun:
         if self.launcher:
             self.launcher.wait()
 
-    def start(self, *arguments, recipe=(), ignoring=(), **popen):
-        """`ignoring` lists the signals that the launcher inherits as ignored."""
+    def start(self, *arguments, recipe=(), ignoring=(), command=(), **popen):
+        """`ignoring` lists the signals that the launcher inherits as ignored. A `command` follows `--`."""
         (self.folder / "recipe.yaml").write_text(yaml.safe_dump({**RECIPE, **dict(recipe)}))
         for stale in [*self.stage.glob("rank-*"), *self.stage.glob("step-of-*")]:
             stale.unlink()
@@ -102,7 +102,8 @@ class MockRun:
         dispositions = {int(each): int(each in ignoring) for each in (signal.SIGINT, signal.SIGHUP, signal.SIGTERM)}
         entry = f"import signal, sys\nfor n, d in {dispositions}.items(): signal.signal(n, signal.Handlers(d))\n"
         entry += "from grpo_launch.cli import main\nsys.exit(main())"
-        argv = [sys.executable, "-c", entry, "recipe.yaml", "--ignore", "cpu-build", *arguments]
+        arguments = (*arguments, "--", *command) if command else ("recipe.yaml", *arguments)
+        argv = [sys.executable, "-c", entry, "--ignore", "cpu-build", *arguments]
         with (self.folder / "output.txt").open("wb") as output:
             popen = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output, **popen}
             self.launcher = subprocess.Popen(argv, cwd=self.folder, env=self.env, start_new_session=True, **popen)

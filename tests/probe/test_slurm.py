@@ -1,10 +1,13 @@
 import json
 import os
+import subprocess
+import sys
+import time
 
 import pytest
 
 from grpo_launch.errors import InputError, LaunchError
-from grpo_launch.probe.slurm import current_step, expand_hostlist
+from grpo_launch.probe.slurm import current_step, expand_hostlist, seconds_left
 from grpo_launch.recipe.rendezvous import Rendezvous, rendezvous_of
 from grpo_launch.recipe.slurm import Step, in_step
 from tests.planning import run_cli, write_project
@@ -53,9 +56,32 @@ def test_the_step_is_read_and_not_the_job():
     assert current_step(VARIABLES) == STEP
 
 
-@pytest.mark.parametrize("other", [{"SLURM_STEP_NODELIST": ""}, {"SLURM_PTY_PORT": "4"}, {"SLURMD_NODENAME": "node09"}])
-def test_a_batch_script_a_shell_and_a_job_submitted_from_a_step_are_no_step(other):
+@pytest.mark.parametrize("other", [{"SLURM_STEP_NODELIST": ""}, {"SLURMD_NODENAME": "node09"}])
+def test_a_batch_script_and_a_job_submitted_from_a_step_are_no_step(other):
     assert current_step(VARIABLES | other) is None
+
+
+@pytest.mark.parametrize(("has_a_terminal", "step"), [(True, None), (False, STEP)])
+def test_a_shell_is_no_step_but_a_step_that_inherits_its_pty_port_is_one(has_a_terminal, step):
+    ours, theirs = os.openpty()
+    opening = f"open({os.ttyname(theirs)!r})" if has_a_terminal else "None"
+    argv = [sys.executable, "-c", f"terminal = {opening}; print(flush=True); input()"]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True) as task:
+        task.stdout.readline()
+        found = current_step(VARIABLES | {"SLURM_PTY_PORT": "4", "SLURM_TASK_PID": str(task.pid)})
+        task.kill()
+    os.close(ours)
+    os.close(theirs)
+    assert found == step
+
+
+@pytest.mark.parametrize(("answer", "seconds"), [("1-02:03:04", 93784), ("2:03:04", 7384), ("3:04", 184), ("", 500)])
+def test_the_time_left_is_squeues_and_else_the_variables(tmp_path, monkeypatch, answer, seconds):
+    monkeypatch.setattr(time, "time", lambda: 1000)
+    if answer:
+        write("squeue", f"#!/bin/sh\necho {answer}")
+        (tmp_path / "squeue").chmod(0o755)
+    assert seconds_left(VARIABLES | {"PATH": str(tmp_path), "SLURM_JOB_END_TIME": "1500"}) == seconds
 
 
 def test_accelerate_is_given_the_steps_nodes():

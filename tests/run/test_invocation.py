@@ -123,6 +123,8 @@ def test_flags_for_several_machines_pass_through():
         ("r.yaml --num_processes 1", "20001"),
         ("-- python train.py --config r.yaml", "20001"),
         ("-- env MASTER_PORT=7 python train.py --config r.yaml", "7"),
+        ("--launch.strategy zero2 -- python train.py --config r.yaml", "20001"),
+        ("--launch.strategy zero2 -- env MASTER_PORT=7 python train.py --config r.yaml", "7"),
         ("r.yaml --num_processes 2", None),
         ("-- bash run.sh", None),
     ],
@@ -130,6 +132,12 @@ def test_flags_for_several_machines_pass_through():
 def test_a_lone_process_is_given_the_port_for_its_colocated_engine(line, port, monkeypatch):
     monkeypatch.delenv("MASTER_PORT", raising=False)
     assert invoke(read(line)).commands[0].env.get("MASTER_PORT") == port
+
+
+def test_an_exported_master_port_is_kept(monkeypatch):
+    monkeypatch.setenv("MASTER_PORT", "7")
+    env = invoke(read("--launch.strategy zero2 -- python train.py --config r.yaml")).commands[0].env
+    assert (env["WORLD_SIZE"], env.get("MASTER_PORT")) == ("1", None)
 
 
 def test_a_named_port_that_is_taken_gives_way_to_a_free_one():

@@ -1,5 +1,6 @@
 """The launchers of one job, as threads that talk over loopback, and as processes that end each other's runs."""
 
+import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -192,14 +193,14 @@ def test_where_the_launchers_cannot_meet_each_plans_alone_and_says_so(port, line
     assert "plans without the others" in said[0]
 
 
-@pytest.mark.parametrize("ending", ["terminate", "kill"])
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_a_launcher_that_is_ended_ends_the_run_on_the_other_machine(mock_run, ending):
     flags = f"--num_machines 2 --main_process_ip 127.0.0.1 --main_process_port {free_port()} --machine_rank"
     first, second = (mock_run(f"machine-{rank}", gpus=1).start(*flags.split(), str(rank)) for rank in (0, 1))
     for run in (first, second):
         run.told("step-of-0")
 
-    getattr(second.launcher, ending)()
+    second.launcher.send_signal(ending)
 
     assert "error[other-machine-ended]: machine 1" in first.check(1).output
     wait_for(lambda: not first.processes())

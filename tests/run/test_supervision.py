@@ -134,6 +134,7 @@ def test_a_launcher_whose_output_nobody_reads_can_still_be_stopped(mock_run):
     wait_for(lambda: "step 3" in (run.attempt() / "trainer.log").read_text())
     run.launcher.terminate()
     run.check(128 + signal.SIGTERM).launcher.stdout.close()
+    assert run.record().ranks[0].step > 3  # the step that was held up has been finished
     assert run.processes() == []
 
 

@@ -2,12 +2,13 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 RANKS_FOLDER = "ranks"
 # Always one whole page, so that rewriting it needs no new space on a full disk.
 BEAT_BYTES = 4096
+_MOST_FRAMES = 100  # more never fit
 
 
 @dataclass
@@ -19,14 +20,18 @@ class Beat:
     phases_entered: int = 0  # ranks that are in step have the same count
     progress: int = 0  # grows whenever the rank gets anywhere
     stack: str = ""  # of the main thread when it was last sampled, innermost first
+    phase_seconds: dict[str, float] = field(default_factory=dict)  # so far, without the phases within each
     output_dir: str | None = None
     torch_peak_allocated_bytes: int | None = None
     torch_peak_reserved_bytes: int | None = None
 
     def encoded(self) -> bytes:
-        fields = vars(self).copy()
-        while len(text := json.dumps(fields)) > BEAT_BYTES and fields["stack"]:
-            fields["stack"] = fields["stack"].rpartition("\n")[0]
+        """A stack that is too deep loses its middle: one end says where it is stuck, and the other in whose code."""
+        fields, frames = vars(self).copy(), self.stack.splitlines()
+        kept = min(len(frames), _MOST_FRAMES) // 2
+        while len(text := json.dumps(fields)) > BEAT_BYTES and kept >= 0:
+            fields["stack"] = "\n".join((*frames[:kept], "  ...", *frames[len(frames) - kept :]))
+            kept -= 1
         return text.encode().ljust(BEAT_BYTES)
 
 

@@ -14,12 +14,15 @@ DOOR_REQUEST_NAME = "door-request.json"  # in the attempt's folder, if the train
 BOOTSTRAP_FOLDER = Path(__file__).parents[1] / "worker" / "bootstrap"
 
 
+def with_bootstrap(pythonpath: str | None) -> str:
+    # An empty entry would put the working directory on the path.
+    return os.pathsep.join(filter(None, (str(BOOTSTRAP_FOLDER), pythonpath)))
+
+
 def worker_environment(folder: Path, patches: Iterable[str], existing_pythonpath: str | None) -> dict[str, str]:
     """What to set for a command whose ranks report to `folder` and apply the workarounds named in `patches`."""
-    # An empty entry would put the working directory on the path.
-    search_path = [str(BOOTSTRAP_FOLDER), existing_pythonpath] if existing_pythonpath else [str(BOOTSTRAP_FOLDER)]
     return {
-        "PYTHONPATH": os.pathsep.join(search_path),
+        "PYTHONPATH": with_bootstrap(existing_pythonpath),
         ATTEMPT_VARIABLE: str(folder.absolute()),  # a script may change directory
         PATCHES_VARIABLE: ",".join(patches),
     }

@@ -19,9 +19,11 @@ from grpo_launch.run.door import read_answer
 from grpo_launch.run.folders import cannot_write
 from grpo_launch.run.machines.company import Company
 from grpo_launch.run.meter import Meter
+from grpo_launch.run.outcome import Outcome
 from grpo_launch.run.record import PLAN_NAME, Ending, Record
 from grpo_launch.run.recorder import Recorder, peaks_beside_the_plan
-from grpo_launch.run.supervisor import Outcome, Supervisor
+from grpo_launch.run.stopping import checkpoint_to_resume
+from grpo_launch.run.supervisor import Supervisor
 
 
 @frozen
@@ -92,8 +94,16 @@ class Attempt:
         for line in peaks_beside_the_plan(record):
             console.say(line)
         folder = self.invocation.folder
-        shown = os.path.relpath(folder) if folder.is_relative_to(Path.cwd()) else folder
-        console.say(f"{_ENDINGS[outcome.ending]} (exit status {outcome.exit_status:d}); log and record: {shown}")
+        line = f"{_ENDINGS[outcome.ending]} (exit status {outcome.exit_status:d}); log and record: {_shown(folder)}"
+        if outcome.ending is not Ending.FINISHED and (checkpoint := checkpoint_to_resume(folder, record)):
+            line += f"; --resume goes on from {_shown(checkpoint)}"
+        elif outcome.ending is Ending.SIGNALLED:
+            line += "; no checkpoint was saved"
+        console.say(line)
+
+
+def _shown(path: Path) -> str:
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
 
 
 _ENDINGS = {
@@ -101,6 +111,7 @@ _ENDINGS = {
     Ending.FAILED: "the run has failed",
     Ending.REFUSED: "the run was refused",
     Ending.SIGNALLED: "the run was stopped by a signal",
+    Ending.TIME_LIMIT: "the run was stopped before the job's time limit",
     Ending.HUNG: "the run was stopped because it hung",
     Ending.SERVER_DIED: "the run was stopped because its server died",
     Ending.NO_SERVER: "the run did not start",

@@ -22,7 +22,8 @@ from contextlib import suppress
 from pathlib import Path
 
 GRACE_SECONDS = 8.0  # between the request to stop and SIGKILL
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+_SAVE_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)  # as in protocol/stop.py, which is out of reach
+STOP_SIGNALS = (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, *_SAVE_SIGNALS)
 LENGTH_BYTES = 4  # of the length that precedes the command
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -36,8 +37,9 @@ def exit_status(wait_status: int) -> int:
 
 
 class _Guardian:
-    def __init__(self, launcher: socket.socket) -> None:
-        self._launcher = launcher
+    def __init__(self, launcher: socket.socket, training_file: str | None, term_signal: int | None) -> None:
+        self._launcher, self._training_file = launcher, Path(training_file) if training_file else None
+        self._substitutes: dict[int, int] = dict.fromkeys(_SAVE_SIGNALS, term_signal) if term_signal else {}
         self._launcher_is_gone = False
         self._child: int | None = None  # the one whose status is reported, until it ends
         self._stop_signal: int | None = None
@@ -46,11 +48,11 @@ class _Guardian:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         for number in STOP_SIGNALS:
             if signal.getsignal(number) is not signal.SIG_IGN:
-                signal.signal(number, lambda number, _: self._request_stop(number))
+                signal.signal(number, self._on_signal)
 
     def guard(self, child: int) -> None:
         self._child = child
-        while self._reap() and self._child is not None and self._stop_signal is None:
+        while self._reap() and self._stop_signal is None:
             self._wait(None)
         self._request_stop(signal.SIGTERM)
         self._sweep()
@@ -67,11 +69,22 @@ class _Guardian:
         with suppress(OSError):
             self._launcher.send(bytes([status]))
 
+    def _waits_for_a_save(self, number: int) -> bool:
+        """Then it is for the launcher to say when the rest is ended."""
+        return number in _SAVE_SIGNALS and self._training_file is not None and self._training_file.exists()
+
+    def _on_signal(self, number: int, _frame: object) -> None:
+        if not self._waits_for_a_save(number):
+            self._request_stop(number)
+
     def _request_stop(self, number: int) -> None:
         if self._stop_signal is None or number == signal.SIGKILL:
-            self._stop_signal = number
+            self._stop_signal = self._substitutes.get(number, number)
 
     def _sweep(self) -> None:
+        if self._training_file:
+            with suppress(OSError):
+                self._training_file.unlink()
         deadline = time.monotonic() + GRACE_SECONDS
         asked: set[int] = set()
         while self._reap():
@@ -91,8 +104,10 @@ class _Guardian:
         try:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] == self._child:
-                    self._child = None
-                    self.report(exit_status(ended[1]))
+                    self._child, status = None, exit_status(ended[1])
+                    self.report(status)
+                    if not self._waits_for_a_save(status - 128):  # which a shell around the ranks does not survive
+                        self._request_stop(signal.SIGTERM)
         except ChildProcessError:
             return False
         return True
@@ -140,7 +155,7 @@ def main() -> None:
     _adopt_orphans()
     first = os.fork()  # there are two of us, so that either may be killed
     _adopt_orphans()
-    guardian = _Guardian(launcher)
+    guardian = _Guardian(launcher, command["training_file"], command["term_signal"])
     if first:
         guardian.back_up(first)
         return

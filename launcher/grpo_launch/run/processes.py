@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from grpo_launch.protocol.stop import SAVE_SIGNALS, SERVER_STOP_SIGNAL, StopFiles
 from grpo_launch.recipe.job import Job
 from grpo_launch.run.claims import Claims
 from grpo_launch.run.command import Command
@@ -30,7 +31,9 @@ class Processes:
         self.trees: dict[str, Tree] = {}  # by role, in the order they started
         self.relays: dict[str, Relay] = {}
         self.signal: int | None = None  # the first one that asked the launcher to stop
+        self.may_save = False  # whether that signal leaves the run time to save
         self._signalled_at = 0.0
+        self._stop_files = StopFiles(folder)
         self._job, self._folder, self._console, self._claims, self._observer = job, folder, console, claims, observe
         self._stragglers = Stragglers()
 
@@ -55,8 +58,15 @@ class Processes:
         full_env = {**defaults, **os.environ, **command.real_env, **env}
         # Where both streams end up in one place they share a pipe, or their lines would arrive out of order.
         output, errors = self._console.output if trains else self._console.errors, self._console.errors
-        holds, merged = self._claims.descriptors, output.ends_up_with(errors)
-        tree = Tree(command.real_argv, full_env, reads_input=trains, merges_streams=merged, holds=holds)
+        tree = Tree(
+            command.real_argv,
+            full_env,
+            reads_input=trains,
+            merges_streams=output.ends_up_with(errors),
+            holds=self._claims.descriptors,
+            training_file=self._stop_files.training,
+            term_signal=None if trains else SERVER_STOP_SIGNAL,
+        )
         self.trees[command.role] = tree
         routes = [(pipe, stream) for pipe, stream in ((tree.stdout, output), (tree.stderr, errors)) if pipe]
         self.relays[command.role] = Relay(
@@ -71,20 +81,22 @@ class Processes:
         """Less, if a command ends."""
         wait_for_news(self.trees.values(), seconds)
         if trainer := self.trees.get("trainer"):
-            self._stragglers.end_overdue(trainer)
+            self._stragglers.end_overdue(trainer, self._stop_files)
 
     def _observe(self, output: str) -> None:
         self._stragglers.observe(output)
         self._observer(output)
 
     def _on_signal(self, number: int, _frame: object) -> None:
-        # Wrappers such as `uv run` pass on a Ctrl-C that we got too, so only a later one is the user's impatience.
         if self.signal is None:
             self.signal, self._signalled_at = number, time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - self._signalled_at > 1:
-            number = signal.SIGKILL
-        for tree in self.trees.values():
-            tree.stop(number)
+            self.may_save = self._stop_files.training.exists()
+        # Wrappers such as `uv run` pass on a signal that we got too, so only a later one is the user's impatience.
+        is_second = time.monotonic() - self._signalled_at > 1
+        self.may_save &= number in SAVE_SIGNALS and not is_second
+        if not self.may_save:
+            for tree in self.trees.values():
+                tree.stop(signal.SIGKILL if is_second and number == signal.SIGINT else number)
 
     def _grace_seconds(self) -> float:
         """After a crash, the time that the other ranks took to stop is not given a second time."""

@@ -21,6 +21,7 @@ class Ending(str, Enum):
     FAILED = "failed"
     REFUSED = "refused"
     SIGNALLED = "signalled"
+    TIME_LIMIT = "time-limit"
     HUNG = "hung"
     SERVER_DIED = "server-died"
     NO_SERVER = "no-server"
@@ -42,6 +43,7 @@ class RankRecord(BaseModel):
     rank: int
     phase: str  # the last one, or the one that failed
     step: int
+    phase_seconds: dict[str, float] = {}  # the total in each phase, without the phases within it
     torch_peak_allocated_bytes: int | None = None
     torch_peak_reserved_bytes: int | None = None
 

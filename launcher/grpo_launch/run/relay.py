@@ -1,6 +1,7 @@
 """Passing a command's output on as it comes and keeping it in a log, both without its secrets."""
 
 import os
+import queue
 import select
 import threading
 import time
@@ -18,6 +19,8 @@ _PAUSE_MILLISECONDS = 100
 _CHUNK_BYTES = 2**16
 _LONGEST_LINE_BYTES = 2**20
 
+_Outbox = queue.Queue[bytes | None]  # None ends it
+
 
 class Relay:
     def __init__(
@@ -30,12 +33,17 @@ class Relay:
         """`observe` is given all of the output, in whole lines, from other threads."""
         self.log = log
         self.log_error: OSError | None = None  # why the log has gaps
+        self.waits_for_the_reader = True  # else what a stalled reader does not take goes to the log alone
         self._ending, self._end = os.pipe()  # closing the second tells the threads that no more will be written
-        self._writing_since: dict[IO[bytes], float] = {}
+        self._writing_since: dict[_Outbox, float] = {}
         self._secrets, self._observe = secrets, observe
         self._lock = threading.Lock()
         self._file: IO[bytes] | None = None
-        self._threads = [threading.Thread(target=self._pump, args=route, daemon=True) for route in routes]
+        self._threads: list[threading.Thread] = []
+        for source, destination in routes:
+            outbox = _Outbox(maxsize=1)
+            self._threads.append(threading.Thread(target=self._pump, args=(source, outbox), daemon=True))
+            self._threads.append(threading.Thread(target=self._show, args=(outbox, destination), daemon=True))
         self._keep(b"")
         for thread in self._threads:
             thread.start()
@@ -64,7 +72,7 @@ class Relay:
         with suppress(OSError), self.log.open("a", encoding="utf-8") as file:
             file.write(line)
 
-    def _pump(self, source: IO[bytes], destination: Stream) -> None:
+    def _pump(self, source: IO[bytes], outbox: _Outbox) -> None:
         """A secret may arrive in two pieces, so the log gets whole lines. A prompt is shown without its line's end."""
         unfinished, shown_bytes = b"", 0
         with source:
@@ -76,11 +84,22 @@ class Relay:
                 lines, unfinished = self._redacted(text[:end]), text[end:]
                 self._keep(lines)
                 show_until = max(end, shown_bytes) if chunk else len(text)
-                self._writing_since[source] = time.monotonic()
-                destination.write(lines if chunk and not shown_bytes else self._redacted(text[shown_bytes:show_until]))
-                del self._writing_since[source]
+                self._post(outbox, lines if chunk and not shown_bytes else self._redacted(text[shown_bytes:show_until]))
                 shown_bytes = show_until - end
         self._keep(self._redacted(unfinished) + b"\n" if unfinished else b"")
+        outbox.put(None)
+
+    def _post(self, outbox: _Outbox, data: bytes) -> None:
+        while self.waits_for_the_reader or not self.is_stalled:
+            with suppress(queue.Full):
+                outbox.put(data, timeout=_STALL_SECONDS)
+                return
+
+    def _show(self, outbox: _Outbox, destination: Stream) -> None:
+        while (data := outbox.get()) is not None:
+            self._writing_since[outbox] = time.monotonic()
+            destination.write(data)
+            del self._writing_since[outbox]
 
     def _chunks(self, source: IO[bytes]) -> Iterator[bytes]:
         """An empty one marks a pause, and the end."""

@@ -8,6 +8,7 @@ import re
 import signal
 import time
 
+from grpo_launch.protocol.stop import StopFiles
 from grpo_launch.run.tree import Tree
 
 _PATIENCE_SECONDS = 4.0  # short, since without the dead rank the others cannot save anything
@@ -26,7 +27,9 @@ class Stragglers:
             self.asked_at = time.monotonic()
             self._deadlines.setdefault(int(match[1] or match[2]), self.asked_at + _PATIENCE_SECONDS)
 
-    def end_overdue(self, tree: Tree) -> None:
+    def end_overdue(self, tree: Tree, stop_files: StopFiles) -> None:
+        if self._deadlines and stop_files.withdraw():  # they took that TERM for a request to save
+            tree.signal_members(list(self._deadlines), signal.SIGTERM)
         overdue = [pid for pid, deadline in self._deadlines.copy().items() if deadline < time.monotonic()]
         if overdue:
             tree.signal_members(overdue, signal.SIGKILL)

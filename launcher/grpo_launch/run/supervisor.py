@@ -1,43 +1,40 @@
 """Staying with one attempt: its server's start, its training, and whatever ends it early."""
 
+import os
 import signal
 import time
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 
 from grpo_launch.errors import SIGNAL_BASE, ExitStatus
 from grpo_launch.findings import Finding, Premise, Severity
-from grpo_launch.frozen import frozen
 from grpo_launch.planner.plan import Plan
 from grpo_launch.probe import server as probe
-from grpo_launch.protocol.environment import INTERVAL_VARIABLE
+from grpo_launch.protocol.beat import read_beats
+from grpo_launch.protocol.environment import INTERVAL_VARIABLE, with_bootstrap
 from grpo_launch.protocol.stacks import ANSWER_NAME, ANSWER_VARIABLE
+from grpo_launch.protocol.stop import EXIT_STATUS_VARIABLE, SAVE_SIGNALS, SERVER_VARIABLE
 from grpo_launch.recipe.engine import EngineMode
 from grpo_launch.recipe.job import Job
+from grpo_launch.recipe.launchers import Launcher
 from grpo_launch.recipe.server import server_url
 from grpo_launch.run import hang, server
 from grpo_launch.run.claims import Claims
 from grpo_launch.run.command import Command, Invocation
 from grpo_launch.run.console import Console
 from grpo_launch.run.machines.company import Company
+from grpo_launch.run.outcome import Outcome
 from grpo_launch.run.processes import Processes
 from grpo_launch.run.rank_status import RankStatus, last_words
 from grpo_launch.run.record import Ending
 from grpo_launch.run.recorder import Recorder
+from grpo_launch.run.stopping import DEFAULT_STOP_SECONDS, STOP_TIMEOUT, SaveAndStop, signalled
+from grpo_launch.run.time_limit import TimeLimit
 from grpo_launch.run.watchdog import DEFAULT_HANG_SECONDS, Watchdog, heartbeat_seconds
 
 _TICK_SECONDS = 0.5
 _DEFAULT_SERVER_TIMEOUT_SECONDS = 240.0
 _LEAST_SERVER_SILENCE_SECONDS = 5.0  # a timeout of 0 asks for no wait, but our server cannot be there yet
-
-
-@frozen
-class Outcome:
-    ending: Ending
-    exit_status: int
-    findings: tuple[Finding, ...] = ()
-    failed_log: Path | None = None  # where the cause should be
 
 
 class _EndedError(Exception):
@@ -62,7 +59,9 @@ class Supervisor:
         self._commands = {command.role: command for command in invocation.commands}
         self._processes = Processes(job, self._folder, console, claims, self._observe)
         self._rank_status = RankStatus(job.inherited.command.launcher)
-        self._chores = [recorder.measure, self._watch, self._listen_to_other_machines]
+        self._stopping = SaveAndStop(self._folder, DEFAULT_STOP_SECONDS, console.say)
+        self._time_limit = TimeLimit(self._stopping.timeout_seconds)
+        self._chores = [recorder.measure, self._watch, self._listen_to_other_machines, self._save_before_the_time_limit]
         self._company = company
 
         self._server_url = _server_url(job, self._commands.get("server"))
@@ -80,8 +79,15 @@ class Supervisor:
                 outcome = self._train(trainer_env)
         except _EndedError as ended:
             outcome = ended.outcome
+        if stopped := self._stopping.outcome_if_stopped():
+            return stopped
         if processes.signal is not None and outcome.ending is not Ending.FINISHED:
-            return Outcome(Ending.SIGNALLED, SIGNAL_BASE + processes.signal)
+            # What kept it from saving is still worth a word.
+            return replace(
+                outcome if processes.may_save else signalled(processes.signal),
+                ending=Ending.SIGNALLED,
+                exit_status=SIGNAL_BASE + processes.signal,
+            )
         if outcome.ending is Ending.FAILED:
             outcome = replace(outcome, exit_status=self._rank_status.instead_of(outcome.exit_status))
             processes.relays["trainer"].add(last_words("trainer", outcome.exit_status))
@@ -113,7 +119,9 @@ class Supervisor:
         # Only time without progress counts, since the user could not start it ahead to download and compile.
         patience_seconds = max(self._server_timeout_seconds, _LEAST_SERVER_SILENCE_SECONDS)
         for_training, self._watchdog = self._watchdog, Watchdog(self._folder, patience_seconds)
-        self._processes.start(self._commands["server"], {})
+        command = self._commands["server"]
+        search_path = with_bootstrap(command.real_env.get("PYTHONPATH", os.environ.get("PYTHONPATH")))
+        self._processes.start(command, {SERVER_VARIABLE: "1", "PYTHONPATH": search_path})
         while not probe.answers(url):
             self._tick()
         self._watchdog = for_training
@@ -139,9 +147,12 @@ class Supervisor:
         self._tick(0)
         interval = str(heartbeat_seconds(self._watchdog.hang_seconds))
         watched = {INTERVAL_VARIABLE: interval, ANSWER_VARIABLE: str(self._folder / ANSWER_NAME)}
-        self._processes.start(self._commands["trainer"], {**env, **watched})
+        # torchrun would restart a rank that does not exit 0, and a shell script would go on after one that does.
+        is_opaque = self._job.inherited.command.launcher is Launcher.OPAQUE
+        stoppable = {EXIT_STATUS_VARIABLE: str(SIGNAL_BASE + signal.SIGTERM if is_opaque else 0)}
+        self._processes.start(self._commands["trainer"], {**env, **watched, **stoppable})
         self._watchdog.note_progress()
-        while (status := self._processes.status_of("trainer")) is None:
+        while (status := self._processes.status_of("trainer")) is None or self._ranks_outlive(status):
             self._tick()
         if status == 0:
             return Outcome(Ending.FINISHED, ExitStatus.OK)
@@ -149,6 +160,13 @@ class Supervisor:
             for _ in range(3):
                 self._tick()
         return Outcome(Ending.FAILED, status, failed_log=self._processes.relays["trainer"].log)
+
+    def _ranks_outlive(self, status: int) -> bool:
+        """A signal to every process ends a shell around the ranks, and they still save."""
+        if (number := status - SIGNAL_BASE) not in SAVE_SIGNALS:
+            return False
+        alive = {process.pid for process in self._processes.trees["trainer"].processes()}
+        return not alive.isdisjoint(read_beats(self._folder)) and self._stopping.on_signal(number)
 
     def _observe(self, output: str) -> None:
         self._watchdog.observe(output)
@@ -158,9 +176,7 @@ class Supervisor:
         """Wait a moment, or less if a command ends. Raises if the attempt is over."""
         processes = self._processes
         processes.wait(seconds)
-        if processes.signal is not None:
-            self._console.say(f"stopping on {signal.Signals(processes.signal).name}")
-            raise _EndedError(Outcome(Ending.SIGNALLED, SIGNAL_BASE + processes.signal))
+        self._heed_requests_to_stop()
         if (status := processes.status_of("server")) is not None and processes.status_of("trainer") != 0:
             log = processes.relays["server"].log
             death = server.SERVER_DIED.found(f"the vLLM server ended with status {status}", help=f"See {log}.")
@@ -173,6 +189,32 @@ class Supervisor:
             except Exception as error:  # a fault of ours must not end the user's run
                 self._chores.remove(chore)
                 self._console.say(f"warning: the run goes on without {chore.__qualname__}, which failed: {error!r}")
+
+    def _heed_requests_to_stop(self) -> None:
+        processes, stopping = self._processes, self._stopping
+        if (number := processes.signal) is not None:
+            if processes.may_save and processes.status_of("trainer") == 0:
+                return
+            if not (processes.may_save and stopping.on_signal(number)):
+                self._console.say(
+                    "stopping at once" if stopping.outcome else f"stopping on {signal.Signals(number).name}"
+                )
+                raise _EndedError(signalled(number))
+        for relay in processes.relays.values():
+            relay.waits_for_the_reader = stopping.outcome is None  # a pager that is left open must not cost the save
+        if stopping.outcome and stopping.is_overdue:
+            if stopping.files.stopped() is None:
+                self._warn(
+                    STOP_TIMEOUT.found(
+                        f"the run has not stopped in {stopping.timeout_seconds:,.0f} s, so this step is lost",
+                        keys=["launch.stop_timeout"],
+                    )
+                )
+            raise _EndedError(stopping.outcome)
+
+    def _save_before_the_time_limit(self) -> None:
+        if not self._stopping.outcome and self._stopping.files.saves_checkpoints() and self._time_limit.is_near():
+            self._stopping.request("before the Slurm job's time limit", Outcome(Ending.TIME_LIMIT, ExitStatus.STOPPED))
 
     def _watch(self) -> None:
         trees, watchdog = list(self._processes.trees.values()), self._watchdog

@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from grpo_launch.errors import SIGNAL_BASE
@@ -27,8 +28,13 @@ class Tree:
         reads_input: bool = False,
         merges_streams: bool = False,
         holds: Sequence[int] = (),
+        training_file: Path | None = None,
+        term_signal: int | None = None,
     ) -> None:
-        """Start the command. The descriptors in `holds` stay open until the last of its processes is gone."""
+        """Start the command. The descriptors in `holds` stay open until the last of its processes is gone.
+
+        `training_file` is that of `StopFiles`. `term_signal` is sent in place of TERM, USR1 and USR2.
+        """
         self.status: int | None = None  # the command's own, as a shell gives it
         self.is_gone = False  # nothing that it started is left
         self._socket, far_end = socket.socketpair()
@@ -46,7 +52,8 @@ class Tree:
             )
         assert self._guardian.stdout
         self.stdout, self.stderr = self._guardian.stdout, self._guardian.stderr  # no stderr if they are merged
-        command = json.dumps({"argv": list(argv), "env": dict(env)}).encode()
+        stopping = {"training_file": training_file and str(training_file), "term_signal": term_signal}
+        command = json.dumps({"argv": list(argv), "env": dict(env), **stopping}).encode()
         with suppress(OSError):  # a guardian that is already dead shows in `poll`
             self._socket.sendall(len(command).to_bytes(guardian.LENGTH_BYTES, "big") + command)
         self._socket.setblocking(False)

@@ -5,12 +5,13 @@ generates a token, or reaches code that it has not yet been seen in during this 
 """
 
 import functools
+import inspect
 import os
 import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType, ModuleType
@@ -20,6 +21,7 @@ from grpo_launch.protocol.beat import Beat, beat_path
 from grpo_launch.protocol.environment import ATTEMPT_VARIABLE, INTERVAL_VARIABLE
 from grpo_launch.worker.hooks import after_import
 
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _TOKEN = "token"  # not a phase: it is called once for each token generated
 _CLIENT = {"generate": "generate", "chat": "generate", "init_communicator": "engine_start"}
 # The phase that each method stands for. What a release does not have is passed over.
@@ -70,6 +72,7 @@ class _Heart:
         self._trainer_state: Callable[[], Any] = lambda: None
         self._stacks_seen: set[int] = set()
         self._written = b""
+        self._timed_at, self._timing = time.monotonic(), threading.RLock()
         path = beat_path(attempt, self._beat.pid)
         path.parent.mkdir(exist_ok=True)
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
@@ -85,7 +88,8 @@ class _Heart:
         main_thread = threading.main_thread().ident or 0
         while True:
             time.sleep(interval_seconds)
-            stack = "\n".join(_lines(sys._current_frames().get(main_thread)))
+            self._count_time()
+            stack = _stack(sys._current_frames().get(main_thread)) or self._beat.stack
             if hash(stack) not in self._stacks_seen:
                 self._stacks_seen.add(hash(stack))
                 self._beat.progress += 1
@@ -128,6 +132,7 @@ class _Heart:
 
     def _mark(self, phase: str) -> None:
         beat = self._beat
+        self._count_time()
         beat.phase = phase
         beat.progress += 1
         beat.step = getattr(self._trainer_state(), "global_step", beat.step)
@@ -139,6 +144,14 @@ class _Heart:
                 beat.torch_peak_reserved_bytes = max(beat.torch_peak_reserved_bytes or 0, cuda.max_memory_reserved())
         self._write()
 
+    def _count_time(self) -> None:
+        if os.getpid() != self._beat.pid:  # a fork may have copied the lock while it was held
+            return
+        with self._timing:
+            beat, now = self._beat, time.monotonic()
+            seconds = beat.phase_seconds.get(beat.phase, 0) + now - self._timed_at
+            beat.phase_seconds, self._timed_at = {**beat.phase_seconds, beat.phase: round(seconds, 6)}, now
+
     def _write(self) -> None:
         with suppress(OSError, TypeError):
             encoded = self._beat.encoded()
@@ -147,7 +160,12 @@ class _Heart:
                 os.pwrite(self._file, encoded, 0)
 
 
-def _lines(frame: FrameType | None) -> Iterator[str]:
+def _stack(frame: FrameType | None) -> str | None:
+    """None if the thread has meanwhile left a generator in it, whose frame then no longer leads to its callers."""
+    lines = []
     while frame is not None:
-        yield f'  File "{frame.f_code.co_filename}", line {frame.f_lineno} in {frame.f_code.co_name}'
-        frame = frame.f_back
+        lines.append(f'  File "{frame.f_code.co_filename}", line {frame.f_lineno} in {frame.f_code.co_name}')
+        is_resumable, frame = frame.f_code.co_flags & _RESUMABLE, frame.f_back
+        if is_resumable and frame is None:
+            return None
+    return "\n".join(lines)

@@ -4,22 +4,41 @@ Every Python process of a run imports this module as it starts, so whatever is h
 """
 
 import os
+import sys
 from types import ModuleType
 
 from grpo_launch.protocol import stacks
 from grpo_launch.worker.hooks import Harmless, after_import
 
+# As a program or as a module.
+_RANK_LAUNCHERS = ("accelerate", "torchrun", "trl", "deepspeed", "ds")
+_RANK_LAUNCHER_MODULES = ("accelerate.commands.", "torch.distributed.", "deepspeed.launcher.")
+
 
 def install() -> None:
+    if os.environ.get("GRPO_LAUNCH_SERVER"):
+        from grpo_launch.worker.signals import ignore_in_server
+
+        ignore_in_server()
+        return
+    if _starts_ranks():
+        from grpo_launch.worker.signals import defer_in_launcher
+
+        defer_in_launcher()
     after_import("trl", _attach)
     stacks.install()
+
+
+def _starts_ranks() -> bool:
+    program = next((word for word in sys.orig_argv[1:] if not word.startswith("-")), "")
+    return program.rpartition(os.sep)[2] in _RANK_LAUNCHERS or program.startswith(_RANK_LAUNCHER_MODULES)
 
 
 def _attach(_trl: ModuleType) -> None:
     from pathlib import Path
 
     from grpo_launch.protocol.environment import ATTEMPT_VARIABLE, DOOR_REQUEST_NAME, INSPECT_VARIABLE, PATCHES_VARIABLE
-    from grpo_launch.worker import door, heartbeat, inspection, resume
+    from grpo_launch.worker import door, heartbeat, inspection, resume, stopping
     from grpo_launch.worker.workarounds import WORKAROUNDS
 
     for name in filter(None, os.environ.get(PATCHES_VARIABLE, "").split(",")):
@@ -28,6 +47,7 @@ def _attach(_trl: ModuleType) -> None:
     with Harmless("the heartbeat"):
         heartbeat.start()
     resume.install()
+    stopping.install()
     folder = Path(os.environ[ATTEMPT_VARIABLE])
     if (folder / DOOR_REQUEST_NAME).exists():
         door.install(folder)

@@ -116,7 +116,7 @@ def _users_launcher(job: Job, sharding: Sharding, folder: Path, ports: Ports) ->
     if command.launcher is Launcher.PYTHON and not job.sharding.is_plain_ddp:
         # Without a launcher's variables, DeepSpeed looks for MPI.
         env |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
-        env |= {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(ports.rendezvous)}
+        env["MASTER_ADDR"] = LOOPBACK  # the port is every lone process's
     return LauncherPart((*command.program, *_words(flags), *([command.target] if command.target else [])), env)
 
 

@@ -54,5 +54,5 @@ if __name__ == "sitecustomize":
     try:
         _run_the_hidden_sitecustomize()  # first, since it may be what makes grpo_launch importable
     finally:
-        if os.environ.get("GRPO_LAUNCH_ATTEMPT"):
+        if os.environ.get("GRPO_LAUNCH_ATTEMPT") or os.environ.get("GRPO_LAUNCH_SERVER"):
             _enter()
