@@ -45,7 +45,6 @@ def signal_every_process(run, number):
     ("send", "number"),
     [
         (lambda run, number: os.killpg(run.launcher.pid, number), signal.SIGUSR2),
-        (signal_every_process, signal.SIGTERM),
         (signal_every_process, signal.SIGUSR1),
     ],
 )
@@ -86,6 +85,14 @@ def test_a_run_in_its_last_step_finishes(mock_run):
     says(run, "finishing this step")
     run.tell("go-on", True)
     assert run.check(0).record().ending == "finished"
+
+
+def test_a_step_that_outlasts_the_timeout_is_given_up(mock_run):
+    run = in_a_long_step(mock_run(), {**SAVING, "launch": {"stop_timeout": 0.1}})
+    run.launcher.terminate()
+    assert [finding.code for finding in run.check(128 + signal.SIGTERM).record().findings] == ["stop-timeout"]
+    assert run.output.endswith("out/checkpoint-3\n")
+    assert run.processes() == []
 
 
 @pytest.mark.parametrize(("second", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, 143), (signal.SIGKILL, -9)])

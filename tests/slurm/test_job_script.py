@@ -2,20 +2,24 @@
 
 import json
 import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
+from grpo_launch.probe.checkpoint_files import last_complete
 from tests.cpu_stack.workspace import ON_STAND_INS, Run
+from tests.mock_run import wait_for
 
 pytestmark = pytest.mark.skipif("GRPO_LAUNCH_TEST_SLURM" not in os.environ, reason="run by `make slurm-test`")
 
 JOB_SCRIPT = Path(__file__).parents[2] / "scripts/train.sbatch"
 
 
-def submit(workspace, *options):
+def submit(workspace, *options, flags=()):
     job = ("sbatch", "--wait", "--output=job.log", "--time=10", *options, JOB_SCRIPT, "recipe.yaml", *ON_STAND_INS)
-    submitted = workspace.run(*job)
+    submitted = workspace.run(*job, *flags)
     log = workspace.folder / "job.log"
     return Run(submitted.returncode, log.read_text() if log.exists() else "", submitted.stderr)
 
@@ -59,6 +63,23 @@ def test_two_nodes_train_while_a_third_serves(make_workspace):
     assert both[0]["recipe"]["vllm_server_host"] == "node03"
     assert steps_by_node(workspace) == [2, 2]
     assert workspace.weight_change() > 1e-3
+
+
+def test_two_nodes_save_before_the_time_limit_and_again_when_they_are_signalled(workspace):
+    workspace.write_recipe(use_cpu=True, max_steps=10**6, save_strategy="steps", save_steps=10**5)
+    workspace.env["SLURM_PTY_PORT"] = "4"  # as if submitted from an interactive shell
+    out = workspace.folder / "out"
+
+    assert "stopped before the job's time limit" in submit(workspace, "--gpus-per-node=1", "--time=2").output
+    first = last_complete(out)
+    assert first.ranks == 2
+
+    with ThreadPoolExecutor() as pool:
+        job = pool.submit(submit, workspace, "--gpus-per-node=1", flags=["--resume"])
+        wait_for(lambda: sum(map(bool, steps_by_node(workspace))) == 4 or job.done())
+        workspace.run("scancel", "--signal=USR1", "--name=grpo").check()
+        job.result().check(128 + signal.SIGUSR1)
+    assert last_complete(out).step > first.step
 
 
 def test_a_task_for_each_gpu_is_refused(workspace):

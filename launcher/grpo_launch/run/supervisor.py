@@ -59,7 +59,7 @@ class Supervisor:
         self._commands = {command.role: command for command in invocation.commands}
         self._processes = Processes(job, self._folder, console, claims, self._observe)
         self._rank_status = RankStatus(job.inherited.command.launcher)
-        self._stopping = SaveAndStop(self._folder, DEFAULT_STOP_SECONDS, console.say)
+        self._stopping = SaveAndStop(self._folder, job.launch.stop_timeout or DEFAULT_STOP_SECONDS, console.say)
         self._time_limit = TimeLimit(self._stopping.timeout_seconds)
         self._chores = [recorder.measure, self._watch, self._listen_to_other_machines, self._save_before_the_time_limit]
         self._company = company
