@@ -76,7 +76,7 @@ def test_the_fewest_gpus_do_not_depend_on_the_gpus_that_were_planned_for():
 
 def test_the_fewest_gpus_count_on_a_shorter_engine_where_the_prompts_are_stated():
     facts = make_facts("llama-3.1-8b", "1xL40S", prompt_tokens=None)
-    job = make_job(use_peft=True, vllm_max_model_length=None, vllm_enable_sleep_mode=False)
+    job = make_job(use_peft=True, vllm_max_model_length=None, launch={"max_prompt_tokens": 512})
     assert fewest_gpus(job, facts, facts.machine.gpus[0]).count == 1
 
 

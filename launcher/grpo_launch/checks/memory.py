@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from grpo_launch.checks.registry import Outcome, Situation, check
 from grpo_launch.checks.safety import why_unsafe
-from grpo_launch.findings import Finding, Kind, Premise, Severity, Skipped
+from grpo_launch.facts.text import Text
+from grpo_launch.findings import Change, Finding, Kind, Premise, Severity, Skipped
 from grpo_launch.memory.budget import Budget, GpuBudget, budget_for
 from grpo_launch.memory.phases import Phase
 from grpo_launch.memory.placement import GpuRole
@@ -115,8 +116,9 @@ def _fullest_gpu(situation: Situation, budget: Budget, gpus: GpuBudget) -> Itera
 
 
 def _fits_with_short_prompts(situation: Situation) -> bool:
-    facts = replace(situation.facts, text=replace(situation.facts.text, longest_prompt_tokens=1))
-    return all(gpus.spare_bytes >= 0 for gpus in budget_for(situation.job, facts, situation.placement).gpus)
+    job = situation.job.changed(Change("", {"launch.max_prompt_tokens": 1}))
+    facts = replace(situation.facts, text=Text())
+    return all(gpus.spare_bytes >= 0 for gpus in budget_for(job, facts, situation.placement).gpus)
 
 
 def _float32_remark(budget: Budget, gpus: GpuBudget) -> str:

@@ -28,7 +28,7 @@ class Situation:
 
     @property
     def env(self) -> Mapping[str, str]:
-        return {**self.facts.machine.env, **self.job.env}
+        return self.job.rank_env(self.facts.machine.env)
 
 
 Outcome = Finding | Skipped

@@ -96,7 +96,8 @@ def _biasing_keys(job: Job) -> Iterator[str]:
     # The trainer asks for the candidates only on the strength of its own keys.
     has_candidates = _returns_candidates(job) and any(job.value(name) not in neutral for name, neutral in _CUTS.items())
     for name, neutral in {**({} if has_candidates else _CUTS), **_PENALTIES}.items():
-        if nested.get(name, job.value(name)) not in neutral:
+        own = job.value(name) if name in job.keys else None  # some only vLLM knows
+        if nested.get(name, own) not in neutral:
             yield f"{_NESTED}.{name}" if name in nested else name
     if not has_candidates:
         yield from (name for name in _GRAMMARS if job.value(name))

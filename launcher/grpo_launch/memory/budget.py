@@ -171,7 +171,7 @@ def _engine_gpu(job: Job, facts: Facts, model: Model, lengths: Lengths, gpus: tu
 
 
 def _use_v1(job: Job, facts: Facts) -> bool | None:
-    return use_v1_of(job, {**facts.machine.env, **job.env})
+    return use_v1_of(job, job.rank_env(facts.machine.env))
 
 
 def _slack_bytes(trainer: TrainerMemory, phase: Phase) -> int:

@@ -4,6 +4,7 @@ import math
 
 from grpo_launch.facts.model import Model
 from grpo_launch.facts.text import Text
+from grpo_launch.findings import Premise
 from grpo_launch.frozen import frozen
 from grpo_launch.memory.engine.setup import default_max_model_len
 from grpo_launch.recipe.job import Job
@@ -47,8 +48,11 @@ def lengths_of(job: Job, model: Model, text: Text) -> Lengths:
 
 
 def known_prompt_tokens(job: Job, text: Text) -> int | None:
-    """None: any figure would be a guess."""
-    return text.longest_prompt_tokens
+    """The longest prompt as measured, or else as the user states it. None: any figure would be a guess."""
+    if text.longest_prompt_tokens and Premise.DATA not in job.script.doubts:
+        return text.longest_prompt_tokens
+    stated = job.launch.max_prompt_tokens
+    return stated and max(stated, text.longest_text_tokens)
 
 
 def implied_prompt_tokens(job: Job, model: Model | None) -> int:

@@ -11,7 +11,6 @@ from grpo_launch.frozen import frozen
 from grpo_launch.planner.assessment import Assessment, Assessor, identity
 from grpo_launch.planner.levers import engine_moves
 from grpo_launch.planner.search import Changes, Search
-from grpo_launch.planner.share import shorter_engine
 from grpo_launch.recipe.job import Job
 
 SHORTAGES = (OUT_OF_MEMORY, ENGINE_SHARE_NOT_FREE, KV_CACHE_TOO_SMALL, HOST_MEMORY)
@@ -116,8 +115,6 @@ class Mender:
         """A shorter engine costs nothing, so the search counts on one. It is taken only where it is needed."""
         situation = assessment.situation
         shorter = shorter_length(situation)
-        if not shorter and any(finding.kind is KV_CACHE_TOO_SMALL for finding in shortages(assessment)):
-            shorter = shorter_engine(situation)
         if not (shorter and self.assessor.allows(shorter, situation.job)):
             yield from remedies(Search(self.assessor, situation))
             return

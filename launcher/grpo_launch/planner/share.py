@@ -9,7 +9,6 @@ from grpo_launch.checks.registry import Situation
 from grpo_launch.findings import Change
 from grpo_launch.frozen import frozen
 from grpo_launch.memory.budget import Budget, budget_for
-from grpo_launch.memory.lengths import rounded_length
 from grpo_launch.recipe.job import Job
 from grpo_launch.units import GIB
 
@@ -60,22 +59,6 @@ def fit_engine(
     if percent == largest and not budget.keeps_margin:
         reason = "the largest share that leaves the trainer room"
     return Fitted((Change(reason, {key: percent / 100}),), at(percent))
-
-
-def shorter_engine(situation: Situation) -> Change | None:
-    """With the prompts unknown, the most room for them that the pool can give."""
-    job, budget, model = situation.job, situation.budget, situation.facts.model
-    if not (job.engine and job.engine.length_key and model and budget and budget.engine):
-        return None
-    lengths = budget.lengths
-    # Half the pool, so that the length survives a share that the search then lowers.
-    length = rounded_length(
-        max(budget.engine.kv_tokens // 2, lengths.prompt_tokens + lengths.completion_tokens), job, model
-    )
-    if not lengths.prompt_is_assumed or length >= budget.engine.max_model_len:
-        return None
-    reason = f"leaves {length - lengths.completion_tokens:,} tokens for prompts, which were not read"
-    return Change(reason, {job.engine.length_key: length})
 
 
 def _pool_tokens(budget: Budget) -> int:

@@ -17,7 +17,7 @@ from grpo_launch.recipe.launch import Launch
 from grpo_launch.recipe.script import Script
 from grpo_launch.recipe.settings import Settings
 from grpo_launch.recipe.sharding import Sharding, resolve_sharding
-from grpo_launch.stack.keys import Key, keys_for
+from grpo_launch.stack.keys import Key, every_key_name, keys_for
 from grpo_launch.stack.ranges import is_out_of_range
 from grpo_launch.stack.releases import Stack
 from grpo_launch.units import ceil_div
@@ -92,13 +92,20 @@ class Job:
         written = self.recipe.get("env")
         return {str(name): str(value) for name, value in written.items()} if isinstance(written, Mapping) else {}
 
+    def rank_env(self, launcher_env: Mapping[str, str]) -> Mapping[str, str]:
+        """As a rank will see it: the recipe's `env:`, over the command's variables, over the launcher's own."""
+        return {**launcher_env, **self.inherited.command.env, **self.env}
+
     def value(self, name: str) -> Any:
         """What the script will see for a key: the written value if it is valid, else the release's default.
 
-        A key that the script does not declare has no effect, and is None.
+        A key that the script does not declare has no effect, and is None. One that no release has is our own
+        misspelling, and raises KeyError.
         """
         key = self.keys.get(name)
         if key is None:
+            if name not in every_key_name():
+                raise KeyError(f"no release has the key {name!r}")
             return None
         if name in self.script.fixed_values:
             return self.script.fixed_values[name]

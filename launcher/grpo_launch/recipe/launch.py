@@ -22,6 +22,7 @@ class Launch(BaseModel):
     num_machines: int | None = Field(None, ge=1, description="Machines that train.")
     margin_gib: float | None = Field(None, ge=0, description="Memory kept free on each GPU.")
     reserve_gib: float | None = Field(None, ge=0, description="What your own code takes on each training GPU.")
+    max_prompt_tokens: int | None = Field(None, ge=1, description="The longest prompt, where it cannot be measured.")
     script: str | None = Field(None, description="The training script, or `-m MODULE`. Unset: TRL's own.")
     server: dict[str, Any] | None = Field(None, description="Server mode: vLLM's own argument names.")
     deepspeed: dict[str, Any] | None = Field(None, description="Values laid over the DeepSpeed JSON that runs.")

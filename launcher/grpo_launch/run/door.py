@@ -53,7 +53,7 @@ def needs_the_door(plan: Plan) -> bool:
 def door_request(plan: Plan, trainer_gpus: tuple[Gpu, ...], starts_server: bool) -> DoorRequest:
     machine, job = plan.facts.machine, plan.job
     host = replace(machine.host, listening_ports=None)  # by then the run itself holds its ports
-    still_applies = {"margin_gib", "reserve_gib", *(["server"] if starts_server else [])}
+    still_applies = {"margin_gib", "reserve_gib", "max_prompt_tokens", *(["server"] if starts_server else [])}
     return DoorRequest(
         machine=replace(machine, host=host),
         launch=job.launch.model_dump(include=still_applies, exclude_none=True),
