@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.cpu_stack.workspace import TIMEOUT_SECONDS, Run
+from tests.planning import cli_json
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -33,3 +34,4 @@ def test_the_demo_plans_then_trains_on_the_cpu_and_saves(tmp_path):
     assert "warning[" not in training
     assert [step["grad_norm"] > 0 for step in run.steps] == [True] * 3
     assert (tmp_path / "outputs/demo/model.safetensors").is_file()
+    assert cli_json(tmp_path, "recipes/demo.yaml", "--use_cpu", "true", "--dry-run")["verdict"] == "ready"  # once more

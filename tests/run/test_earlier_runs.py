@@ -85,6 +85,7 @@ def test_resume_takes_the_last_runs_checkpoint_and_compares_the_recipes(mock_run
     assert "seed was 1 and is now 42" in " ".join(run.output.split())
     run.start("--resume", recipe={"max_steps": 4, "seed": 1}).check(0)
     assert "rank 0 starts at step 3" in run.output
+    assert "warning:" not in run.output
 
 
 @pytest.mark.parametrize("in_code", [{}, {"output_dir": "elsewhere"}])

@@ -74,6 +74,9 @@ class Trainer:
                     self._save_checkpoint()
                 self._call("on_save", control)
 
+    def _load_optimizer_and_scheduler(self, checkpoint):
+        pass
+
     def training_step(self):
         time.sleep(0.05)
         print(f"rank {RANK} step {self.state.global_step}")
