@@ -20,7 +20,7 @@ override RECIPE := $(value RECIPE)
 override GPUS := $(value GPUS)
 export RECIPE GPUS
 
-.PHONY: slurm-test bench gpu-check browser findings accuracy help demo plan launch test test-quick chaos lint format clean has-recipe
+.PHONY: slurm-test equivalence bench gpu-check browser findings accuracy help demo plan launch test test-quick chaos lint format clean has-recipe
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-11s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -82,6 +82,9 @@ slurm-test: $(STACK)/.test ## Run the example job script under a real Slurm; nee
 
 chaos: $(PLAIN)/.dev ## Inject 100 seeded faults into supervised runs: [ARGS='--faults 9 --seed 200']
 	$(PLAIN)/bin/python -m scripts.chaos $(ARGS)
+
+equivalence: $(STACK)/.test $(STACK)/.2025 ## Train with and without each safe correction: [ARGS='--only zero3']
+	$(STACK)/bin/python -m tests.equivalence $(ARGS)
 
 accuracy: $(STACK)/.test $(STACK)/.2025 ## Print the memory plan beside its oracles: [ARGS=--all]
 	$(STACK)/bin/python -m scripts.accuracy $(ARGS)

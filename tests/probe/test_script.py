@@ -236,3 +236,9 @@ def test_an_installed_release_newer_than_the_tables_is_read_but_not_imported(tmp
     assert script.keys_are_complete
     assert "num_generations" not in script.keys
     assert not examine_script(Script(), stack, installed=False).keys_are_complete
+
+
+@pytest.mark.parametrize(("given", "is_own"), [("(muon, None)", True), ("(None, scheduler)", False)])
+def test_an_optimizer_given_to_the_trainer_is_the_scripts_own(given, is_own):
+    script = examine(PLAIN.replace("args=config,", f"args=config, optimizers={given},"))
+    assert bool(script.own_optimizer) == is_own

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import grpo_launch
+from grpo_launch.facts import Overrun
 from grpo_launch.findings import Premise
 from grpo_launch.protocol.environment import LAST, RESUME_VARIABLE
 from grpo_launch.report.wording import verdict_sentence
@@ -44,6 +45,20 @@ def look(tiny_model, config):
 def test_server_mode_without_a_server_becomes_colocate(look, config):
     config.use_vllm, config.vllm_mode = True, "server"
     assert corrections(look())["vllm_mode"] == "colocate"
+
+
+def test_a_correction_that_is_not_safe_for_the_scripts_config_is_not_made(look, config):
+    config.use_vllm, config.vllm_mode, config.generation_kwargs = True, "server", {"seed": 1}
+    assert "vllm_mode" not in corrections(look())
+
+
+@pytest.mark.parametrize(("name", "is_split"), [("AdamW", True), ("LBFGS", False)])
+def test_a_split_needs_an_optimizer_of_the_scripts_that_is_known(look, name, is_split):
+    import torch
+
+    optimizer = getattr(torch.optim, name)([torch.zeros(1, requires_grad=True)])
+    plan = look(trainers={"optimizers": (optimizer, None)}, overrun=Overrun(0, 8, True))
+    assert ("gradient_accumulation_steps" in corrections(plan)) == is_split
 
 
 @pytest.mark.parametrize(

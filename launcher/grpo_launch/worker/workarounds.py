@@ -77,7 +77,7 @@ def _keep_rope_in_float32() -> None:
         @functools.wraps(cast)
         def cast_all_but_rope(engine: Any, model: Any) -> None:
             kept = [
-                (layer, name, buffer)
+                (layer, name, buffer.detach())
                 for layer in model.modules()
                 for name, buffer in layer.named_buffers(recurse=False, remove_duplicate=False)
                 if "inv_freq" in name

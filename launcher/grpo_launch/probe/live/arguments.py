@@ -22,6 +22,15 @@ class TrainerArguments:
     tools: Any = None
     rollout_func: Any = None
     environment_factory: Any = None
+    optimizers: Any = None  # an optimizer and a scheduler, either of which may be None
+
+    @property
+    def own_optimizer(self) -> str | None:
+        """By the name that `optim` has for torch's AdamW, and any other by its class."""
+        if not self.optimizers or self.optimizers[0] is None:
+            return None
+        name = f"{type(self.optimizers[0]).__module__}.{type(self.optimizers[0]).__name__}"
+        return "adamw_torch" if name == "torch.optim.adamw.AdamW" else name
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> "TrainerArguments":

@@ -57,7 +57,13 @@ def live_job(
     if (frozen_share := given.frozen_share) > _MOSTLY:
         doubts = {**doubts, Premise.LORA: f"{frozen_share:.0%} of the weights are frozen, but budgeted as trained"}
     script = Script(
-        "the script", is_module=False, takes_config=False, takes_flags=False, doubts=doubts, is_at_the_door=True
+        "the script",
+        is_module=False,
+        takes_config=False,
+        takes_flags=False,
+        doubts=doubts,
+        is_at_the_door=True,
+        own_optimizer=given.own_optimizer,
     )
     inherited = dataclasses.replace(inherited, launcher_is_fixed=True)
     return Job({**recipe, "launch": dict(launch)}, stack, script, inherited)

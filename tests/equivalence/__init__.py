@@ -1,0 +1,1 @@
+"""Training with and without each kind of safe correction, on the real stack."""
