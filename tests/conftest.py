@@ -4,10 +4,12 @@ import importlib.util
 import os
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest import mock
 
 import pytest
 
+from grpo_launch.probe.loader import process
 from tests.cpu_stack import tiny
 from tests.cpu_stack.workspace import Workspace
 
@@ -21,6 +23,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "loader_child: loads data in a real child process")
     importlib.import_module("huggingface_hub.constants")  # it reads the variables once, so before a test changes them
     missing = _missing_packages() + ([] if STACK_2025.is_dir() else [str(STACK_2025)])
     if missing and config.getoption("--require-stack"):
@@ -46,6 +49,19 @@ def _environment_restored():
     """Libraries set variables as they are used, and which files share a process differs from one run to the next."""
     with mock.patch.dict(os.environ):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _data_loads_in_this_process(request, monkeypatch):
+    """The child's own code, without the second that each child spends importing `datasets`."""
+    if not request.node.get_closest_marker("loader_child"):
+        monkeypatch.setattr(process, "ask", _ask_this_process)
+
+
+def _ask_this_process(request, variables):
+    child = importlib.import_module("grpo_launch.probe.loader.child")
+    with TemporaryDirectory() as scratch, mock.patch("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False):
+        yield from child.replies(request, scratch)
 
 
 @pytest.fixture(scope="session")

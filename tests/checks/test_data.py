@@ -25,12 +25,12 @@ def test_a_lone_file_is_refused_with_a_change_that_loads_it():
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
-        ({"dataset_config": "main"}, "no configuration 'main'"),
+        ({"dataset_config": "main"}, "'main' not found. Available: ['default']"),
         ({"datasets": [{"id": "data"}]}, "has no path"),
         ({"datasets": [{"path": "data", "weight": 1}]}, "unknown key weight"),
         ({"datasets": [{"path": "data", "columns": "prompt"}]}, "wrong type"),
-        ({"datasets": [{"path": "data", "columns": ["prompt", "answer"]}]}, "selects the column answer"),
-        ({"datasets": [{"path": "data", "split": "test"}]}, "no files for the split test"),
+        ({"datasets": [{"path": "data", "columns": ["prompt", "answer"]}]}, "['answer'] not in the dataset"),
+        ({"datasets": [{"path": "data", "split": "test"}]}, 'Unknown split "test"'),
         ({"datasets": [{"path": "data", "fraction": 1}, {"path": "data"}]}, "fractions"),
         ({"datasets": [{"path": "data"}], "streaming": True, "test_split_size": 0.1}, "a stream lacks"),
     ],
@@ -110,7 +110,8 @@ def test_the_data_must_fill_one_batch(trl, least_rows):
     write_rows([chat()] * least_rows)
     assert "dataset-smaller-than-batch" not in found(trl, launch={"num_processes": 4})
     write_rows([chat()] * (least_rows - 1))
-    assert "dataset-smaller-than-batch" in found(trl, launch={"num_processes": 4})
+    code = "dataset-smaller-than-batch" if least_rows > 1 else "dataset-does-not-load"
+    assert code in found(trl, launch={"num_processes": 4})
 
 
 def test_streaming():

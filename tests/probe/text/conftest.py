@@ -4,9 +4,8 @@ from tests.text_builders import enter_project
 
 
 @pytest.fixture(autouse=True)
-def project(request, tmp_path, monkeypatch):
-    if request.node.get_closest_marker("stack"):
-        monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)  # a request for every load
+def project(tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)  # a request for every load
     return enter_project(tmp_path, monkeypatch)
 
 

@@ -30,9 +30,12 @@ def test_a_repeat_reads_nothing_and_gives_the_same_facts():
     assert probe_text(text_job(), is_here=True) == fresh
 
 
-def test_a_repeat_imports_no_heavy_package():
+def test_a_repeat_starts_no_process_and_imports_no_heavy_package():
     probe()
-    program = "import sys; from tests.text_builders import text_of; text_of(); print(*sys.modules)"
+    program = (
+        "import subprocess, sys; from tests.text_builders import text_of; "
+        "subprocess.Popen = None; assert text_of().data; print(*sys.modules)"
+    )
     env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[3]), *sys.path])}
     modules = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True, check=True)
     assert not {"tokenizers", "jinja2", "huggingface_hub", "pyarrow", "datasets"} & set(modules.stdout.split())
@@ -57,6 +60,21 @@ def test_it_follows_new_files_the_template_its_arguments_and_the_release():
     write_tokenizer(adds_bos=True)
     assert probe() == (11, True)
     assert probe("0.21.0") == (12, True)
+
+
+def test_it_follows_the_card_and_the_files_that_it_names_outside_the_folder():
+    assert probe() == (8, True)
+    write("data/README.md", "---\nconfigs: [{config_name: default, data_files: ../outside.jsonl}]\n---\n")
+    for words in (7, 9):
+        write_rows([chat(words)], "outside.jsonl")
+        assert probe() == (words + 3, True)
+
+
+def test_it_follows_a_new_match_of_data_files():
+    mixture = [{"path": "json", "data_files": {"train": ["data/*.jsonl"]}}]
+    assert [probe(datasets=mixture), probe(datasets=mixture)] == [(8, True), (8, False)]
+    write_rows([chat(7, solution="4")], "data/z.jsonl")
+    assert probe(datasets=mixture) == (10, True)
 
 
 def test_a_template_that_writes_the_date_is_kept_for_a_day(monkeypatch):

@@ -1,14 +1,18 @@
 import hashlib
 import json
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import parse_qs
 
+import datasets
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import HfFileSystem, constants
 
 from grpo_launch.errors import InputError
-from grpo_launch.probe.text import probe_text, stores
+from grpo_launch.probe.loader import limits, process
+from grpo_launch.probe.text import probe_text
 from tests.text_builders import chat, text_job, text_of
 
 NAME = "owner/MathSet"
@@ -21,9 +25,9 @@ class Hub(ThreadingHTTPServer):
         self.downloads = []
         self.files = {
             "README.md": b"---\nlicense: mit\n---\n",
-            "data/train-00000-of-00002.jsonl": json.dumps(chat(1)).encode(),
-            "data/train-00001-of-00002.jsonl": json.dumps(chat(7)).encode(),
-            "data/test-00000-of-00001.jsonl": json.dumps(chat(97)).encode(),
+            "train-00000-of-00002.jsonl": json.dumps(chat(1)).encode(),
+            "train-00001-of-00002.jsonl": json.dumps(chat(7)).encode(),
+            "test-00000-of-00001.jsonl": json.dumps(chat(97)).encode(),
         }
 
     @property
@@ -34,22 +38,33 @@ class Hub(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         hub, path = self.server, self.path.partition("?")[0]
-        name = path.removeprefix(f"/datasets/{NAME}/resolve/{hub.commit}/")
+        name = path.rpartition("/")[2]
         siblings = [{"rfilename": file, "size": len(content)} for file, content in hub.files.items()]
-        listing = json.dumps({"id": NAME, "sha": hub.commit, "siblings": siblings}).encode()
-        body = listing if path == f"/api/datasets/{NAME}" else hub.files.get(name, b"")
+        tree = [{"type": "file", "path": file["rfilename"], "size": file["size"], "oid": "0"} for file in siblings]
+        if path == f"/api/datasets/{NAME}" or path.startswith(f"/api/datasets/{NAME}/revision/"):
+            body = json.dumps({"id": NAME, "sha": hub.commit, "siblings": siblings}).encode()
+        elif path == f"/api/datasets/{NAME}/tree/{hub.commit}":
+            body = json.dumps(tree).encode()
+        elif path.startswith(f"/api/datasets/{NAME}/paths-info/"):
+            asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
+            body = json.dumps([file for file in tree if file["path"] in asked]).encode()
+        else:
+            body = hub.files.get(name, b"")
         self.send_response(400 if hub.is_down else 200 if body else 404)
         if not body:
-            self.send_header("X-Error-Code", "RepoNotFound")
+            self.send_header("X-Error-Code", "EntryNotFound" if NAME in path else "RepoNotFound")
         self.send_header("X-Repo-Commit", hub.commit)
         self.send_header("ETag", hashlib.sha1(body).hexdigest())
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             hub.downloads += [name] if name in hub.files else []
             self.wfile.write(body)
 
     def do_GET(self):
+        self.do_HEAD()
+
+    def do_POST(self):
         self.do_HEAD()
 
     def log_message(self, *arguments):
@@ -57,7 +72,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def hub(monkeypatch):
+def hub(project, monkeypatch):
     with Hub() as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         endpoint = f"http://127.0.0.1:{server.server_port}"
@@ -69,6 +84,17 @@ def hub(monkeypatch):
         monkeypatch.setattr(
             constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
         )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(project / "hf/hub"))
+        settings = {
+            "HF_ENDPOINT": endpoint,
+            "HF_HUB_OFFLINE": False,
+            "HF_DATASETS_CACHE": project / "hf/datasets",
+            "DOWNLOADED_DATASETS_PATH": project / "hf/datasets/downloads",
+            "USE_PARQUET_EXPORT": False,  # another host serves it
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(datasets.config, name, value)
+        HfFileSystem.clear_instance_cache()
         yield server
         server.shutdown()
 
@@ -79,14 +105,24 @@ def skipped_reason(**keys):
     return skipped[0].reason
 
 
-def test_downloads_only_the_split_in_use_and_only_once(hub):
-    assert [text_of(dataset_name=NAME).longest_prompt_tokens for _ in range(2)] == [10, 10]
+def test_a_repeat_asks_only_for_the_revision(hub, monkeypatch):
+    time.sleep(0.03)  # a file that has only just been written is not trusted to stay
+    assert text_of(dataset_name=NAME).longest_prompt_tokens == 10
+    assert sorted(hub.downloads) == sorted(hub.files)
+    monkeypatch.setattr(process, "ask", None)
+    assert text_of(dataset_name=NAME).longest_prompt_tokens == 10
+
+
+def test_of_data_too_large_to_prepare_only_the_split_in_use_is_downloaded(hub, monkeypatch):
+    monkeypatch.setattr(limits, "PREPARE_BYTES", 600)  # the test split tips it over
+    assert text_of(dataset_name=NAME).longest_prompt_tokens == 10
     assert sorted(hub.downloads) == sorted(name for name in hub.files if "test" not in name)
+    assert not list(Path("hf").rglob("*.arrow"))
 
 
 def test_follows_a_new_revision(hub):
     text_of(dataset_name=NAME)
-    hub.files["data/train-00001-of-00002.jsonl"] = json.dumps(chat(17)).encode()
+    hub.files["train-00001-of-00002.jsonl"] = json.dumps(chat(17)).encode()
     assert text_of(dataset_name=NAME).longest_prompt_tokens == 20
 
 
@@ -96,7 +132,7 @@ def test_an_unknown_name_is_bad_input(hub):
 
 
 def test_a_large_download_is_left_to_the_run(hub, monkeypatch):
-    monkeypatch.setattr(stores, "DOWNLOAD_LIMIT_BYTES", 100)
+    monkeypatch.setattr(limits, "DOWNLOAD_BYTES", 100)
     assert "would take a download" in skipped_reason()
     assert hub.downloads == ["README.md"]
 
@@ -105,17 +141,9 @@ def test_offline_without_a_cache_is_skipped():
     assert "not in the cache" in skipped_reason()
 
 
-def test_without_the_hub_downloaded_files_serve_unless_some_are_missing(hub):
-    text_of(dataset_name=NAME)
+@pytest.mark.loader_child
+def test_without_the_hub_the_arrow_files_of_an_earlier_run_serve(hub, monkeypatch):
+    datasets.load_dataset(NAME)
     hub.is_down = True
+    monkeypatch.setenv("HF_ENDPOINT", constants.ENDPOINT)
     assert text_of(dataset_name=NAME).longest_prompt_tokens == 10
-    assert "only a part" in skipped_reason(eval_strategy="steps")
-    next(Path("hf").rglob("train-00001-of-00002.jsonl")).unlink()
-    assert "only a part" in skipped_reason()
-
-
-@pytest.mark.stack
-def test_offline_the_arrow_files_of_an_earlier_run_serve():
-    pytest.importorskip("datasets").load_dataset("data", cache_dir="hf/datasets")
-    Path("hf/datasets/data").rename("hf/datasets/owner___math_set")
-    assert text_of(dataset_name=NAME).data.train == text_of().data.train

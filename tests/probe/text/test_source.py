@@ -1,11 +1,12 @@
 from collections import Counter
-from contextlib import nullcontext
 from dataclasses import replace
 
+import datasets
 import pytest
 
 from grpo_launch.errors import InputError
 from grpo_launch.findings import Premise
+from grpo_launch.probe.loader import limits
 from grpo_launch.probe.text import probe_text, source
 from grpo_launch.recipe.script import Script
 from tests.builders import make_job, make_stack
@@ -68,15 +69,6 @@ def test_the_files_of_the_training_split(files, config, expected):
     assert words_in(text_of(dataset_name="set", dataset_config=config).data.train) == expected
 
 
-@pytest.mark.stack
-@pytest.mark.parametrize(("files", "config", "expected"), LAYOUTS)
-def test_datasets_picks_the_same_files(files, config, expected):
-    lay_out(files)
-    loaded = pytest.importorskip("datasets").load_dataset("set", config, cache_dir="prepared")
-    assert words_of(loaded["train"]) == expected
-    assert set(text_of(dataset_name="set", dataset_config=config).data.split_names) == set(loaded)
-
-
 @pytest.mark.parametrize(("entries", "keys", "rows"), MIXTURES)
 def test_the_rows_of_a_mixture(entries, keys, rows):
     write_parts()
@@ -97,9 +89,7 @@ def test_trl_mixes_the_same_rows(entries, keys, rows, project, monkeypatch):
     assert words_in(ours) == sorted(words for split in mixed.values() for words in words_of(split))
 
 
-@pytest.mark.stack
 def test_folders_that_datasets_saved():
-    datasets = pytest.importorskip("datasets")
     dataset = datasets.Dataset.from_list([chat(1), chat(2)])
     dataset.save_to_disk("single")
     datasets.DatasetDict(train=dataset, test=dataset).save_to_disk("splits")
@@ -114,9 +104,7 @@ def test_folders_that_datasets_saved():
     assert words_of(datasets.load_dataset(**entry, cache_dir="prepared")["train"]) == [1, 2]
 
 
-@pytest.mark.stack
 def test_messages_that_datasets_stored_as_json():
-    datasets = pytest.importorskip("datasets")
     write_rows([chat(1), {"prompt": [{"role": "user", "content": "word word", "name": "a"}]}])
     dataset = datasets.load_dataset("data", cache_dir="prepared")["train"]
     dataset.to_parquet("exported/train.parquet")
@@ -142,26 +130,6 @@ def test_saved_splits_are_misread_by_older_releases_of_datasets(release, is_misr
     assert (found.outline.obstacle is not None) == is_misread
 
 
-@pytest.mark.stack
-@pytest.mark.parametrize(
-    ("files", "cause"),
-    [
-        ({"train.jsonl": '{"prompt": "a"}', "test.jsonl": '{"prompt": "a", "id": 1}'}, "has the column id"),
-        ({"train.jsonl": '{"prompt": "a"}\n{"id": 1}', "test.jsonl": '{"prompt": "a", "id": 1}'}, None),
-        ({"train.jsonl": '{"prompt": "a", "id": 1}', "a-train.jsonl": '{"prompt": "a"}'}, None),
-        ({"train.jsonl": '{"prompt": "a"}', "test.csv": "prompt\na\n"}, "another format"),
-        ({"train.JSONL": '{"prompt": "a"}'}, "does not recognize"),
-    ],
-)
-def test_an_obstacle_is_what_makes_datasets_fail(files, cause):
-    for name, content in files.items():
-        write(f"set/{name}", content)
-    obstacle = text_of(dataset_name="set").data.obstacle
-    with pytest.raises(Exception) if cause else nullcontext():  # noqa: PT011 - it has no one way to fail
-        pytest.importorskip("datasets").load_dataset("set", cache_dir="prepared")
-    assert cause in obstacle.message if cause else obstacle is None
-
-
 def test_a_script_of_ones_own_is_never_refused_for_data_it_may_read_otherwise():
     write("data/train.jsonl", "{}".encode("utf-16"))
     text, skipped = probe_text(replace(text_job(), script=Script("train.py", False)), is_here=True)
@@ -179,7 +147,30 @@ def test_data_that_the_script_rebuilds_is_not_read():
 def test_a_large_stream_is_sampled_and_has_no_longest_prompt(monkeypatch):
     write_rows([chat()] * 1500)
     assert text_of(dataset_streaming=True).longest_prompt_tokens == 8
-    monkeypatch.setattr(source, "STREAM_LIMIT_BYTES", 1000)
+    monkeypatch.setattr(limits, "STREAM_BYTES", 1000)
     write_rows([chat()] * 1500)
     text = text_of(dataset_streaming=True)
     assert (text.longest_prompt_tokens, text.data.train.is_sample, text.data.train.columns) == (None, True, ("prompt",))
+
+
+def test_data_too_large_to_prepare_is_measured_as_a_stream(monkeypatch):
+    write_rows([chat()] * 1500 + [chat(97)])
+    whole = text_of()
+    monkeypatch.setattr(limits, "PREPARE_BYTES", 1000)
+    monkeypatch.setattr(datasets, "load_dataset", None)
+    write_rows([chat()] * 1500 + [chat(97)])
+    assert text_of() == whole
+    text, [skipped] = probe_text(text_job(datasets=[{"path": "data", "split": "train[:5]"}]), is_here=True)
+    assert text.data is None
+    assert "too large to prepare" in skipped.reason
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_images_are_not_decoded(is_streamed):
+    image = {"bytes": b"no decoder reads this", "path": None}
+    columns = {"prompt": ["word"], "image": [image], "images": [[image]], "other": [image]}
+    features = {"prompt": datasets.Value("string"), "images": [datasets.Image()]}
+    features = datasets.Features(features | dict.fromkeys(("image", "other"), datasets.Image()))
+    datasets.Dataset.from_dict(columns).cast(features).to_parquet("pictures/train.parquet")
+    train = text_of(dataset_name="pictures", dataset_streaming=is_streamed).data.train
+    assert (train.has_images, set(train.columns)) == (True, set(columns))

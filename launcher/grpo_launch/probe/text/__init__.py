@@ -82,7 +82,7 @@ class _Probe:
         finally:
             if template:
                 template.close()
-        if is_repeatable:
+        if is_repeatable and not (source and source.read_other_files):
             entry.store(replace(reading, only_on=date.today() if template and template.writes_the_date else None))
         return reading
 

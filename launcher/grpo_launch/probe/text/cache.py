@@ -33,7 +33,8 @@ class Entry:
     """Make it before reading the files: a change made meanwhile then leaves a result that no key leads to."""
 
     def __init__(self, settings: object, files: Iterable[Path]) -> None:
-        own_code = [*sorted(Path(__file__).parent.glob("*.py")), Path(text_facts.__file__)]
+        here = Path(__file__).parent
+        own_code = sorted([*here.glob("*.py"), *here.parent.glob("loader/*.py"), Path(text_facts.__file__)])
         self._path: Path | None = None
         with contextlib.suppress(OSError, RuntimeError):  # a file that is gone, or no home folder
             stats = [file.stat() for file in (*files, *own_code)]

@@ -1,187 +1,174 @@
-"""From a recipe's keys to the rows that TRL's script would train and evaluate on. Source: scripts/utils.py of TRL."""
+"""From a recipe's keys to the calls of `load_dataset` that TRL's script would make, and what comes of them."""
 
+import glob
 import math
-import re
-import sys
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from itertools import islice
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
 
-from grpo_launch.facts.text import Data, Obstacle
-from grpo_launch.frozen import frozen
-from grpo_launch.probe.text.errors import UnloadableError, UnreadError
-from grpo_launch.probe.text.layout import Request
-from grpo_launch.probe.text.prompts import SAMPLE_ROWS, Codec, Convention, Progress, Row, scan_split
-from grpo_launch.probe.text.rows import read_rows
-from grpo_launch.probe.text.stores import Store, misread_saved_splits, open_store
+from grpo_launch.errors import InputError
+from grpo_launch.facts.text import Data, Obstacle, Split
+from grpo_launch.findings import Change, Place
+from grpo_launch.probe.loader import process
+from grpo_launch.probe.loader.protocol import Call, Failure, Files, Request
+from grpo_launch.probe.text.errors import AbsentError, UnloadableError, UnreadError
+from grpo_launch.probe.text.origin import BUILDERS, locate
+from grpo_launch.probe.text.prompts import IMAGE_COLUMNS, SAMPLE_ROWS, Codec, Convention, Progress, scan_split
 from grpo_launch.recipe.job import Job
 from grpo_launch.stack import trl_text
-from grpo_launch.units import GIB
 
-STREAM_LIMIT_BYTES = 2 * GIB  # a larger stream is only sampled: the run may never read most of it
-
-_ENTRY_TYPES: Mapping[str, Any] = {
-    "path": str,
-    "name": str,
-    "data_dir": str,
-    "data_files": str | list | dict,
-    "split": str,
-    "columns": list,
-    "fraction": int | float,
-}
-_SLICE = re.compile(r"\s*(?P<split>[\w.]+)(\[(?P<start>-?\d[\d_]*%?)?:(?P<stop>-?\d[\d_]*%?)?\])?\s*")
+_MEASURED_COLUMNS = ("prompt", *IMAGE_COLUMNS)
+_ARGUMENT_TYPES = {"path": str, "name": str, "data_dir": str, "data_files": str | list | dict, "split": str}
+_ENTRY_TYPES: Mapping[str, Any] = {**_ARGUMENT_TYPES, "columns": list, "fraction": int | float}
 
 
-@frozen
-class _Slice:
-    loader: str
-    files: tuple[Path, ...]
-    start: str | None = None  # as in `train[-100:]`
-    stop: str | None = None
-    in_percent: bool = False
-
-    def rows(self) -> Iterator[Row]:
-        return islice(self._all_rows(), self._index(self.start), self._index(self.stop))
-
-    def _all_rows(self) -> Iterator[Row]:
-        return (row for file in self.files for row in read_rows(file, self.loader))
-
-    def _index(self, bound: str | None) -> int | None:
-        if bound is None:
-            return None
-        number = int(bound.replace("_", "").removesuffix("%"))
-        count = sum(1 for _ in self._all_rows()) if self.in_percent or number < 0 else 0
-        index = round(number * count / 100) if self.in_percent else min(number, sys.maxsize)
-        return max(0, index + count if index < 0 else index)
-
-
-@frozen
-class _Part:
-    """One dataset of a mixture."""
-
-    slices: tuple[_Slice, ...]
-    columns: tuple[str, ...] | None = None
-    fraction: float | None = None
-
-    def rows(self) -> Iterator[Row]:
-        rows = (row for piece in self.slices for row in piece.rows())
-        return rows if self.columns is None else _selected(rows, self.columns)
-
-
-@frozen
+@dataclass
 class Source:
-    """The data, found but not yet read."""
+    """The data, found but not yet read. Its repr and its files' stats are the key of its cached result."""
 
     outline: Data  # without its splits
-    train: tuple[str, tuple[_Part, ...]] | None = None
-    evaluation: tuple[str, tuple[_Part, ...]] | None = None
-    test_size: float | None = None
-    alike: _Slice | None = None  # files that are loaded together, whichever splits are used
-
-    @property
-    def files(self) -> list[Path]:
-        parts = [part for split in (self.train, self.evaluation) if split for part in split[1]]
-        slices = [*(piece for part in parts for piece in part.slices), *filter(None, [self.alike])]
-        return list(dict.fromkeys(file for piece in slices for file in piece.files))
+    wanted: Mapping[str, str]  # the splits in use, by the recipe key that asks for each
+    request: Request | None = None
+    files: tuple[Path, ...] = ()
+    token: str | None = field(default=None, repr=False)
+    read_other_files: bool = False  # as a card can ask; a change in those would go unnoticed
 
     def read(self, codec: Codec | None, convention: Convention, progress: Progress | None) -> Data:
+        if self.request is None:
+            return self.outline
         try:
-            if self.alike:
-                _require_no_new_columns(self.alike)
-            return self._scan(codec, convention, progress)
+            with closing(self._replies(self.request)) as replies:
+                return self._scan(self.request, replies, codec, convention, progress)
         except UnloadableError as error:
-            return replace(self.outline, obstacle=error.obstacle)
+            return replace(self.outline, obstacle=self.outline.obstacle or error.obstacle)
 
-    def _scan(self, codec: Codec | None, convention: Convention, progress: Progress | None) -> Data:
-        is_endless = self.outline.is_streamed and sum(file.stat().st_size for file in self.files) > STREAM_LIMIT_BYTES
-        limit = SAMPLE_ROWS if is_endless else None
-        train = evaluation = None
-        if self.train:
-            name, parts = self.train
-            train = scan_split(name, _mixed(parts), codec, convention, row_limit=limit, progress=progress)
-        rows = train.rows if train else 0
-        if self.evaluation:
-            name, parts = self.evaluation
-            onward = None if progress is None else lambda count: progress(rows + count)
-            evaluation = scan_split(name, _mixed(parts), codec, convention, row_limit=limit, progress=onward)
-        size = self.test_size or 0
-        held_out = math.ceil(size * rows if size < 1 else min(size, rows))
-        return replace(self.outline, train=train, evaluation=evaluation, held_out_rows=held_out)
+    def _replies(self, request: Request) -> Any:
+        variables = {"HF_TOKEN": self.token} if self.token else {}
+        if any(call.hub == "unreachable" for call in request.calls):
+            variables |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
+        with closing(process.ask(request, variables)) as replies:
+            for reply in replies:
+                if isinstance(reply, Failure):
+                    raise _error(reply)
+                if isinstance(reply, Files):
+                    watched = set(map(os.path.realpath, self.files))
+                    self.read_other_files |= not watched.issuperset(map(os.path.realpath, reply.paths))
+                else:
+                    yield reply
+
+    def _scan(
+        self,
+        request: Request,
+        replies: Iterator[Any],
+        codec: Codec | None,
+        convention: Convention,
+        progress: Progress | None,
+    ) -> Data:
+        names, are_sampled = next(replies)
+        splits: dict[str, Split] = {}
+        onward = progress and (lambda count: progress(count + sum(split.rows for split in splits.values())))
+        for name in filter(names.__contains__, request.splits):
+            rows = chain.from_iterable(takewhile(bool, replies))
+            limit = SAMPLE_ROWS if are_sampled else None
+            splits[name] = scan_split(name, rows, codec, convention, row_limit=limit, progress=onward)
+            list(rows)  # what a sample leaves of its last batch
+        train, evaluation = (splits.get(self.wanted.get(f"dataset_{use}_split", "")) for use in ("train", "test"))
+        held_out = 0
+        if request.is_mixture:  # the test rows are drawn at random, so any may be trained on, and all are measured
+            train, evaluation, size = splits["train"], None, request.test_size or 0
+            held_out = math.ceil(size * train.rows if size < 1 else size)
+            names = ("train", "test") if size else names
+        missing = {key: split for key, split in self.wanted.items() if split not in names}
+        found = replace(self.outline, split_names=names, missing_splits=missing)
+        return replace(found, train=train, evaluation=evaluation, held_out_rows=held_out)
 
 
 def find_source(job: Job) -> Source:
-    mixture, name = job.value("datasets"), job.value("dataset_name")
-    key = "datasets" if mixture else "dataset_name"
+    mixture, name = job.value("datasets"), str(job.value("dataset_name"))
     is_streamed = job.value("streaming" if mixture else "dataset_streaming") is True
     is_streamed &= job.stack.has(trl_text.SCRIPT_HONOURS_STREAMING)
-    outline = Data("the mixture" if mixture else str(name), key, (), is_streamed=is_streamed)
-    try:
-        return _mixture(job, outline, mixture) if mixture else _single(job, outline)
-    except UnloadableError as error:
-        return Source(replace(outline, obstacle=error.obstacle))
-
-
-def _wanted_splits(job: Job) -> dict[str, str]:
+    outline = Data("the mixture" if mixture else name, "datasets" if mixture else "dataset_name", ())
+    outline = replace(outline, is_streamed=is_streamed)
     wanted = {"dataset_train_split": str(job.value("dataset_train_split") or "train")}
     if job.settings.evaluates:
         wanted["dataset_test_split"] = str(job.value("dataset_test_split") or "test")
-    return wanted
-
-
-def _single(job: Job, outline: Data) -> Source:
-    config = job.value("dataset_config")
-    store = open_store(Request(outline.name, None if config is None else str(config), token=_token(job)))
-    found, missing = {}, {}
-    for key, split in _wanted_splits(job).items():
-        if piece := _slice_of(store, split):
-            found[key] = (split, (_Part((piece,)),))
+    test_size = job.value("test_split_size") if mixture else None
+    try:
+        if mixture:
+            calls = _mixture(mixture if isinstance(mixture, list) else [mixture], test_size, is_streamed)
+        elif obstacle := _other_form(name):
+            assert obstacle.remedy is not None
+            calls, outline = [Call(obstacle.remedy.sets["datasets"][0])], replace(outline, obstacle=obstacle)
         else:
-            missing[key] = split
-    obstacle = store.obstacle
-    if "datasets" in job.stack.stated and job.stack.has(trl_text.SAVED_SPLITS_ARE_MISREAD):
-        obstacle = obstacle or misread_saved_splits(Path(outline.name), store)
-    outline = replace(outline, split_names=tuple(store.layout.splits), missing_splits=missing, obstacle=obstacle)
-    is_loaded_whole = len(store.inferred_from) > 1 and not outline.is_streamed
-    alike = _Slice(store.layout.loader, store.inferred_from) if is_loaded_whole else None
-    return Source(outline, found.get("dataset_train_split"), found.get("dataset_test_split"), alike=alike)
+            _refuse_misread_splits(job, name)
+            config = job.value("dataset_config")
+            calls = [Call({"path": name, "name": None if config is None else str(config)})]
+    except UnloadableError as error:
+        return Source(replace(outline, obstacle=error.obstacle), wanted)
+    token = job.inherited.secret_env.get("HF_TOKEN")
+    located, files = zip(*(locate(call, token) for call in calls), strict=True)
+    splits = ("train",) if mixture else tuple(dict.fromkeys(wanted.values()))
+    request = Request(located, splits, _MEASURED_COLUMNS, SAMPLE_ROWS, bool(mixture), is_streamed, test_size)
+    return Source(outline, wanted, request, tuple(chain.from_iterable(files)), token)
 
 
-def _token(job: Job) -> str | None:
-    return job.inherited.secret_env.get("HF_TOKEN")
+def _error(failure: Failure) -> Exception:
+    if failure.kind == "damaged":
+        return InputError(failure.message, help=failure.help, place=Place(str(failure.file), failure.line))
+    if failure.kind == "unloadable":
+        return UnloadableError(failure.message, help=failure.help)
+    return (AbsentError if failure.kind == "absent" else UnreadError)(failure.message)
 
 
-def _slice_of(store: Store, split: str) -> _Slice | None:
-    files = tuple(store.fetch(store.layout.splits.get(split, ())))
-    return _Slice(store.layout.loader, files) if files else None
+def _other_form(name: str) -> Obstacle | None:
+    """Data that `load_dataset` reads only when it is given the format and the files."""
+    if os.path.isfile(name):  # noqa: PTH113 - unlike pathlib, it does not raise for a name that cannot be a path
+        builder = next((BUILDERS[suffix] for suffix in reversed(Path(name).suffixes) if suffix in BUILDERS), None)
+        if builder is None:
+            raise UnreadError(f"{name} is no JSON, CSV, Parquet or Arrow file")
+        message = f"{name} is a file, but load_dataset takes a folder or a name on the Hub"
+        help = "Name a folder that holds only this file, or list the file under `datasets:`."
+        pattern = glob.escape(name)
+    elif os.path.isfile(f"{name}/state.json"):  # noqa: PTH113
+        message = f"{name} was written by Dataset.save_to_disk, which load_dataset refuses to read"
+        help = "Export it with to_parquet, or list its Arrow files under `datasets:`."
+        builder, pattern = "arrow", f"{glob.escape(str(Path(name)))}/data-*.arrow"
+    else:
+        return None
+    sets = {"datasets": [{"path": builder, "data_files": pattern}]}
+    return Obstacle(message, help, Change("the same rows, in a form that load_dataset reads", sets, ("dataset_name",)))
 
 
-def _mixture(job: Job, outline: Data, entries: Any) -> Source:
-    parts = tuple(
-        _part(_checked(entry), _token(job)) for entry in (entries if isinstance(entries, list) else [entries])
-    )
-    test_size = job.value("test_split_size")
-    test_size = test_size if isinstance(test_size, int | float) and test_size > 0 else None
-    names = ("train", "test") if test_size else ("train",)
-    missing = {key: split for key, split in _wanted_splits(job).items() if split not in names}
-    obstacle = _conflict([part.fraction for part in parts], test_size, outline.is_streamed)
-    outline = replace(outline, split_names=names, missing_splits=missing, obstacle=obstacle)
-    # The test rows are drawn at random, so any row may be trained on, and all are measured as one split.
-    return Source(outline) if obstacle else Source(outline, ("train", parts), test_size=test_size)
+def _refuse_misread_splits(job: Job, name: str) -> None:
+    is_misread = "datasets" in job.stack.stated and job.stack.has(trl_text.SAVED_SPLITS_ARE_MISREAD)
+    is_saved = os.path.isfile(f"{name}/dataset_dict.json")  # noqa: PTH113
+    if is_misread and is_saved and not any(Path(name).glob("*/data-00001-*.arrow")):
+        raise UnloadableError(
+            f"{name} was written by save_to_disk, and this release of `datasets` would load its state.json as the data",
+            help="Use datasets 5.0 or later, or export each split with to_parquet.",
+        )
 
 
-def _conflict(fractions: list[float | None], test_size: float | None, is_streamed: bool) -> Obstacle | None:
-    given = [fraction for fraction in fractions if fraction is not None]
-    if given and not (len(given) == len(fractions) and min(given) >= 0 and 0 < sum(given) < math.inf):
-        return Obstacle("the mixture's fractions are not all set and positive", "Give one to every dataset or to none.")
-    if is_streamed and (given or test_size):
+def _mixture(entries: list[Any], test_size: Any, is_streamed: bool) -> list[Call]:
+    calls = list(map(_entry, entries))
+    given = [call.fraction for call in calls if call.fraction is not None]
+    if given and not (len(given) == len(calls) and min(given) >= 0 and 0 < sum(given) < math.inf):
+        raise UnloadableError(
+            "the mixture's fractions are not all set and positive", help="Give one to every dataset or to none."
+        )
+    if is_streamed and (given or test_size is not None):
         key = "fraction" if given else "test_split_size"
-        return Obstacle(f"{key} needs the number of rows, which a stream lacks", f"Remove {key} or streaming.")
-    return None
+        raise UnloadableError(
+            f"{key} needs the number of rows, which a stream lacks", help=f"Remove {key} or streaming."
+        )
+    return calls
 
 
-def _checked(entry: Any) -> Mapping[str, Any]:
+def _entry(entry: Any) -> Call:
     help = f"Each entry has a path, and may have {', '.join(list(_ENTRY_TYPES)[1:])}."
     if not isinstance(entry, Mapping) or not entry.get("path"):
         raise UnloadableError("an entry of datasets has no path", help=help)
@@ -190,66 +177,7 @@ def _checked(entry: Any) -> Mapping[str, Any]:
             raise UnloadableError(f"the entry {entry['path']} of datasets has the unknown key {key}", help=help)
         if value is not None and not isinstance(value, _ENTRY_TYPES[key]):
             raise UnloadableError(f"{key} in the entry {entry['path']} of datasets has the wrong type", help=help)
-    return entry
-
-
-def _part(entry: Mapping[str, Any], token: str | None) -> _Part:
-    store = open_store(Request(entry["path"], entry.get("name"), entry.get("data_dir"), entry.get("data_files"), token))
-    if store.obstacle:
-        raise UnloadableError(store.obstacle.message, help="Give the format as its path, and the files as data_files.")
-    slices = []
-    for spec in (entry.get("split") or "train").split("+"):
-        match = _SLICE.fullmatch(spec)
-        if match is None or match["split"] == "all":
-            raise UnreadError(f"the split {spec} of {entry['path']} is written in a way that is not followed")
-        piece = _slice_of(store, match["split"])
-        if piece is None:
-            raise UnloadableError(
-                f"{entry['path']} in the mixture has no files for the split {match['split']}",
-                help=f"Check its data_files, or set its split to one of: {', '.join(store.layout.splits)}.",
-            )
-        slices.append(replace(piece, start=match["start"], stop=match["stop"], in_percent="%" in spec))
-    columns = entry.get("columns")
-    return _Part(tuple(slices), None if columns is None else tuple(map(str, columns)), entry.get("fraction"))
-
-
-def _selected(rows: Iterator[Row], columns: Sequence[str]) -> Iterator[Row]:
-    seen: dict[str, Any] = {}
-    for row in rows:
-        seen.update(row)
-        yield {name: row[name] for name in columns if name in row}
-    if seen and (missing := [name for name in columns if name not in seen]):
-        raise UnloadableError(
-            f"the mixture selects the column {missing[0]} from a dataset that has only {', '.join(seen)}",
-            help="Take it out of that entry's columns.",
-        )
-
-
-def _require_no_new_columns(together: _Slice) -> None:
-    """`datasets` takes the columns from the first file, and fails on a later one that has more."""
-    first, *others = together.files
-    first_rows, known = read_rows(first, together.loader), set[str]()
-    for file in others:
-        columns = next(read_rows(file, together.loader), {})
-        while not known.issuperset(columns) and (row := next(first_rows, None)) is not None:
-            known.update(row)
-        if known and (new := [name for name in columns if name not in known]):
-            raise UnloadableError(
-                f"{file} has the column {new[0]}, which {first} lacks",
-                help="Give all the files the same columns, or move those that are not data out of the folder.",
-            )
-
-
-def _mixed(parts: Sequence[_Part]) -> Iterator[Row]:
-    for part, quota in zip(parts, _quotas(parts), strict=True):
-        yield from islice(part.rows(), quota)
-
-
-def _quotas(parts: Sequence[_Part]) -> Sequence[int | None]:
-    """The largest mixture in the given proportions that repeats no row."""
-    fractions = [part.fraction or 0 for part in parts]
-    if not any(fractions):
-        return [None] * len(parts)
-    weights = [fraction / sum(fractions) for fraction in fractions]
-    total = min(sum(1 for _ in part.rows()) / weight for part, weight in zip(parts, weights, strict=True) if weight)
-    return [round(weight * total) for weight in weights]
+    if obstacle := _other_form(entry["path"]):
+        raise UnloadableError(obstacle.message, help="Give the format as its path, and the files as data_files.")
+    arguments = {key: entry[key] for key in _ARGUMENT_TYPES if entry.get(key) is not None}
+    return Call({"split": "train", **arguments}, entry.get("columns"), entry.get("fraction"))
