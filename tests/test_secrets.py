@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from grpo_launch.errors import LaunchError
+from grpo_launch.errors import UNREADABLE_INPUT, LaunchError
 from grpo_launch.recipe.request import Request
+from grpo_launch.run.door import DOOR_NAME, DoorAnswer, read_answer
 from grpo_launch.secrets import redact, secrets_in
 from tests.builders import make_recipe
 from tests.reading import enter_project, invoke, read, read_request, write
@@ -61,6 +62,7 @@ def test_a_known_secret_or_a_hub_token_is_redacted_anywhere():
         "TOKENIZERS_PARALLELISM=false PAD_TOKEN_ID=151643",
         "{'token': 'Hello', 'pass@1': 0.5, 'num_tokens': 1234567}",
         "token = get_token(name); api_key = os.environ['KEY']; key = self.key_states",
+        '{"key": "launch.strategy"}',
         "git@github.com:me/repo",
         "signal: 11 (SIGSEGV)",
         "bash -c 'API_KEY=$MY_KEY python'",
@@ -144,6 +146,19 @@ def test_an_error_in_the_file_does_not_quote_a_secret(text):
 def test_a_variable_that_is_written_oddly_is_not_shown(env):
     write("r.yaml", f"env:\n  {env}\n")
     assert SECRET not in repr(read("r.yaml"))
+
+
+def test_a_refusal_by_the_trainer_check_is_saved_without_secrets():
+    error = UNREADABLE_INPUT.found(f"nothing answers at http://me:{SECRET}@localhost", keys=["hub_token"])
+    Path(DOOR_NAME).write_text(DoorAnswer("refused", errors=(error,)).as_json())
+    assert read_answer(Path()).errors == (replace(error, message=error.message.replace(SECRET, "<redacted>")),)
+
+
+def test_an_exported_secret_is_found_under_any_key(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", SECRET)
+    job = read(f"train.py --grader {SECRET}")
+    assert SECRET not in repr(job)
+    assert invoke(job).commands[0].real_argv[-2:] == ("--grader", SECRET)
 
 
 def test_what_is_no_secret_stays():

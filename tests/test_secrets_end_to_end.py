@@ -125,6 +125,7 @@ def test_the_saved_recipe_runs_with_the_variables_that_it_names(launched):
         "GRPO_SECRET_WANDB_KEY": FLAGS["wandb_key"],
     }
     assert f"set {', '.join(sorted(variables))} in the environment".encode() in outputs["launch"]
+    assert b"no secrets" not in outputs["launch"]
     output = command(run, "saved.yaml", "--ignore", "cpu-build", "--output_dir", "again", **variables)
     assert received(run) == first
     assert MARK.encode() not in output

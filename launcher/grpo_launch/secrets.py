@@ -122,18 +122,30 @@ def redact_words(words: Iterable[str]) -> Iterator[str]:
 
 
 def without_secrets(
-    value: Any, name: str = "", known: Iterable[str] = (), stand_in: Callable[[str, str], str] = lambda *_: REDACTED
+    value: Any,
+    name: str = "",
+    variables: Mapping[str, str] | None = None,
+    stand_in: Callable[[str, str], str] = lambda *_: REDACTED,
 ) -> Any:
-    """A recipe, or the value of one key, with `stand_in(key, secret)` in the place of each secret."""
-    if isinstance(value, Mapping):
-        return {key: without_secrets(item, str(key), known, stand_in) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [without_secrets(item, name, known, stand_in) for item in value]
-    if name == "output_dir" or (isinstance(value, str) and (_NOT_A_VALUE.fullmatch(value) or _is_a_path(value))):
-        return value
-    if is_secret_key(name, value):
-        return stand_in(name, str(value))
-    return _replaced(value, known, lambda secret: stand_in(name, secret)) if isinstance(value, str) else value
+    """A recipe, or the value of one key, with `stand_in(key, secret)` in the place of each secret.
+
+    The secrets among `variables` and in this process's environment are found under any key.
+    """
+    # A plain word may also be the name of a model, a column or a reward.
+    known = [secret for secret in secrets_in({**os.environ, **(variables or {})}) if not secret.isalpha()]
+
+    def cleaned(value: Any, name: str) -> Any:
+        if isinstance(value, Mapping):
+            return {key: cleaned(item, str(key)) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [cleaned(item, name) for item in value]
+        if name == "output_dir" or (isinstance(value, str) and (_NOT_A_VALUE.fullmatch(value) or _is_a_path(value))):
+            return value
+        if is_secret_key(name, value):
+            return stand_in(name, str(value))
+        return _replaced(value, known, lambda secret: stand_in(name, secret)) if isinstance(value, str) else value
+
+    return cleaned(value, name)
 
 
 def _is_secret_variable(name: str, value: str) -> bool:
@@ -185,7 +197,8 @@ def _assigns_a_secret(name: str, sign: str, value: str) -> bool:
     if sign.endswith(", ") or sign == " ":
         return name.startswith("--") and is_secret_key(name, value)
     if name.lower() in ("key", "token", "pass", "signature"):  # also words of prose, as in "unknown key: lm_head.bias"
-        return not sign.startswith(":") and not _PLAIN_VALUE.fullmatch(value) and len(value) >= _SHORTEST_SECRET
+        is_prose = ":" in sign and (name.lower() == "key" or sign.startswith(":"))
+        return not (is_prose or _PLAIN_VALUE.fullmatch(value)) and len(value) >= _SHORTEST_SECRET
     return _is_secret_variable(name, value) if name.isupper() else is_secret_key(name, value)
 
 

@@ -55,11 +55,13 @@ def door_plan(workspace):
 
 def test_a_healthy_script_trains_to_the_same_weights_as_under_plain_python(make_workspace):
     workspace = make_workspace(gpus=1)
-    write_script(workspace)
+    workspace.env["JUDGE_API_KEY"] = "made-up-value"
+    write_script(workspace, run_name="made-up-value at http://me:made-up-password@localhost")
     workspace.run("python", "train.py", "plain").check()
     run = workspace.launch("--", "python", "train.py", "out").check()
 
     assert door_plan(workspace)["verdict"] == "ready"
+    assert door_plan(workspace)["recipe"]["run_name"] == "<redacted> at http://me:<redacted>@localhost"
     assert set(re.findall(r"warning\[(.*?)\]", run.output)) == {"cpu-build"}  # which the stand-ins overrule
     assert run.output.count("warning[cpu-build]") == 1
     assert workspace.weight_change("out", "model") > 0

@@ -14,7 +14,6 @@ from grpo_launch.planner.plan import Plan, Verdict
 from grpo_launch.recipe.flags import COMMAND_LINE, last_flag
 from grpo_launch.recipe.job import Job
 from grpo_launch.run.command import Invocation
-from grpo_launch.secrets import REDACTED
 
 _HTML, _SAVE_RECIPE = "--html", "--save-recipe"
 # What each may replace: a file with such a suffix, or one that reads as its own earlier output does.
@@ -76,10 +75,11 @@ class Outputs:
         text = saved_recipe(plan, self._original, replaces_original=self._replaces_original)
         _write(_SAVE_RECIPE, name, text)
         _say(f"the recipe that runs is in {name}")
-        if not self._replaces_original and (variables := plan.job.inherited.secret_env):
-            _say(f"it holds no secrets: set {', '.join(variables)} in the environment to run it")
-        if text.count(REDACTED) > self._original.count(REDACTED):
-            _say(f"{REDACTED} stands in it where a secret was part of a text")
+        variables = plan.job.inherited.secret_env
+        if needed := [each for each in variables if not self._replaces_original or f"${{{each}}}" in text]:
+            _say(f"values that may be secret were left out: set {', '.join(needed)} in the environment to run it")
+        if not self._replaces_original:
+            _say("read it before you share it: a secret is found only under env:, or by its name or shape")
 
 
 def _recipe_file(arguments: Arguments, job: Job) -> str | None:

@@ -29,5 +29,5 @@ class Inherited:
     # Keys of the accelerate file and flags by their own names; those of the DeepSpeed JSON after "deepspeed.".
     places: Mapping[str, Place] = field(default_factory=dict)
     skipped: tuple[Skipped, ...] = ()  # what the command says that could not be read
-    # Variables for the run alone. They are not in the recipe, and must never be shown or saved.
+    # Variables for the run alone. The recipe holds `${NAME}` for them. They must never be shown or saved.
     secret_env: Mapping[str, str] = field(default_factory=dict, repr=False)

@@ -12,7 +12,15 @@ from grpo_launch.recipe.draft import Draft
 from grpo_launch.recipe.flags import Flag
 from grpo_launch.recipe.inherited import Inherited
 from grpo_launch.recipe.launchers import LaunchCommand
-from grpo_launch.secrets import PLACEHOLDER, REDACTED, is_private_variable, is_secret_key, secrets_in, without_secrets
+from grpo_launch.secrets import (
+    PLACEHOLDER,
+    REDACTED,
+    is_private_variable,
+    is_secret_key,
+    redact,
+    secrets_in,
+    without_secrets,
+)
 
 UNSET_VARIABLE = Kind(
     "unset-variable",
@@ -45,7 +53,12 @@ class SecretStore:
                 draft.pop(dotted_key)
         others = self._take({name: value for name, value in draft.values.items() if name != "env"})
         draft.values = {**draft.values, **others, **({"env": env} if env else {})}
-        draft.places = {key: place for key, place in draft.places.items() if not re.match(r"env\..*=", key)}
+        known = secrets_in(self.variables, private=self.variables)
+        draft.places = {
+            key: replace(place, text=redact(place.text, known)) if place.text and known else place
+            for key, place in draft.places.items()
+            if not re.match(r"env\..*=", key)
+        }
 
     def take_from_command(self, command: LaunchCommand) -> LaunchCommand:
         env = self._take_variables(command.env)
@@ -73,7 +86,7 @@ class SecretStore:
 
     def _take_variables(self, env: Mapping[str, Any]) -> dict[str, Any]:
         """What TRL would reject stays wrong, for the checks to report."""
-        shown = {}
+        shown: dict[str, Any] = {}
         for name, value in env.items():
             if "=" in str(name):
                 shown[f"{name.partition('=')[0]}={REDACTED}"] = None
@@ -101,9 +114,7 @@ class SecretStore:
     def _take(self, value: Any, name: str = "") -> Any:
         for reference in _references(value, name):
             self._look_up(reference, reference[2:-1])
-        known = secrets_in({**os.environ, **self.variables})
-        # A plain word may also be the name of a model, a column or a reward.
-        return without_secrets(value, name, [secret for secret in known if not secret.isalpha()], self._stand_in)
+        return without_secrets(value, name, self.variables, self._stand_in)
 
     def _stand_in(self, key: str, secret: str) -> str:
         variable = VARIABLE_PREFIX + re.sub(r"\W", "_", key.rpartition(".")[2], flags=re.ASCII).upper()

@@ -1,5 +1,6 @@
 """What the launcher and the ranks tell each other about the trainer's door, through the attempt's folder."""
 
+import json
 from dataclasses import field, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from grpo_launch.planner.circumstances import Footprint
 from grpo_launch.planner.plan import Fix, Plan
 from grpo_launch.protocol.environment import DOOR_REQUEST_NAME
 from grpo_launch.recipe.sharding import Sharding
+from grpo_launch.secrets import without_secrets
 
 DOOR_NAME = "door.json"
 
@@ -94,7 +96,9 @@ class DoorAnswer:
     errors: tuple[Finding, ...] = ()  # the reasons for a refusal
 
     def as_json(self) -> str:
-        return TypeAdapter(DoorAnswer).dump_json(self, indent=2).decode() + "\n"
+        """Its errors may quote the script's own config, from which no secret has been taken out."""
+        answer = TypeAdapter(DoorAnswer).dump_python(self, mode="json")
+        return json.dumps({**answer, "errors": without_secrets(answer["errors"])}, indent=2) + "\n"
 
 
 def read_answer(folder: Path) -> DoorAnswer | None:
