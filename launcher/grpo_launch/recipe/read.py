@@ -67,8 +67,8 @@ def read_job(request: Request, stack: Stack, examine: Callable[[Script], Script]
     draft.launch()
     words = () if command.launcher is Launcher.OPAQUE else request.words
     typed_line = shlex.join(redact(word, secrets_in(store.variables)) for word in redact_words(words))
-    secret_env = dict(sorted(store.variables.items()))
-    inherited = replace(store.take_from_deepspeed(inherited), secret_env=secret_env, typed_line=typed_line)
+    inherited = store.take_from_deepspeed(inherited)
+    inherited = replace(inherited, secret_env=dict(sorted(store.variables.items())), typed_line=typed_line)
     findings = (*draft.findings, *store.findings())
     return _following_the_batch(Job(draft.values, stack, script, inherited, draft.places, findings))
 
