@@ -147,3 +147,4 @@ def test_without_the_hub_the_arrow_files_of_an_earlier_run_serve(hub, monkeypatc
     hub.is_down = True
     monkeypatch.setenv("HF_ENDPOINT", constants.ENDPOINT)
     assert text_of(dataset_name=NAME).longest_prompt_tokens == 10
+    assert "the cache does not serve" in skipped_reason(dataset_config="never-loaded")

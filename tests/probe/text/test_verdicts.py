@@ -41,6 +41,7 @@ REFUSED = {
     ),
     "empty-split": ({"train.jsonl": ROW, "test.jsonl": ""}, r"test.jsonl is empty"),
     "empty": ({"train.jsonl": ""}, r"train.jsonl is empty"),
+    "header-only": ({"train.csv": CSV, "test.csv": "prompt,answer\n"}, r"the split test has no rows"),
     "stale-card": ({"train.jsonl": ROW, "README.md": STALE_CARD}, r"README.md: its row counts"),
     "two-formats": ({"train.jsonl": ROW, "test.csv": CSV}, r"same data file format"),
     "capitals": ({"train.JSONL": ROW}, r"lower-case"),

@@ -33,7 +33,9 @@ def main() -> None:
 
 def replies(request: Request, scratch: str) -> Iterator[Reply]:
     builders: list[Any] = []
-    excuse = None  # set while what is being done is not what the run does
+    excuse = None  # why a failure here may not be the run's
+    if any(call.hub == "unreachable" for call in request.calls):
+        excuse = "the Hub cannot be reached, and the cache does not serve"
     try:
         # The Hub's data is prepared where the run will find it. Local data is edited often, and would pile up there.
         calls = [{**call.arguments, "cache_dir": None if call.hub else scratch} for call in request.calls]
@@ -45,9 +47,9 @@ def replies(request: Request, scratch: str) -> Iterator[Reply]:
                 yield Files([] if call.hub else files)
                 limits.check_line_lengths(builder, files)
                 size += limits.size_of(builder, call)
-        if not request.is_streamed and not limits.may_prepare(size, scratch):
+        if is_too_large := not request.is_streamed and not limits.may_prepare(size, scratch):
             excuse = "it is too large to prepare for a plan, and cannot be read as a stream"
-        if excuse or request.is_streamed:
+        if is_too_large or request.is_streamed:
             loaded = [b.as_streaming_dataset(call.get("split")) for b, call in zip(builders, calls, strict=True)]
         else:
             loaded = [datasets.load_dataset(**call) for call in calls]

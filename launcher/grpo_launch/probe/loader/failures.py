@@ -36,14 +36,16 @@ _HELP_BY_ERROR = {
 def explain(error: BaseException, builders: list[Any]) -> Failure:
     chain = list(_causes(error))
     name, said = type(error).__name__, _summary(chain[-1] if "Generation" in type(error).__name__ else error)
-    if isinstance(error, FileNotFoundError) and name not in _HELP_BY_ERROR:
-        return Failure("absent", said)
     if isinstance(error, ConnectionError) or type(error).__module__.partition(".")[0] in _NETWORK_PACKAGES:
         return Failure("unread", f"it cannot be downloaded ({name})")  # the text can hold a token or a signed URL
+    if isinstance(error, FileNotFoundError) and name not in _HELP_BY_ERROR:
+        return Failure("absent", said)
     if local := next(filter(_is_this_machines, chain), None):
         return Failure("unread", f"`datasets` cannot load it here: {_summary(local)}")
     if failure := _in_files(_variables(chain), builders, said):
         return failure
+    if empty := re.search(r'Instruction "(.*)" corresponds to no data', said):
+        return Failure("unloadable", f"the split {empty[1]} has no rows", "Remove its files, or give them rows.")
     help = _HELP_BY_ERROR.get(name, "Check the dataset's files and README.md, and the keys that name it.")
     return Failure("unloadable", f"load_dataset fails: {said}", help)
 

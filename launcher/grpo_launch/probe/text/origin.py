@@ -33,8 +33,10 @@ def locate(call: Call, token: str | None) -> tuple[Call, list[Path]]:
     path, patterns = call.arguments["path"], list(_strings(call.arguments.get("data_files")))
     if any("://" in pattern for pattern in patterns):
         raise UnreadError("its data_files are URLs")
-    is_builder = path in BUILDERS.values() or (patterns and "/" not in path and not os.path.isdir(path))  # noqa: PTH112
-    if is_builder or os.path.isdir(path):  # noqa: PTH112 - unlike pathlib, it does not raise for an impossible name
+    is_folder = os.path.isdir(path)  # noqa: PTH112 - unlike pathlib, it does not raise for an impossible name
+    is_given_files = bool(patterns or call.arguments.get("data_dir"))
+    is_builder = path in BUILDERS.values() or (is_given_files and "/" not in path and not is_folder)  # imagefolder
+    if is_builder or is_folder:
         root = Path("" if is_builder else path)
         files = _matching(root / call.arguments.get("data_dir", ""), patterns or ["**"])
         return call, [*libraries, *files, *_matching(root, [] if is_builder else ["README.md", ".huggingface.yaml"])]
