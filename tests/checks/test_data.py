@@ -53,6 +53,7 @@ def test_a_split_is_needed_only_when_it_is_used():
     [
         ("a.jsonl", '{"problem": "a", "solution": "b"}\n' * 2, "it has problem, solution"),
         ("a.csv", "prompt;solution\na;b\n", "semicolons"),
+        ("a.csv", "prompt;solution\na, b;c\n", "semicolons"),
         ("a.csv", "solution, Prompt\na,b\n", "Rename the column ' Prompt'"),
         ("a.json", '{"data": [{"prompt": "a"}]}', "read as one row"),
     ],
@@ -78,6 +79,12 @@ def test_a_missing_prompt_column_names_its_likely_cause(name, content, says):
 def test_an_unusable_prompt_is_found_by_its_row(prompt):
     write_rows([chat()] * 16 + [{"prompt": prompt}])
     assert "first row 17" in found()["unusable-prompts"].message
+
+
+@pytest.mark.parametrize(("row", "is_shifted"), [("word,four,", True), ("1,word,four", True), ("word,four", False)])
+def test_csv_rows_that_are_longer_than_their_header(row, is_shifted):
+    write("other/a.csv", "prompt,solution\n" + f"{row}\n" * 16)
+    assert ("csv-columns-shifted" in found(dataset_name="other")) == is_shifted
 
 
 def test_the_last_role_matters_to_older_releases():

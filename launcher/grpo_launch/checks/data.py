@@ -31,6 +31,13 @@ DATASET_DOES_NOT_LOAD = Kind(
     fix="The message says what to change.",
     premises=(Premise.DATA,),
 )
+CSV_COLUMNS_SHIFTED = Kind(
+    "csv-columns-shifted",
+    Severity.WARNING,
+    cause="Where a CSV file's rows have more fields than its header, `datasets` gives the names to the last ones.",
+    fix="Name every field in the header, quote fields that hold a comma, and remove commas that end a row.",
+    premises=(Premise.DATA,),
+)
 SPLIT_MISSING = Kind(
     "split-missing",
     Severity.ERROR,
@@ -140,6 +147,9 @@ def prompts_are_usable(situation: Situation) -> Iterator[Outcome]:
             yield _missing_prompt_column(data, split)
             return
         yield from _flaws(data, split)
+    if data.has_shifted_columns:
+        message = f"the rows of {data.name} have more fields than its header, so the prompts may be another column's"
+        yield CSV_COLUMNS_SHIFTED.found(message, keys=_keys(data))
 
 
 @check
@@ -219,7 +229,7 @@ def _streaming_key(job: Job) -> str | None:
 def _missing_prompt_column(data: Data, split: Split) -> Finding:
     message = f"the {split.name} split of {data.name} has no prompt column; it has {_listed(split.columns) or 'none'}"
     help = None
-    if len(split.columns) == 1 and (found := [name for sign, name in _SEPARATORS.items() if sign in split.columns[0]]):
+    if split.columns and (found := [name for sign, name in _SEPARATORS.items() if sign in split.columns[0]]):
         help = f"The file is separated by {found[0]}, so `datasets` reads it as one column. Save it with commas."
     elif near := [column for column in split.columns if column.strip(" \ufeff").lower() in ("prompt", "prompts")]:
         help = f"Rename the column {near[0]!r} to 'prompt'."

@@ -86,6 +86,7 @@ class Data:
     held_out_rows: int = 0  # rows of `train` that a mixture's test_split_size takes away
     is_streamed: bool = False
     obstacle: Obstacle | None = None
+    has_shifted_columns: bool = False  # a CSV file's rows have more fields than its header
 
     @property
     def splits(self) -> tuple[Split, ...]:

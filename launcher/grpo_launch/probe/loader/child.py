@@ -5,11 +5,13 @@ import pickle
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import datasets
+import pandas
 
 from grpo_launch.probe.loader import limits
 from grpo_launch.probe.loader.failures import explain
@@ -57,7 +59,7 @@ def replies(request: Request, scratch: str) -> Iterator[Reply]:
         if not request.is_streamed:
             excuse = excuse or "it loads, but its rows cannot be read here"
         are_sampled = request.is_streamed and size > limits.STREAM_BYTES
-        yield Splits(tuple(map(str, splits)), are_sampled)
+        yield Splits(tuple(map(str, splits)), are_sampled, any(map(_shifts_columns, builders)))
         for name in filter(splits.__contains__, request.splits):
             batches = _batches(splits[name], request.columns)
             yield from islice(batches, request.sample_rows // _BATCH_ROWS + 1 if are_sampled else None)
@@ -78,6 +80,17 @@ def _mixed(parts: list[Any], request: Request) -> Any:
     if request.test_size is not None and isinstance(mixed, datasets.Dataset):
         mixed.train_test_split(test_size=request.test_size, shuffle=False)  # only to see that it can be done
     return mixed
+
+
+def _shifts_columns(builder: Any) -> bool:
+    """pandas takes the fields that a header has no names for as an index, from the left."""
+    files = limits.files_of(builder) if builder.name == "csv" else []
+    with suppress(OSError, ValueError):
+        for path in filter(os.path.isfile, files[:1]):
+            options = builder.config.pd_read_csv_kwargs | {"chunksize": None, "nrows": 1, "dtype": str}
+            if options["index_col"] is None:
+                return not isinstance(pandas.read_csv(path, **options).index, pandas.RangeIndex)
+    return False
 
 
 def _batches(dataset: Any, wanted: Sequence[str]) -> Iterator[Batch]:

@@ -39,6 +39,7 @@ class Files(NamedTuple):
 class Splits(NamedTuple):
     names: tuple[str, ...]
     are_sampled: bool
+    have_shifted_columns: bool
 
 
 class Failure(NamedTuple):

@@ -68,7 +68,7 @@ class Source:
         convention: Convention,
         progress: Progress | None,
     ) -> Data:
-        names, are_sampled = next(replies)
+        names, are_sampled, are_shifted = next(replies)
         splits: dict[str, Split] = {}
         onward = progress and (lambda count: progress(count + sum(split.rows for split in splits.values())))
         for name in filter(names.__contains__, request.splits):
@@ -83,7 +83,7 @@ class Source:
             held_out = math.ceil(size * train.rows if size < 1 else size)
             names = ("train", "test") if size else names
         missing = {key: split for key, split in self.wanted.items() if split not in names}
-        found = replace(self.outline, split_names=names, missing_splits=missing)
+        found = replace(self.outline, split_names=names, missing_splits=missing, has_shifted_columns=are_shifted)
         return replace(found, train=train, evaluation=evaluation, held_out_rows=held_out)
 
 
