@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from grpo_launch.facts.checkpoint import Checkpoint
 from grpo_launch.findings import Skipped
 from grpo_launch.recipe.sharding import Strategy
 from tests.builders import codes_of, make_job, make_machine
+from tests.planning import stack_of
 
 PATH = Path("out/checkpoint-5")
 ZERO2 = Checkpoint(PATH, 5, strategies=(Strategy.ZERO2, Strategy.ZERO1), ranks=4)
@@ -35,6 +37,12 @@ def test_strategy_and_ranks_are_corrected_to_the_checkpoints():
 
 def test_one_machines_part_of_a_checkpoint_does_not_tell_the_ranks():
     assert [type(outcome) for outcome in outcomes(ZERO2, num_processes=8, num_machines=2)] == [Skipped]
+
+
+@pytest.mark.parametrize(("deepspeed", "codes"), [("0.19.6", []), ("0.20.3", ["unusable-checkpoint"])])
+def test_newer_deepspeed_cannot_resume_from_one_machines_shards(deepspeed, codes):
+    job = make_job(stack_of(deepspeed=deepspeed), launch={"strategy": "zero2", "num_processes": 4, "num_machines": 2})
+    assert codes_of(outcomes(replace(ZERO2, zero_shards=2), job)) == codes
 
 
 def test_a_named_checkpoint_must_be_whole_but_need_not_be_on_the_planning_machine():

@@ -7,6 +7,7 @@ from grpo_launch.facts.checkpoint import RESUME_KEY, Checkpoint
 from grpo_launch.findings import Change, Kind, Severity, Skipped
 from grpo_launch.recipe.job import Job
 from grpo_launch.recipe.sharding import Strategy
+from grpo_launch.stack.launching import ZERO_RESUME_NEEDS_EVERY_SHARD
 from grpo_launch.units import plural
 
 UNUSABLE_CHECKPOINT = Kind(
@@ -72,6 +73,13 @@ def run_matches_its_checkpoint(situation: Situation) -> Iterator[Outcome]:
             f"{checkpoint.path} was saved under {saved}, and {job.sharding.strategy.value} cannot load it",
             keys=["launch.strategy", RESUME_KEY],
             correction=Change("the checkpoint's strategy", sets),
+        )
+    if job.num_machines > 1 and 0 < checkpoint.zero_shards < job.ranks and job.stack.has(ZERO_RESUME_NEEDS_EVERY_SHARD):
+        yield UNUSABLE_CHECKPOINT.found(
+            f"{checkpoint.path} holds {checkpoint.zero_shards:,} of {job.ranks:,} ranks' optimizer shards, and "
+            f"{job.stack.label('deepspeed')} needs them all on every machine",
+            help="Copy the other machines' global_step folders into it, or resume with as many ranks as saved it.",
+            keys=[RESUME_KEY],
         )
     if checkpoint.ranks in (None, job.ranks):
         return

@@ -30,6 +30,7 @@ class Checkpoint:
     strategies: tuple[Strategy, ...] = ()  # those that can load its optimizer; none if it holds only weights
     ranks: int | None = None
     passed_over: tuple["Checkpoint", ...] = ()  # later ones that are half-written
+    zero_shards: int = 0  # of the optimizer, in this folder
     origin: Origin | None = None  # None if another launcher saved it
 
 

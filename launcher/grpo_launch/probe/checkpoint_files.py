@@ -109,7 +109,7 @@ def _read(folder: Path, origin: Origin | None, *, may_be_a_part: bool) -> Checkp
         if not _is_whole(file):
             raise _DefectError(f"{file.name} is cut short")
     strategies, ranks = _layout(folder, _random_states(folder, origin, may_be_a_part=may_be_a_part))
-    return Checkpoint(folder, step, strategies=strategies, ranks=ranks, origin=origin)
+    return Checkpoint(folder, step, strategies=strategies, ranks=ranks, zero_shards=_zero_shards(folder), origin=origin)
 
 
 def _json_object(file: Path) -> dict[str, Any]:
@@ -166,12 +166,16 @@ def _random_states(folder: Path, origin: Origin | None, *, may_be_a_part: bool) 
     return ranks
 
 
+def _zero_shards(folder: Path) -> int:
+    return len(list(folder.glob("global_step*/*zero_pp_rank_*optim_states.pt")))
+
+
 def _layout(folder: Path, random_states: set[int]) -> tuple[tuple[Strategy, ...], int | None]:
     """The strategies that can load its optimizer, and the ranks that wrote it."""
     ranks = max(random_states) + 1 if random_states else 1 if (folder / "rng_state.pth").exists() else None
 
     if any(folder.glob("global_step*")):
-        shards = len(list(folder.glob("global_step*/*zero_pp_rank_*optim_states.pt")))
+        shards = _zero_shards(folder)
         if not shards and (folder / "latest").exists():  # stage 0 keeps the optimizer with the weights
             return (Strategy.DDP,), ranks
         if shards < max(1, len(random_states)):

@@ -34,3 +34,6 @@ TRL_SERVER_ARGUMENTS = {
 }
 # vLLM's name for an argument that TRL's own server spells differently.
 VLLM_SPELLINGS = {"vllm_model_impl": "model_impl", "log_level": "uvicorn_log_level"}
+
+# `_get_all_zero_checkpoint_names` wants every rank's shard to exist, though a rank reads only its own.
+ZERO_RESUME_NEEDS_EVERY_SHARD = Span("deepspeed", since="0.19.9")
