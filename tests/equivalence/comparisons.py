@@ -103,9 +103,9 @@ def rope(stack):
     yield Comparison("RoPE cast to bfloat16, with the workaround", kept, cast, patches=("float32-rope",))
 
 
-def short_round(stack, *, vllm):
-    """Every kind once."""
-    comparisons = [compare(stack, name) for name in CORRECTIONS if vllm or not name.startswith("engine")]
+def short_round(stack):
+    """Every kind once, but for the engine's: each of those runs needs ranks of its own."""
+    comparisons = [compare(stack, name) for name in CORRECTIONS if not name.startswith("engine")]
     return [*comparisons, *controls(stack), *rope(stack)]
 
 

@@ -49,9 +49,13 @@ def results_of(workspace, comparisons):
         return workspace.folder / runs.setdefault(key, run)["config"]["output_dir"]
 
     folders = [(folder_of(each.written), folder_of(each.corrected, each.patches)) for each in comparisons]
-    workspace.write("runs.json", json.dumps(list(runs.values())))
-    torchrun = ("torchrun", "--nproc_per_node", 2, "--master_addr", "127.0.0.1", "--master_port", free_port())
-    workspace.run(*torchrun, RANKS, "runs.json").check()
+    # A process can start only one engine.
+    with_engine = [[run] for run in runs.values() if run["config"].get("use_vllm")]
+    without = [run for run in runs.values() if not run["config"].get("use_vllm")]
+    for together in filter(None, [without, *with_engine]):
+        workspace.write("runs.json", json.dumps(together))
+        torchrun = ("torchrun", "--nproc_per_node", 2, "--master_addr", "127.0.0.1", "--master_port", free_port())
+        workspace.run(*torchrun, RANKS, "runs.json").check()
     return [_result(each, workspace.model, *pair) for each, pair in zip(comparisons, folders, strict=True)]
 
 
