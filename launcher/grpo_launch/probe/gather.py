@@ -56,7 +56,10 @@ def gather_job(request: Request, target: Target) -> Job:
 
 
 def installed_stack() -> Stack:
-    return resolve_stack(_of_the_stack(installed_packages()))
+    packages = _of_the_stack(installed_packages())
+    if "trl" not in packages:  # then `datasets` came with the launcher, and says nothing of which TRL will run
+        packages.pop("datasets", None)
+    return resolve_stack(packages)
 
 
 def server_is_there(job: Job, machine: Machine) -> bool:
