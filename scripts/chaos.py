@@ -23,7 +23,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from grpo_launch.probe.checkpoint_files import last_complete, read_checkpoint
+from grpo_launch.system.checkpoint_files import last_complete, read_checkpoint
 from tests.mock_run import SERVER_MODE, MockRun, wait_for
 
 SURVIVAL_SECONDS = 15

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from grpo_launch.catalog import kinds_by_stage
+from grpo_launch.catalog import rules_by_stage
 
 PAGE = Path(__file__).parents[1] / "docs/findings.md"
 
@@ -34,11 +34,11 @@ HEADINGS = {
 
 def page():
     lines = [INTRODUCTION]
-    for stage, kinds in kinds_by_stage().items():
+    for stage, rules in rules_by_stage().items():
         lines += [f"## {HEADINGS[stage]}", "", "| Code | Severity | Cause | Fix |", "|---|---|---|---|"]
-        for kind in kinds:
-            severity = kind.severity.value + ", estimated" * kind.estimated
-            lines.append(f"| `{kind.code}` | {severity} | {cell(kind.cause)} | {cell(kind.fix)} |")
+        for rule in rules:
+            severity = rule.severity.value + ", estimated" * rule.estimated
+            lines.append(f"| `{rule.code}` | {severity} | {cell(rule.cause)} | {cell(rule.fix)} |")
         lines.append("")
     return "\n".join(lines)
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Make launcher/grpo_launch/stack/tables/ from the released wheels. Nothing that is downloaded is run."""
+"""Make launcher/grpo_launch/upstream/tables/ from the released wheels. Nothing that is downloaded is run."""
 
 import argparse
 import ast
@@ -22,11 +22,11 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from grpo_launch.stack.compatibility import PACKAGES
-from grpo_launch.stack.declarations import literal
-from grpo_launch.stack.key import Key
-from grpo_launch.stack.tables import FOLDER
-from grpo_launch.stack.upstream import read_classes
+from grpo_launch.upstream.argument_classes import read_classes
+from grpo_launch.upstream.compatibility import PACKAGES
+from grpo_launch.upstream.declarations import literal
+from grpo_launch.upstream.key import Key
+from grpo_launch.upstream.tables import FOLDER
 
 OLDEST = {
     "trl": "0.14",

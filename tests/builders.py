@@ -2,11 +2,11 @@
 
 from packaging.version import Version
 
+from grpo_launch.config.job import Job
 from grpo_launch.facts.machine import Gpu, Machine
 from grpo_launch.findings import Finding
-from grpo_launch.recipe.job import Job
-from grpo_launch.stack.releases import Stack
 from grpo_launch.units import GIB
+from grpo_launch.upstream.releases import Stack
 
 NEWEST = {
     "trl": "1.20.0",

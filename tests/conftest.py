@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 
-from grpo_launch.probe.loader import process
+from grpo_launch.data.loader import process
 from tests.cpu_stack import tiny
 from tests.cpu_stack.workspace import Workspace
 
@@ -59,7 +59,7 @@ def _data_loads_in_this_process(request, monkeypatch):
 
 
 def _ask_this_process(request, variables):
-    child = importlib.import_module("grpo_launch.probe.loader.child")
+    child = importlib.import_module("grpo_launch.data.loader.child")
     with TemporaryDirectory() as scratch, mock.patch("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False):
         yield from child.replies(request, scratch)
 

@@ -3,7 +3,7 @@
 import json
 from functools import cache
 
-from grpo_launch.probe.model import model_from_config
+from grpo_launch.models import model_from_config
 
 
 def decoder(model_type, architecture, vocab, hidden, mlp, layers, heads, kv_heads, context, **others):

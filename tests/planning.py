@@ -11,9 +11,9 @@ from grpo_launch.facts import Facts
 from grpo_launch.facts.text import Text
 from grpo_launch.findings import Severity
 from grpo_launch.planner.planning import make_plan
-from grpo_launch.probe.machine import described_machine
-from grpo_launch.stack.compatibility import resolve_stack
+from grpo_launch.system.machine import described_machine
 from grpo_launch.units import GIB
+from grpo_launch.upstream.compatibility import resolve_stack
 from tests.builders import make_job, make_recipe
 from tests.model_configs import make_model, write_model
 

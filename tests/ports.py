@@ -2,9 +2,9 @@
 
 import atexit
 
-from grpo_launch.run.claims import Claims
+from grpo_launch.run.locks import Locks
 
-_CLAIMS = Claims()
+_CLAIMS = Locks()
 atexit.register(_CLAIMS.release)
 
 

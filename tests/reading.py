@@ -7,14 +7,14 @@ from pathlib import Path
 import yaml
 
 from grpo_launch.cli.arguments import parse_arguments
+from grpo_launch.config.read import read_job
 from grpo_launch.facts import Facts
 from grpo_launch.findings import Change
 from grpo_launch.planner.devices import default_ranks, place
 from grpo_launch.planner.plan import Plan
-from grpo_launch.probe.script import examine_script
-from grpo_launch.recipe.read import read_job
-from grpo_launch.run.command import Ports
-from grpo_launch.run.invocation import invocation_for
+from grpo_launch.run.commands import invocation_for
+from grpo_launch.run.commands.command import Ports
+from grpo_launch.script import examine_script
 from tests.builders import make_machine, make_recipe, make_stack
 
 PORTS = Ports(rendezvous=20001, server=20002, weight_sync=20003)

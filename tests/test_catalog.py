@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from grpo_launch.catalog import every_kind
-from grpo_launch.checks.registry import all_kinds
+from grpo_launch.catalog import every_rule
+from grpo_launch.checks.registry import all_rules
 from grpo_launch.errors import InputError
 from grpo_launch.planning import require_known_codes
-from grpo_launch.run.hang import HANG
+from grpo_launch.run.supervise.hang import HANG
 from scripts import generate_findings_page
 from tests.builders import make_job
 
@@ -22,7 +22,7 @@ def source_in(folder):
 def test_every_kind_that_is_declared_is_listed_under_a_code_of_its_own():
     declared = re.findall(r'\bKind\(\s*"([^"]+)"', source_in("launcher"))
     assert [code for code, count in Counter(declared).items() if count > 1] == []
-    assert [kind.code for kind in every_kind()] == sorted(declared)
+    assert [rule.code for rule in every_rule()] == sorted(declared)
 
 
 def test_the_findings_page_is_up_to_date():
@@ -31,11 +31,11 @@ def test_the_findings_page_is_up_to_date():
 
 def test_every_checks_code_is_named_in_a_test():
     named = set(re.findall(r"[\w-]+", source_in("tests")))
-    assert [kind.code for kind in all_kinds() if kind.code not in named] == []
+    assert [rule.code for rule in all_rules() if rule.code not in named] == []
 
 
 def test_ignore_knows_the_codes_of_a_run():
-    assert HANG not in all_kinds()
+    assert HANG not in all_rules()
     require_known_codes([HANG.code], make_job())
     with pytest.raises(InputError, match=f"Did you mean {HANG.code}"):
         require_known_codes([f"{HANG.code}s"], make_job())

@@ -10,8 +10,8 @@ import pytest
 import yaml
 
 from grpo_launch.cli import main
-from grpo_launch.probe.machine import read_machine_file
-from grpo_launch.recipe.launch import Launch
+from grpo_launch.config.launch import Launch
+from grpo_launch.system.machine import read_machine_file
 from tests.builders import make_recipe
 from tests.model_configs import write_model
 

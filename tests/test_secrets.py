@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import yaml
 
+from grpo_launch.config.request import Request
 from grpo_launch.errors import UNREADABLE_INPUT, LaunchError
-from grpo_launch.recipe.request import Request
-from grpo_launch.run.door import DOOR_NAME, DoorAnswer, read_answer
+from grpo_launch.run.trainer_check import CHECK_REPORT_NAME, CheckReport, read_answer
 from grpo_launch.secrets import redact, secrets_in
 from tests.builders import make_recipe
 from tests.reading import enter_project, invoke, read, read_request, write
@@ -150,7 +150,7 @@ def test_a_variable_that_is_written_oddly_is_not_shown(env):
 
 def test_a_refusal_by_the_trainer_check_is_saved_without_secrets():
     error = UNREADABLE_INPUT.found(f"nothing answers at http://me:{SECRET}@localhost", keys=["hub_token"])
-    Path(DOOR_NAME).write_text(DoorAnswer("refused", errors=(error,)).as_json())
+    Path(CHECK_REPORT_NAME).write_text(CheckReport("refused", errors=(error,)).as_json())
     assert read_answer(Path()).errors == (replace(error, message=error.message.replace(SECRET, "<redacted>")),)
 
 
@@ -165,7 +165,7 @@ def test_what_is_no_secret_stays():
     keys = {"output_dir": "sk-" + "a" * 30, "run_name": "sk-qwen3-8b-grpo-lr1e-6-long", "answer_key": "solution"}
     env = {"NCCL_DEBUG": "INFO", "WANDB_PROJECT": "grpo-2026", "MY_SWITCH": 1, "OTHER_SWITCH": "true"}
     job = read_request(Request(recipe := make_recipe(**keys, env=env, eos_token="<|im_end|>")))
-    assert (job.recipe, job.inherited.secret_env) == (recipe, {})
+    assert (job.recipe, job.launcher_config.secret_env) == (recipe, {})
 
 
 def test_short_and_common_values_leave_a_log_as_it_is(tmp_path):

@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from grpo_launch.checks import data, rewards, tokenizer
-from grpo_launch.checks.registry import Situation, run_checks
+from grpo_launch.checks.registry import CheckContext, run_checks
+from grpo_launch.data import probe_text
 from grpo_launch.facts import Facts
-from grpo_launch.findings import Kind
-from grpo_launch.probe.text import probe_text
+from grpo_launch.findings import Rule
 from tests.builders import findings_of, make_job, make_machine, make_stack
 from tests.model_configs import make_model
 
@@ -21,7 +21,7 @@ TEMPLATE = (
 TEMPLATE_TOKENS = 3  # that it adds to one message
 
 _CODES = {
-    kind.code for module in (data, rewards, tokenizer) for kind in vars(module).values() if isinstance(kind, Kind)
+    kind.code for module in (data, rewards, tokenizer) for kind in vars(module).values() if isinstance(kind, Rule)
 }
 
 
@@ -92,7 +92,7 @@ def text_findings(job, text=None, vocab_size=None):
     """What the tokenizer, data and reward checks find, by code."""
     model = replace(make_model(), vocab_size=vocab_size or len(WORDS))
     facts = Facts(make_machine(), model, text=text or probe_text(job, is_here=True)[0])
-    return {found.code: found for found in findings_of(run_checks(Situation(job, facts))) if found.code in _CODES}
+    return {found.code: found for found in findings_of(run_checks(CheckContext(job, facts))) if found.code in _CODES}
 
 
 def found(trl="1.20.0", vocab_size=None, **keys):

@@ -6,32 +6,31 @@ import inspect
 import io
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, Generic, TypeVar, get_args
 
+from grpo_launch.config.draft import Draft, document_of
+from grpo_launch.config.request import Request
 from grpo_launch.errors import ExitStatus, InputError, LaunchError
 from grpo_launch.facts.machine import Machine
-from grpo_launch.frozen import frozen
+from grpo_launch.gather import Target
 from grpo_launch.planner import plan as planner
 from grpo_launch.planner.basis import Basis as Basis  # `grpo_launch.Basis` is looked up here
 from grpo_launch.planner.plan import Fix, Verdict
 from grpo_launch.planning import Planning, require_known_codes
-from grpo_launch.probe.gather import Target
-from grpo_launch.probe.live.arguments import TrainerArguments
-from grpo_launch.probe.machine import this_machine
-from grpo_launch.probe.nvml import used_bytes_by_process
-from grpo_launch.recipe.draft import Draft, document_of
-from grpo_launch.recipe.request import Request
 from grpo_launch.report.json import plan_json
 from grpo_launch.report.terminal import print_plan
-from grpo_launch.run.door import DoorRequest
+from grpo_launch.run.trainer_check import CheckRequest
+from grpo_launch.script.live.arguments import TrainerArguments
 from grpo_launch.secrets import without_secrets
+from grpo_launch.system.machine import this_machine
+from grpo_launch.system.nvml import used_bytes_by_process
 
 Config = TypeVar("Config")
 FilePath = str | os.PathLike[str]
 
 
-@frozen
+@dataclass(frozen=True)
 class Plan(planner.Plan):
     """Look at `verdict`, `basis`, `findings`, `corrections` and `budget`, or print it."""
 
@@ -55,7 +54,7 @@ class Plan(planner.Plan):
         return plan_fragment(self)
 
 
-@frozen
+@dataclass(frozen=True)
 class Preflight(Plan, Generic[Config]):
     config: Config  # a corrected copy of the one given
 
@@ -104,14 +103,14 @@ def preflight(
     With `gpus`, the plan is for one rank on each of those instead of for this process. `launch` takes the keys of a
     recipe's `launch:`. Raises `RefusedError` if the run cannot work.
     """
+    from grpo_launch.worker.live_plan import plan_for_live_objects
     from grpo_launch.worker.reconfigure import config_values, reconfigure
-    from grpo_launch.worker.second_look import plan_at_the_door
 
     _require_the_trainers_names(trainer_arguments)
     _require_the_trainers_types(model, args, trainer_arguments.get("train_dataset"))
     described = Target(gpus).described()
     written = Draft(document_of({"launch": launch or {}})).launch()
-    request = DoorRequest(
+    request = CheckRequest(
         machine=described or _this_machine_without_us(),
         launch=written.model_dump(exclude_none=True),
         fix=_checked(fix),
@@ -122,7 +121,7 @@ def preflight(
     if described:  # where there is no GPU, transformers may build a config only with this set
         seen.use_cpu = False
     given = TrainerArguments.among({**trainer_arguments, "model": model, "args": seen})
-    planned = plan_at_the_door(given, request, {})
+    planned = plan_for_live_objects(given, request, {})
     require_known_codes(request.ignored_codes, planned.job)
     if planned.verdict is Verdict.REFUSED:
         raise RefusedError(Plan(**_fields(planned)))

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from functools import cache
 from types import ModuleType
 
-from grpo_launch.checks.registry import kinds_in
-from grpo_launch.findings import Kind
+from grpo_launch.checks.registry import rules_in
+from grpo_launch.findings import Rule
 
 # By when a kind first shows, earliest first: the later ones import the kinds of the earlier.
 STAGES = {
-    "reading": ("errors", "recipe"),
+    "reading": ("errors", "config"),
     "planning": ("checks",),
     "running": ("run",),
     "explaining": ("explain",),
@@ -19,18 +19,18 @@ STAGES = {
 
 
 @cache
-def kinds_by_stage() -> dict[str, list[Kind]]:
-    stages: dict[str, list[Kind]] = {}
-    seen: set[Kind] = set()
+def rules_by_stage() -> dict[str, list[Rule]]:
+    stages: dict[str, list[Rule]] = {}
+    seen: set[Rule] = set()
     for stage, names in STAGES.items():
-        kinds = {kind for name in names for module in _modules(name) for kind in kinds_in(module)}
-        stages[stage] = sorted(kinds - seen, key=lambda kind: kind.code)
-        seen |= kinds
+        rules = {rule for name in names for module in _modules(name) for rule in rules_in(module)}
+        stages[stage] = sorted(rules - seen, key=lambda rule: rule.code)
+        seen |= rules
     return stages
 
 
-def every_kind() -> list[Kind]:
-    return sorted((kind for kinds in kinds_by_stage().values() for kind in kinds), key=lambda kind: kind.code)
+def every_rule() -> list[Rule]:
+    return sorted((rule for rules in rules_by_stage().values() for rule in rules), key=lambda rule: rule.code)
 
 
 def _modules(name: str) -> Iterator[ModuleType]:

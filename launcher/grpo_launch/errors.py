@@ -3,7 +3,7 @@
 from dataclasses import replace
 from enum import IntEnum
 
-from grpo_launch.findings import Finding, Kind, Place, Severity
+from grpo_launch.findings import Finding, Place, Rule, Severity
 from grpo_launch.secrets import redact
 
 SIGNAL_BASE = 128  # an end by signal N has the status 128 + N
@@ -16,7 +16,7 @@ class ExitStatus(IntEnum):
     REFUSED = 3
 
 
-UNREADABLE_INPUT = Kind(
+UNREADABLE_INPUT = Rule(
     "unreadable-input",
     Severity.ERROR,
     cause="A file, a model or a flag cannot be read, so nothing can be planned.",

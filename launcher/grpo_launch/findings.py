@@ -1,11 +1,9 @@
 """What the checks, the readers and `explain` report."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
-
-from grpo_launch.frozen import frozen
 
 COMMAND_MARK = "\n$ "  # in a finding's help, before a command to paste
 
@@ -16,7 +14,7 @@ class Severity(str, Enum):
     NOTE = "note"  # a common choice that has a cost
 
 
-class Premise(str, Enum):
+class Dependency(str, Enum):
     """Something that a recipe states, but that the user's script may decide for itself."""
 
     SETTINGS = "settings"
@@ -27,7 +25,7 @@ class Premise(str, Enum):
     ENGINE = "engine"
 
 
-@frozen
+@dataclass(frozen=True)
 class Place:
     """Where the user wrote something: a line of a file, or "command line"."""
 
@@ -39,7 +37,7 @@ class Place:
         return self.source if self.line is None else f"{self.source}:{self.line}"
 
 
-@frozen
+@dataclass(frozen=True)
 class Change:
     """Edits that belong together. Nested keys are dotted (`launch.strategy`, `env.NAME`)."""
 
@@ -48,7 +46,7 @@ class Change:
     removes: tuple[str, ...] = ()
 
 
-@frozen
+@dataclass(frozen=True)
 class Workaround:
     """A way around a known upstream fault. It changes no key, so it applies under `--fix none` too."""
 
@@ -57,9 +55,9 @@ class Workaround:
     patch: str | None = None  # a name in `worker.workarounds`
 
 
-@frozen
+@dataclass(frozen=True)
 class Finding:
-    kind: "Kind"
+    rule: "Rule"
     severity: Severity
     message: str
     help: str
@@ -73,22 +71,22 @@ class Finding:
 
     @property
     def code(self) -> str:
-        return self.kind.code
+        return self.rule.code
 
     @property
     def blocks(self) -> bool:
         return self.severity is Severity.ERROR and not self.fixed_by
 
 
-@frozen
-class Kind:
+@dataclass(frozen=True)
+class Rule:
     """One way in which a run goes wrong. Declared beside its check; the findings page is generated from these."""
 
     code: str  # stable: scripts and `--ignore` depend on it
     severity: Severity
     cause: str
     fix: str
-    premises: tuple[Premise, ...] = ()  # while one of these is in doubt, the finding neither refuses nor corrects
+    depends_on: tuple[Dependency, ...] = ()  # while one of these is in doubt, the finding neither refuses nor corrects
     estimated: bool = False  # rests on the memory model, so a refusal mentions `--ignore`
 
     def found(
@@ -105,7 +103,7 @@ class Kind:
         workaround: Workaround | None = None,
     ) -> Finding:
         return Finding(
-            kind=self,
+            rule=self,
             severity=severity or self.severity,
             message=message,
             help=help or self.fix,
@@ -118,7 +116,7 @@ class Kind:
         )
 
 
-@frozen
+@dataclass(frozen=True)
 class Skipped:
     """Something that could not be checked, and so must not be taken as passed."""
 

@@ -26,5 +26,5 @@ def plural(count: int, noun: str) -> str:
 def index_ranges(indices: Iterable[int]) -> str:
     """0, 1, 2, 5 as "0-2,5"."""
     runs = groupby(enumerate(sorted(indices)), key=lambda pair: pair[1] - pair[0])
-    spans = [[index for _, index in run] for _, run in runs]
-    return ",".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
+    ranges = [[index for _, index in run] for _, run in runs]
+    return ",".join(f"{versions[0]}-{versions[-1]}" if len(versions) > 1 else str(versions[0]) for versions in ranges)

@@ -84,7 +84,7 @@ def _measure(arguments, cards, machine, output, log):
         stack.callback(os.chdir, Path.cwd())
         _enter(scratch)
         if machine:
-            from grpo_launch.probe.nvml import held_open
+            from grpo_launch.system.nvml import held_open
 
             stack.enter_context(held_open())
         for result, text in run_cases(chosen, scratch, arguments.seconds, arguments.case_seconds):
@@ -122,5 +122,5 @@ if __name__ == "__main__":
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that the weights are removed
     try:
         sys.exit(main())
-    except KeyboardInterrupt:  # the guardian ends the case, and the report holds those before it
+    except KeyboardInterrupt:  # the reaper ends the case, and the report holds those before it
         sys.exit(128 + signal.SIGINT)

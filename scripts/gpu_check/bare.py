@@ -4,7 +4,7 @@ import ctypes
 import sys
 from dataclasses import dataclass
 
-from grpo_launch.memory import constants
+from grpo_launch.estimate.memory import constants
 
 from .runner import Command, Figure, SkipError
 
@@ -18,7 +18,7 @@ class Cards:
     problem: str | None = None
 
 
-def cards_by_cuda():
+def gpus_by_cuda():
     try:
         cuda = ctypes.CDLL("libcuda.so.1")
     except OSError:

@@ -18,8 +18,8 @@ _COLOCATED = {"use_vllm": True, "vllm_mode": "colocate"}
 def survey():
     """The cards, and the launcher's view of them if it can run here."""
     if missing(PLANNER):
-        return bare.cards_by_cuda(), None
-    from grpo_launch.probe.machine import this_machine
+        return bare.gpus_by_cuda(), None
+    from grpo_launch.system.machine import this_machine
 
     machine = this_machine()
     taken_bytes = next((gpu.total_bytes - gpu.free_bytes for gpu in machine.gpus), None)

@@ -8,12 +8,12 @@ from pathlib import Path
 import yaml
 
 from grpo_launch import Verdict
-from grpo_launch.memory import constants
-from grpo_launch.memory.engine import engine_memory
-from grpo_launch.probe.gather import installed_stack
-from grpo_launch.probe.model import model_from_config
+from grpo_launch.config.engine import Engine, EngineArguments, EngineMode
+from grpo_launch.estimate.memory import constants
+from grpo_launch.estimate.memory.engine import engine_memory
+from grpo_launch.gather import installed_stack
+from grpo_launch.models import model_from_config
 from grpo_launch.protocol.output_lock import ROOT_NAME
-from grpo_launch.recipe.engine import Engine, EngineArguments, EngineMode
 from grpo_launch.run.meter import Meter
 from grpo_launch.run.record import RECORD_NAME, read_record
 

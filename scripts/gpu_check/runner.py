@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from grpo_launch.run.tree import Tree
+from grpo_launch.run.supervise.tree import Tree
 
 from .probes import FOLDER_VARIABLE, readings_in
 

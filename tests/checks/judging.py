@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from grpo_launch.checks.registry import Situation, _ordered_checks
+from grpo_launch.checks.registry import CheckContext, _ordered_checks
+from grpo_launch.config.job import Job
 from grpo_launch.facts import Facts
-from grpo_launch.recipe.job import Job
 from tests.builders import findings_of, make_machine, make_stack
 from tests.model_configs import make_model
 
@@ -36,8 +36,8 @@ def job_on(release="1.20", /, *, stack=None, **recipe):
 
 def outcomes_for(job, architecture="Qwen2MoeForCausalLM"):
     model = replace(make_model("qwen2.5-0.5b"), architecture=architecture)
-    situation = Situation(job, Facts(make_machine(), model))
-    return [outcome for check in _ordered_checks() if check.__module__ in MODULES for outcome in check(situation)]
+    context = CheckContext(job, Facts(make_machine(), model))
+    return [outcome for check in _ordered_checks() if check.__module__ in MODULES for outcome in check(context)]
 
 
 def findings_for(job, **facts):

@@ -1,6 +1,6 @@
 import pytest
 
-from grpo_launch.stack.peft import DEFAULT_TARGETS_SINCE
+from grpo_launch.upstream.peft import DEFAULT_TARGETS_SINCE
 from tests.builders import make_stack
 from tests.checks.judging import STACKS, corrected, findings_for, job_on, only_finding
 from tests.model_configs import CONFIGS

@@ -2,8 +2,8 @@
 
 import pytest
 
-from grpo_launch.stack.compatibility import known_releases, resolve_stack
-from grpo_launch.stack.rules import RULES
+from grpo_launch.upstream.compatibility import known_releases, resolve_stack
+from grpo_launch.upstream.constraints import CONSTRAINTS
 from tests.checks.judging import COLOCATED, findings_for, job_on, only_finding
 from tests.planning import stack_of
 
@@ -63,7 +63,7 @@ def test_every_rule_can_be_evaluated_on_every_release():
             use_liger_loss=True,
             use_liger_kernel=True,
         )
-        rules = [rule for rule in RULES if job.stack.has(rule.span) and rule.keys[0] in job.keys]
+        rules = [rule for rule in CONSTRAINTS if job.stack.has(rule.versions) and rule.keys[0] in job.keys]
         broken = [rule.keys for rule in rules if rule.is_broken(job.value)]
         assert broken == [], release
 

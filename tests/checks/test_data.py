@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from grpo_launch.recipe.script import Script
+from grpo_launch.config.script import Script
 from tests.text_builders import chat, enter_project, found, text_findings, text_job, write, write_rows
 
 

@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 
+from grpo_launch.config.launcher_config import LauncherConfig
 from grpo_launch.facts.machine import Machine
 from grpo_launch.planner.plan import Verdict
 from grpo_launch.planner.planning import make_plan
-from grpo_launch.recipe.inherited import Inherited
 from tests.builders import make_job
 from tests.planning import corrections, make_facts, plan_of, problems, stack_of
 
@@ -36,13 +36,13 @@ def test_a_gpu_in_light_use_or_the_only_one_is_kept():
 
 
 def test_another_launchs_gpu_is_never_taken():
-    facts = make_facts(gpus="2xH100", claimed_gpus=frozenset({0}))
+    facts = make_facts(gpus="2xH100", locked_gpus=frozenset({0}))
     assert indices(plan_of(facts).placement.trainer_gpus) == [1]
     assert "another launch" in problems(plan_of(facts, launch={"num_processes": 2}))["not-enough-gpus"].notes[0]
 
 
 def test_the_launchers_own_gpu_ids_limit_and_order_the_choice():
-    job = replace(make_job(), inherited=Inherited(gpu_ids=("3", "1")))
+    job = replace(make_job(), launcher_config=LauncherConfig(gpu_ids=("3", "1")))
     assert indices(make_plan(job, make_facts(gpus="4xH100")).placement.trainer_gpus) == [3, 1]
 
 
@@ -108,7 +108,7 @@ def test_tensor_parallelism_that_divides_is_kept():
 
 
 def limited_to(*gpu_ids, stack=None):
-    return problems(make_plan(replace(make_job(stack), inherited=Inherited(gpu_ids=gpu_ids)), make_facts()))
+    return problems(make_plan(replace(make_job(stack), launcher_config=LauncherConfig(gpu_ids=gpu_ids)), make_facts()))
 
 
 def test_a_limit_that_names_no_gpu_is_given_as_the_cause():

@@ -14,20 +14,20 @@ from pathlib import Path
 import pytest
 import yaml
 
+from grpo_launch.config.read import read_job
+from grpo_launch.config.request import Request
 from grpo_launch.errors import LaunchError
 from grpo_launch.facts import Facts
 from grpo_launch.facts.machine import Machine
 from grpo_launch.planner.plan import Plan, Verdict
 from grpo_launch.planner.planning import make_plan
-from grpo_launch.recipe.read import read_job
-from grpo_launch.recipe.request import Request
-from grpo_launch.run.command import Ports
-from grpo_launch.run.invocation import invocation_for
-from grpo_launch.stack.compatibility import resolve_stack
-from grpo_launch.stack.key_history import SPELLINGS
-from grpo_launch.stack.keys import keys_for
-from grpo_launch.stack.ranges import RANGES
-from grpo_launch.stack.rules import RULES
+from grpo_launch.run.commands import invocation_for
+from grpo_launch.run.commands.command import Ports
+from grpo_launch.upstream.compatibility import resolve_stack
+from grpo_launch.upstream.constraints import CONSTRAINTS
+from grpo_launch.upstream.key_history import SPELLINGS
+from grpo_launch.upstream.keys import keys_for
+from grpo_launch.upstream.ranges import RANGES
 
 pytestmark = pytest.mark.stack
 
@@ -77,7 +77,9 @@ class Trial:
 
 def generate(keys, chance):
     """A few keys at random, or those of one rule together, since chance alone rarely breaks a rule."""
-    names = chance.choice(RULES).keys if chance.random() < 0.5 else chance.sample(sorted(keys), chance.randint(1, 3))
+    names = (
+        chance.choice(CONSTRAINTS).keys if chance.random() < 0.5 else chance.sample(sorted(keys), chance.randint(1, 3))
+    )
     recipe = {**BASE, "use_vllm": chance.random() < 0.3, "vllm_mode": "colocate"}
     for key in (keys[name] for name in names if name in keys and name not in NOT_VARIED):
         plausible = key.choices or [value for kind in key.types for value in PLAUSIBLE.get(kind, [])]

@@ -5,7 +5,7 @@ import pytest
 from grpo_launch.checks.hardware import broken_peer_to_peer
 from grpo_launch.facts.machine import Driver
 from grpo_launch.findings import Severity
-from grpo_launch.probe.machine import described_machine
+from grpo_launch.system.machine import described_machine
 from tests.machines import facts_on, found, skipped
 from tests.planning import stack_of
 

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from grpo_launch.findings import Premise
-from grpo_launch.recipe.script import Script
+from grpo_launch.config.script import Script
+from grpo_launch.findings import Dependency
 from tests.checks.judging import corrected, findings_for, job_on, only_finding
 
 
@@ -34,7 +34,7 @@ def test_a_prompt_limit_without_effect_is_dropped():
 def test_a_server_is_not_given_the_keys_of_a_colocated_engine():
     job = job_on(use_vllm=True, vllm_mode="server", vllm_gpu_memory_utilization=0.7)
     assert "launch.server.gpu_memory_utilization" in only_finding(job, "ignored-key").help
-    assert findings_for(replace(job, script=Script("a.py", False, doubts={Premise.ENGINE: "its own"}))) == []
+    assert findings_for(replace(job, script=Script("a.py", False, overrides={Dependency.ENGINE: "its own"}))) == []
 
 
 def test_a_key_that_a_script_of_the_user_s_never_uses():

@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 
 from grpo_launch.cli.arguments import parse_arguments
-from grpo_launch.findings import Premise, Severity, Skipped
-from grpo_launch.recipe.script import Script
-from grpo_launch.stack.compatibility import resolve_stack
+from grpo_launch.config.script import Script
+from grpo_launch.findings import Dependency, Severity, Skipped
+from grpo_launch.upstream.compatibility import resolve_stack
 from tests import reading
 from tests.builders import make_job
 from tests.checks.judging import STACKS, corrected, findings_for, job_on, only_finding, outcomes_for
@@ -102,7 +102,7 @@ def test_required_keys():
     job = job_on(stack=resolve_stack({"trl": "0.14.0", "transformers": "4.48.2"}))
     bare = replace(job, recipe={})
     assert {finding.keys[0] for finding in findings_for(bare)} == {"model_name_or_path", "dataset_name", "output_dir"}
-    own_model = Script("a.py", False, doubts={Premise.MODEL: "it names one"})
+    own_model = Script("a.py", False, overrides={Dependency.MODEL: "it names one"})
     assert findings_for(replace(job_on(), recipe={}, script=own_model)) == []
 
 

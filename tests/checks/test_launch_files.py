@@ -3,13 +3,13 @@ from dataclasses import replace
 import pytest
 
 from grpo_launch.checks import deepspeed_file, launch_files, ports, server, strategy
-from grpo_launch.checks.registry import Situation
+from grpo_launch.checks.registry import CheckContext
+from grpo_launch.config.deepspeed import deepspeed_sharding
+from grpo_launch.config.launcher_config import LauncherConfig
+from grpo_launch.config.text import Document
 from grpo_launch.facts import Facts
 from grpo_launch.facts.machine import Host
 from grpo_launch.findings import Severity, Skipped
-from grpo_launch.recipe.deepspeed import deepspeed_sharding
-from grpo_launch.recipe.inherited import Inherited
-from grpo_launch.recipe.text import Document
 from tests.builders import codes_of, findings_of, make_job, make_machine, make_stack
 from tests.reading import enter_project, plan_of, read, write, write_accelerate
 
@@ -37,7 +37,7 @@ def project(tmp_path, monkeypatch):
 
 def outcomes(job, listening=frozenset({7})):
     plan = plan_of(job, machine=replace(make_machine(4), host=Host(listening_ports=listening)))
-    return [outcome for check in CHECKS for outcome in check(Situation(plan.job, plan.facts, plan.placement))]
+    return [outcome for check in CHECKS for outcome in check(CheckContext(plan.job, plan.facts, plan.placement))]
 
 
 def only_finding(job):
@@ -176,8 +176,8 @@ def test_what_cannot_be_checked_is_skipped():
 )
 def test_an_optimizer_that_the_reference_model_would_get_too(trl, beta, more, severities):
     sharding = deepspeed_sharding(Document({**JSON, "optimizer": {"type": "AdamW"}, **more}), None)
-    job = replace(make_job(make_stack(trl=trl), beta=beta), inherited=Inherited(sharding=sharding))
-    findings = list(deepspeed_file.frozen_models_get_no_optimizer(Situation(job, Facts(make_machine()))))
+    job = replace(make_job(make_stack(trl=trl), beta=beta), launcher_config=LauncherConfig(sharding=sharding))
+    findings = list(deepspeed_file.frozen_models_get_no_optimizer(CheckContext(job, Facts(make_machine()))))
     assert [(each.code, each.severity) for each in findings] == [("frozen-model-optimizer", one) for one in severities]
 
 
@@ -193,5 +193,5 @@ def test_an_optimizer_that_the_reference_model_would_get_too(trl, beta, more, se
     ],
 )
 def test_a_json_that_cannot_be_filled_in(config, codes):
-    job = replace(make_job(), inherited=Inherited(sharding=deepspeed_sharding(Document(config), None)))
-    assert codes_of(deepspeed_file.deepspeed_can_be_filled_in(Situation(job, Facts(make_machine())))) == codes
+    job = replace(make_job(), launcher_config=LauncherConfig(sharding=deepspeed_sharding(Document(config), None)))
+    assert codes_of(deepspeed_file.deepspeed_can_be_filled_in(CheckContext(job, Facts(make_machine())))) == codes

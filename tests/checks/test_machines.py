@@ -1,6 +1,6 @@
 import pytest
 
-from grpo_launch.probe.gather import Target, gather_machine
+from grpo_launch.gather import Target, gather_machine
 from tests.builders import make_job
 from tests.planning import make_facts, plan_of, problems, stack_of
 

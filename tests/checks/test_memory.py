@@ -1,11 +1,11 @@
 from dataclasses import replace
 
+from grpo_launch.config.script import Script
 from grpo_launch.facts import Overrun
 from grpo_launch.facts.text import Text
-from grpo_launch.findings import Premise, Severity
+from grpo_launch.findings import Dependency, Severity
 from grpo_launch.planner.plan import Verdict
 from grpo_launch.planner.planning import make_plan
-from grpo_launch.recipe.script import Script
 from grpo_launch.units import GIB
 from tests.builders import make_job
 from tests.planning import corrections, make_facts, plan_of, problems, stack_of
@@ -50,7 +50,7 @@ def test_an_overflow_that_rests_on_an_assumed_prompt_is_corrected_but_only_warns
     assert corrected.corrections
     assert problems(corrected)["out-of-memory"].fixed_by
 
-    builds_its_data = Script("train.py", False, doubts={Premise.DATA: "it maps the dataset"})
+    builds_its_data = Script("train.py", False, overrides={Dependency.DATA: "it maps the dataset"})
     assert not make_plan(replace(make_job(**keys), script=builds_its_data), tight).corrections
 
 

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from grpo_launch.recipe.script import Script
+from grpo_launch.config.script import Script
 from tests.checks.judging import COLOCATED, findings_for, job_on, only_finding
 from tests.planning import make_facts, plan_of, problems, stack_of
 

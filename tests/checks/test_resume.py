@@ -3,12 +3,12 @@ from pathlib import Path
 
 import pytest
 
-from grpo_launch.checks.registry import Situation
+from grpo_launch.checks.registry import CheckContext
 from grpo_launch.checks.resume import checkpoint_is_usable, run_matches_its_checkpoint
+from grpo_launch.config.sharding import Strategy
 from grpo_launch.facts import Facts
 from grpo_launch.facts.checkpoint import Checkpoint
 from grpo_launch.findings import Skipped
-from grpo_launch.recipe.sharding import Strategy
 from tests.builders import codes_of, make_job, make_machine
 from tests.planning import stack_of
 
@@ -19,8 +19,8 @@ HALF_WRITTEN = Checkpoint(Path("out/checkpoint-6"), defect="optimizer.pt is cut 
 
 def outcomes(checkpoint, job=None, *, is_here=True, **launch):
     job = job or make_job(launch={"strategy": "zero2", "num_processes": 4, **launch})
-    situation = Situation(job, Facts(make_machine(4, is_here=is_here), checkpoint=checkpoint))
-    return [*checkpoint_is_usable(situation), *run_matches_its_checkpoint(situation)]
+    context = CheckContext(job, Facts(make_machine(4, is_here=is_here), checkpoint=checkpoint))
+    return [*checkpoint_is_usable(context), *run_matches_its_checkpoint(context)]
 
 
 @pytest.mark.parametrize(("checkpoint", "strategy"), [(None, "ddp"), (ZERO2, "zero2"), (ZERO2, "zero1")])

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from grpo_launch.config.experiment import experiment_of
+from grpo_launch.config.script import Script
+from grpo_launch.config.sharding import Strategy
 from grpo_launch.facts.checkpoint import Checkpoint, Origin
 from grpo_launch.planner.plan import Verdict
-from grpo_launch.recipe.experiment import experiment_of
-from grpo_launch.recipe.script import Script
-from grpo_launch.recipe.sharding import Strategy
 from tests.builders import make_job
 from tests.planning import make_facts, plan_of, problems
 

@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 
+from grpo_launch.config.fsdp import fsdp_sharding
+from grpo_launch.config.launcher_config import LauncherConfig
+from grpo_launch.config.sharding import Sharding, Strategy
 from grpo_launch.facts.text import Data, Split, Text
-from grpo_launch.recipe.fsdp import fsdp_sharding
-from grpo_launch.recipe.inherited import Inherited
-from grpo_launch.recipe.sharding import Sharding, Strategy
 from tests.builders import make_stack
 from tests.checks.judging import COLOCATED, STACKS, corrected, findings_for, job_on, only_finding
 from tests.planning import corrections, make_facts, plan_of, problems, stack_of
@@ -28,9 +28,9 @@ def test_fsdp2_gives_way_to_zero3_on_releases_that_fail_with_it(broken, sound, r
 
 
 def test_fsdp1_cannot_generate_before_trl_gathers_it():
-    fsdp1 = Inherited(sharding=Sharding(Strategy.FSDP1))
-    assert only_finding(replace(job_on("0.16"), inherited=fsdp1), "fsdp-unsupported").blocks
-    assert findings_for(replace(job_on("0.18"), inherited=fsdp1)) == []
+    fsdp1 = LauncherConfig(sharding=Sharding(Strategy.FSDP1))
+    assert only_finding(replace(job_on("0.16"), launcher_config=fsdp1), "fsdp-unsupported").blocks
+    assert findings_for(replace(job_on("0.18"), launcher_config=fsdp1)) == []
 
 
 def test_a_reward_model_under_zero3():
@@ -75,7 +75,7 @@ def test_adafactor_cannot_step_under_fsdp2():
 
 def under_fsdp(job, **settings):
     settings = {"version": 2, "auto_wrap_policy": "TRANSFORMER_BASED_WRAP", **settings}
-    return replace(job, inherited=Inherited(sharding=fsdp_sharding(settings)))
+    return replace(job, launcher_config=LauncherConfig(sharding=fsdp_sharding(settings)))
 
 
 @pytest.mark.parametrize("key", ["gradient_checkpointing", "activation_checkpointing"])

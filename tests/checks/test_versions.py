@@ -3,9 +3,9 @@ from dataclasses import replace
 
 import pytest
 
+from grpo_launch.config.script import Script
 from grpo_launch.findings import Severity
-from grpo_launch.recipe.script import Script
-from grpo_launch.stack.compatibility import resolve_stack
+from grpo_launch.upstream.compatibility import resolve_stack
 from tests.checks.judging import findings_for, job_on, only_finding, outcomes_for
 
 

@@ -3,8 +3,8 @@ import shlex
 import pytest
 
 from grpo_launch.cli.arguments import parse_arguments, wants_json
+from grpo_launch.config.launchers import Launcher
 from grpo_launch.errors import InputError
-from grpo_launch.recipe.launchers import Launcher
 
 
 def parse(line):
@@ -95,10 +95,10 @@ def test_a_command_is_taken_apart(line, launcher, program, target):
 def test_verbs():
     assert parse("explain run.log --json").log == "run.log"
     assert parse("explain -").log == "-"
-    assert parse("--json doctor").verb == "doctor"
+    assert parse("--json doctor").subcommand == "doctor"
     assert parse("completion zsh").shell == "zsh"
     fit = parse("fit r.yaml --beta 0")
-    assert (fit.verb, fit.request.recipe) == ("fit", "r.yaml")
+    assert (fit.subcommand, fit.request.recipe) == ("fit", "r.yaml")
 
 
 @pytest.mark.parametrize(

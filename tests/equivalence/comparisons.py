@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from grpo_launch.checks.safety import why_unsafe
+from grpo_launch.config.job import Job
+from grpo_launch.estimate.memory.split import micro_batch_splits
 from grpo_launch.findings import Change
-from grpo_launch.memory.split import micro_batch_splits
-from grpo_launch.planner import levers
-from grpo_launch.recipe.job import Job
-from grpo_launch.stack.safe_corrections import KNOWN_SAFE, CorrectionKind
+from grpo_launch.planner import dimensions
+from grpo_launch.upstream.safe_corrections import KNOWN_SAFE, CorrectionKind
 
 # The others need bitsandbytes, torchao or a package of their own.
 CPU_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "rmsprop", "adagrad", "adafactor")
@@ -58,8 +58,8 @@ def _setting(**keys):
 CORRECTIONS = {
     "split": (CorrectionKind.SPLIT, {}, lambda job: micro_batch_splits(job)[1]),
     "split under zero2": (CorrectionKind.SPLIT, {"launch.strategy": "zero2"}, lambda job: micro_batch_splits(job)[1]),
-    "checkpointing": (CorrectionKind.CHECKPOINTING, {}, lambda job: levers.checkpointing(job)[0]),
-    "evaluation batch": (CorrectionKind.EVAL_BATCH, _EVALUATED, lambda job: levers.eval_batch(job)[0]),
+    "checkpointing": (CorrectionKind.CHECKPOINTING, {}, lambda job: dimensions.checkpointing(job)[0]),
+    "evaluation batch": (CorrectionKind.EVAL_BATCH, _EVALUATED, lambda job: dimensions.eval_batch(job)[0]),
     "ddp": (CorrectionKind.DDP, {"launch.strategy": "zero2"}, _sharded("ddp")),
     "zero1": (CorrectionKind.ZERO, {}, _sharded("zero1")),
     "zero2": (CorrectionKind.ZERO, {}, _sharded("zero2")),

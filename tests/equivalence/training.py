@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy
 
-from grpo_launch.stack.compatibility import resolve_stack
+from grpo_launch.upstream.compatibility import resolve_stack
 from tests.equivalence.comparisons import Comparison
 from tests.ports import free_port
 

@@ -9,7 +9,7 @@ import pytest
 
 from grpo_launch.errors import InputError
 from grpo_launch.explain import explain_log
-from grpo_launch.explain.needles import NeedleFilter
+from grpo_launch.explain.keywords import KeywordFilter
 from grpo_launch.explain.reading import BLOCK_BYTES, CONTEXT_BYTES
 from grpo_launch.explain.signatures import SIGNATURES
 from grpo_launch.units import MIB
@@ -48,10 +48,10 @@ def test_a_failure_may_lie_across_two_blocks(edge, early_bytes):
 
 
 def test_the_filter_never_misses_a_needle():
-    needles = [needle.encode() for signature in SIGNATURES for needle in signature.needles]
-    sieve = NeedleFilter(needles)
-    assert all(needle in sieve.possible_in(b"x" * shift + needle) for needle in needles[::5] for shift in range(8))
-    assert all(len(needle) < 15 for needle in sieve.possible_in(b"x" * 99))
+    keywords = [keyword.encode() for signature in SIGNATURES for keyword in signature.keywords]
+    sieve = KeywordFilter(keywords)
+    assert all(keyword in sieve.possible_in(b"x" * shift + keyword) for keyword in keywords[::5] for shift in range(8))
+    assert all(len(keyword) < 15 for keyword in sieve.possible_in(b"x" * 99))
 
 
 @pytest.mark.parametrize("filler", [b"x", (OVERFLOW + "\n").encode()], ids=["one endless line", "every line matches"])
@@ -68,7 +68,7 @@ def test_memory_does_not_grow_with_the_log(filler):
 
 
 def test_any_jumble_of_known_phrases_is_explained():
-    pieces = [needle.encode() for signature in SIGNATURES for needle in signature.needles]
+    pieces = [keyword.encode() for signature in SIGNATURES for keyword in signature.keywords]
     pieces += [*(line.encode() for line in LOG.splitlines()), b"\n", b"\r", b"\xff", b"9" * 5000, b"{0}"] * 15
     for seed in range(60):
         choose = random.Random(seed)

@@ -1,10 +1,10 @@
 # ruff: noqa: E501 - upstream's messages stand whole, one to a line
 import pytest
 
+from grpo_launch.estimate.memory.phases import Phase
 from grpo_launch.explain import gpu_overflow
 from grpo_launch.explain.signatures import SIGNATURES
 from grpo_launch.findings import Severity
-from grpo_launch.memory.phases import Phase
 from grpo_launch.units import GIB
 from tests.explain.logs import FINISH, OVERFLOW, STEP, errors, explained, torchrun_ends, traceback
 
@@ -100,8 +100,8 @@ def test_a_known_line_is_the_only_error(line, code, figure):
 
 
 def test_a_phrase_that_is_searched_for_is_long_enough_to_be_filtered():
-    searched = [needle for signature in SIGNATURES if not signature.only_raised for needle in signature.needles]
-    assert [needle for needle in searched if len(needle) < 15] == ["Killed", "SyntaxError: "]
+    searched = [keyword for signature in SIGNATURES if not signature.only_raised for keyword in signature.keywords]
+    assert [keyword for keyword in searched if len(keyword) < 15] == ["Killed", "SyntaxError: "]
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ from math import prod
 import pytest
 
 import grpo_launch
-from grpo_launch.probe.machine import described_machine
-from grpo_launch.probe.model import model_from_config
+from grpo_launch.models import model_from_config
+from grpo_launch.system.machine import described_machine
 from scripts.gpu_check import shapes
 from scripts.gpu_check.planned import largest_engine, largest_that_fits
 from scripts.gpu_check.probes import FOLDER_VARIABLE, readings_in

@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from grpo_launch.memory import constants
+from grpo_launch.estimate.memory import constants
 from grpo_launch.units import GIB
 from scripts.gpu_check import bare
 from scripts.gpu_check.__main__ import lines_for

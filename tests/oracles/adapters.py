@@ -2,7 +2,7 @@
 
 import warnings
 
-from grpo_launch.memory.training.resident import residents_of
+from grpo_launch.estimate.memory.training.resident import residents_of
 from tests.builders import make_job
 from tests.model_configs import make_config, make_model
 from tests.oracles.parameters import reference_model

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import yaml
 
-from grpo_launch.memory.phases import Phase
-from grpo_launch.memory.trainer import trainer_memory
-from grpo_launch.probe.model import model_from_config
-from grpo_launch.recipe.job import Job
+from grpo_launch.config.job import Job
+from grpo_launch.estimate.memory.phases import Phase
+from grpo_launch.estimate.memory.trainer import trainer_memory
+from grpo_launch.models import model_from_config
 from tests.cpu_stack import tiny
 from tests.cpu_stack.workspace import RECIPE, Workspace
 from tests.oracles.trainer_trace import EMPTY_CHECKPOINT, installed_stack

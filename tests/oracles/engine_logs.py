@@ -4,9 +4,9 @@ The figures are from github.com/llm-d-incubation/llm-d-planner (accuracy/results
 with gpu_memory_utilization 0.95 and max_model_len 8192. The formulas were developed with these logs in view.
 """
 
-from grpo_launch.memory.constants import CUDA_CONTEXT_BYTES
-from grpo_launch.memory.engine import engine_memory
-from grpo_launch.recipe.engine import Engine, EngineArguments, EngineMode
+from grpo_launch.config.engine import Engine, EngineArguments, EngineMode
+from grpo_launch.estimate.memory.constants import CUDA_CONTEXT_BYTES
+from grpo_launch.estimate.memory.engine import engine_memory
 from grpo_launch.units import GIB
 from tests.builders import make_machine, make_stack
 from tests.model_configs import make_model

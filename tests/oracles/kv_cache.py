@@ -11,8 +11,8 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from grpo_launch.memory.engine import engine_memory
-from grpo_launch.recipe.engine import Engine, EngineArguments, EngineMode
+from grpo_launch.config.engine import Engine, EngineArguments, EngineMode
+from grpo_launch.estimate.memory.engine import engine_memory
 from grpo_launch.units import GIB
 from tests.builders import make_machine, make_stack
 from tests.model_configs import make_model, write_model

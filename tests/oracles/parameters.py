@@ -3,9 +3,9 @@
 from collections import Counter
 from copy import deepcopy
 
-from grpo_launch.probe.model import model_from_config
-from grpo_launch.probe.model.families import FAMILIES
-from grpo_launch.probe.model.vision import TOWERS
+from grpo_launch.models import model_from_config
+from grpo_launch.models.families import FAMILIES
+from grpo_launch.models.vision import TOWERS
 from tests.model_configs import CONFIGS, TIED, decoder
 
 WINDOW = {"use_sliding_window": True, "sliding_window": 128, "max_window_layers": 3}

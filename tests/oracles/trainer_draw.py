@@ -4,8 +4,8 @@ from random import Random
 
 from packaging.version import Version
 
-from grpo_launch.stack import trl, trl_memory
-from grpo_launch.stack.keys import keys_for
+from grpo_launch.upstream import trl, trl_memory
+from grpo_launch.upstream.keys import keys_for
 from tests.model_configs import make_model
 from tests.oracles.trainer_settings import LORA, LORA_EVERYWHERE, batch, sharded
 from tests.oracles.trainer_trace import Setting

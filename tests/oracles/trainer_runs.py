@@ -1,11 +1,11 @@
 """The plan against peaks that other people measured on real GPUs."""
 
-from grpo_launch.memory.phases import Phase
-from grpo_launch.memory.trainer import trainer_memory
-from grpo_launch.recipe.inherited import Inherited
-from grpo_launch.recipe.job import Job
-from grpo_launch.recipe.script import Script
-from grpo_launch.recipe.sharding import Sharding, Strategy
+from grpo_launch.config.job import Job
+from grpo_launch.config.launcher_config import LauncherConfig
+from grpo_launch.config.script import Script
+from grpo_launch.config.sharding import Sharding, Strategy
+from grpo_launch.estimate.memory.phases import Phase
+from grpo_launch.estimate.memory.trainer import trainer_memory
 from grpo_launch.units import GIB
 from tests.builders import make_job, make_recipe, make_stack
 from tests.model_configs import make_model
@@ -45,9 +45,11 @@ def state_rows():
     rows = []
     stack = make_stack(trl="0.14.0", transformers="4.48.1", torch="2.4.1", accelerate="1.0.1")
     for model, ranks, keys, phase, gib in SFT_GIB:
-        inherited = Inherited(sharding=Sharding(Strategy.FSDP1 if ranks > 1 else Strategy.DDP), num_processes=ranks)
+        launcher_config = LauncherConfig(
+            sharding=Sharding(Strategy.FSDP1 if ranks > 1 else Strategy.DDP), num_processes=ranks
+        )
         recipe = make_recipe(torch_dtype="bfloat16", gradient_accumulation_steps=1, **keys)
-        job = Job(recipe, stack, Script("sft.py", is_module=False), inherited)
+        job = Job(recipe, stack, Script("sft.py", is_module=False), launcher_config)
         usage = trainer_memory(job, make_model(model), (), 1, 1).phases[phase]
         planned = sum(size for component, size in usage.items() if component != "reference_model")
         moment = "at the step" if phase is Phase.OPTIMIZER_STEP else "between steps"

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import yaml
 
-from grpo_launch.memory.trainer import trainer_memory
-from grpo_launch.recipe.job import Job
-from grpo_launch.recipe.script import Script
-from grpo_launch.recipe.sharding import Strategy
-from grpo_launch.stack.keys import keys_for
+from grpo_launch.config.job import Job
+from grpo_launch.config.script import Script
+from grpo_launch.config.sharding import Strategy
+from grpo_launch.estimate.memory.trainer import trainer_memory
+from grpo_launch.upstream.keys import keys_for
 from tests.builders import make_stack
 from tests.cpu_stack import tiny
 from tests.cpu_stack.workspace import Workspace

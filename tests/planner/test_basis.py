@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 
 import grpo_launch
+from grpo_launch.config.script import Script
 from grpo_launch.facts.text import Data, Split, Text
-from grpo_launch.findings import Premise
+from grpo_launch.findings import Dependency
 from grpo_launch.planner.planning import make_plan
-from grpo_launch.recipe.script import Script
 from grpo_launch.report.html import plan_page
 from grpo_launch.report.json import plan_json
 from grpo_launch.report.terminal import print_plan
@@ -26,9 +26,9 @@ def with_images(facts, text_tokens):
     return replace(facts, text=Text.of(None, Data("data", "dataset_name", ("train",), split), None))
 
 
-def script_plan(facts, *premises, is_at_the_door=False, **keys):
-    doubts = dict.fromkeys(premises, "train.py:3 does it")
-    script = Script("train.py", is_module=False, doubts=doubts, is_at_the_door=is_at_the_door)
+def script_plan(facts, *depends_on, has_built_its_trainer=False, **keys):
+    overrides = dict.fromkeys(depends_on, "train.py:3 does it")
+    script = Script("train.py", is_module=False, overrides=overrides, has_built_its_trainer=has_built_its_trainer)
     return make_plan(replace(make_job(**keys), script=script), facts)
 
 
@@ -82,7 +82,9 @@ def test_the_engine_is_never_shortened_on_a_guess(gpus):
         plan_of(unread, **keys),
         plan_of(unread, max_prompt_length=512, **keys),
         plan_of(with_images(measured, 100), **keys),
-        script_plan(measured, Premise.DATA, is_at_the_door=True, **keys),  # as with tools, or a subclass's own prompts
+        script_plan(
+            measured, Dependency.DATA, has_built_its_trainer=True, **keys
+        ),  # as with tools, or a subclass's own prompts
     ]
     for plan in guesses:
         assert LENGTH not in corrections(plan)
@@ -92,7 +94,7 @@ def test_the_engine_is_never_shortened_on_a_guess(gpus):
 
 
 def test_a_length_that_the_trainer_check_can_lower_waits_for_it():
-    plan = script_plan(UNREAD, Premise.DATA, **WIDE)
+    plan = script_plan(UNREAD, Dependency.DATA, **WIDE)
     assert (plan.verdict, problems(plan)["kv-cache-too-small"].blocks) == ("ready", False)
 
 
@@ -108,8 +110,8 @@ def test_a_stated_length_raises_an_engine_that_is_too_short():
         (lambda: plan_of(with_images(make_facts(), 9), launch={"max_prompt_tokens": 700}), "launch.reserve_gib"),
         (lambda: plan_of(replace(make_facts(), model=None)), "config.json"),
         (lambda: plan_of(temperature=0, ignore=["out-of-range"]), "out-of-range does not apply"),
-        (lambda: script_plan(make_facts(), *Premise, launch={"max_prompt_tokens": 100}), "--inspect"),
-        (lambda: script_plan(make_facts(), Premise.SETTINGS, is_at_the_door=True), "although train.py:3"),
+        (lambda: script_plan(make_facts(), *Dependency, launch={"max_prompt_tokens": 100}), "--inspect"),
+        (lambda: script_plan(make_facts(), Dependency.SETTINGS, has_built_its_trainer=True), "although train.py:3"),
     ],
 )
 def test_no_output_says_that_a_guess_runs(make, remedy):

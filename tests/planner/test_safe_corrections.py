@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import pytest
 
+from grpo_launch.config.launcher_config import LauncherConfig
+from grpo_launch.config.script import Script
+from grpo_launch.config.sharding import LOADS_ON_RANK_ZERO, Sharding, Strategy
 from grpo_launch.facts import Overrun
 from grpo_launch.findings import Severity
+from grpo_launch.models.config import model_from_config
 from grpo_launch.planner.fit import fewest_gpus
 from grpo_launch.planner.plan import Verdict
 from grpo_launch.planner.planning import make_plan
-from grpo_launch.probe.model.config import model_from_config
-from grpo_launch.recipe.inherited import Inherited
-from grpo_launch.recipe.script import Script
-from grpo_launch.recipe.sharding import LOADS_ON_RANK_ZERO, Sharding, Strategy
 from grpo_launch.units import GIB
 from tests.builders import make_job, make_stack
 from tests.planning import corrections, make_facts, plan_of, problems, stack_of
@@ -30,7 +30,7 @@ ADAM = {"type": "AdamW", "params": {"lr": "auto"}}
 
 def plan_with_json(config, stack=None, facts=None, **keys):
     sharding = Sharding(Strategy.ZERO2, deepspeed={**BATCH_IS_AUTO, "zero_optimization": {"stage": 2}, **config})
-    job = replace(make_job(stack, **{**ALONE, **keys}), inherited=Inherited(sharding))
+    job = replace(make_job(stack, **{**ALONE, **keys}), launcher_config=LauncherConfig(sharding))
     return make_plan(job, facts or make_facts(gpus="2xH100"))
 
 
@@ -194,7 +194,7 @@ def test_our_fsdp2_loads_on_rank_zero_only_where_frozen_models_survive_it(transf
 def test_a_users_fsdp2_that_leaves_the_reference_empty_is_corrected(written, beta):
     sharding = Sharding(Strategy.FSDP2, fsdp={"fsdp_version": 2, **written})
     job = make_job(stack_of(trl="1.4.0", transformers="4.57.6"), **ALONE, beta=beta)
-    job = replace(job, inherited=Inherited(sharding, accelerate={"distributed_type": "FSDP"}))
+    job = replace(job, launcher_config=LauncherConfig(sharding, accelerate={"distributed_type": "FSDP"}))
 
     plan = make_plan(job, make_facts(gpus="2xH100"))
 

@@ -2,13 +2,13 @@ from dataclasses import replace
 
 import pytest
 
-from grpo_launch.findings import Premise
-from grpo_launch.memory.phases import Phase
-from grpo_launch.planner.circumstances import Circumstances, footprint_of
+from grpo_launch.config.launcher_config import LauncherConfig
+from grpo_launch.config.script import Script
+from grpo_launch.estimate.memory.phases import Phase
+from grpo_launch.findings import Dependency
+from grpo_launch.planner.options import PlanOptions, footprint_of
 from grpo_launch.planner.plan import Verdict
 from grpo_launch.planner.planning import make_plan
-from grpo_launch.recipe.inherited import Inherited
-from grpo_launch.recipe.script import Script
 from grpo_launch.units import GIB
 from tests.builders import make_job
 from tests.planning import corrections, make_facts, plan_of, problems, stack_of
@@ -79,7 +79,7 @@ def test_gaining_master_weights_is_said():
 
 def test_a_refusal_says_what_would_work_and_fix_all_takes_it():
     facts = make_facts("qwen3-8b", "1xA100-40GB")
-    job = replace(make_job(), inherited=Inherited(launcher_is_fixed=True))
+    job = replace(make_job(), launcher_config=LauncherConfig(launcher_is_fixed=True))
     help = problems(make_plan(job, facts))["out-of-memory"].help
     assert "use_peft: true" in help
     assert "GPUs of this kind" in help
@@ -88,7 +88,7 @@ def test_a_refusal_says_what_would_work_and_fix_all_takes_it():
 
 
 def test_a_strategy_that_only_a_new_launch_can_change_comes_as_advice():
-    job = replace(make_job(), inherited=Inherited(launcher_is_fixed=True))
+    job = replace(make_job(), launcher_config=LauncherConfig(launcher_is_fixed=True))
     plan = make_plan(job, make_facts("qwen3-14b", "8xH100"))
     assert plan.verdict is Verdict.REFUSED
     assert "a new launch under zero" in problems(plan)["out-of-memory"].help
@@ -103,7 +103,7 @@ def test_ignore_turns_an_error_into_a_warning_and_leaves_it_uncorrected():
 @pytest.mark.parametrize(
     "script",
     [
-        Script("train.py", False, doubts={Premise.LORA: "it builds a LoraConfig"}),
+        Script("train.py", False, overrides={Dependency.LORA: "it builds a LoraConfig"}),
         Script("train.py", False, assigns=frozenset({"vllm_gpu_memory_utilization"})),
     ],
 )
@@ -116,17 +116,17 @@ def test_a_doubt_neither_refuses_nor_corrects(script):
 def test_running_out_while_training_splits_the_micro_batch():
     failed = plan_of()
     plan = make_plan(
-        failed.job, failed.facts, circumstances=Circumstances(failed=footprint_of(failed), failed_phase=Phase.BACKWARD)
+        failed.job, failed.facts, options=PlanOptions(failed=footprint_of(failed), failed_phase=Phase.BACKWARD)
     )
     assert corrections(plan) == {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 8}
 
 
 def test_running_out_elsewhere_frees_at_least_the_margin_and_keeps_locked_keys():
     failed = plan_of(make_facts(gpus="2xH100"))
-    circumstances = Circumstances(
+    options = PlanOptions(
         failed=footprint_of(failed), failed_phase=Phase.GENERATE, locked_keys=frozenset({"launch.strategy"})
     )
-    plan = make_plan(failed.job, failed.facts, circumstances=circumstances)
+    plan = make_plan(failed.job, failed.facts, options=options)
     assert list(corrections(plan)) == ["vllm_gpu_memory_utilization"]
     assert plan.budget.engine.share < failed.budget.engine.share
 

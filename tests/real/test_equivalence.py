@@ -1,7 +1,7 @@
 """The short round of `make equivalence`: each of the trainer's corrections once, and changes that must show."""
 
 from grpo_launch.checks.safety import correction_kinds
-from grpo_launch.stack.safe_corrections import CorrectionKind
+from grpo_launch.upstream.safe_corrections import CorrectionKind
 from tests.builders import make_stack
 from tests.equivalence.comparisons import full_round, short_round
 from tests.equivalence.training import results_of, stack_in

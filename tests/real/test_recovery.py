@@ -8,7 +8,7 @@ import psutil
 import pytest
 import yaml
 
-from grpo_launch.protocol.beat import of_ranks, read_beats
+from grpo_launch.protocol.heartbeat import of_ranks, read_heartbeats
 from grpo_launch.run.record import read_record
 from tests.cpu_stack.workspace import ON_STAND_INS, TIMEOUT_SECONDS
 from tests.mock_run import unwatched, wait_for
@@ -64,7 +64,7 @@ def test_the_watchdog_names_a_stopped_rank(workspace):
 
     def training_ranks():
         assert launcher.poll() is None, (workspace.folder / "output").read_text()
-        ranks = of_ranks(read_beats(attempt))
+        ranks = of_ranks(read_heartbeats(attempt))
         return ranks if len(ranks) == 2 and all(rank.step for rank in ranks) else None
 
     with (

@@ -7,8 +7,8 @@ import subprocess
 
 import psutil
 
-from grpo_launch.probe.checkpoint_files import last_complete
 from grpo_launch.run.record import read_record
+from grpo_launch.system.checkpoint_files import last_complete
 from tests.cpu_stack.workspace import ON_STAND_INS, TIMEOUT_SECONDS
 from tests.mock_run import wait_for
 

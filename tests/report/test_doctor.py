@@ -7,8 +7,8 @@ import pytest
 
 from grpo_launch.checks.doctor import machine_findings
 from grpo_launch.facts.machine import Builds, Driver, Toolchain
-from grpo_launch.probe.machine import read_machine_file
 from grpo_launch.report.doctor import doctor_json, print_doctor
+from grpo_launch.system.machine import read_machine_file
 from grpo_launch.units import MIB
 from tests.fake_nvml import FakeGpu, fake_nvml_environment
 from tests.machines import HOST, facts_on

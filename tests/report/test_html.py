@@ -4,9 +4,9 @@ from datetime import datetime, timedelta, timezone
 
 import pytest
 
+from grpo_launch.config.launcher_config import LauncherConfig
 from grpo_launch.findings import Place, Skipped
 from grpo_launch.planner.planning import make_plan
-from grpo_launch.recipe.inherited import Inherited
 from grpo_launch.report.html import plan_fragment, plan_page
 from grpo_launch.run.record import Ending, FindingRecord, GpuRecord, Record
 from grpo_launch.units import GIB
@@ -96,7 +96,9 @@ def test_a_plan_without_a_model_has_a_page():
 def test_secrets_and_unprintable_text_stay_off_the_page():
     token = "hf_" + "a" * 30
     job = make_job(run_name=f"open-sesame {token} \udcff\x1b", vllm_server_base_url="http://me:hunter22@localhost")
-    page = plan_page(make_plan(replace(job, inherited=Inherited(secret_env={"KEY": "open-sesame"})), make_facts()))
+    page = plan_page(
+        make_plan(replace(job, launcher_config=LauncherConfig(secret_env={"KEY": "open-sesame"})), make_facts())
+    )
     assert "run_name" in page
     for secret in (token, "open-sesame", "hunter22", "\x1b"):
         assert secret.encode() not in page.encode()

@@ -3,10 +3,10 @@ from dataclasses import replace
 
 import pytest
 
+from grpo_launch.config.script import Script
 from grpo_launch.errors import InputError
-from grpo_launch.probe.script import examine_script
-from grpo_launch.recipe.script import Script
 from grpo_launch.run.folders import create_folder, next_folder
+from grpo_launch.script import examine_script
 from tests.builders import make_job
 
 

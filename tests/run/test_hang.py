@@ -2,16 +2,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from grpo_launch.protocol.beat import BEAT_BYTES, Beat, beat_path, of_ranks, read_beats
+from grpo_launch.protocol.heartbeat import HEARTBEAT_BYTES, Heartbeat, heartbeat_path, of_ranks, read_heartbeats
 from grpo_launch.protocol.stacks import ANSWER_NAME
-from grpo_launch.run import hang
-from grpo_launch.run.hang import culprit
+from grpo_launch.run.supervise import hang
+from grpo_launch.run.supervise.hang import culprit
 
 IN_A_COLLECTIVE = '  File "site-packages/torch/distributed/distributed_c10d.py", line 1 in all_gather'
 
 
 def rank(number, phase="reward", entered=5, stack=""):
-    return Beat(pid=100 + number, rank=number, phase=phase, step=3, phases_entered=entered, stack=stack)
+    return Heartbeat(pid=100 + number, rank=number, phase=phase, step=3, phases_entered=entered, stack=stack)
 
 
 @pytest.mark.parametrize(
@@ -34,17 +34,17 @@ def test_the_stuck_rank_is_told_from_those_that_wait_for_it(ranks, stopped, said
 
 
 def test_a_launcher_that_imports_trl_is_no_rank():
-    launcher, alone = Beat(pid=9), Beat(pid=8, phases_entered=2)
+    launcher, alone = Heartbeat(pid=9), Heartbeat(pid=8, phases_entered=2)
     assert of_ranks({9: launcher, 100: rank(0)}) == [rank(0)]
     assert of_ranks({9: launcher, 8: alone}) == [alone]
 
 
 def test_a_deep_stack_keeps_its_innermost_frames(tmp_path):
-    path = beat_path(tmp_path, 100)
+    path = heartbeat_path(tmp_path, 100)
     path.parent.mkdir()
     path.write_bytes(rank(0, stack="\n".join(f"frame {depth}" for depth in range(1000))).encoded())
-    assert path.stat().st_size == BEAT_BYTES
-    assert read_beats(tmp_path)[100].stack.startswith("frame 0\nframe 1\n")
+    assert path.stat().st_size == HEARTBEAT_BYTES
+    assert read_heartbeats(tmp_path)[100].stack.startswith("frame 0\nframe 1\n")
 
 
 def test_a_stack_is_awaited_to_its_end_though_the_rank_is_held_up_halfway(tmp_path, monkeypatch):

@@ -223,7 +223,7 @@ def test_a_key_in_the_deepspeed_json_travels_as_a_variable(is_inline):
     write("r.yaml", make_recipe(deepspeed=config if is_inline else "d.json"))
     job = read("r.yaml")
     invocation = invoke(job)
-    assert "s3cr3t" not in str([invocation.files, job.recipe, job.places, job.inherited.places])
+    assert "s3cr3t" not in str([invocation.files, job.recipe, job.places, job.launcher_config.places])
     assert not file_of(invocation, "deepspeed.json")["comet"].get("api_key")
     assert invocation.commands[-1].real_env["COMET_API_KEY"] == "s3cr3t-value"
 

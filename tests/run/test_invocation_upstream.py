@@ -9,10 +9,10 @@ from unittest import mock
 import pytest
 
 from grpo_launch.checks.deepspeed_file import deepspeed_values
-from grpo_launch.checks.registry import Situation
-from grpo_launch.recipe import launchers
-from grpo_launch.recipe.accelerate import FILE_KEYS
-from grpo_launch.recipe.flags import name_of, split_flags
+from grpo_launch.checks.registry import CheckContext
+from grpo_launch.config import launchers
+from grpo_launch.config.accelerate import FILE_KEYS
+from grpo_launch.config.flags import name_of, split_flags
 from tests.builders import findings_of, make_recipe
 from tests.reading import enter_project, invoke, plan_of, read, write, write_accelerate
 
@@ -133,7 +133,7 @@ def test_we_report_a_disagreement_exactly_where_transformers_finds_one(keys, bf1
     with mock.patch("transformers.integrations.deepspeed._hf_deepspeed_config_weak_ref", None):
         config.trainer_config_process(SimpleNamespace(**{name: job.value(name) for name in job.keys}, world_size=2))
     plan = plan_of(job)
-    assert bool(findings_of(deepspeed_values(Situation(plan.job, plan.facts)))) == bool(config.mismatches)
+    assert bool(findings_of(deepspeed_values(CheckContext(plan.job, plan.facts)))) == bool(config.mismatches)
 
 
 def test_the_server_command_is_trls_own():

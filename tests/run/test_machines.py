@@ -8,16 +8,16 @@ from pathlib import Path
 
 import pytest
 
+from grpo_launch.config.rendezvous import flag_value
 from grpo_launch.errors import InputError, LaunchError
 from grpo_launch.facts.checkpoint import Checkpoint
-from grpo_launch.planner.circumstances import Circumstances
+from grpo_launch.planner.options import PlanOptions
 from grpo_launch.planner.plan import Verdict
 from grpo_launch.planner.planning import make_plan
-from grpo_launch.probe.ports import is_free
-from grpo_launch.recipe.rendezvous import flag_value
-from grpo_launch.run.machines import meeting
-from grpo_launch.run.machines.agreement import agree
-from grpo_launch.run.machines.meeting import meet
+from grpo_launch.run.multinode import rendezvous
+from grpo_launch.run.multinode.agreement import agree
+from grpo_launch.run.multinode.rendezvous import meet
+from grpo_launch.system.ports import is_free
 from tests.mock_run import PATIENCE_SECONDS, wait_for
 from tests.planning import corrections, make_facts, problems
 from tests.ports import free_port
@@ -41,14 +41,14 @@ def launcher(job, facts=None, ignore=(), say=print):
     facts = facts or make_facts(gpus="2xH100")
 
     def plan_for(machine):
-        return make_plan(job, facts, ignore=ignore, circumstances=Circumstances(machine=machine))
+        return make_plan(job, facts, ignore=ignore, options=PlanOptions(machine=machine))
 
     try:
-        with meet(job, ignore, say) as company:
+        with meet(job, ignore, say) as nodes:
             if isinstance(facts, Exception):
                 raise facts
-            plan = agree(plan_for(None), plan_for, company)
-            company.leave(0, "finished")
+            plan = agree(plan_for(None), plan_for, nodes)
+            nodes.leave(0, "finished")
             return plan
     except LaunchError as error:
         return error
@@ -100,7 +100,7 @@ def test_a_share_that_fits_the_fullest_card_is_checked_on_a_larger_one(port):
 @pytest.mark.parametrize("backend", ["static", "c10d"])
 def test_machines_that_are_all_given_rank_0_are_numbered(port, backend):
     job = job_at(port, f"--machine_rank 0 --rdzv_backend {backend}", machines=3)
-    jobs = sorted((plan.job for plan in together(*[(job,)] * 3)), key=lambda job: job.inherited.machine_rank)
+    jobs = sorted((plan.job for plan in together(*[(job,)] * 3)), key=lambda job: job.launcher_config.machine_rank)
     assert [flag_value(job, "machine_rank") for job in jobs] == ["0", "1", "2"]
     hosts = [None] * 3 if backend == "static" else ["is_host=1", "is_host=0", "is_host=0"]
     assert [flag_value(job, "rdzv_conf") for job in jobs] == hosts
@@ -108,7 +108,7 @@ def test_machines_that_are_all_given_rank_0_are_numbered(port, backend):
 
 def test_the_users_own_numbers_are_kept(port):
     plans = together(*((job_at(port, f"--machine_rank {rank}", machines=3),) for rank in (2, 1, 0)))
-    assert [plan.job.inherited.machine_rank for plan in plans] == [2, 1, 0]
+    assert [plan.job.launcher_config.machine_rank for plan in plans] == [2, 1, 0]
 
 
 @pytest.mark.parametrize("culprit", [0, 1])
@@ -170,7 +170,7 @@ def test_a_health_check_at_the_rendezvous_does_not_disturb_the_meeting(port):
 
 
 def test_a_port_that_another_program_has_is_refused(port, monkeypatch):
-    monkeypatch.setattr(meeting, "_WELCOME_SECONDS", 0.2)
+    monkeypatch.setattr(rendezvous, "_WELCOME_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", port)):
         assert launcher(job_at(port)).finding.code == "port-in-use"
 

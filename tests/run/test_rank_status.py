@@ -2,8 +2,8 @@ import subprocess
 
 import pytest
 
-from grpo_launch.recipe.launchers import Launcher
-from grpo_launch.run.rank_status import RankStatus
+from grpo_launch.config.launchers import Launcher
+from grpo_launch.run.supervise.rank_status import RankStatus
 
 TORCHRUN = "E0102 10:00:00.000000 9 api.py:874] failed (exitcode: {}) local_rank: 1 (pid: 12) of binary: python\n"
 

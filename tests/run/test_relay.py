@@ -2,9 +2,9 @@ import io
 import os
 import threading
 
-from grpo_launch.run import relay
 from grpo_launch.run.console import Stream
-from grpo_launch.run.relay import Relay
+from grpo_launch.run.supervise import relay
+from grpo_launch.run.supervise.relay import Relay
 
 
 def test_all_that_was_written_is_kept_however_late_and_a_strangers_open_pipe_is_not_waited_for(tmp_path, monkeypatch):

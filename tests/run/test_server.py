@@ -6,8 +6,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from grpo_launch.findings import Severity
-from grpo_launch.probe.server import answers, tokens_processed
-from grpo_launch.run.server import examine
+from grpo_launch.run.supervise.server import examine
+from grpo_launch.system.server import answers, tokens_processed
 from tests.builders import codes_of, make_job, make_stack
 
 MODEL = "Qwen/Qwen2.5-7B"

@@ -9,8 +9,8 @@ import time
 import psutil
 import pytest
 
-from grpo_launch.probe.checkpoint_files import last_complete
-from grpo_launch.run import time_limit
+from grpo_launch.run.supervise import time_limit
+from grpo_launch.system.checkpoint_files import last_complete
 from tests.mock_run import SERVER_MODE, wait_for
 
 SAVING = {"save_strategy": "steps"}

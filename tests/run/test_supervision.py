@@ -117,10 +117,10 @@ def test_nohup_keeps_working(mock_run):
 def test_nothing_survives_a_killed_guardian(mock_run, generation):
     run = mock_run(habits=["leaves-a-daemon"]).start()
     run.told("saved-3")
-    guardian = psutil.Process(run.launcher.pid).children()[0]
+    reaper = psutil.Process(run.launcher.pid).children()[0]
     if generation:
-        guardian = guardian.children()[0]
-    guardian.kill()
+        reaper = reaper.children()[0]
+    reaper.kill()
     if generation == 0:  # the other one carries on alone
         run.launcher.kill()
     run.check(128 + signal.SIGKILL if generation else -signal.SIGKILL)

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from grpo_launch.run.tree import Tree, wait_until_gone
+from grpo_launch.run.supervise.tree import Tree, wait_until_gone
 
 
 def ended(tree):

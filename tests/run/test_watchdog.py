@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from grpo_launch.protocol.beat import Beat
-from grpo_launch.run import watchdog
-from grpo_launch.run.watchdog import Watchdog
+from grpo_launch.protocol.heartbeat import Heartbeat
+from grpo_launch.run.supervise import watchdog
+from grpo_launch.run.supervise.watchdog import Watchdog
 from tests.mock_run import wait_for
 
 SPINS = """import os, time
@@ -131,5 +131,5 @@ def test_a_long_generation_on_a_server_is_judged_by_its_token_count(
 ):
     monkeypatch.setattr(watchdog, "tokens_processed", lambda _: tokens(clock.now))
     dog = Watchdog(tmp_path, 100, "the server", None)
-    dog.beats[1] = Beat(pid=1, phase="generate")
+    dog.heartbeats[1] = Heartbeat(pid=1, phase="generate")
     assert (clock.hangs_in(300, dog), dog.may_be_generating) == (hangs, is_in_doubt)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from grpo_launch.probe.checkpoint_files import last_complete
+from grpo_launch.system.checkpoint_files import last_complete
 from tests.cpu_stack.workspace import ON_STAND_INS, Run
 from tests.mock_run import wait_for
 

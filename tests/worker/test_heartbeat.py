@@ -2,16 +2,16 @@ import json
 import sys
 from types import SimpleNamespace
 
-from grpo_launch.protocol.beat import BEAT_BYTES, Beat, read_beats
+from grpo_launch.protocol.heartbeat import HEARTBEAT_BYTES, Heartbeat, read_heartbeats
 from grpo_launch.run.record import RankRecord
 from grpo_launch.worker import heartbeat
 
 
 def test_a_stack_too_deep_for_the_heartbeat_keeps_both_ends():
     frames = [f'  File "/{"long/" * 20}module.py", line {depth} in f' for depth in range(900)]
-    encoded = Beat(1, stack="\n".join(frames)).encoded()
+    encoded = Heartbeat(1, stack="\n".join(frames)).encoded()
     kept = json.loads(encoded)["stack"].splitlines()
-    assert (len(encoded), kept[:10], kept[-10:]) == (BEAT_BYTES, frames[:10], frames[-10:])
+    assert (len(encoded), kept[:10], kept[-10:]) == (HEARTBEAT_BYTES, frames[:10], frames[-10:])
 
 
 def test_a_sample_from_a_generator_that_was_left_meanwhile_is_no_stack():
@@ -37,12 +37,12 @@ def test_each_phase_is_timed_without_the_phases_within_it(tmp_path, monkeypatch)
         def generate(self):
             clock.now += 10
 
-    heart = heartbeat._Heart(tmp_path, 0)
+    heart = heartbeat._Reporter(tmp_path, 0)
     heart.attach("Trainer", {"step": "backward", "generate": "generate"}, SimpleNamespace(Trainer=Trainer))
     clock.now += 5
     Trainer().step()
     Trainer().step()
-    [beat] = read_beats(tmp_path).values()
+    [beat] = read_heartbeats(tmp_path).values()
     assert RankRecord.model_validate(vars(beat)).phase_seconds == {"load": 5, "backward": 6, "generate": 20}
 
 

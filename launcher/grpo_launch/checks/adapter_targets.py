@@ -4,51 +4,51 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
-from grpo_launch.checks.registry import Situation, check
+from grpo_launch.checks.registry import CheckContext, check
+from grpo_launch.config.job import Job
+from grpo_launch.estimate.memory.training.loading import uses_peft
 from grpo_launch.facts.model import Model
-from grpo_launch.findings import Change, Finding, Kind, Premise, Severity
-from grpo_launch.memory.training.loading import uses_peft
-from grpo_launch.recipe.job import Job
-from grpo_launch.stack import faults, peft
-from grpo_launch.stack.releases import Span
+from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
+from grpo_launch.upstream import faults, peft
+from grpo_launch.upstream.releases import VersionRange
 
 _TARGETS = "lora_target_modules"
 _PLAIN_NAMES = re.compile(r"\w[\w, ]*")  # neither a pattern, a path nor all-linear
 # transformers 5 stacks these into one tensor, and PEFT still takes their names.
 _EXPERT_MODULES = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
 
-ADAPTER_TARGETS = Kind(
+ADAPTER_TARGETS = Rule(
     "adapter-targets",
     Severity.ERROR,
     cause="PEFT stops when it finds no module to adapt, and passes over a name that the model lacks without a word. "
     "It has default targets for only some architectures.",
     fix="List this model's own projections in lora_target_modules, or write all-linear.",
-    premises=(Premise.SETTINGS, Premise.MODEL, Premise.LORA),
+    depends_on=(Dependency.SETTINGS, Dependency.MODEL, Dependency.LORA),
 )
-ADAPTER_ON_HEAD = Kind(
+ADAPTER_ON_HEAD = Rule(
     "adapter-on-head",
     Severity.ERROR,
     cause="A fused loss reads the head's weight directly, so an adapter on lm_head would never train. TRL rejects it.",
     fix="Take lm_head out of lora_target_modules. Unless the model ties it, lora_modules_to_save can train it.",
-    premises=(Premise.SETTINGS, Premise.LORA),
+    depends_on=(Dependency.SETTINGS, Dependency.LORA),
 )
-ADAPTER_UNTIES_EMBEDDINGS = Kind(
+ADAPTER_UNTIES_EMBEDDINGS = Rule(
     "adapter-unties-embeddings",
     Severity.ERROR,
     cause="lora_modules_to_save trains the embedding and the head as separate copies. The model ties them, so vLLM "
     "holds one tensor for both, and samples from another model than the one that is trained.",
     fix="Take them out of lora_modules_to_save, or set ensure_weight_tying in a LoraConfig of your own.",
-    premises=(Premise.SETTINGS, Premise.MODEL, Premise.LORA, Premise.ENGINE),
+    depends_on=(Dependency.SETTINGS, Dependency.MODEL, Dependency.LORA, Dependency.ENGINE),
 )
 
 
 @check
-def default_targets_exist(situation: Situation) -> Iterator[Finding]:
-    job, model = situation.job, situation.facts.model
+def default_targets_exist(context: CheckContext) -> Iterator[Finding]:
+    job, model = context.job, context.facts.model
     if not (model and uses_peft(job)) or job.value(_TARGETS) or job.value("lora_target_parameters"):
         return
     since = peft.DEFAULT_TARGETS_SINCE.get(model.model_type)
-    if since and not job.stack.has(Span("peft", before=since)):
+    if since and not job.stack.has(VersionRange("peft", before=since)):
         return
     is_certain = "peft" in job.stack.stated and job.script.is_trls_own and not model.estimate_reason
     yield ADAPTER_TARGETS.found(
@@ -61,8 +61,8 @@ def default_targets_exist(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def targets_exist(situation: Situation) -> Iterator[Finding]:
-    job, model = situation.job, situation.facts.model
+def targets_exist(context: CheckContext) -> Iterator[Finding]:
+    job, model = context.job, context.facts.model
     written = job.value(_TARGETS) if uses_peft(job) else None
     if not (written and model) or model.estimate_reason:
         return
@@ -88,8 +88,8 @@ def targets_exist(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def adapter_on_head(situation: Situation) -> Iterator[Finding]:
-    job = situation.job
+def adapter_on_head(context: CheckContext) -> Iterator[Finding]:
+    job = context.job
     targets = job.value(_TARGETS) if uses_peft(job) else None
     with_liger = job.value("use_liger_kernel") and job.stack.has(faults.LIGER_SKIPS_A_HEAD_ADAPTER)
     is_fused = with_liger or job.stack.has(faults.HEAD_TAKES_NO_ADAPTER)
@@ -98,8 +98,8 @@ def adapter_on_head(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def embeddings_stay_tied(situation: Situation) -> Iterator[Finding]:
-    job, model, key = situation.job, situation.facts.model, "lora_modules_to_save"
+def embeddings_stay_tied(context: CheckContext) -> Iterator[Finding]:
+    job, model, key = context.job, context.facts.model, "lora_modules_to_save"
     # TRL's script has no way to set ensure_weight_tying.
     if not (model and model.tied_embeddings and job.engine and uses_peft(job) and job.script.is_trls_own):
         return

@@ -3,52 +3,52 @@
 from collections.abc import Iterator
 
 from grpo_launch.checks.fsdp import fsdp_hazards
-from grpo_launch.checks.registry import Situation, check
+from grpo_launch.checks.registry import CheckContext, check
 from grpo_launch.checks.strategy import switch_to
-from grpo_launch.findings import Change, Finding, Kind, Premise, Severity
-from grpo_launch.memory.training.loading import uses_peft
-from grpo_launch.recipe.checkpointing import checkpointing_of
-from grpo_launch.recipe.engine import EngineMode
-from grpo_launch.recipe.sharding import Strategy
-from grpo_launch.stack import faults
+from grpo_launch.config.checkpointing import checkpointing_of
+from grpo_launch.config.engine import EngineMode
+from grpo_launch.config.sharding import Strategy
+from grpo_launch.estimate.memory.training.loading import uses_peft
+from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
+from grpo_launch.upstream import faults
 
-ADAPTER_CHECKPOINTING = Kind(
+ADAPTER_CHECKPOINTING = Rule(
     "adapter-checkpointing",
     Severity.ERROR,
     cause="With adapters, ZeRO-3 needs reentrant gradient checkpointing, and plain data parallel and old releases of "
     "TRL need the other kind. The wrong one fails in the first backward pass.",
     fix="use_reentrant is set to the kind that works. Both compute the same gradients.",
-    premises=(Premise.SETTINGS, Premise.LORA, Premise.ENGINE),
+    depends_on=(Dependency.SETTINGS, Dependency.LORA, Dependency.ENGINE),
 )
-ADAPTER_PRECISION = Kind(
+ADAPTER_PRECISION = Rule(
     "adapter-precision",
     Severity.ERROR,
     cause="Under ZeRO-3, one release of DeepSpeed gathers float32 adapters into 16-bit buffers, and stops at the first "
     "optimizer step.",
     fix="Upgrade DeepSpeed.",
-    premises=(Premise.SETTINGS, Premise.LORA),
+    depends_on=(Dependency.SETTINGS, Dependency.LORA),
 )
-SCHEDULER_LOSES_A_GROUP = Kind(
+SCHEDULER_LOSES_A_GROUP = Rule(
     "scheduler-loses-a-group",
     Severity.ERROR,
     cause="With adapters, the optimizer's group without weight decay is empty. DeepSpeed removes it after this "
     "transformers has built the scheduler, and this torch stops on the difference at the first step.",
     fix="FSDP2 is used instead. transformers 5.1 or later works too, and so does a torch before 2.10.",
-    premises=(Premise.SETTINGS, Premise.LORA),
+    depends_on=(Dependency.SETTINGS, Dependency.LORA),
 )
-ADAPTER_DEADLOCK = Kind(
+ADAPTER_DEADLOCK = Rule(
     "adapter-deadlock",
     Severity.WARNING,
     cause="With adapters, a colocated engine's tensor-parallel collectives can race with the gradient all-reduce and "
     "hang, above all without NVLink.",
     fix="Upgrade TRL, or set vllm_tensor_parallel_size to 1.",
-    premises=(Premise.SETTINGS, Premise.LORA, Premise.ENGINE),
+    depends_on=(Dependency.SETTINGS, Dependency.LORA, Dependency.ENGINE),
 )
 
 
 @check
-def adapter_checkpointing(situation: Situation) -> Iterator[Finding]:
-    job, stack = situation.job, situation.job.stack
+def adapter_checkpointing(context: CheckContext) -> Iterator[Finding]:
+    job, stack = context.job, context.job.stack
     checkpointing = checkpointing_of(job) if uses_peft(job) else None
     if checkpointing is None:
         return
@@ -94,33 +94,33 @@ def adapter_checkpointing(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def adapter_precision(situation: Situation) -> Iterator[Finding]:
-    job, spans = situation.job, faults.ZERO3_MIXES_ADAPTER_DTYPES
+def adapter_precision(context: CheckContext) -> Iterator[Finding]:
+    job, ranges = context.job, faults.ZERO3_MIXES_ADAPTER_DTYPES
     is_gathered = job.sharding.strategy is Strategy.ZERO3 and job.ranks > 1
-    if is_gathered and uses_peft(job) and job.settings.bf16 and job.stack.has(*spans):
+    if is_gathered and uses_peft(job) and job.settings.bf16 and job.stack.has(*ranges):
         yield ADAPTER_PRECISION.found(
             f"{job.stack.label('trl')} leaves adapters in float32, and {job.stack.label('deepspeed')} fails on that",
-            help=f"pip install 'deepspeed>={spans[0].before}'",
+            help=f"pip install 'deepspeed>={ranges[0].before}'",
             keys=["use_peft", "launch.strategy"],
             severity=None if job.script.is_trls_own else Severity.WARNING,
         )
 
 
 @check
-def adapter_deadlock(situation: Situation) -> Iterator[Finding]:
-    job, span = situation.job, faults.ADAPTERS_RACE_WITH_TENSOR_PARALLEL
+def adapter_deadlock(context: CheckContext) -> Iterator[Finding]:
+    job, versions = context.job, faults.ADAPTERS_RACE_WITH_TENSOR_PARALLEL
     is_split = job.engine and job.engine.mode is EngineMode.COLOCATE and job.engine.arguments.tensor_parallel_size > 1
-    if is_split and uses_peft(job) and job.stack.has(span):
+    if is_split and uses_peft(job) and job.stack.has(versions):
         yield ADAPTER_DEADLOCK.found(
             f"with adapters and a tensor-parallel colocated engine, {job.stack.label('trl')} can hang in generation",
-            help=f"Use trl {span.before} or later, or vllm_tensor_parallel_size: 1.",
+            help=f"Use trl {versions.before} or later, or vllm_tensor_parallel_size: 1.",
             keys=["vllm_tensor_parallel_size", "use_peft"],
         )
 
 
 @check
-def scheduler_keeps_its_groups(situation: Situation) -> Iterator[Finding]:
-    job, config = situation.job, situation.job.sharding.deepspeed
+def scheduler_keeps_its_groups(context: CheckContext) -> Iterator[Finding]:
+    job, config = context.job, context.job.sharding.deepspeed
     # With either section, or with offload, the scheduler never sees the optimizer that DeepSpeed trims.
     shares_the_optimizer = config and not config.keys() & {"optimizer", "scheduler"} and job.sharding.offload == "none"
     trains_only_adapters = uses_peft(job) and not job.value("lora_modules_to_save")
@@ -130,7 +130,7 @@ def scheduler_keeps_its_groups(situation: Situation) -> Iterator[Finding]:
         return
     is_certain = {"torch", "transformers"} <= job.stack.stated and job.script.is_trls_own
     to_fsdp2 = switch_to(job, Strategy.FSDP2, "it leaves the optimizer's groups alone") if is_certain else None
-    if to_fsdp2 and any(job.stack.has(span) for span, _ in fsdp_hazards(job.changed(to_fsdp2))):
+    if to_fsdp2 and any(job.stack.has(versions) for versions, _ in fsdp_hazards(job.changed(to_fsdp2))):
         to_fsdp2 = None
     yield SCHEDULER_LOSES_A_GROUP.found(
         f"with adapters under DeepSpeed, the scheduler of {job.stack.label('transformers')} fails on "

@@ -3,47 +3,47 @@
 from collections.abc import Iterator
 from math import gcd, lcm
 
-from grpo_launch.checks.registry import Situation, check
-from grpo_launch.findings import Change, Finding, Kind, Premise, Severity
-from grpo_launch.recipe.job import Job
-from grpo_launch.stack import trl
+from grpo_launch.checks.registry import CheckContext, check
+from grpo_launch.config.job import Job
+from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
 from grpo_launch.units import plural, round_up
+from grpo_launch.upstream import trl
 
-BATCH_NOT_DIVISIBLE = Kind(
+BATCH_NOT_DIVISIBLE = Rule(
     "batch-not-divisible",
     Severity.ERROR,
     cause="A generation batch must hold whole groups of num_generations completions. What counts towards it depends on "
     "the release of TRL, and on the number of ranks.",
     fix="Change num_generations, the batch size or the accumulation. Each changes the experiment, so none is applied.",
-    premises=(Premise.SETTINGS,),
+    depends_on=(Dependency.SETTINGS,),
 )
-TOO_FEW_GENERATIONS = Kind(
+TOO_FEW_GENERATIONS = Rule(
     "too-few-generations",
     Severity.ERROR,
     cause="GRPO compares the completions of one prompt with each other, so with one every advantage is zero.",
     fix="Set num_generations to 2 or more.",
-    premises=(Premise.SETTINGS,),
+    depends_on=(Dependency.SETTINGS,),
 )
-GENERATION_BATCH_CONFLICT = Kind(
+GENERATION_BATCH_CONFLICT = Rule(
     "generation-batch-conflict",
     Severity.ERROR,
     cause="generation_batch_size must be a whole number of micro-batches on every rank, and TRL takes only one of it "
     "and steps_per_generation.",
     fix="Keep one of the two keys, and make it a multiple of the micro-batch times the ranks.",
-    premises=(Premise.SETTINGS,),
+    depends_on=(Dependency.SETTINGS,),
 )
-EVAL_BATCH_NOT_DIVISIBLE = Kind(
+EVAL_BATCH_NOT_DIVISIBLE = Rule(
     "eval-batch-not-divisible",
     Severity.ERROR,
     cause="An evaluation batch must hold whole groups of completions, as a training batch must.",
     fix="The evaluation batch is changed to the nearest size that does.",
-    premises=(Premise.SETTINGS,),
+    depends_on=(Dependency.SETTINGS,),
 )
 
 
 @check
-def group_size(situation: Situation) -> Iterator[Finding]:
-    job = situation.job
+def group_size(context: CheckContext) -> Iterator[Finding]:
+    job = context.job
     if job.settings.num_generations < 2:
         sizes = _group_sizes(job.batch.completions_per_generation)
         yield TOO_FEW_GENERATIONS.found(
@@ -56,8 +56,8 @@ def group_size(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def generation_batch(situation: Situation) -> Iterator[Finding]:
-    job = situation.job
+def generation_batch(context: CheckContext) -> Iterator[Finding]:
+    job = context.job
     size, steps = job.settings.generation_batch_size, job.settings.steps_per_generation
     if not size:
         return
@@ -87,8 +87,8 @@ def generation_batch(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def whole_groups(situation: Situation) -> Iterator[Finding]:
-    job = situation.job
+def whole_groups(context: CheckContext) -> Iterator[Finding]:
+    job = context.job
     batch = job.batch
     completions = job.settings.generation_batch_size or batch.completions_per_generation
     if completions % batch.num_generations == 0:
@@ -96,14 +96,14 @@ def whole_groups(situation: Situation) -> Iterator[Finding]:
     key, value = _batch_key(job)
     step = batch.num_generations // gcd(completions // value, batch.num_generations)
     enlarged = round_up(value, step)
-    remedies = [f"{key}: {enlarged}"]
+    candidates = [f"{key}: {enlarged}"]
     if sizes := _group_sizes(completions):
         nearest = sorted(sizes, key=lambda size: abs(size - batch.num_generations))[:3]
-        remedies.append(f"num_generations: {' or '.join(map(str, sorted(nearest)))}")
+        candidates.append(f"num_generations: {' or '.join(map(str, sorted(nearest)))}")
     yield BATCH_NOT_DIVISIBLE.found(
         f"a generation batch has {completions:,} completions, which num_generations ({batch.num_generations}) "
         "does not divide",
-        help=f"Set {', or '.join(remedies)}.",
+        help=f"Set {', or '.join(candidates)}.",
         keys=dict.fromkeys(["num_generations", key, "per_device_train_batch_size"]),
         notes=[_arithmetic(job, key)],
         suggestion=Change("the next batch that holds whole groups", {key: enlarged}),
@@ -111,8 +111,8 @@ def whole_groups(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def whole_groups_in_evaluation(situation: Situation) -> Iterator[Finding]:
-    job = situation.job
+def whole_groups_in_evaluation(context: CheckContext) -> Iterator[Finding]:
+    job = context.job
     if not (job.settings.evaluates and job.stack.has(trl.EVAL_BATCH_HOLDS_WHOLE_GROUPS)):
         return
     size, step = job.batch.eval_sequences, smallest_eval_batch(job)

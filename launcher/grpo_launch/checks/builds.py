@@ -3,33 +3,33 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from grpo_launch.checks.hardware import gpus_in_use
-from grpo_launch.checks.registry import Outcome, Situation, check
+from grpo_launch.checks.registry import CheckContext, Outcome, check
+from grpo_launch.config.job import Job
+from grpo_launch.estimate.memory.placement import GpuRole
 from grpo_launch.facts.machine import Gpu, Machine, dotted
-from grpo_launch.findings import Finding, Kind, Severity, Skipped
-from grpo_launch.memory.placement import GpuRole
-from grpo_launch.recipe.job import Job
-from grpo_launch.stack import hardware
-from grpo_launch.stack.releases import Stack
+from grpo_launch.findings import Finding, Rule, Severity, Skipped
+from grpo_launch.upstream import hardware
+from grpo_launch.upstream.releases import Stack
 
-CPU_BUILD = Kind(
+CPU_BUILD = Rule(
     "cpu-build",
     Severity.ERROR,
     cause="torch or vLLM was built without CUDA, so it leaves the GPUs idle and runs hundreds of times slower.",
     fix="Install the CUDA build in its place. To train on the CPU on purpose, set `use_cpu: true`.",
 )
-DRIVER_TOO_OLD = Kind(
+DRIVER_TOO_OLD = Rule(
     "driver-too-old",
     Severity.ERROR,
     cause="torch was built for a newer major release of CUDA than the NVIDIA driver runs.",
     fix="Update the driver, or install builds of torch and vLLM for the CUDA that `nvidia-smi` shows.",
 )
-GPU_NOT_IN_BUILD = Kind(
+GPU_NOT_IN_BUILD = Rule(
     "gpu-not-in-build",
     Severity.ERROR,
     cause="torch or one of its extensions holds no kernels for this generation of GPU.",
     fix="Install a build for it: Blackwell needs torch 2.7 and CUDA 12.8, and cards before Turing need CUDA 12.",
 )
-OFFLOAD_COMPILER = Kind(
+OFFLOAD_COMPILER = Rule(
     "offload-compiler",
     Severity.ERROR,
     cause="DeepSpeed compiles its CPU optimizer on first use, and the compiler or CUDA toolkit is missing or unfit.",
@@ -38,13 +38,13 @@ OFFLOAD_COMPILER = Kind(
 
 
 @check
-def check_builds(situation: Situation) -> Iterator[Outcome]:
-    job, machine, gpus = situation.job, situation.facts.machine, gpus_in_use(situation)
+def check_builds(context: CheckContext) -> Iterator[Outcome]:
+    job, machine, gpus = context.job, context.facts.machine, gpus_in_use(context)
     if not gpus or job.settings.use_cpu:
         return
     yield from torch_faults(machine, gpus)
-    if job.engine and gpus_in_use(situation, GpuRole.ENGINE, GpuRole.COLOCATED):
-        yield from vllm_faults(machine, job.stack, situation.env)
+    if job.engine and gpus_in_use(context, GpuRole.ENGINE, GpuRole.COLOCATED):
+        yield from vllm_faults(machine, job.stack, context.env)
     if machine.builds.torch_device is None:
         yield Skipped("driver and CUDA build", "the build of torch is not known")
         yield from _wheels_before_blackwell(gpus, job.stack)
@@ -53,12 +53,12 @@ def check_builds(situation: Situation) -> Iterator[Outcome]:
 
 
 @check
-def check_compilers(situation: Situation) -> Iterator[Outcome]:
-    job, machine = situation.job, situation.facts.machine
+def check_compilers(context: CheckContext) -> Iterator[Outcome]:
+    job, machine = context.job, context.facts.machine
     if not job.sharding.strategy.is_deepspeed:
         return
     if machine.host.toolchain is not None:
-        yield from compiler_faults(machine, job.stack, situation.env, offloads=_builds_cpu_adam(job))
+        yield from compiler_faults(machine, job.stack, context.env, offloads=_builds_cpu_adam(job))
     elif _builds_cpu_adam(job):
         yield Skipped("compiler for offload", "the machine's compilers are not known")
 

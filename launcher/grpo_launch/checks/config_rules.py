@@ -2,33 +2,33 @@
 
 from collections.abc import Iterator, Mapping
 
-from grpo_launch.checks.registry import Situation, check
-from grpo_launch.findings import Change, Finding, Kind, Premise, Severity
-from grpo_launch.recipe.job import Job
-from grpo_launch.stack.key import show
-from grpo_launch.stack.keys import classes_for
-from grpo_launch.stack.ranges import RANGES, is_out_of_range
-from grpo_launch.stack.rules import RULES, Rule
+from grpo_launch.checks.registry import CheckContext, check
+from grpo_launch.config.job import Job
+from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
+from grpo_launch.upstream.constraints import CONSTRAINTS, Constraint
+from grpo_launch.upstream.key import show
+from grpo_launch.upstream.keys import classes_for
+from grpo_launch.upstream.ranges import RANGES, is_out_of_range
 
-OUT_OF_RANGE = Kind(
+OUT_OF_RANGE = Rule(
     "out-of-range",
     Severity.ERROR,
     cause="A number lies outside what the trainer, the optimizer or vLLM can work with.",
     fix="Write a number in the range that the message names.",
-    premises=(Premise.SETTINGS,),
+    depends_on=(Dependency.SETTINGS,),
 )
-REJECTED_SETTINGS = Kind(
+REJECTED_SETTINGS = Rule(
     "rejected-settings",
     Severity.ERROR,
     cause="This release of TRL or transformers raises an error on these settings, some only once the model has loaded.",
     fix="The message names the keys, and what to write instead.",
-    premises=(Premise.SETTINGS,),
+    depends_on=(Dependency.SETTINGS,),
 )
 
 
 @check
-def ranges(situation: Situation) -> Iterator[Finding]:
-    job = situation.job
+def ranges(context: CheckContext) -> Iterator[Finding]:
+    job = context.job
     for name in job.recipe:
         allowed = RANGES.get(name)
         if allowed is None or name not in job.keys or (allowed.only_with and not job.value(allowed.only_with)):
@@ -44,17 +44,22 @@ def ranges(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def rules(situation: Situation) -> Iterator[Finding]:
-    job = situation.job
-    for rule in RULES:
-        if rule.keys[0] in job.recipe and rule.keys[0] in job.keys and job.stack.has(rule.span) and _breaks(job, rule):
+def rules(context: CheckContext) -> Iterator[Finding]:
+    job = context.job
+    for rule in CONSTRAINTS:
+        if (
+            rule.keys[0] in job.recipe
+            and rule.keys[0] in job.keys
+            and job.stack.has(rule.versions)
+            and _breaks(job, rule)
+        ):
             suggestion = Change("TRL rejects it as written", rule.suggests) if rule.suggests else None
             yield REJECTED_SETTINGS.found(rule.message, help=rule.help, keys=rule.keys, suggestion=suggestion)
 
 
 @check
-def dataset_mixture(situation: Situation) -> Iterator[Finding]:
-    job = situation.job
+def dataset_mixture(context: CheckContext) -> Iterator[Finding]:
+    job = context.job
     if (
         "datasets" not in job.recipe
         or "datasets" not in job.keys
@@ -73,7 +78,7 @@ def dataset_mixture(situation: Situation) -> Iterator[Finding]:
         yield REJECTED_SETTINGS.found(f"entry {number} of datasets {problem}", help=advice, keys=["datasets"])
 
 
-def _breaks(job: Job, rule: Rule) -> bool:
+def _breaks(job: Job, rule: Constraint) -> bool:
     # A rule speaks of upstream's keys with upstream's types, which a script's own dataclass may have replaced.
     try:
         return bool(rule.is_broken(job.value))

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from grpo_launch.checks.registry import Outcome, Situation, check
+from grpo_launch.checks.registry import CheckContext, Outcome, check
+from grpo_launch.config.job import Job
 from grpo_launch.facts.text import Data, Flaw, Split
-from grpo_launch.findings import Change, Finding, Kind, Premise, Severity, Skipped
-from grpo_launch.recipe.job import Job
-from grpo_launch.stack import trl, trl_text
+from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity, Skipped
 from grpo_launch.units import plural
+from grpo_launch.upstream import trl, trl_text
 
 _LISTED_NAMES = 12
 _SEPARATORS = {";": "semicolons", "\t": "tabs", "|": "bars"}
@@ -18,101 +18,101 @@ _FLAWS = {
     Flaw.LAST_ROLE: "a last message that is neither the user's nor the assistant's",
 }
 
-NO_DATASET = Kind(
+NO_DATASET = Rule(
     "no-dataset",
     Severity.ERROR,
     cause="TRL's script needs data to train on, and the recipe names none.",
     fix="Set dataset_name to a folder of data files or a dataset on the Hub.",
 )
-DATASET_DOES_NOT_LOAD = Kind(
+DATASET_DOES_NOT_LOAD = Rule(
     "dataset-does-not-load",
     Severity.ERROR,
     cause="The data is there, but not in a form that `datasets.load_dataset` reads with these arguments.",
     fix="The message says what to change.",
-    premises=(Premise.DATA,),
+    depends_on=(Dependency.DATA,),
 )
-CSV_COLUMNS_SHIFTED = Kind(
+CSV_COLUMNS_SHIFTED = Rule(
     "csv-columns-shifted",
     Severity.WARNING,
     cause="Where a CSV file's rows have more fields than its header, `datasets` gives the names to the last ones.",
     fix="Name every field in the header, quote fields that hold a comma, and remove commas that end a row.",
-    premises=(Premise.DATA,),
+    depends_on=(Dependency.DATA,),
 )
-SPLIT_MISSING = Kind(
+SPLIT_MISSING = Rule(
     "split-missing",
     Severity.ERROR,
     cause="The dataset has no split of the name that training or evaluation asks for.",
     fix="Name a split that it has. In a folder, a file's name gives its split: train.jsonl, test.jsonl.",
-    premises=(Premise.DATA,),
+    depends_on=(Dependency.DATA,),
 )
-PROMPT_COLUMN_MISSING = Kind(
+PROMPT_COLUMN_MISSING = Rule(
     "prompt-column-missing",
     Severity.ERROR,
     cause="GRPOTrainer reads its prompts from a column named prompt, which the dataset lacks.",
     fix="Rename the column that holds the prompts, or build it in a script. A CSV file must start with its header.",
-    premises=(Premise.DATA,),
+    depends_on=(Dependency.DATA,),
 )
-UNUSABLE_PROMPTS = Kind(
+UNUSABLE_PROMPTS = Rule(
     "unusable-prompts",
     Severity.ERROR,
     cause="Some rows have no prompt that can be generated from. The run ends when it draws the first of them.",
     fix="Mend or remove those rows. A prompt is text, or a list of messages that each have a role and content.",
-    premises=(Premise.DATA,),
+    depends_on=(Dependency.DATA,),
 )
-MISSPELT_ROLE = Kind(
+MISSPELT_ROLE = Rule(
     "misspelt-role",
     Severity.WARNING,
     cause="A message's role differs from a usual one only in spelling. Many chat templates leave such a message out.",
     fix="Write system, user and assistant in lower case, with nothing around them.",
-    premises=(Premise.DATA,),
+    depends_on=(Dependency.DATA,),
 )
-MIXED_PROMPTS = Kind(
+MIXED_PROMPTS = Rule(
     "mixed-prompts",
     Severity.ERROR,
     cause="Some prompts are text and others lists of messages, but TRL treats a batch as its first row.",
     fix="Give every prompt the same form.",
-    premises=(Premise.DATA,),
+    depends_on=(Dependency.DATA,),
 )
-CHATS_STORED_AS_TEXT = Kind(
+CHATS_STORED_AS_TEXT = Rule(
     "chats-stored-as-text",
     Severity.WARNING,
     cause="The prompts are text that spells out a list of messages, so the model is shown brackets and quotes.",
     fix="Save the data as JSON Lines or Parquet, with the messages as a list. CSV cannot hold one.",
-    premises=(Premise.DATA,),
+    depends_on=(Dependency.DATA,),
 )
-DATASET_SMALLER_THAN_BATCH = Kind(
+DATASET_SMALLER_THAN_BATCH = Rule(
     "dataset-smaller-than-batch",
     Severity.ERROR,
     cause="TRL drops a partial batch. With less data than one batch it takes no step, and still saves the model.",
     fix="Add or repeat rows, or lower the batch size, the accumulation or the number of ranks.",
-    premises=(Premise.DATA, Premise.SETTINGS),
+    depends_on=(Dependency.DATA, Dependency.SETTINGS),
 )
-STREAMING_UNSUPPORTED = Kind(
+STREAMING_UNSUPPORTED = Rule(
     "streaming-unsupported",
     Severity.ERROR,
     cause="GRPOTrainer takes a streamed dataset only from trl 1.9.",
     fix="Turn streaming off, or use trl 1.9 or later.",
-    premises=(Premise.DATA,),
+    depends_on=(Dependency.DATA,),
 )
-STREAMING_WITHOUT_MAX_STEPS = Kind(
+STREAMING_WITHOUT_MAX_STEPS = Rule(
     "streaming-without-max-steps",
     Severity.ERROR,
     cause="A stream has no length, so the trainer cannot work out its steps or its learning-rate schedule.",
     fix="Set max_steps, or turn streaming off.",
-    premises=(Premise.DATA, Premise.SETTINGS),
+    depends_on=(Dependency.DATA, Dependency.SETTINGS),
 )
-PROMPTS_TRUNCATED = Kind(
+PROMPTS_TRUNCATED = Rule(
     "prompts-truncated",
     Severity.WARNING,
     cause="max_prompt_length cuts the start off longer prompts, which is where the system prompt stands.",
     fix="Raise max_prompt_length to the longest prompt, or filter the long prompts out.",
-    premises=(Premise.DATA, Premise.TOKENIZER, Premise.SETTINGS),
+    depends_on=(Dependency.DATA, Dependency.TOKENIZER, Dependency.SETTINGS),
 )
 
 
 @check
-def dataset_loads(situation: Situation) -> Iterator[Outcome]:
-    job, data = situation.job, situation.facts.text.data
+def dataset_loads(context: CheckContext) -> Iterator[Outcome]:
+    job, data = context.job, context.facts.text.data
     if data is None:
         is_named = job.value("dataset_name") or job.value("datasets")
         if job.script.is_trls_own and not is_named and not job.keys["dataset_name"].required:  # else a missing key
@@ -138,8 +138,8 @@ def dataset_loads(situation: Situation) -> Iterator[Outcome]:
 
 
 @check
-def prompts_are_usable(situation: Situation) -> Iterator[Outcome]:
-    data = situation.facts.text.data
+def prompts_are_usable(context: CheckContext) -> Iterator[Outcome]:
+    data = context.facts.text.data
     if data is None:
         return
     for split in data.splits:
@@ -153,8 +153,8 @@ def prompts_are_usable(situation: Situation) -> Iterator[Outcome]:
 
 
 @check
-def every_prompt_was_measured(situation: Situation) -> Iterator[Outcome]:
-    text = situation.facts.text
+def every_prompt_was_measured(context: CheckContext) -> Iterator[Outcome]:
+    text = context.facts.text
     if text.data and (sampled := [split for split in text.data.splits if split.is_sample]):
         if rows := sampled[0].rows:
             yield Skipped("prompt lengths", f"only the first {plural(rows, 'row')} of the stream were read")
@@ -165,8 +165,8 @@ def every_prompt_was_measured(situation: Situation) -> Iterator[Outcome]:
 
 
 @check
-def data_fills_a_batch(situation: Situation) -> Iterator[Outcome]:
-    job, data = situation.job, situation.facts.text.data
+def data_fills_a_batch(context: CheckContext) -> Iterator[Outcome]:
+    job, data = context.job, context.facts.text.data
     if data is None or data.train is None or data.train.is_sample:
         return
     rows, batch = data.train.rows - data.held_out_rows, job.batch
@@ -189,8 +189,8 @@ def data_fills_a_batch(situation: Situation) -> Iterator[Outcome]:
 
 
 @check
-def stream_can_be_trained_on(situation: Situation) -> Iterator[Outcome]:
-    job, data = situation.job, situation.facts.text.data
+def stream_can_be_trained_on(context: CheckContext) -> Iterator[Outcome]:
+    job, data = context.job, context.facts.text.data
     key = _streaming_key(job) if data is None or data.key else None
     if key is None and not (data and data.key is None and data.is_streamed):
         return
@@ -205,8 +205,8 @@ def stream_can_be_trained_on(situation: Situation) -> Iterator[Outcome]:
 
 
 @check
-def prompts_are_kept_whole(situation: Situation) -> Iterator[Outcome]:
-    job, text = situation.job, situation.facts.text
+def prompts_are_kept_whole(context: CheckContext) -> Iterator[Outcome]:
+    job, text = context.job, context.facts.text
     limit, longest = job.settings.max_prompt_length, text.longest_prompt_tokens
     if not (text.data and limit and longest and limit < longest and job.stack.has(trl.TRUNCATES_PROMPTS)):
         return

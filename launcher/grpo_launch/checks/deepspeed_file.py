@@ -3,50 +3,50 @@
 from collections.abc import Iterator
 from typing import Any
 
-from grpo_launch.checks.registry import Outcome, Situation, check
-from grpo_launch.findings import Change, Finding, Kind, Place, Premise, Severity, Skipped, Workaround
-from grpo_launch.memory.training.loading import has_reference_model
-from grpo_launch.recipe.bad_setting import BAD_LAUNCH_SETTING
-from grpo_launch.recipe.deepspeed import INLINE_KEYS, batch_values
-from grpo_launch.recipe.dotted import leaves, value_at
-from grpo_launch.recipe.job import Job
-from grpo_launch.recipe.sharding import AUTO, Strategy
+from grpo_launch.checks.registry import CheckContext, Outcome, check
+from grpo_launch.config.bad_setting import BAD_LAUNCH_SETTING
+from grpo_launch.config.deepspeed import INLINE_KEYS, batch_values
+from grpo_launch.config.dotted import leaves, value_at
+from grpo_launch.config.job import Job
+from grpo_launch.config.sharding import AUTO, Strategy
+from grpo_launch.estimate.memory.training.loading import has_reference_model
+from grpo_launch.findings import Change, Dependency, Finding, Place, Rule, Severity, Skipped, Workaround
 from grpo_launch.spelling import near_miss
-from grpo_launch.stack import faults
-from grpo_launch.stack.key import show
-from grpo_launch.stack.launching import DEEPSPEED_PRECISION_IS_THE_LAUNCHERS
+from grpo_launch.upstream import faults
+from grpo_launch.upstream.key import show
+from grpo_launch.upstream.launching import DEEPSPEED_PRECISION_IS_THE_LAUNCHERS
 
-DEEPSPEED_DISAGREES = Kind(
+DEEPSPEED_DISAGREES = Rule(
     "deepspeed-disagrees",
     Severity.ERROR,
     cause="The DeepSpeed settings fix a value that the recipe sets differently. transformers stops on that, but only "
     "after the model and vLLM have loaded.",
     fix='Write "auto" for it in the DeepSpeed settings, or make the two agree.',
-    premises=(Premise.SETTINGS,),
+    depends_on=(Dependency.SETTINGS,),
 )
-WEIGHTS_NOT_SAVED = Kind(
+WEIGHTS_NOT_SAVED = Rule(
     "zero3-saves-no-weights",
     Severity.WARNING,
     cause="ZeRO-3 saves only its own shards unless it is told to gather the weights, so no loadable model results.",
     fix="Set zero3_save_16bit_model: true in the accelerate file, or stage3_gather_16bit_weights_on_model_save in the "
     "DeepSpeed JSON. Shards that are already saved convert with zero_to_fp32.py.",
 )
-PRECISION_SET_TOO_LATE = Kind(
+PRECISION_SET_TOO_LATE = Rule(
     "deepspeed-precision-too-late",
     Severity.WARNING,
     cause="transformers 4.57 gives DeepSpeed the launcher's precision, not the config's, and then stops on the "
     "difference. The launcher cannot know a precision that the script chooses.",
     fix="A workaround passes the config's precision on in time. Naming --mixed_precision makes it unnecessary.",
 )
-FROZEN_MODEL_OPTIMIZER = Kind(
+FROZEN_MODEL_OPTIMIZER = Rule(
     "frozen-model-optimizer",
     Severity.ERROR,
     cause="This release of TRL starts the reference and reward models with the policy's DeepSpeed JSON. Its optimizer "
     "and scheduler are then built for a model that is never trained, which crashes or wastes memory.",
     fix="Delete optimizer and scheduler from the DeepSpeed JSON, so that the recipe's are used; or upgrade TRL.",
-    premises=(Premise.SETTINGS, Premise.ENGINE),
+    depends_on=(Dependency.SETTINGS, Dependency.ENGINE),
 )
-MISSPELT_ZERO_KEY = Kind(
+MISSPELT_ZERO_KEY = Rule(
     "misspelt-deepspeed-key",
     Severity.ERROR,
     cause="zero_optimization holds a misspelt key. DeepSpeed rejects it, but only once the model has loaded.",
@@ -94,8 +94,8 @@ _DERIVED = {"train_batch_size": "batch over all ranks and accumulation", "optimi
 
 
 @check
-def deepspeed_values(situation: Situation) -> Iterator[Outcome]:
-    job = situation.job
+def deepspeed_values(context: CheckContext) -> Iterator[Outcome]:
+    job = context.job
     if not job.sharding.deepspeed or job.settings.use_cpu:
         return
     for dotted_key, expected, keys in _what_the_recipe_sets(job):
@@ -116,8 +116,8 @@ def deepspeed_values(situation: Situation) -> Iterator[Outcome]:
 
 
 @check
-def deepspeed_can_be_filled_in(situation: Situation) -> Iterator[Finding]:
-    job, config = situation.job, situation.job.sharding.deepspeed
+def deepspeed_can_be_filled_in(context: CheckContext) -> Iterator[Finding]:
+    job, config = context.job, context.job.sharding.deepspeed
     if not config or job.settings.use_cpu:
         return
     for dotted_key, value in leaves(config):
@@ -138,9 +138,9 @@ def deepspeed_can_be_filled_in(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def precision_chosen_in_code(situation: Situation) -> Iterator[Finding]:
-    job = situation.job
-    is_unknown = Premise.SETTINGS in job.script.doubts and job.inherited.mixed_precision in (None, "no")
+def precision_chosen_in_code(context: CheckContext) -> Iterator[Finding]:
+    job = context.job
+    is_unknown = Dependency.SETTINGS in job.script.overrides and job.launcher_config.mixed_precision in (None, "no")
     is_left_open = value_at(job.sharding.deepspeed, "bf16.enabled") in (None, AUTO)
     is_the_launchers = job.sharding.deepspeed and not job.value("deepspeed")
     if is_unknown and is_left_open and is_the_launchers and job.stack.has(DEEPSPEED_PRECISION_IS_THE_LAUNCHERS):
@@ -152,8 +152,8 @@ def precision_chosen_in_code(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def deepspeed_stage(situation: Situation) -> Iterator[Outcome]:
-    job = situation.job
+def deepspeed_stage(context: CheckContext) -> Iterator[Outcome]:
+    job = context.job
     zero = job.sharding.deepspeed.get("zero_optimization", {})
     if job.sharding.deepspeed and job.sharding.strategy is Strategy.DDP:
         yield Skipped("memory", "DeepSpeed at stage 0 is budgeted as plain data parallel, without its master weights")
@@ -171,8 +171,8 @@ def deepspeed_stage(situation: Situation) -> Iterator[Outcome]:
 
 
 @check
-def frozen_models_get_no_optimizer(situation: Situation) -> Iterator[Finding]:
-    job, config = situation.job, situation.job.sharding.deepspeed
+def frozen_models_get_no_optimizer(context: CheckContext) -> Iterator[Finding]:
+    job, config = context.job, context.job.sharding.deepspeed
     if not value_at(config, "optimizer.type") or not job.stack.has(faults.FROZEN_MODELS_GET_THE_OPTIMIZER):
         return
     has_reward_model = job.value("reward_model_name_or_path") and not job.stack.has(faults.REWARD_MODEL_IS_LEFT_SHARDED)
@@ -223,7 +223,7 @@ def _missing_accumulation(job: Job) -> Iterator[Finding]:
 
 def _precision_of_the_launcher(job: Job) -> Iterator[Finding]:
     """accelerate writes its mixed_precision into the JSON, where it then counts as a literal."""
-    precision = job.inherited.mixed_precision
+    precision = job.launcher_config.mixed_precision
     is_left_open = value_at(job.sharding.deepspeed, f"{precision}.enabled") in (None, AUTO)
     if precision not in ("bf16", "fp16") or precision not in job.keys or job.value("deepspeed") or not is_left_open:
         return
@@ -234,7 +234,7 @@ def _precision_of_the_launcher(job: Job) -> Iterator[Finding]:
             f"accelerate's mixed_precision turns {precision} on in DeepSpeed, but the recipe's {precision} is false",
             help=f"Set {precision}: true in the recipe, or mixed_precision: 'no' for accelerate.",
             keys=[precision],
-            place=job.inherited.places.get("mixed_precision"),
+            place=job.launcher_config.places.get("mixed_precision"),
             correction=None if is_written else change,
             suggestion=change if is_written else None,
         )
@@ -245,4 +245,4 @@ def follow_the_recipe(dotted_key: str) -> Change:
 
 
 def place_in_json(job: Job, dotted_key: str) -> Place | None:
-    return job.places.get(f"launch.deepspeed.{dotted_key}") or job.inherited.places.get(f"deepspeed.{dotted_key}")
+    return job.places.get(f"launch.deepspeed.{dotted_key}") or job.launcher_config.places.get(f"deepspeed.{dotted_key}")

@@ -3,24 +3,24 @@
 from collections.abc import Iterator
 
 from grpo_launch.checks.deepspeed_file import follow_the_recipe, place_in_json
-from grpo_launch.checks.registry import Situation, check
+from grpo_launch.checks.registry import CheckContext, check
 from grpo_launch.checks.safety import clipping_by_default, optimizer_name
-from grpo_launch.findings import Finding, Kind, Premise, Severity, Workaround
-from grpo_launch.memory.training.loading import is_mixed_precision
-from grpo_launch.recipe.dotted import value_at
-from grpo_launch.recipe.job import Job
-from grpo_launch.stack import optimizers
-from grpo_launch.stack.safe_corrections import DEEPSPEED_ADAM
+from grpo_launch.config.dotted import value_at
+from grpo_launch.config.job import Job
+from grpo_launch.estimate.memory.training.loading import is_mixed_precision
+from grpo_launch.findings import Dependency, Finding, Rule, Severity, Workaround
+from grpo_launch.upstream import optimizers
+from grpo_launch.upstream.safe_corrections import DEEPSPEED_ADAM
 
-DEEPSPEED_OVERRULES = Kind(
+DEEPSPEED_OVERRULES = Rule(
     "deepspeed-overrules",
     Severity.ERROR,
     cause="DeepSpeed clips as its JSON says, and an optimizer or scheduler there replaces the recipe's. Nothing tells "
     "of the difference. It is a warning where the recipe only has a default.",
     fix='A value that the JSON lacks is added as "auto". Delete an optimizer or scheduler from one of the two files.',
-    premises=(Premise.SETTINGS,),
+    depends_on=(Dependency.SETTINGS,),
 )
-ROPE_LOSES_PRECISION = Kind(
+ROPE_LOSES_PRECISION = Rule(
     "rope-loses-precision",
     Severity.WARNING,
     cause="Older releases of DeepSpeed cast the frequencies of rotary embeddings to 16 bits with the weights. The "
@@ -37,8 +37,8 @@ _OPTIMIZER_PARAMETERS = {
 
 
 @check
-def overruled_settings(situation: Situation) -> Iterator[Finding]:
-    job = situation.job
+def overruled_settings(context: CheckContext) -> Iterator[Finding]:
+    job = context.job
     if job.sharding.deepspeed and not job.settings.use_cpu:
         yield from _clipping(job)
         yield from _optimizer(job)
@@ -46,13 +46,13 @@ def overruled_settings(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def rope_precision(situation: Situation) -> Iterator[Finding]:
-    job, span = situation.job, optimizers.DEEPSPEED_CASTS_BUFFERS
-    is_cast = is_mixed_precision(job) or Premise.SETTINGS in job.script.doubts
-    if job.sharding.deepspeed and is_cast and job.stack.has(span) and not job.settings.use_cpu:
+def rope_precision(context: CheckContext) -> Iterator[Finding]:
+    job, versions = context.job, optimizers.DEEPSPEED_CASTS_BUFFERS
+    is_cast = is_mixed_precision(job) or Dependency.SETTINGS in job.script.overrides
+    if job.sharding.deepspeed and is_cast and job.stack.has(versions) and not job.settings.use_cpu:
         yield ROPE_LOSES_PRECISION.found(
             f"{job.stack.label('deepspeed')} would round the frequencies of rotary embeddings to 16 bits",
-            help=f"deepspeed {span.before} and later need no workaround.",
+            help=f"deepspeed {versions.before} and later need no workaround.",
             keys=["launch.strategy"],
             workaround=Workaround("RoPE's inv_freq stays in float32", patch="float32-rope"),
         )

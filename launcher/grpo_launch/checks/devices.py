@@ -4,70 +4,70 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from grpo_launch.checks.registry import Outcome, Situation, check
+from grpo_launch.checks.registry import CheckContext, Outcome, check
+from grpo_launch.config.engine import EngineMode
+from grpo_launch.config.job import Job
+from grpo_launch.config.launchers import Launcher
+from grpo_launch.config.server import names_a_server, server_url
 from grpo_launch.facts.model import Mixer, Model
-from grpo_launch.findings import Change, Finding, Kind, Premise, Severity, Skipped
-from grpo_launch.recipe.engine import EngineMode
-from grpo_launch.recipe.job import Job
-from grpo_launch.recipe.launchers import Launcher
-from grpo_launch.recipe.server import names_a_server, server_url
+from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity, Skipped
 from grpo_launch.units import gib, index_ranges, plural
 
-NOT_ENOUGH_GPUS = Kind(
+NOT_ENOUGH_GPUS = Rule(
     "not-enough-gpus",
     Severity.ERROR,
     cause="There are more ranks than GPUs. accelerate would put two ranks on one GPU, and NCCL would fail or hang.",
     fix="Start fewer ranks, or make more GPUs visible.",
-    premises=(Premise.SETTINGS,),
+    depends_on=(Dependency.SETTINGS,),
 )
-NO_GPU_FOR_ENGINE = Kind(
+NO_GPU_FOR_ENGINE = Rule(
     "no-gpu-for-engine",
     Severity.ERROR,
     cause="Outside colocate mode vLLM needs GPUs of its own, and the ranks have taken them all.",
     fix="Server mode is changed to colocate where the release has it. Otherwise start fewer ranks.",
-    premises=(Premise.SETTINGS, Premise.ENGINE),
+    depends_on=(Dependency.SETTINGS, Dependency.ENGINE),
 )
-GPU_LEFT_OUT = Kind(
+GPU_LEFT_OUT = Rule(
     "gpu-left-out",
     Severity.WARNING,
     cause="A GPU that something else is using was left out. With fewer ranks, each step has fewer completions.",
     fix="Free the GPU, or set launch.num_processes and the accumulation to the batch that you want.",
 )
-RANKS_UNEVEN = Kind(
+RANKS_UNEVEN = Rule(
     "ranks-uneven",
     Severity.ERROR,
     cause="Every machine starts the same number of ranks, so a remainder is silently dropped.",
     fix="Make num_processes, which counts all machines, a multiple of num_machines.",
 )
-TENSOR_PARALLEL_INDIVISIBLE = Kind(
+TENSOR_PARALLEL_INDIVISIBLE = Rule(
     "tensor-parallel-indivisible",
     Severity.ERROR,
     cause="vLLM's tensor parallel size must divide the attention heads, fit the KV heads and, in colocate mode, divide "
     "the ranks.",
     fix="It is lowered to the largest size that does.",
-    premises=(Premise.SETTINGS, Premise.MODEL, Premise.ENGINE),
+    depends_on=(Dependency.SETTINGS, Dependency.MODEL, Dependency.ENGINE),
 )
 
 
 @check
-def enough_gpus(situation: Situation) -> Iterator[Outcome]:
-    job, placement = situation.job, situation.placement
+def enough_gpus(context: CheckContext) -> Iterator[Outcome]:
+    job, placement = context.job, context.placement
     if not placement.missing_gpus:
         return
     present = len(placement.visible_gpus)
     taken = [f"GPU {gpu.index} is taken by another launch" for gpu in placement.busy_gpus]
     # No setting in a script frees a GPU. A command that we cannot see into may start its ranks anywhere.
-    is_certain = taken and job.inherited.command.launcher is not Launcher.OPAQUE
-    lack = replace(NOT_ENOUGH_GPUS, premises=()) if is_certain else NOT_ENOUGH_GPUS
-    if job.script.may_choose_the_cpu and Premise.SETTINGS in job.script.doubts:
-        yield Skipped("GPUs", job.script.doubts[Premise.SETTINGS])
-    elif not present and not taken and job.inherited.gpu_ids is not None and situation.facts.machine.gpus:
-        indices = index_ranges(gpu.index for gpu in situation.facts.machine.gpus)
+    is_certain = taken and job.launcher_config.command.launcher is not Launcher.OPAQUE
+    lack = replace(NOT_ENOUGH_GPUS, depends_on=()) if is_certain else NOT_ENOUGH_GPUS
+    if job.script.may_choose_the_cpu and Dependency.SETTINGS in job.script.overrides:
+        yield Skipped("GPUs", job.script.overrides[Dependency.SETTINGS])
+    elif not present and not taken and job.launcher_config.gpu_ids is not None and context.facts.machine.gpus:
+        indices = index_ranges(gpu.index for gpu in context.facts.machine.gpus)
         yield NOT_ENOUGH_GPUS.found(
-            f"the run is limited to the GPUs {','.join(job.inherited.gpu_ids)!r}, but the machine has GPU {indices}",
+            f"the run is limited to the GPUs {','.join(job.launcher_config.gpu_ids)!r}, but the machine has GPU {indices}",
             help="Correct gpu_ids or CUDA_VISIBLE_DEVICES, or remove it.",
             keys=["env.CUDA_VISIBLE_DEVICES" if "CUDA_VISIBLE_DEVICES" in job.env else "gpu_ids"],
-            place=job.inherited.places.get("gpu_ids"),
+            place=job.launcher_config.places.get("gpu_ids"),
         )
     elif not present:
         yield lack.found(
@@ -75,7 +75,7 @@ def enough_gpus(situation: Situation) -> Iterator[Outcome]:
             help="Plan for other hardware with `--gpus 8xH100`, or train on the CPU with `use_cpu: true`. "
             "`grpo-launch doctor` shows what was found.",
             keys=["launch.num_processes"],
-            notes=[*taken, *filter(None, [situation.facts.machine.driver.problem])],
+            notes=[*taken, *filter(None, [context.facts.machine.driver.problem])],
         )
     elif present < job.ranks_per_machine:
         yield lack.found(
@@ -85,13 +85,13 @@ def enough_gpus(situation: Situation) -> Iterator[Outcome]:
             **_fewer_ranks(job, present - (job.engine.own_gpu_count if job.engine else 0) or present),
         )
     else:
-        yield _no_gpu_for_engine(situation, present)
+        yield _no_gpu_for_engine(context, present)
 
 
-def _no_gpu_for_engine(situation: Situation, present: int) -> Finding:
-    job = situation.job
+def _no_gpu_for_engine(context: CheckContext, present: int) -> Finding:
+    job = context.job
     assert job.engine is not None
-    needed = present + situation.placement.missing_gpus - job.ranks_per_machine
+    needed = present + context.placement.missing_gpus - job.ranks_per_machine
     is_server = job.engine.mode is EngineMode.SERVER
     remedy = _fewer_ranks(job, present - needed) if present > needed else {"help": "Add a GPU, or set use_vllm: false."}
     can_colocate = is_server and "vllm_mode" in job.keys
@@ -129,9 +129,9 @@ def _fewer_ranks(job: Job, per_machine: int) -> dict[str, Any]:
 
 
 @check
-def busy_gpus(situation: Situation) -> Iterator[Finding]:
-    job, placement = situation.job, situation.placement
-    if placement.busy_gpus and situation.ranks_were_chosen and not placement.missing_gpus:
+def busy_gpus(context: CheckContext) -> Iterator[Finding]:
+    job, placement = context.job, context.placement
+    if placement.busy_gpus and context.ranks_were_chosen and not placement.missing_gpus:
         busy = ", ".join(f"GPU {gpu.index} ({gib(gpu.free_bytes)} free)" for gpu in placement.busy_gpus)
         yield GPU_LEFT_OUT.found(
             f"left out as busy: {busy}. With {plural(job.ranks, 'rank')}, a step has "
@@ -141,8 +141,8 @@ def busy_gpus(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def even_ranks(situation: Situation) -> Iterator[Finding]:
-    job = situation.job
+def even_ranks(context: CheckContext) -> Iterator[Finding]:
+    job = context.job
     if job.ranks % job.num_machines:
         yield RANKS_UNEVEN.found(
             f"{plural(job.ranks, 'rank')} do not divide over {job.num_machines} machines",
@@ -151,14 +151,14 @@ def even_ranks(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def tensor_parallel(situation: Situation) -> Iterator[Outcome]:
-    job = situation.job
-    if names_a_server(job) or situation.facts.server_answers:
+def tensor_parallel(context: CheckContext) -> Iterator[Outcome]:
+    job = context.job
+    if names_a_server(job) or context.facts.server_answers:
         yield Skipped("vLLM's memory and length", f"the server at {server_url(job)} is yours")
         return
     if job.engine is None or job.engine.tensor_parallel_key is None:
         return
-    key, size, model = job.engine.tensor_parallel_key, job.engine.arguments.tensor_parallel_size, situation.facts.model
+    key, size, model = job.engine.tensor_parallel_key, job.engine.arguments.tensor_parallel_size, context.facts.model
     if obstacle := tensor_parallel_obstacle(job, model, size):
         smaller = next(n for n in range(min(size, 1024), 0, -1) if not tensor_parallel_obstacle(job, model, n))
         yield TENSOR_PARALLEL_INDIVISIBLE.found(

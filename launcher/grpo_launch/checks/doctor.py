@@ -7,15 +7,15 @@ from grpo_launch.checks import builds, hardware, host, packages
 from grpo_launch.checks.devices import NOT_ENOUGH_GPUS
 from grpo_launch.facts.machine import Machine
 from grpo_launch.findings import Finding, Severity
-from grpo_launch.stack.compatibility import PACKAGES, resolve_stack
-from grpo_launch.stack.hardware import AMPERE
+from grpo_launch.upstream.compatibility import PACKAGES, resolve_stack
+from grpo_launch.upstream.hardware import AMPERE
 
 
 def machine_findings(machine: Machine) -> list[Finding]:
     """An error stops every run on its GPUs; a warning stops only some recipes."""
     stack = resolve_stack({name: version for name, version in machine.packages.items() if name in PACKAGES})
     errors = list(packages.missing_training_packages(machine)) if machine.packages_are_complete else []
-    risks = [*_limits(machine), *hardware.mixed_cards(machine.gpus), *hardware.broken_peer_to_peer(machine)]
+    risks = [*_limits(machine), *hardware.mixed_gpus(machine.gpus), *hardware.broken_peer_to_peer(machine)]
     risks += packages.broken_flash_attn(machine)
     if machine.gpus:
         errors += builds.torch_faults(machine, machine.gpus)

@@ -2,35 +2,35 @@
 
 from collections.abc import Iterator
 
-from grpo_launch.checks.registry import Situation, check
-from grpo_launch.findings import Finding, Kind, Premise, Severity, Workaround
-from grpo_launch.memory.engine.choice import USE_V1_VARIABLE, start_would_hang
-from grpo_launch.recipe.engine import EngineMode
-from grpo_launch.recipe.sharding import Strategy
-from grpo_launch.stack import faults
-from grpo_launch.stack.vllm_faults import HAS_V0_ENGINE
+from grpo_launch.checks.registry import CheckContext, check
+from grpo_launch.config.engine import EngineMode
+from grpo_launch.config.sharding import Strategy
+from grpo_launch.estimate.memory.engine.choice import USE_V1_VARIABLE, start_would_hang
+from grpo_launch.findings import Dependency, Finding, Rule, Severity, Workaround
+from grpo_launch.upstream import faults
+from grpo_launch.upstream.vllm_faults import HAS_V0_ENGINE
 
-ENGINE_START_HANG = Kind(
+ENGINE_START_HANG = Rule(
     "engine-start-hang",
     Severity.WARNING,
     cause="Built inside a rank, vLLM's V1 engine starts a process that waits for ever on torchrun's store.",
     fix="A variable is set that keeps the engine inside the rank.",
-    premises=(Premise.SETTINGS,),
+    depends_on=(Dependency.SETTINGS,),
 )
-ZERO3_ENGINE_INIT = Kind(
+ZERO3_ENGINE_INIT = Rule(
     "zero3-engine-init",
     Severity.WARNING,
     cause="vLLM builds some models through transformers, which applies the trainer's ZeRO-3 config to vLLM's copy too. "
     'The run stops with "Cannot copy out of meta tensor".',
     fix="The ZeRO-3 config is hidden from transformers while vLLM builds its model.",
-    premises=(Premise.SETTINGS, Premise.MODEL),
+    depends_on=(Dependency.SETTINGS, Dependency.MODEL),
 )
 
 
 @check
-def engine_start_hang(situation: Situation) -> Iterator[Finding]:
-    job = situation.job
-    if not start_would_hang(job, situation.env):
+def engine_start_hang(context: CheckContext) -> Iterator[Finding]:
+    job = context.job
+    if not start_would_hang(job, context.env):
         return
     # Only the V0 engine can be placed on another GPU than the rank's, as these trainers place it.
     variable = USE_V1_VARIABLE if job.stack.has(HAS_V0_ENGINE) else "VLLM_ENABLE_V1_MULTIPROCESSING"
@@ -43,8 +43,8 @@ def engine_start_hang(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def zero3_engine_init(situation: Situation) -> Iterator[Finding]:
-    job, model = situation.job, situation.facts.model
+def zero3_engine_init(context: CheckContext) -> Iterator[Finding]:
+    job, model = context.job, context.facts.model
     if not (job.engine and job.engine.mode is EngineMode.COLOCATE and job.sharding.strategy is Strategy.ZERO3):
         return
     chosen = job.value("vllm_model_impl") == "transformers"

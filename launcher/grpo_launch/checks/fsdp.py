@@ -4,50 +4,50 @@ import re
 from collections.abc import Iterator
 
 from grpo_launch.checks.config_rules import REJECTED_SETTINGS
-from grpo_launch.checks.registry import Situation, check
+from grpo_launch.checks.registry import CheckContext, check
 from grpo_launch.checks.strategy import switch_to
-from grpo_launch.findings import Change, Finding, Kind, Premise, Severity
-from grpo_launch.memory.training.loading import has_reference_model, uses_peft
-from grpo_launch.recipe.bad_setting import BAD_LAUNCH_SETTING
-from grpo_launch.recipe.fsdp import is_true
-from grpo_launch.recipe.job import Job
-from grpo_launch.recipe.sharding import LOADS_ON_RANK_ZERO, Strategy
-from grpo_launch.stack import faults
-from grpo_launch.stack.optimizers import ONLY_RANK_ZERO_LOADS
-from grpo_launch.stack.releases import Span
+from grpo_launch.config.bad_setting import BAD_LAUNCH_SETTING
+from grpo_launch.config.fsdp import is_true
+from grpo_launch.config.job import Job
+from grpo_launch.config.sharding import LOADS_ON_RANK_ZERO, Strategy
+from grpo_launch.estimate.memory.training.loading import has_reference_model, uses_peft
+from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
+from grpo_launch.upstream import faults
+from grpo_launch.upstream.optimizers import ONLY_RANK_ZERO_LOADS
+from grpo_launch.upstream.releases import VersionRange
 
-FSDP_UNSUPPORTED = Kind(
+FSDP_UNSUPPORTED = Rule(
     "fsdp-unsupported",
     Severity.ERROR,
     cause="Under FSDP, this release of TRL cannot generate, send vLLM the weights, or wrap the reference model; or "
     "the optimizer cannot step.",
     fix="Where TRL is at fault, ZeRO-3 is used instead. It shards the same states.",
-    premises=(Premise.SETTINGS, Premise.ENGINE),
+    depends_on=(Dependency.SETTINGS, Dependency.ENGINE),
 )
-EMPTY_FROZEN_MODEL = Kind(
+EMPTY_FROZEN_MODEL = Rule(
     "fsdp-empty-frozen-model",
     Severity.ERROR,
     cause="With fsdp_cpu_ram_efficient_loading, older releases of transformers load weights on rank 0 alone, and FSDP2 "
     "broadcasts only the policy's. Reference and reward models stay empty elsewhere, and the run saves NaN.",
     fix="Every rank loads the weights.",
-    premises=(Premise.SETTINGS,),
+    depends_on=(Dependency.SETTINGS,),
 )
 
 _BY_LAYER = "TRANSFORMER_BASED_WRAP"
 
 
 @check
-def fsdp_works(situation: Situation) -> Iterator[Finding]:
-    job = situation.job
+def fsdp_works(context: CheckContext) -> Iterator[Finding]:
+    job = context.job
     strategy = job.sharding.strategy
     if not strategy.is_fsdp:
         return
-    faults_here = [(span, what) for span, what in fsdp_hazards(job) if job.stack.has(span)]
+    faults_here = [(versions, what) for versions, what in fsdp_hazards(job) if job.stack.has(versions)]
     if faults_here:
-        span, what = faults_here[-1]
+        versions, what = faults_here[-1]
         yield FSDP_UNSUPPORTED.found(
             f"under {strategy.value.upper()}, {job.stack.label('trl')} cannot {what}",
-            help=f"Use launch.strategy: zero3, or trl {span.before} or later.",
+            help=f"Use launch.strategy: zero3, or trl {versions.before} or later.",
             keys=["launch.strategy", "use_vllm"] if job.engine else ["launch.strategy"],
             correction=switch_to(job, Strategy.ZERO3, "it shards the same states, and works on this release"),
         )
@@ -61,8 +61,8 @@ def fsdp_works(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def fsdp_settings(situation: Situation) -> Iterator[Finding]:
-    job, model, fsdp = situation.job, situation.facts.model, situation.job.sharding.fsdp
+def fsdp_settings(context: CheckContext) -> Iterator[Finding]:
+    job, model, fsdp = context.job, context.facts.model, context.job.sharding.fsdp
     if is_true(fsdp.get(key := "fsdp_activation_checkpointing")) and job.settings.gradient_checkpointing:
         ours = "activation_checkpointing" if job.value("activation_checkpointing") else "gradient_checkpointing"
         both = {name: False for name in (ours, "gradient_checkpointing") if name == ours or name in job.recipe}
@@ -70,7 +70,7 @@ def fsdp_settings(situation: Situation) -> Iterator[Finding]:
             f"transformers rejects {ours} beside {key}",
             help=f"Set {ours}: false.",
             keys=[ours, key],
-            place=job.inherited.places.get(key),
+            place=job.launcher_config.places.get(key),
             correction=Change("FSDP checkpoints the activations itself", both),
         )
     family = model.architecture.removesuffix("ForCausalLM") if model and "auto_map" not in model.config else ""
@@ -82,20 +82,20 @@ def fsdp_settings(situation: Situation) -> Iterator[Finding]:
                 f"FSDP is to wrap {name}, but the model is a {model.architecture}",
                 help=f"Delete {key}: the model names its own layers.",
                 keys=[key, "model_name_or_path"],
-                place=job.inherited.places.get(key),
+                place=job.launcher_config.places.get(key),
             )
 
 
 @check
-def frozen_models_are_loaded(situation: Situation) -> Iterator[Finding]:
-    job = situation.job
+def frozen_models_are_loaded(context: CheckContext) -> Iterator[Finding]:
+    job = context.job
     if job.sharding.strategy is not Strategy.FSDP2 or job.ranks_per_machine == 1:
         return
     # accelerate's launcher turns it on by default, and transformers' own `fsdp` key does not.
-    by_default = job.inherited.accelerate.get("distributed_type") == "FSDP"
+    by_default = job.launcher_config.accelerate.get("distributed_type") == "FSDP"
     if not (is_true(job.sharding.fsdp.get(LOADS_ON_RANK_ZERO, by_default)) and job.stack.has(ONLY_RANK_ZERO_LOADS)):
         return
-    has_reward_model = job.value("reward_model_name_or_path") or situation.facts.reward_models
+    has_reward_model = job.value("reward_model_name_or_path") or context.facts.reward_models
     if has_reward_model or has_reference_model(job):
         model, key = ("reward", "reward_model_name_or_path") if has_reward_model else ("reference", "beta")
         everywhere = Change(f"every rank loads the {model} model", {f"launch.fsdp.{LOADS_ON_RANK_ZERO}": False})
@@ -104,12 +104,12 @@ def frozen_models_are_loaded(situation: Situation) -> Iterator[Finding]:
             "above 0",
             help=f"Set {LOADS_ON_RANK_ZERO}: false, or use transformers {ONLY_RANK_ZERO_LOADS.before} or later.",
             keys=[LOADS_ON_RANK_ZERO, key],
-            place=job.inherited.places.get(LOADS_ON_RANK_ZERO),
-            correction=None if job.inherited.launcher_is_fixed else everywhere,
+            place=job.launcher_config.places.get(LOADS_ON_RANK_ZERO),
+            correction=None if job.launcher_config.launcher_is_fixed else everywhere,
         )
 
 
-def fsdp_hazards(job: Job) -> Iterator[tuple[Span, str]]:
+def fsdp_hazards(job: Job) -> Iterator[tuple[VersionRange, str]]:
     """What the job asks of FSDP, each with the releases that fail at it, in the order in which they were mended."""
     if job.sharding.strategy is Strategy.FSDP1:
         yield faults.FSDP_IS_NEVER_GATHERED, "send vLLM the weights" if job.engine else "gather the weights to generate"

@@ -3,35 +3,35 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from grpo_launch.checks.registry import Outcome, Situation, check
+from grpo_launch.checks.registry import CheckContext, Outcome, check
+from grpo_launch.config.engine import EngineMode
+from grpo_launch.config.job import Job
+from grpo_launch.estimate.memory.engine.choice import is_v0, use_v1_of
+from grpo_launch.estimate.memory.placement import GpuRole
 from grpo_launch.facts.machine import Gpu, Machine, MajorMinor, dotted
-from grpo_launch.findings import Change, Finding, Kind, Premise, Severity, Skipped, Workaround
-from grpo_launch.memory.engine.choice import is_v0, use_v1_of
-from grpo_launch.memory.placement import GpuRole
-from grpo_launch.recipe.engine import EngineMode
-from grpo_launch.recipe.job import Job
-from grpo_launch.stack import hardware
+from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity, Skipped, Workaround
+from grpo_launch.upstream import hardware
 
-GPU_TOO_OLD = Kind(
+GPU_TOO_OLD = Rule(
     "gpu-too-old",
     Severity.ERROR,
     cause="bf16, tf32, FlashAttention and some quantized formats need a newer generation of GPU than this one.",
     fix="Use fp16 and `attn_implementation: sdpa`, or a GPU of compute capability 8.0 or later.",
-    premises=(Premise.SETTINGS, Premise.MODEL),
+    depends_on=(Dependency.SETTINGS, Dependency.MODEL),
 )
-MIXED_GPUS = Kind(
+MIXED_GPUS = Rule(
     "mixed-gpus",
     Severity.WARNING,
     cause="Ranks wait for each other at every step, so unlike cards all work at the pace and size of the weakest.",
     fix="Pick like cards with CUDA_VISIBLE_DEVICES.",
 )
-MIG_SLICE = Kind(
+MIG_SLICE = Rule(
     "mig-slice",
     Severity.ERROR,
     cause="NCCL cannot join MIG slices, and older vLLM fails on the UUID that selects one.",
     fix="Run one process on one slice, or turn MIG off (`nvidia-smi -mig 0`, as root).",
 )
-PEER_TO_PEER_BROKEN = Kind(
+PEER_TO_PEER_BROKEN = Rule(
     "peer-to-peer-broken",
     Severity.WARNING,
     cause="The GPUs claim a direct link that does not work, so NCCL hangs or accelerate refuses to start.",
@@ -41,20 +41,20 @@ PEER_TO_PEER_BROKEN = Kind(
 _NO_DIRECT_LINKS = {"NCCL_P2P_DISABLE": "1", "NCCL_IB_DISABLE": "1"}
 
 
-def gpus_in_use(situation: Situation, *roles: GpuRole) -> list[Gpu]:
+def gpus_in_use(context: CheckContext, *roles: GpuRole) -> list[Gpu]:
     """One GPU for each set of like ones, where the budget has grouped them: a job may have thousands."""
     roles = roles or tuple(GpuRole)
-    if situation.budget:
-        return [group.gpu for group in situation.budget.gpus if group.role in roles]
-    engine, placement = situation.job.engine, situation.placement
+    if context.budget:
+        return [group.gpu for group in context.budget.gpus if group.role in roles]
+    engine, placement = context.job.engine, context.placement
     trainer_role = GpuRole.COLOCATED if engine and engine.mode is EngineMode.COLOCATE else GpuRole.TRAINER
     by_role = {trainer_role: placement.trainer_gpus, GpuRole.ENGINE: placement.engine_gpus}
     return [gpu for role in roles for gpu in by_role.get(role, ())]
 
 
-def runs_v0_engine(situation: Situation) -> bool:
-    job, card = situation.job, oldest(gpus_in_use(situation, GpuRole.ENGINE, GpuRole.COLOCATED))
-    return is_v0(job.stack, card[1] if card else None, use_v1_of(job, situation.env))
+def runs_v0_engine(context: CheckContext) -> bool:
+    job, card = context.job, oldest(gpus_in_use(context, GpuRole.ENGINE, GpuRole.COLOCATED))
+    return is_v0(job.stack, card[1] if card else None, use_v1_of(job, context.env))
 
 
 def oldest(gpus: Sequence[Gpu]) -> tuple[str, MajorMinor] | None:
@@ -67,8 +67,8 @@ def oldest(gpus: Sequence[Gpu]) -> tuple[str, MajorMinor] | None:
 
 
 @check
-def check_trainer_generation(situation: Situation) -> Iterator[Outcome]:
-    job, gpus = situation.job, gpus_in_use(situation, GpuRole.TRAINER, GpuRole.COLOCATED)
+def check_trainer_generation(context: CheckContext) -> Iterator[Outcome]:
+    job, gpus = context.job, gpus_in_use(context, GpuRole.TRAINER, GpuRole.COLOCATED)
     if unknown := next((gpu for gpu in gpus if gpu.compute_capability is None), None):
         yield Skipped("GPU generation", f"the compute capability of {unknown.name} is not known")
     if not (card := oldest(gpus)):
@@ -102,9 +102,9 @@ def check_trainer_generation(situation: Situation) -> Iterator[Outcome]:
 
 
 @check
-def check_engine_generation(situation: Situation) -> Iterator[Outcome]:
-    job, model = situation.job, situation.facts.model
-    card = oldest(gpus_in_use(situation, GpuRole.ENGINE, GpuRole.COLOCATED))
+def check_engine_generation(context: CheckContext) -> Iterator[Outcome]:
+    job, model = context.job, context.facts.model
+    card = oldest(gpus_in_use(context, GpuRole.ENGINE, GpuRole.COLOCATED))
     if not job.engine or not model or not card or card[1] >= hardware.AMPERE:
         return
     has, capability = card
@@ -130,14 +130,14 @@ def check_engine_generation(situation: Situation) -> Iterator[Outcome]:
 
 
 @check
-def check_like_cards(situation: Situation) -> Iterator[Outcome]:
-    yield from mixed_cards(gpus_in_use(situation, GpuRole.TRAINER, GpuRole.COLOCATED))
+def check_like_cards(context: CheckContext) -> Iterator[Outcome]:
+    yield from mixed_gpus(gpus_in_use(context, GpuRole.TRAINER, GpuRole.COLOCATED))
 
 
 @check
-def check_mig(situation: Situation) -> Iterator[Outcome]:
-    job, placement = situation.job, situation.placement
-    piece = next((gpu for gpu in gpus_in_use(situation) if gpu.is_mig), None)
+def check_mig(context: CheckContext) -> Iterator[Outcome]:
+    job, placement = context.job, context.placement
+    piece = next((gpu for gpu in gpus_in_use(context) if gpu.is_mig), None)
     if piece is None:
         return
     if job.ranks > 1 or (job.engine and job.engine.mode is EngineMode.SERVER) or placement.engine_gpus:
@@ -154,13 +154,13 @@ def check_mig(situation: Situation) -> Iterator[Outcome]:
 
 
 @check
-def check_peer_to_peer(situation: Situation) -> Iterator[Outcome]:
+def check_peer_to_peer(context: CheckContext) -> Iterator[Outcome]:
     """`accelerate launch` sets the variables itself. Under any other launcher accelerate raises without them."""
-    if situation.job.inherited.launcher_is_fixed:
-        yield from broken_peer_to_peer(situation.facts.machine)
+    if context.job.launcher_config.launcher_is_fixed:
+        yield from broken_peer_to_peer(context.facts.machine)
 
 
-def mixed_cards(gpus: Sequence[Gpu]) -> Iterator[Finding]:
+def mixed_gpus(gpus: Sequence[Gpu]) -> Iterator[Finding]:
     """Cards of one name may differ by what ECC takes, and cards of one kind by their name, so both must differ."""
     kinds = {(gpu.compute_capability, round(gpu.total_bytes / gpus[0].total_bytes, 1)) for gpu in gpus}
     if len(kinds) > 1 and len(names := dict.fromkeys(gpu.name for gpu in gpus)) > 1:
@@ -171,7 +171,7 @@ def broken_peer_to_peer(machine: Machine) -> Iterator[Finding]:
     driver = tuple(map(int, re.findall(r"[0-9]{1,9}", machine.driver.version or "")))
     if not driver or driver >= hardware.FIRST_DRIVER_THAT_KNOWS_IT or _NO_DIRECT_LINKS.keys() <= machine.env.keys():
         return
-    cards = (gpu.name for gpu in machine.gpus if hardware.CARDS_WITHOUT_PEER_TO_PEER in gpu.name.replace(" ", ""))
+    cards = (gpu.name for gpu in machine.gpus if hardware.GPUS_WITHOUT_PEER_TO_PEER in gpu.name.replace(" ", ""))
     if len(machine.gpus) > 1 and (name := next(cards, None)):
         yield PEER_TO_PEER_BROKEN.found(
             f"driver {machine.driver.version} claims a peer-to-peer link that the {name} does not have",

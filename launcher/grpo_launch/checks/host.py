@@ -3,41 +3,41 @@
 import math
 from collections.abc import Iterator
 
-from grpo_launch.checks.registry import Outcome, Situation, check
+from grpo_launch.checks.registry import CheckContext, Outcome, check
+from grpo_launch.config.engine import EngineMode
 from grpo_launch.facts.machine import Host
-from grpo_launch.findings import Change, Finding, Kind, Premise, Severity, Skipped
-from grpo_launch.recipe.engine import EngineMode
-from grpo_launch.stack import hardware
+from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity, Skipped
 from grpo_launch.units import GIB, MIB, gib, plural
+from grpo_launch.upstream import hardware
 
-HOST_MEMORY = Kind(
+HOST_MEMORY = Rule(
     "host-memory",
     Severity.ERROR,
     cause="Offloaded states, loading or a sleeping engine take more host RAM than the machine or its cgroup allows.",
     fix="Ask for more RAM (Slurm's --mem, Docker's --memory), offload less, or train a LoRA adapter.",
-    premises=(Premise.SETTINGS, Premise.MODEL, Premise.LORA),
+    depends_on=(Dependency.SETTINGS, Dependency.MODEL, Dependency.LORA),
     estimated=True,
 )
-SHM_TOO_SMALL = Kind(
+SHM_TOO_SMALL = Rule(
     "shm-too-small",
     Severity.WARNING,
     cause="NCCL, vLLM's workers and data loaders talk through /dev/shm, and a container's default of 64 MiB fills.",
     fix="Start the container with --shm-size=16g or --ipc=host. On Kubernetes, mount a Memory emptyDir at /dev/shm.",
 )
-DISK_TOO_SMALL = Kind(
+DISK_TOO_SMALL = Rule(
     "disk-too-small",
     Severity.ERROR,
     cause="The checkpoints that are kept take more than is free where the output goes.",
     fix="Free some space, move output_dir, or keep fewer checkpoints with save_total_limit.",
-    premises=(Premise.SETTINGS, Premise.MODEL, Premise.LORA, Premise.DATA),
+    depends_on=(Dependency.SETTINGS, Dependency.MODEL, Dependency.LORA, Dependency.DATA),
     estimated=True,
 )
-OUTPUT_NOT_WRITABLE = Kind(
+OUTPUT_NOT_WRITABLE = Rule(
     "output-not-writable",
     Severity.ERROR,
     cause="output_dir cannot be created or written.",
     fix="Point output_dir at a folder that you may write.",
-    premises=(Premise.SETTINGS,),
+    depends_on=(Dependency.SETTINGS,),
 )
 
 _ADVISED_SHM_BYTES = GIB  # NCCL's troubleshooting guide
@@ -47,8 +47,8 @@ _TIGHT_FRACTION = 0.9  # the system, the data and the rewards need the rest
 
 
 @check
-def check_host_memory(situation: Situation) -> Iterator[Outcome]:
-    job, host, budget = situation.job, situation.facts.machine.host, situation.budget
+def check_host_memory(context: CheckContext) -> Iterator[Outcome]:
+    job, host, budget = context.job, context.facts.machine.host, context.budget
     if budget is None:
         return
     needed_bytes = sum(budget.host.values())
@@ -73,13 +73,13 @@ def check_host_memory(situation: Situation) -> Iterator[Outcome]:
 
 
 @check
-def check_shared_memory(situation: Situation) -> Iterator[Outcome]:
-    job, host, placement = situation.job, situation.facts.machine.host, situation.placement
+def check_shared_memory(context: CheckContext) -> Iterator[Outcome]:
+    job, host, placement = context.job, context.facts.machine.host, context.placement
     if len(placement.trainer_gpus) + len(placement.engine_gpus) < 2:
         return
     if host.shm_bytes is None:
         yield Skipped("/dev/shm", "its size is not stated")
-    elif _server_has_workers(situation) and host.shm_bytes < hardware.SERVER_QUEUE_BYTES:
+    elif _server_has_workers(context) and host.shm_bytes < hardware.SERVER_QUEUE_BYTES:
         yield SHM_TOO_SMALL.found(
             f"/dev/shm has {_mib(host.shm_bytes)} free, and a tensor-parallel vLLM server takes "
             f"{_mib(hardware.SERVER_QUEUE_BYTES)} for its first queue alone",
@@ -91,19 +91,19 @@ def check_shared_memory(situation: Situation) -> Iterator[Outcome]:
 
 
 @check
-def check_output_folder(situation: Situation) -> Iterator[Outcome]:
-    if problem := situation.facts.machine.host.output_problem:
+def check_output_folder(context: CheckContext) -> Iterator[Outcome]:
+    if problem := context.facts.machine.host.output_problem:
         yield OUTPUT_NOT_WRITABLE.found(f"output_dir cannot be written: {problem}", keys=["output_dir"])
 
 
 @check
-def check_disk(situation: Situation) -> Iterator[Outcome]:
-    job, budget, model = situation.job, situation.budget, situation.facts.model
-    free_bytes = situation.facts.machine.host.disk_free_bytes
+def check_disk(context: CheckContext) -> Iterator[Outcome]:
+    job, budget, model = context.job, context.budget, context.facts.model
+    free_bytes = context.facts.machine.host.disk_free_bytes
     if budget is None or model is None:
         return
     checkpoint_bytes = budget.trainer.checkpoint_bytes
-    saves = _saves(situation)
+    saves = _saves(context)
     # The model is saved at the end, beside the checkpoints, in 16 bits or more. An adapter's size is negligible.
     final_bytes = 0 if job.settings.use_peft else 2 * model.parameters
     limit = job.value("save_total_limit") or math.inf
@@ -145,20 +145,20 @@ def small_shared_memory(host: Host) -> Iterator[Finding]:
         )
 
 
-def _server_has_workers(situation: Situation) -> bool:
-    engine = situation.job.engine
-    if engine is None or engine.mode is not EngineMode.SERVER or not situation.placement.engine_gpus:
+def _server_has_workers(context: CheckContext) -> bool:
+    engine = context.job.engine
+    if engine is None or engine.mode is not EngineMode.SERVER or not context.placement.engine_gpus:
         return False
     return engine.arguments.tensor_parallel_size > 1
 
 
-def _saves(situation: Situation) -> int | None:
+def _saves(context: CheckContext) -> int | None:
     """How many checkpoints the run writes. None: at least one."""
-    job = situation.job
+    job = context.job
     strategy, interval = job.value("save_strategy"), job.value("save_steps")
     if strategy in (None, "no"):
         return 0
-    per_epoch = _steps_per_epoch(situation)
+    per_epoch = _steps_per_epoch(context)
     epochs = job.value("num_train_epochs") or 0
     steps = job.settings.max_steps if job.settings.max_steps > 0 else per_epoch and per_epoch * epochs
     if strategy == "epoch":
@@ -171,8 +171,8 @@ def _saves(situation: Situation) -> int | None:
     return math.ceil(float(steps) / every)
 
 
-def _steps_per_epoch(situation: Situation) -> int | None:
-    job, data, batch = situation.job, situation.facts.text.data, situation.job.batch
+def _steps_per_epoch(context: CheckContext) -> int | None:
+    job, data, batch = context.job, context.facts.text.data, context.job.batch
     if data is None or data.train is None or data.train.is_sample:
         return None
     completions = (data.train.rows - data.held_out_rows) * batch.num_generations * job.settings.num_iterations

@@ -2,19 +2,19 @@
 
 from collections.abc import Iterator, Mapping
 
-from grpo_launch.checks.registry import Situation, check
-from grpo_launch.findings import Change, Finding, Kind, Premise, Severity
-from grpo_launch.recipe.engine import EngineMode
-from grpo_launch.recipe.job import Job
-from grpo_launch.stack import key_history as history
-from grpo_launch.stack.rules import mapping_of
+from grpo_launch.checks.registry import CheckContext, check
+from grpo_launch.config.engine import EngineMode
+from grpo_launch.config.job import Job
+from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
+from grpo_launch.upstream import key_history as history
+from grpo_launch.upstream.constraints import mapping_of
 
-IGNORED_KEY = Kind(
+IGNORED_KEY = Rule(
     "ignored-key",
     Severity.WARNING,
     cause="The key is accepted, but this release or this script never uses it.",
     fix="Where another key has the same effect, the value is carried over to it. Otherwise remove the key, or upgrade.",
-    premises=(Premise.SETTINGS,),
+    depends_on=(Dependency.SETTINGS,),
 )
 
 # The keys that each switch turns on, and what happens without it.
@@ -33,13 +33,13 @@ def script_ignores(job: Job, name: str) -> bool:
 
 
 @check
-def ignored_by_the_script(situation: Situation) -> Iterator[Finding]:
-    job = situation.job
+def ignored_by_the_script(context: CheckContext) -> Iterator[Finding]:
+    job = context.job
     for name in job.recipe:
         if not script_ignores(job, name) or job.value(name) in _PROVES_NOTHING:
             continue
         if not job.script.is_trls_own:
-            if Premise.MODEL not in job.script.doubts and not _is_in_model_init_kwargs(job, name):
+            if Dependency.MODEL not in job.script.overrides and not _is_in_model_init_kwargs(job, name):
                 yield IGNORED_KEY.found(
                     f"{job.script.target} parses {name}, but does not seem to use it",
                     help="ModelConfig's keys do nothing by themselves: the script must hand them on.",
@@ -61,8 +61,8 @@ def ignored_by_the_script(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def model_init_kwargs(situation: Situation) -> Iterator[Finding]:
-    job = situation.job
+def model_init_kwargs(context: CheckContext) -> Iterator[Finding]:
+    job = context.job
     written = job.value("model_init_kwargs")
     if not job.script.is_trls_own or not isinstance(written, Mapping):
         return
@@ -101,16 +101,16 @@ def model_init_kwargs(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def ignored_by_the_trainer(situation: Situation) -> Iterator[Finding]:
-    job = situation.job
-    if Premise.ENGINE in job.script.doubts:
+def ignored_by_the_trainer(context: CheckContext) -> Iterator[Finding]:
+    job = context.job
+    if Dependency.ENGINE in job.script.overrides:
         return  # a trainer of its own may read any of them
-    for name, span in history.TRAINER_IGNORES.items():
-        if _is_set(job, name) and job.stack.has(span):
+    for name, versions in history.TRAINER_IGNORES.items():
+        if _is_set(job, name) and job.stack.has(versions):
             reason = history.DROPPABLE.get(name)
             yield IGNORED_KEY.found(
                 f"{name} has no effect on {job.stack.label('trl')}",
-                help=f"Remove it: {reason}." if reason else f"Use trl {span.before} or later.",
+                help=f"Remove it: {reason}." if reason else f"Use trl {versions.before} or later.",
                 keys=[name],
                 correction=Change(reason, removes=(name,)) if reason else None,
             )
@@ -129,8 +129,8 @@ def ignored_by_the_trainer(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def switches_left_unset(situation: Situation) -> Iterator[Finding]:
-    job = situation.job
+def switches_left_unset(context: CheckContext) -> Iterator[Finding]:
+    job = context.job
     if not job.script.is_trls_own:  # a script may throw the switch itself
         return
     for switch, (prefix, effect) in _SWITCHES.items():
@@ -144,8 +144,8 @@ def switches_left_unset(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def server_that_never_starts(situation: Situation) -> Iterator[Finding]:
-    job = situation.job
+def server_that_never_starts(context: CheckContext) -> Iterator[Finding]:
+    job = context.job
     if job.launch.server and job.engine and job.engine.mode is not EngineMode.SERVER:
         yield IGNORED_KEY.found(
             "launch.server has no effect, as vLLM runs inside the trainer",
@@ -155,8 +155,8 @@ def server_that_never_starts(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def checkpointing_written_twice(situation: Situation) -> Iterator[Finding]:
-    job = situation.job
+def checkpointing_written_twice(context: CheckContext) -> Iterator[Finding]:
+    job = context.job
     old, new = "gradient_checkpointing", "activation_checkpointing"
     if old in job.recipe and job.value(new) not in (None, job.value(old)):
         yield IGNORED_KEY.found(f"{old} and {new} disagree, and {new} wins", help="Keep one of them.", keys=[old, new])

@@ -4,42 +4,42 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
-from grpo_launch.checks.registry import Outcome, Situation, check
-from grpo_launch.findings import Change, Finding, Kind, Premise, Severity, Skipped
-from grpo_launch.recipe.flags import last_flag
-from grpo_launch.recipe.job import Job
-from grpo_launch.recipe.launch import Launch
+from grpo_launch.checks.registry import CheckContext, Outcome, check
+from grpo_launch.config.flags import last_flag
+from grpo_launch.config.job import Job
+from grpo_launch.config.launch import Launch
+from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity, Skipped
 from grpo_launch.spelling import closest
-from grpo_launch.stack import trl
-from grpo_launch.stack.faults import is_a_bad_guess
-from grpo_launch.stack.key_history import DROPPABLE, NEVER_READ, other_spellings
-from grpo_launch.stack.keys import Absence, absence_of, keys_for
+from grpo_launch.upstream import trl
+from grpo_launch.upstream.faults import is_a_bad_guess
+from grpo_launch.upstream.key_history import DROPPABLE, NEVER_READ, other_spellings
+from grpo_launch.upstream.keys import Absence, absence_of, keys_for
 
-UNKNOWN_KEY = Kind(
+UNKNOWN_KEY = Rule(
     "unknown-key",
     Severity.ERROR,
     cause="The script declares no such key on this release. TRL's own script drops it without a word, and trains with "
     "the default of whatever was meant.",
     fix="Correct its spelling, remove it, or install a release that has it.",
 )
-RENAMED_KEY = Kind(
+RENAMED_KEY = Rule(
     "renamed-key",
     Severity.ERROR,
     cause="This release knows the setting by another name, so the value that was written would be lost.",
     fix="The value is carried over to the name that the release reads.",
 )
-DEAD_KEY = Kind(
+DEAD_KEY = Rule(
     "dead-key",
     Severity.ERROR,
     cause="This release has no such key, and its loss does not change what is learned. Most scripts stop on it.",
     fix="The key is dropped.",
 )
-MISSING_KEY = Kind(
+MISSING_KEY = Rule(
     "missing-key",
     Severity.ERROR,
     cause="The script cannot start without this key.",
     fix="Add it to the recipe.",
-    premises=(Premise.SETTINGS,),
+    depends_on=(Dependency.SETTINGS,),
 )
 
 _NOT_THE_SCRIPTS = ("launch", "env")
@@ -48,8 +48,8 @@ _LONGEST_GUESSED_NAME = 80
 
 
 @check
-def undeclared_keys(situation: Situation) -> Iterator[Outcome]:
-    job = situation.job
+def undeclared_keys(context: CheckContext) -> Iterator[Outcome]:
+    job = context.job
     names = [name for name in job.recipe if name not in job.keys and name not in _NOT_THE_SCRIPTS]
     unchecked = []
     for count, name in enumerate(names):
@@ -68,10 +68,10 @@ def undeclared_keys(situation: Situation) -> Iterator[Outcome]:
 
 
 @check
-def required_keys(situation: Situation) -> Iterator[Finding]:
-    job = situation.job
+def required_keys(context: CheckContext) -> Iterator[Finding]:
+    job = context.job
     needed = [name for name, key in job.keys.items() if key.required and name not in job.recipe]
-    if Premise.MODEL not in job.script.doubts and not job.recipe.get("model_name_or_path"):
+    if Dependency.MODEL not in job.script.overrides and not job.recipe.get("model_name_or_path"):
         needed.append("model_name_or_path")
     for name in dict.fromkeys(needed) if job.script.takes_flags else ():
         key = job.keys.get(name)
@@ -140,7 +140,7 @@ def _unknown(job: Job, name: str, absence: Absence | None, guess: str | None) ->
         advice, guess = f"Remove it, or have the script parse TRL's {keys_for(job.stack)[name].owner}.", None
     elif guess:
         advice = f"Did you mean {guess}?"
-    elif job.inherited.command.target and last_flag(job.inherited.command.arguments, name):
+    elif job.launcher_config.command.target and last_flag(job.launcher_config.command.arguments, name):
         advice = "Remove it. If it is meant for grpo-launch or the launcher, write it before the script."
     else:
         advice = "Remove it, or name the script that declares it in launch.script."

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from grpo_launch.checks.lengths import needed_length
-from grpo_launch.checks.memory import MEMORY_PREMISES
-from grpo_launch.checks.registry import Situation, check
-from grpo_launch.findings import Change, Finding, Kind, Premise, Severity
-from grpo_launch.memory.budget import Budget
-from grpo_launch.recipe.engine import EngineMode
-from grpo_launch.recipe.job import Job
+from grpo_launch.checks.memory import MEMORY_DEPENDS_ON
+from grpo_launch.checks.registry import CheckContext, check
+from grpo_launch.config.engine import EngineMode
+from grpo_launch.config.job import Job
+from grpo_launch.estimate.memory.budget import Budget
+from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
 from grpo_launch.units import gib
 
 # A generation that takes more rounds than this, of fewer sequences than keep a GPU busy, is mostly waiting.
@@ -16,21 +16,21 @@ _TOLERABLE_ROUNDS = 4
 _SEQUENCES_THAT_FILL_A_GPU = 64
 _NEVER_ON_A_GUESS = "vLLM's length is never lowered on a guess: state the longest prompt in launch.max_prompt_tokens"
 
-KV_CACHE_TOO_SMALL = Kind(
+KV_CACHE_TOO_SMALL = Rule(
     "kv-cache-too-small",
     Severity.ERROR,
     cause="What is left of vLLM's share after its weights must hold one request of its full length, or it refuses to "
     "start. An unset length means the model's whole context.",
     fix="The length is lowered to what the data needs, or the share is raised.",
-    premises=MEMORY_PREMISES,
+    depends_on=MEMORY_DEPENDS_ON,
     estimated=True,
 )
-KV_CACHE_CRAWLS = Kind(
+KV_CACHE_CRAWLS = Rule(
     "kv-cache-crawls",
     Severity.WARNING,
     cause="The KV cache holds a small part of the batch, so vLLM keeps preempting sequences and generation crawls.",
     fix="Raise vLLM's share or its tensor parallel size, or use sleep mode to make room for a larger share.",
-    premises=MEMORY_PREMISES,
+    depends_on=MEMORY_DEPENDS_ON,
 )
 
 
@@ -39,16 +39,16 @@ def crawls(budget: Budget) -> bool:
     return held < _SEQUENCES_THAT_FILL_A_GPU and held * _TOLERABLE_ROUNDS < budget.engine_sequences
 
 
-def shorter_length(situation: Situation) -> Change | None:
+def shorter_length(context: CheckContext) -> Change | None:
     """The engine's length lowered to what the data needs, if that is less."""
-    needed, engine = needed_length(situation), situation.budget.engine if situation.budget else None
+    needed, engine = needed_length(context), context.budget.engine if context.budget else None
     return needed if needed and engine and min(needed.sets.values()) < engine.max_model_len else None
 
 
 @check
-def kv_cache(situation: Situation) -> Iterator[Finding]:
-    job, budget = situation.job, situation.budget
-    if not (job.engine and budget and (engine := budget.engine)) or situation.placement.missing_gpus:
+def kv_cache(context: CheckContext) -> Iterator[Finding]:
+    job, budget = context.job, context.budget
+    if not (job.engine and budget and (engine := budget.engine)) or context.placement.missing_gpus:
         return
     share_key, length_key = job.engine.share_key, job.engine.length_key
     if engine.holds_one_request():
@@ -82,11 +82,11 @@ def kv_cache(situation: Situation) -> Iterator[Finding]:
         keys=[share_key, *filter(None, [length_key])],
         notes=notes,
         severity=Severity.WARNING if can_wait else None,
-        correction=shorter_length(situation),
+        correction=shorter_length(context),
     )
 
 
 def _trainer_check_can_shorten(job: Job) -> bool:
     """It measures a script's own prompts before an engine in the ranks starts. A server is running by then."""
     is_served = job.engine is not None and job.engine.mode is EngineMode.SERVER
-    return Premise.DATA in job.script.doubts and not job.script.is_at_the_door and not is_served
+    return Dependency.DATA in job.script.overrides and not job.script.has_built_its_trainer and not is_served

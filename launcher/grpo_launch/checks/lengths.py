@@ -4,51 +4,51 @@ import math
 from collections.abc import Iterator
 
 from grpo_launch.checks.hardware import runs_v0_engine
-from grpo_launch.checks.registry import Outcome, Situation, check
+from grpo_launch.checks.registry import CheckContext, Outcome, check
+from grpo_launch.config.job import Job
+from grpo_launch.estimate.memory.lengths import context_tokens, engine_prompt_tokens, lengths_of, rounded_length
 from grpo_launch.facts.model import Model
-from grpo_launch.findings import Change, Finding, Kind, Premise, Severity, Skipped
-from grpo_launch.memory.lengths import context_tokens, engine_prompt_tokens, lengths_of, rounded_length
-from grpo_launch.recipe.job import Job
-from grpo_launch.stack import trl, vllm_faults
+from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity, Skipped
 from grpo_launch.units import ceil_div
+from grpo_launch.upstream import trl, vllm_faults
 
-_PREMISES = (Premise.SETTINGS, Premise.MODEL, Premise.ENGINE)
+_DEPENDS_ON = (Dependency.SETTINGS, Dependency.MODEL, Dependency.ENGINE)
 
-PROMPT_TOO_LONG = Kind(
+PROMPT_TOO_LONG = Rule(
     "prompt-too-long",
     Severity.ERROR,
     cause="vLLM rejects a prompt that fills its length limit, and only when that prompt comes up, perhaps hours in.",
     fix="The engine's length is raised. Past the model's context, filter the dataset.",
-    premises=_PREMISES,
+    depends_on=_DEPENDS_ON,
 )
-COMPLETIONS_CUT_SHORT = Kind(
+COMPLETIONS_CUT_SHORT = Rule(
     "completions-cut-short",
     Severity.ERROR,
     cause="The engine's length covers prompt and completion together. When it is too small, vLLM silently ends "
     "completions early, and the run trains on the stumps.",
     fix="The engine's length is raised to the longest prompt plus max_completion_length.",
-    premises=_PREMISES,
+    depends_on=_DEPENDS_ON,
 )
-LENGTH_EXCEEDS_CONTEXT = Kind(
+LENGTH_EXCEEDS_CONTEXT = Rule(
     "length-exceeds-context",
     Severity.ERROR,
     cause="vLLM refuses a length above the model's context, and without vLLM the positions past it were never trained.",
     fix="The engine's length is lowered to the context. Otherwise shorten max_completion_length.",
-    premises=_PREMISES,
+    depends_on=_DEPENDS_ON,
 )
-ENGINE_BATCH_LIMIT = Kind(
+ENGINE_BATCH_LIMIT = Rule(
     "engine-batch-limit",
     Severity.ERROR,
     cause="TRL fixes how many tokens a colocated vLLM takes in one pass, and vLLM needs its other limits to agree.",
     fix="The message names the limit and the keys that set it.",
-    premises=(Premise.SETTINGS, Premise.ENGINE),
+    depends_on=(Dependency.SETTINGS, Dependency.ENGINE),
 )
 
 
-def needed_length(situation: Situation) -> Change | None:
+def needed_length(context: CheckContext) -> Change | None:
     """The shortest engine length that cuts nothing, where a key sets it and the prompts are known."""
-    job, model = situation.job, situation.facts.model
-    prompt, completion = engine_prompt_tokens(job, situation.facts.text), job.settings.max_completion_length
+    job, model = context.job, context.facts.model
+    prompt, completion = engine_prompt_tokens(job, context.facts.text), job.settings.max_completion_length
     if not (job.engine and job.engine.length_key and model and prompt and completion):
         return None
     reason = f"longest prompt {prompt:,} + max_completion_length {completion:,}, rounded up"
@@ -67,43 +67,43 @@ def _warm_up_length(job: Job) -> int:
 
 
 @check
-def engine_length_within_context(situation: Situation) -> Iterator[Finding]:
-    job, model = situation.job, situation.facts.model
-    context = context_tokens(job, model) if model else None
-    if not (job.engine and context) or _allows_long_lengths(situation):
+def engine_length_within_context(context: CheckContext) -> Iterator[Finding]:
+    job, model = context.job, context.facts.model
+    longest = context_tokens(job, model) if model else None
+    if not (job.engine and longest) or _allows_long_lengths(context):
         return
     length, key = job.engine.arguments.max_model_len, job.engine.length_key
-    if length and length > context:
+    if length and length > longest:
         yield LENGTH_EXCEEDS_CONTEXT.found(
-            f"vLLM is given a length of {length:,} tokens, but the model's context is {context:,}",
+            f"vLLM is given a length of {length:,} tokens, but the model's context is {longest:,}",
             keys=_length_keys(job),
-            correction=Change("the model's context", {key: context}) if key else None,
+            correction=Change("the model's context", {key: longest}) if key else None,
         )
 
 
 @check
-def sequences_fit(situation: Situation) -> Iterator[Outcome]:
-    job, model = situation.job, situation.facts.model
+def sequences_fit(context: CheckContext) -> Iterator[Outcome]:
+    job, model = context.job, context.facts.model
     if model is None:
         return
-    prompt = engine_prompt_tokens(job, situation.facts.text) if job.engine else _trainer_prompt_tokens(situation)
+    prompt = engine_prompt_tokens(job, context.facts.text) if job.engine else _trainer_prompt_tokens(context)
     completion = job.settings.max_completion_length or 1
     limit = job.engine.arguments.max_model_len if job.engine else None
-    context = context_tokens(job, model)
+    longest = context_tokens(job, model)
     if prompt is None:
         yield Skipped("prompt lengths", "the prompts were not read, so the budget assumes their length")
-    if limit and max(limit, prompt or 0) < (context or math.inf):
+    if limit and max(limit, prompt or 0) < (longest or math.inf):
         if (prompt or 1) + completion > limit:
-            yield _past_the_engine(situation, model, prompt, completion, limit)
-    elif context and (prompt or 1) + completion > max(context, limit or 0):
-        yield _past_the_context(job, prompt or 1, completion, context)
+            yield _past_the_engine(context, model, prompt, completion, limit)
+    elif longest and (prompt or 1) + completion > max(longest, limit or 0):
+        yield _past_the_context(job, prompt or 1, completion, longest)
 
 
-def _past_the_engine(situation: Situation, model: Model, prompt: int | None, completion: int, limit: int) -> Finding:
-    job = situation.job
+def _past_the_engine(context: CheckContext, model: Model, prompt: int | None, completion: int, limit: int) -> Finding:
+    job = context.job
     assert job.engine is not None
     key = job.engine.length_key
-    budgeted = prompt or lengths_of(job, model, situation.facts.text).prompt_tokens
+    budgeted = prompt or lengths_of(job, model, context.facts.text).prompt_tokens
     length = rounded_length(budgeted + completion, job, model)
     if key is None:  # the length is the sum of the two limits, and a longer prompt limit changes what is trained on
         correction = None
@@ -111,41 +111,41 @@ def _past_the_engine(situation: Situation, model: Model, prompt: int | None, com
         help = f"Set max_prompt_length to {prompt}, or filter the longer prompts out."
     else:
         assumed = Change(f"max_completion_length {completion:,} + an assumed prompt", {key: length})
-        correction, suggestion = needed_length(situation) or assumed, None
+        correction, suggestion = needed_length(context) or assumed, None
         help = f"Set {key} to at least {length:,}."
     if prompt and prompt >= limit:
-        kind, message = PROMPT_TOO_LONG, f"the longest prompt has {prompt:,} tokens, but vLLM takes only {limit:,}"
+        rule, message = PROMPT_TOO_LONG, f"the longest prompt has {prompt:,} tokens, but vLLM takes only {limit:,}"
     else:
         after = f"after the longest prompt ({prompt:,}) " if prompt else ""
-        kind = COMPLETIONS_CUT_SHORT
+        rule = COMPLETIONS_CUT_SHORT
         message = (
             f"vLLM's length of {limit:,} tokens leaves {after}at most {limit - (prompt or 1):,} for a completion, "
             f"but max_completion_length is {completion:,}"
         )
-    return kind.found(message, help=help, keys=_length_keys(job), correction=correction, suggestion=suggestion)
+    return rule.found(message, help=help, keys=_length_keys(job), correction=correction, suggestion=suggestion)
 
 
-def _past_the_context(job: Job, prompt: int, completion: int, context: int) -> Finding:
-    if prompt >= context:
+def _past_the_context(job: Job, prompt: int, completion: int, longest: int) -> Finding:
+    if prompt >= longest:
         return PROMPT_TOO_LONG.found(
-            f"the longest prompt has {prompt:,} tokens, but the model's context is {context:,}",
+            f"the longest prompt has {prompt:,} tokens, but the model's context is {longest:,}",
             help="Filter the longer prompts out of the dataset.",
             keys=["dataset_name"],
             severity=None if job.engine else Severity.WARNING,
         )
     # Asking for all that the context allows is common, and no setting could give more.
     return LENGTH_EXCEEDS_CONTEXT.found(
-        f"the model's context of {context:,} tokens leaves {context - prompt:,} after the longest prompt, "
+        f"the model's context of {longest:,} tokens leaves {longest - prompt:,} after the longest prompt, "
         f"but max_completion_length is {completion:,}",
-        help=f"Set max_completion_length to {context - prompt:,}, so that every prompt gets the same room.",
+        help=f"Set max_completion_length to {longest - prompt:,}, so that every prompt gets the same room.",
         keys=["max_completion_length"],
         severity=Severity.WARNING,
     )
 
 
 @check
-def engine_batch_limits(situation: Situation) -> Iterator[Finding]:
-    job = situation.job
+def engine_batch_limits(context: CheckContext) -> Iterator[Finding]:
+    job = context.job
     if job.engine is None:
         return
     arguments = job.engine.arguments
@@ -158,13 +158,13 @@ def engine_batch_limits(situation: Situation) -> Iterator[Finding]:
             help="Lower steps_per_generation or the tensor parallel size.",
             keys=["steps_per_generation", "gradient_accumulation_steps", "vllm_tensor_parallel_size"],
         )
-    if length and tokens < length <= vllm_faults.V0_CHUNKS_PREFILL_ABOVE_TOKENS and runs_v0_engine(situation):
+    if length and tokens < length <= vllm_faults.V0_CHUNKS_PREFILL_ABOVE_TOKENS and runs_v0_engine(context):
         yield ENGINE_BATCH_LIMIT.found(
             f"vLLM's V0 engine must take a whole request of {length:,} tokens in one pass, but is allowed {tokens:,}",
             help=f"Keep prompt and completion within {tokens:,} tokens, or use the V1 engine.",
             keys=_length_keys(job),
         )
-    key, model, least = job.engine.length_key, situation.facts.model, _warm_up_length(job)
+    key, model, least = job.engine.length_key, context.facts.model, _warm_up_length(job)
     if key and length and length < least:
         can_be_raised = model is not None and least <= (context_tokens(job, model) or least)
         is_certain = job.stack.has(vllm_faults.WARM_UP_IS_KNOWN_TO_CRASH) and "vllm" in job.stack.stated
@@ -178,8 +178,8 @@ def engine_batch_limits(situation: Situation) -> Iterator[Finding]:
         )
 
 
-def _trainer_prompt_tokens(situation: Situation) -> int | None:
-    lengths = situation.budget.lengths if situation.budget else None
+def _trainer_prompt_tokens(context: CheckContext) -> int | None:
+    lengths = context.budget.lengths if context.budget else None
     return None if lengths is None or lengths.prompt_is_assumed else lengths.prompt_tokens
 
 
@@ -187,5 +187,5 @@ def _length_keys(job: Job) -> list[str]:
     return [(job.engine and job.engine.length_key) or "max_prompt_length", "max_completion_length"]
 
 
-def _allows_long_lengths(situation: Situation) -> bool:
-    return situation.env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "0").lower() in ("1", "true")
+def _allows_long_lengths(context: CheckContext) -> bool:
+    return context.env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "0").lower() in ("1", "true")

@@ -2,36 +2,36 @@
 
 from collections.abc import Iterator
 
-from grpo_launch.checks.registry import Outcome, Situation, check
-from grpo_launch.findings import Change, Kind, Premise, Severity, Skipped
-from grpo_launch.recipe.engine import EngineMode
+from grpo_launch.checks.registry import CheckContext, Outcome, check
+from grpo_launch.config.engine import EngineMode
+from grpo_launch.findings import Change, Dependency, Rule, Severity, Skipped
 from grpo_launch.units import plural
 
 OTHER_MACHINES = "the other machines"
 
-ENGINE_ON_ANOTHER_MACHINE = Kind(
+ENGINE_ON_ANOTHER_MACHINE = Rule(
     "engine-on-another-machine",
     Severity.ERROR,
     cause="An engine inside rank 0 takes the GPU whose number is the count of all ranks, and on several machines the "
     "first has no such GPU.",
     fix="Name a spare GPU of the first machine in vllm_device, or move to a release of TRL that has a server mode.",
-    premises=(Premise.SETTINGS, Premise.ENGINE),
+    depends_on=(Dependency.SETTINGS, Dependency.ENGINE),
 )
-SERVER_ON_EVERY_MACHINE = Kind(
+SERVER_ON_EVERY_MACHINE = Rule(
     "server-on-every-machine",
     Severity.WARNING,
     cause="Only rank 0 calls the vLLM server, but every machine keeps the same GPUs free for one.",
     fix="Start one server on a machine of its own and name it in vllm_server_host, or set vllm_mode: colocate.",
-    premises=(Premise.SETTINGS, Premise.ENGINE),
+    depends_on=(Dependency.SETTINGS, Dependency.ENGINE),
 )
 
 
 @check
-def several_machines(situation: Situation) -> Iterator[Outcome]:
-    job, placement = situation.job, situation.placement
+def several_machines(context: CheckContext) -> Iterator[Outcome]:
+    job, placement = context.job, context.placement
     if job.num_machines == 1:
         return
-    gpus = "" if job.settings.use_cpu else f", with {plural(len(situation.facts.machine.gpus), 'GPU')}"
+    gpus = "" if job.settings.use_cpu else f", with {plural(len(context.facts.machine.gpus), 'GPU')}"
     yield Skipped(OTHER_MACHINES, f"each of the {job.num_machines:,} is taken to be like this one{gpus}")
     if job.engine is None:
         return

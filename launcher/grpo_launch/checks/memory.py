@@ -3,61 +3,61 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from grpo_launch.checks.registry import Outcome, Situation, check
+from grpo_launch.checks.registry import CheckContext, Outcome, check
 from grpo_launch.checks.safety import why_unsafe
+from grpo_launch.estimate.memory.budget import Budget, GpuBudget, budget_for
+from grpo_launch.estimate.memory.phases import Phase
+from grpo_launch.estimate.memory.placement import GpuRole
+from grpo_launch.estimate.memory.split import micro_batch_splits
 from grpo_launch.facts.text import Text
-from grpo_launch.findings import Change, Finding, Kind, Premise, Severity, Skipped
-from grpo_launch.memory.budget import Budget, GpuBudget, budget_for
-from grpo_launch.memory.phases import Phase
-from grpo_launch.memory.placement import GpuRole
-from grpo_launch.memory.split import micro_batch_splits
+from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity, Skipped
 from grpo_launch.units import gib, index_ranges
 
-MEMORY_PREMISES = (Premise.SETTINGS, Premise.MODEL, Premise.LORA, Premise.ENGINE)
+MEMORY_DEPENDS_ON = (Dependency.SETTINGS, Dependency.MODEL, Dependency.LORA, Dependency.ENGINE)
 
-OUT_OF_MEMORY = Kind(
+OUT_OF_MEMORY = Rule(
     "out-of-memory",
     Severity.ERROR,
     cause="A GPU's peak is above its free memory. The optimizer's state arrives with the first step, so such a run "
     "often starts cleanly and fails in the second.",
     fix="The planner takes the fastest safe change that fits. Failing that: more GPUs, LoRA or shorter completions.",
-    premises=MEMORY_PREMISES,
+    depends_on=MEMORY_DEPENDS_ON,
     estimated=True,
 )
-TIGHT_MEMORY = Kind(
+TIGHT_MEMORY = Rule(
     "tight-memory",
     Severity.WARNING,
     cause="A GPU's peak fits, but within the margin that covers the estimate's error.",
     fix="Lower vLLM's share or the micro-batch, or set launch.margin_gib if you know that it fits.",
-    premises=MEMORY_PREMISES,
+    depends_on=MEMORY_DEPENDS_ON,
 )
-ENGINE_SHARE_NOT_FREE = Kind(
+ENGINE_SHARE_NOT_FREE = Rule(
     "engine-share-not-free",
     Severity.ERROR,
     cause="vLLM's share is a fraction of the GPU's total memory, and it refuses to start unless that much is free "
     "after the trainer has loaded.",
     fix="The share is lowered.",
-    premises=MEMORY_PREMISES,
+    depends_on=MEMORY_DEPENDS_ON,
     estimated=True,
 )
-RAN_OUT_OF_MEMORY = Kind(
+RAN_OUT_OF_MEMORY = Rule(
     "ran-out-of-memory",
     Severity.ERROR,
     cause="The last attempt ran out of memory in a forward or backward pass. What it measured is only a lower bound.",
     fix="The micro-batch is split, and the measured excess is added to the budget.",
 )
-ESTIMATED_MODEL = Kind(
+ESTIMATED_MODEL = Rule(
     "estimated-model",
     Severity.WARNING,
     cause="The model's architecture is not one whose tensors are known, so its memory is a rougher estimate.",
     fix="The margin is wider. Watch the measured peak that the run prints.",
 )
-NO_MASTER_WEIGHTS = Kind(
+NO_MASTER_WEIGHTS = Rule(
     "no-master-weights",
     Severity.NOTE,
     cause="With 16-bit weights and no float32 copy, most of a small update is lost to rounding.",
     fix="A ZeRO strategy or FSDP2 keeps float32 master weights; so does loading in float32.",
-    premises=(Premise.SETTINGS, Premise.MODEL, Premise.LORA),
+    depends_on=(Dependency.SETTINGS, Dependency.MODEL, Dependency.LORA),
 )
 
 _WHEN = {
@@ -73,20 +73,18 @@ _WHEN = {
 
 
 @check
-def gpu_memory(situation: Situation) -> Iterator[Outcome]:
-    budget = situation.budget
+def gpu_memory(context: CheckContext) -> Iterator[Outcome]:
+    budget = context.budget
     if budget is None:
         yield Skipped("memory", "the model is not known")
         return
     for role in GpuRole:
         if alike := [gpus for gpus in budget.gpus if gpus.role is role]:
-            yield from _fullest_gpu(
-                situation, budget, min(alike, key=lambda gpus: gpus.spare_bytes - gpus.margin_bytes)
-            )
+            yield from _fullest_gpu(context, budget, min(alike, key=lambda gpus: gpus.spare_bytes - gpus.margin_bytes))
 
 
-def _fullest_gpu(situation: Situation, budget: Budget, gpus: GpuBudget) -> Iterator[Finding]:
-    job = situation.job
+def _fullest_gpu(context: CheckContext, budget: Budget, gpus: GpuBudget) -> Iterator[Finding]:
+    job = context.job
     name = f"GPU {index_ranges(gpu.index for gpu in gpus.gpus)}"
     need = f"{name} would need {gib(gpus.peak_bytes)} {_WHEN[gpus.peak_phase]}"
     keys = [job.engine.share_key] if job.engine and gpus.engine else []
@@ -94,12 +92,12 @@ def _fullest_gpu(situation: Situation, budget: Budget, gpus: GpuBudget) -> Itera
         keys += ["per_device_train_batch_size", "max_completion_length", "launch.strategy", "model_name_or_path"]
 
     if gpus.spare_bytes < 0:
-        rests_on_guess = budget.lengths.prompt_is_assumed and _fits_with_short_prompts(situation)
+        rests_on_guess = budget.lengths.prompt_is_assumed and _fits_with_short_prompts(context)
         guess = f"if prompts have {budget.lengths.prompt_tokens:,} tokens, " if rests_on_guess else ""
         yield OUT_OF_MEMORY.found(
             f"{guess}{need}, but has {gib(gpus.gpu.free_bytes)} free{_float32_remark(budget, gpus)}",
             keys=keys,
-            notes=[_largest_parts(gpus), *_wrong_gpu_remark(situation, gpus)],
+            notes=[_largest_parts(gpus), *_wrong_gpu_remark(context, gpus)],
             severity=Severity.WARNING if rests_on_guess else None,
         )
     elif gpus.engine and not gpus.engine_can_start:
@@ -115,10 +113,10 @@ def _fullest_gpu(situation: Situation, budget: Budget, gpus: GpuBudget) -> Itera
         )
 
 
-def _fits_with_short_prompts(situation: Situation) -> bool:
-    job = situation.job.changed(Change("", {"launch.max_prompt_tokens": 1}))
-    facts = replace(situation.facts, text=Text())
-    return all(gpus.spare_bytes >= 0 for gpus in budget_for(job, facts, situation.placement).gpus)
+def _fits_with_short_prompts(context: CheckContext) -> bool:
+    job = context.job.changed(Change("", {"launch.max_prompt_tokens": 1}))
+    facts = replace(context.facts, text=Text())
+    return all(gpus.spare_bytes >= 0 for gpus in budget_for(job, facts, context.placement).gpus)
 
 
 def _float32_remark(budget: Budget, gpus: GpuBudget) -> str:
@@ -127,10 +125,10 @@ def _float32_remark(budget: Budget, gpus: GpuBudget) -> str:
     return "; the policy loads in float32" if matters else ""
 
 
-def _wrong_gpu_remark(situation: Situation, gpus: GpuBudget) -> list[str]:
+def _wrong_gpu_remark(context: CheckContext, gpus: GpuBudget) -> list[str]:
     if not (gpus.engine and gpus.engine.profiles_wrong_gpu):
         return []
-    return [f"{situation.job.stack.label('vllm')} measures GPU 0, not its own, so its weights come on top of its share"]
+    return [f"{context.job.stack.label('vllm')} measures GPU 0, not its own, so its weights come on top of its share"]
 
 
 def _largest_parts(gpus: GpuBudget) -> str:
@@ -139,17 +137,17 @@ def _largest_parts(gpus: GpuBudget) -> str:
 
 
 @check
-def last_attempt(situation: Situation) -> Iterator[Finding]:
-    job, overrun = situation.job, situation.facts.overrun
+def last_attempt(context: CheckContext) -> Iterator[Finding]:
+    job, overrun = context.job, context.facts.overrun
     if not (overrun and overrun.while_training and job.batch.micro_sequences >= overrun.micro_sequences):
         return
-    if Premise.SETTINGS in job.script.doubts:  # the trainer's door will know the micro-batch
+    if Dependency.SETTINGS in job.script.overrides:  # the trainer's door will know the micro-batch
         return
     splits = micro_batch_splits(job)
-    splits = [split for split in splits if not why_unsafe(job, job.changed(split), situation.facts.model)]
+    splits = [split for split in splits if not why_unsafe(job, job.changed(split), context.facts.model)]
     splits = [split for split in splits if job.changed(split).batch.micro_sequences < overrun.micro_sequences]
     # With no split left, the excess in the budget is what makes the planner look further; the CPU has no such budget.
-    if splits or not situation.placement.trainer_gpus:
+    if splits or not context.placement.trainer_gpus:
         yield RAN_OUT_OF_MEMORY.found(
             f"the last attempt ran out of memory with a micro-batch of {overrun.micro_sequences}",
             keys=["per_device_train_batch_size"],
@@ -158,22 +156,22 @@ def last_attempt(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def limits_of_the_estimate(situation: Situation) -> Iterator[Outcome]:
-    facts = situation.facts
+def limits_of_the_estimate(context: CheckContext) -> Iterator[Outcome]:
+    facts = context.facts
     for model in (facts.model, *facts.reward_models):
         if model and model.estimate_reason:
             key = "model_name_or_path" if model is facts.model else "reward_model_name_or_path"
             yield ESTIMATED_MODEL.found(f"{model.name}'s memory is an estimate: {model.estimate_reason}", keys=[key])
-    if situation.job.value("use_transformers_continuous_batching") and not situation.job.engine:
+    if context.job.value("use_transformers_continuous_batching") and not context.job.engine:
         yield Skipped("generation memory", "continuous batching sizes its cache by what is free")
     if facts.text.has_images or (facts.model and facts.model.has_vision and facts.text.data is None):
         yield Skipped("image memory", "the memory that images take was not counted")
 
 
 @check
-def master_weights(situation: Situation) -> Iterator[Finding]:
-    budget = situation.budget
-    if budget and not budget.trainer.has_master_weights and not situation.job.settings.use_peft:
+def master_weights(context: CheckContext) -> Iterator[Finding]:
+    budget = context.budget
+    if budget and not budget.trainer.has_master_weights and not context.job.settings.use_peft:
         yield NO_MASTER_WEIGHTS.found(
             f"the optimizer updates {budget.trainer.load_dtype} weights directly, so very small updates round away",
             keys=["dtype"],

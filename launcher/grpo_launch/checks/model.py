@@ -4,53 +4,53 @@ from collections.abc import Iterator
 
 from grpo_launch.checks.config_rules import REJECTED_SETTINGS
 from grpo_launch.checks.hardware import requested_attention
-from grpo_launch.checks.registry import Outcome, Situation, check
-from grpo_launch.findings import Change, Finding, Kind, Premise, Severity, Skipped
-from grpo_launch.memory.training.loading import default_attention
-from grpo_launch.recipe.engine import EngineMode
-from grpo_launch.stack import faults
-from grpo_launch.stack.compatibility import is_newer_than_tables
-from grpo_launch.stack.releases import Span
+from grpo_launch.checks.registry import CheckContext, Outcome, check
+from grpo_launch.config.engine import EngineMode
+from grpo_launch.estimate.memory.training.loading import default_attention
+from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity, Skipped
+from grpo_launch.upstream import faults
+from grpo_launch.upstream.compatibility import is_newer_than_tables
+from grpo_launch.upstream.releases import VersionRange
 
-EMBEDDING_MISMATCH = Kind(
+EMBEDDING_MISMATCH = Rule(
     "embedding-mismatch",
     Severity.ERROR,
     cause="The model and its checkpoint disagree on the vocabulary: config.json is stale, or the script resized the "
     "embedding. vLLM loads the checkpoint, so loading or the first weight sync fails.",
     fix="Save the resized model with save_pretrained(), and train from that folder.",
-    premises=(Premise.MODEL,),
+    depends_on=(Dependency.MODEL,),
 )
-ADAPTER_AS_MODEL = Kind(
+ADAPTER_AS_MODEL = Rule(
     "adapter-as-model",
     Severity.ERROR,
     cause="The folder holds only a LoRA adapter. TRL reads the model's config from it, and vLLM needs all the weights.",
     fix="Merge the adapter into its base model, and train from that.",
-    premises=(Premise.SETTINGS, Premise.MODEL, Premise.ENGINE),
+    depends_on=(Dependency.SETTINGS, Dependency.MODEL, Dependency.ENGINE),
 )
-MODEL_TOO_NEW = Kind(
+MODEL_TOO_NEW = Rule(
     "model-too-new",
     Severity.ERROR,
     cause="The model's type came to transformers after the release at hand, which cannot load it.",
     fix="Upgrade transformers, with a vLLM and a TRL that allow it.",
-    premises=(Premise.MODEL,),
+    depends_on=(Dependency.MODEL,),
 )
-ARCHITECTURE_UNSUPPORTED = Kind(
+ARCHITECTURE_UNSUPPORTED = Rule(
     "architecture-unsupported",
     Severity.ERROR,
     cause="vLLM's registry has no model code for the architecture in config.json.",
     fix="Upgrade vLLM, or have it run transformers' code with vllm_model_impl: transformers.",
-    premises=(Premise.SETTINGS, Premise.MODEL, Premise.ENGINE),
+    depends_on=(Dependency.SETTINGS, Dependency.MODEL, Dependency.ENGINE),
 )
 
 
 @check
-def transformers_knows_the_model(situation: Situation) -> Iterator[Finding]:
-    model, job = situation.facts.model, situation.job
+def transformers_knows_the_model(context: CheckContext) -> Iterator[Finding]:
+    model, job = context.facts.model, context.job
     if model is None or job.value("trust_remote_code") or "auto_map" in model.config:  # it brings code of its own
         return
     since, version = faults.first_transformers_with(model.model_type), job.stack.versions["transformers"]
     # A build from source may have the model already.
-    if since and not version.is_prerelease and job.stack.has(Span("transformers", before=since)):
+    if since and not version.is_prerelease and job.stack.has(VersionRange("transformers", before=since)):
         yield MODEL_TOO_NEW.found(
             f"{job.stack.label('transformers')} has no code for a model of type {model.model_type}",
             help=f"pip install 'transformers>={since}'",
@@ -60,8 +60,8 @@ def transformers_knows_the_model(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def model_files(situation: Situation) -> Iterator[Finding]:
-    model, job = situation.facts.model, situation.job
+def model_files(context: CheckContext) -> Iterator[Finding]:
+    model, job = context.facts.model, context.job
     if model is None:
         return
     if model.embedding_rows not in (None, model.vocab_size):
@@ -77,8 +77,8 @@ def model_files(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def architecture(situation: Situation) -> Iterator[Outcome]:
-    job, model = situation.job, situation.facts.model
+def architecture(context: CheckContext) -> Iterator[Outcome]:
+    job, model = context.job, context.facts.model
     if not (job.engine and model and model.architecture) or faults.builder_of(model.architecture, job.stack):
         return
     implementation = (job.launch.server or {}).get("model_impl") or job.value("vllm_model_impl")
@@ -98,8 +98,8 @@ def architecture(situation: Situation) -> Iterator[Outcome]:
 
 
 @check
-def settings_suit_the_model(situation: Situation) -> Iterator[Finding]:
-    job, model = situation.job, situation.facts.model
+def settings_suit_the_model(context: CheckContext) -> Iterator[Finding]:
+    job, model = context.job, context.facts.model
     if model is None or model.estimate_reason:
         return
     release = job.stack.label("trl")

@@ -3,32 +3,32 @@
 from collections.abc import Iterator
 
 from grpo_launch.checks.config_rules import REJECTED_SETTINGS
-from grpo_launch.checks.registry import Situation, check
-from grpo_launch.findings import Change, Finding, Kind, Premise, Severity
-from grpo_launch.memory.training.loading import DTYPE_BYTES
-from grpo_launch.recipe.engine import EngineMode
+from grpo_launch.checks.registry import CheckContext, check
+from grpo_launch.config.engine import EngineMode
+from grpo_launch.estimate.memory.training.loading import DTYPE_BYTES
+from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
 from grpo_launch.spelling import near_miss
-from grpo_launch.stack import faults, launching, trl_memory
-from grpo_launch.stack.compatibility import is_newer_than_tables
-from grpo_launch.stack.key import show
-from grpo_launch.stack.rules import mapping_of
-from grpo_launch.stack.sampling import VLLMS_NAME_FOR, sampling_arguments
-from grpo_launch.stack.schedulers import SCHEDULER_ARGUMENTS
+from grpo_launch.upstream import faults, launching, trl_memory
+from grpo_launch.upstream.compatibility import is_newer_than_tables
+from grpo_launch.upstream.constraints import mapping_of
+from grpo_launch.upstream.key import show
+from grpo_launch.upstream.sampling import VLLMS_NAME_FOR, sampling_arguments
+from grpo_launch.upstream.schedulers import SCHEDULER_ARGUMENTS
 
-GENERATION_ARGUMENT = Kind(
+GENERATION_ARGUMENT = Rule(
     "generation-argument",
     Severity.ERROR,
     cause="generation_kwargs goes to whichever generates, and vLLM and transformers name their arguments differently. "
     "vLLM stops at the first generation on a name that it lacks; transformers passes over one.",
     fix="Use the name that the message gives, or remove the key.",
-    premises=(Premise.SETTINGS, Premise.ENGINE),
+    depends_on=(Dependency.SETTINGS, Dependency.ENGINE),
 )
-LOADING_ARGUMENT = Kind(
+LOADING_ARGUMENT = Rule(
     "loading-argument",
     Severity.ERROR,
     cause="model_init_kwargs goes to from_pretrained, where this entry fails or is lost.",
     fix="Write what the message names.",
-    premises=(Premise.SETTINGS, Premise.MODEL),
+    depends_on=(Dependency.SETTINGS, Dependency.MODEL),
 )
 
 _LOADING = "model_init_kwargs"
@@ -40,8 +40,8 @@ _USUAL_LOADING_ARGUMENTS = (
 
 
 @check
-def generation_arguments(situation: Situation) -> Iterator[Finding]:
-    job, stack = situation.job, situation.job.stack
+def generation_arguments(context: CheckContext) -> Iterator[Finding]:
+    job, stack = context.job, context.job.stack
     written = mapping_of(job.value, "generation_kwargs")
     if not written:
         return
@@ -71,10 +71,10 @@ def generation_arguments(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def loading_arguments(situation: Situation) -> Iterator[Finding]:
-    job = situation.job
+def loading_arguments(context: CheckContext) -> Iterator[Finding]:
+    job = context.job
     written = mapping_of(job.value, _LOADING)
-    is_read = any(job.stack.has(span) for span in trl_memory.SCRIPT_READS_MODEL_INIT_KWARGS)
+    is_read = any(job.stack.has(versions) for versions in trl_memory.SCRIPT_READS_MODEL_INIT_KWARGS)
     if not written or (job.script.is_trls_own and not is_read):
         return  # reported as an ignored key
     for name, value in written.items():
@@ -111,8 +111,8 @@ def loading_arguments(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def scheduler_arguments(situation: Situation) -> Iterator[Finding]:
-    job, key = situation.job, "lr_scheduler_kwargs"
+def scheduler_arguments(context: CheckContext) -> Iterator[Finding]:
+    job, key = context.job, "lr_scheduler_kwargs"
     scheduler = str(job.value("lr_scheduler_type"))
     known = SCHEDULER_ARGUMENTS.get(scheduler)
     if known is None or "scheduler" in job.sharding.deepspeed:  # DeepSpeed's own takes its place

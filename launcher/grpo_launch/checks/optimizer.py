@@ -3,49 +3,49 @@
 from collections.abc import Iterator
 
 from grpo_launch.checks.config_rules import REJECTED_SETTINGS
-from grpo_launch.checks.registry import Situation, check
+from grpo_launch.checks.registry import CheckContext, check
 from grpo_launch.checks.safety import loss_name, optimizer_name
-from grpo_launch.findings import Change, Finding, Kind, Premise, Severity
-from grpo_launch.recipe.sharding import Strategy, is_offloaded
-from grpo_launch.stack import optimizers
-from grpo_launch.stack.safe_corrections import LIGER_COUNTS_THE_STEPS_TOKENS, NEED_MATRICES, TOKEN_NORMALISED_LOSSES
+from grpo_launch.config.sharding import Strategy, is_offloaded
+from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
+from grpo_launch.upstream import optimizers
+from grpo_launch.upstream.safe_corrections import LIGER_COUNTS_THE_STEPS_TOKENS, NEED_MATRICES, TOKEN_NORMALISED_LOSSES
 
-OFFLOAD_REPLACES_OPTIMIZER = Kind(
+OFFLOAD_REPLACES_OPTIMIZER = Rule(
     "offload-replaces-optimizer",
     Severity.ERROR,
     cause="To offload an optimizer that DeepSpeed has no CPU version of, accelerate swaps it for Adam with coupled "
     "weight decay. It is a warning where that is the same rule: a quantized AdamW without weight decay.",
     fix="Set launch.offload: none, or optim: adamw_torch.",
-    premises=(Premise.SETTINGS,),
+    depends_on=(Dependency.SETTINGS,),
 )
-FLATTENED_OPTIMIZER = Kind(
+FLATTENED_OPTIMIZER = Rule(
     "flattened-optimizer",
     Severity.ERROR,
     cause="ZeRO and FSDP1 hand the optimizer flat partitions. Adafactor, GaLore and APOLLO work on matrices, and so "
     "compute another update or fail.",
     fix="Use launch.strategy: ddp, or another optim.",
-    premises=(Premise.SETTINGS,),
+    depends_on=(Dependency.SETTINGS,),
 )
-DEPENDS_ON_MICRO_BATCH = Kind(
+DEPENDS_ON_MICRO_BATCH = Rule(
     "depends-on-micro-batch",
     Severity.WARNING,
     cause="LOMO steps in every backward pass, and under older releases of TRL Liger normalises dapo, cispo and vespo "
     "by each micro-batch. Accumulating then differs from one large batch.",
     fix="Set gradient_accumulation_steps: 1, or use another optimizer or loss.",
-    premises=(Premise.SETTINGS,),
+    depends_on=(Dependency.SETTINGS,),
 )
 
 
 @check
-def offloaded_optimizer(situation: Situation) -> Iterator[Finding]:
-    job, config = situation.job, situation.job.sharding.deepspeed
+def offloaded_optimizer(context: CheckContext) -> Iterator[Finding]:
+    job, config = context.job, context.job.sharding.deepspeed
     is_swapped = is_offloaded(config, "optimizer") and config.get("zero_force_ds_cpu_optimizer", True)
     if not is_swapped or "optimizer" in config or job.settings.use_cpu or job.script.own_optimizer:
         return
     if (name := optimizer_name(job)) in optimizers.HAVE_A_CPU_VERSION:
         return
     is_the_same_rule = name in optimizers.ADAMW_VARIANTS and not job.value("weight_decay")
-    can_stay = not (is_the_same_rule or job.inherited.launcher_is_fixed)
+    can_stay = not (is_the_same_rule or job.launcher_config.launcher_is_fixed)
     yield OFFLOAD_REPLACES_OPTIMIZER.found(
         f"with offload, accelerate replaces {name} by DeepSpeed's 32-bit Adam"
         + ("" if is_the_same_rule else ", which computes another update"),
@@ -56,8 +56,8 @@ def offloaded_optimizer(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def flattened_optimizer(situation: Situation) -> Iterator[Finding]:
-    job, strategy = situation.job, situation.job.sharding.strategy
+def flattened_optimizer(context: CheckContext) -> Iterator[Finding]:
+    job, strategy = context.job, context.job.sharding.strategy
     is_flat = (strategy.is_deepspeed or strategy is Strategy.FSDP1) and not job.settings.use_cpu
     if is_flat and (name := optimizer_name(job)) in NEED_MATRICES:
         yield FLATTENED_OPTIMIZER.found(
@@ -67,8 +67,8 @@ def flattened_optimizer(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def accumulation(situation: Situation) -> Iterator[Finding]:
-    job, key = situation.job, "gradient_accumulation_steps"
+def accumulation(context: CheckContext) -> Iterator[Finding]:
+    job, key = context.job, "gradient_accumulation_steps"
     if (steps := job.batch.accumulation_steps) == 1:
         return
     name = optimizer_name(job)

@@ -4,43 +4,43 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from grpo_launch.checks.registry import Outcome, Situation, check
+from grpo_launch.checks.registry import CheckContext, Outcome, check
 from grpo_launch.facts.checkpoint import OutputFolder
-from grpo_launch.findings import Finding, Kind, Premise, Severity
+from grpo_launch.findings import Dependency, Finding, Rule, Severity
 from grpo_launch.units import plural
 
-OUTPUT_DIR_USED = Kind(
+OUTPUT_DIR_USED = Rule(
     "output-dir-used",
     Severity.ERROR,
     cause="output_dir holds an earlier run's weights. A new run would overwrite its model and delete its checkpoints.",
     fix="Pass --resume to go on with that run, or choose another output_dir. `launch.overwrite: true` gives it up.",
-    premises=(Premise.SETTINGS,),
+    depends_on=(Dependency.SETTINGS,),
 )
-OUTPUT_DIR_BUSY = Kind(
+OUTPUT_DIR_BUSY = Rule(
     "output-dir-busy",
     Severity.ERROR,
     cause="Another launch is training into output_dir, and only one of the two models would survive.",
     fix="Choose another output_dir, or wait for that launch to end.",
-    premises=(Premise.SETTINGS,),
+    depends_on=(Dependency.SETTINGS,),
 )
 
 _MOST_NOTES = 5
 
 
 @check
-def output_folder_is_free(situation: Situation) -> Iterator[Outcome]:
-    folder, checkpoint = situation.facts.output_folder, situation.facts.checkpoint
+def output_folder_is_free(context: CheckContext) -> Iterator[Outcome]:
+    folder, checkpoint = context.facts.output_folder, context.facts.checkpoint
     if folder is None:
         return
     if folder.in_use_by:
         yield folder_is_busy(folder.path, folder.in_use_by)
     # Whether such a script resumes is seen when it calls train(), and it is refused then if it does not.
-    elif not (checkpoint and lies_in(checkpoint.path, folder.path)) and not _may_resume(situation, folder):
+    elif not (checkpoint and lies_in(checkpoint.path, folder.path)) and not _may_resume(context, folder):
         yield from folder_is_used(folder)
 
 
-def _may_resume(situation: Situation, folder: OutputFolder) -> bool:
-    return situation.job.script.may_resume and any(each.defect is None for each in folder.checkpoints)
+def _may_resume(context: CheckContext, folder: OutputFolder) -> bool:
+    return context.job.script.may_resume and any(each.defect is None for each in folder.checkpoints)
 
 
 def lies_in(checkpoint: Path, output_dir: Path) -> bool:

@@ -1,23 +1,23 @@
 """Whether the packages that the job imports are installed, and can be imported."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from grpo_launch.checks.hardware import requested_attention
-from grpo_launch.checks.registry import Outcome, Situation, check
+from grpo_launch.checks.registry import CheckContext, Outcome, check
+from grpo_launch.config.job import Job
 from grpo_launch.facts.machine import Machine
-from grpo_launch.findings import Change, Finding, Kind, Premise, Severity, Skipped
-from grpo_launch.frozen import frozen
-from grpo_launch.recipe.job import Job
-from grpo_launch.stack import hardware
+from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity, Skipped
+from grpo_launch.upstream import hardware
 
-MISSING_PACKAGE = Kind(
+MISSING_PACKAGE = Rule(
     "missing-package",
     Severity.ERROR,
     cause="The job imports a package that is not installed where the launcher is.",
     fix="Install it, or run the launcher from the training environment.",
-    premises=(Premise.SETTINGS,),
+    depends_on=(Dependency.SETTINGS,),
 )
-FLASH_ATTN_ABI = Kind(
+FLASH_ATTN_ABI = Rule(
     "flash-attn-abi",
     Severity.ERROR,
     cause="flash-attn was compiled against another torch, so importing it fails with an undefined symbol.",
@@ -43,7 +43,7 @@ _SERVES_AS = {
 _BITSANDBYTES_OPTIMIZERS = ("paged_", "adamw_bnb", "adamw_8bit", "lion_", "rmsprop_bnb", "ademamix")
 
 
-@frozen
+@dataclass(frozen=True)
 class _Need:
     package: str
     key: str  # that asks for it
@@ -52,8 +52,8 @@ class _Need:
 
 
 @check
-def check_packages_are_installed(situation: Situation) -> Iterator[Outcome]:
-    job, machine = situation.job, situation.facts.machine
+def check_packages_are_installed(context: CheckContext) -> Iterator[Outcome]:
+    job, machine = context.job, context.facts.machine
     needs = [need for need in _needs(job, machine) if not _is_installed(need.package, machine)]
     if not machine.packages_are_complete:
         if needs or not all(name in machine.packages for name in TRAINING_PACKAGES):
@@ -73,9 +73,9 @@ def check_packages_are_installed(situation: Situation) -> Iterator[Outcome]:
 
 
 @check
-def check_flash_attn_imports(situation: Situation) -> Iterator[Outcome]:
-    key, attention = requested_attention(situation.job)
-    yield from broken_flash_attn(situation.facts.machine, key if attention == "flash_attention_2" else None)
+def check_flash_attn_imports(context: CheckContext) -> Iterator[Outcome]:
+    key, attention = requested_attention(context.job)
+    yield from broken_flash_attn(context.facts.machine, key if attention == "flash_attention_2" else None)
 
 
 def missing_training_packages(machine: Machine) -> Iterator[Finding]:

@@ -3,24 +3,24 @@
 from collections.abc import Iterator
 
 from grpo_launch.checks.ignored_keys import script_ignores
-from grpo_launch.checks.registry import Situation, check
-from grpo_launch.findings import Change, Finding, Kind, Premise, Severity
-from grpo_launch.memory.training.loading import uses_peft
-from grpo_launch.recipe.engine import EngineMode
-from grpo_launch.stack import faults, trl, trl_memory
+from grpo_launch.checks.registry import CheckContext, check
+from grpo_launch.config.engine import EngineMode
+from grpo_launch.estimate.memory.training.loading import uses_peft
+from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
+from grpo_launch.upstream import faults, trl, trl_memory
 
-QUANTIZED_POLICY = Kind(
+QUANTIZED_POLICY = Rule(
     "quantized-policy",
     Severity.ERROR,
     cause="A policy loaded in 4 or 8 bits trains only through adapters, and most releases cannot send it to vLLM.",
     fix="Use PEFT with load_in_4bit on the newest TRL, or load the policy in 16 bits.",
-    premises=(Premise.SETTINGS, Premise.MODEL, Premise.LORA, Premise.ENGINE),
+    depends_on=(Dependency.SETTINGS, Dependency.MODEL, Dependency.LORA, Dependency.ENGINE),
 )
 
 
 @check
-def quantized_policy(situation: Situation) -> Iterator[Finding]:
-    job = situation.job
+def quantized_policy(context: CheckContext) -> Iterator[Finding]:
+    job = context.job
     key = next((name for name in ("load_in_4bit", "load_in_8bit") if job.value(name)), None)
     if key is None or script_ignores(job, key):
         return
@@ -32,7 +32,7 @@ def quantized_policy(situation: Situation) -> Iterator[Finding]:
         return
     release = job.stack.label("trl")
     advice = f"Use load_in_4bit with trl {faults.SYNC_SENDS_PACKED_WEIGHTS.before} or later, or load in 16 bits."
-    model = situation.facts.model
+    model = context.facts.model
     is_colocated = job.engine.mode is EngineMode.COLOCATE and job.stack.has(trl.ENGINE_QUANTIZES_A_4BIT_POLICY)
     if key == "load_in_4bit" and (is_colocated or (model and model.quantization == "bitsandbytes")):
         message = f"{release} merges the adapters into 4-bit weights for each sync, which rounds small updates away"
@@ -47,8 +47,8 @@ def quantized_policy(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def quantized_checkpoint(situation: Situation) -> Iterator[Finding]:
-    job, model = situation.job, situation.facts.model
+def quantized_checkpoint(context: CheckContext) -> Iterator[Finding]:
+    job, model = context.job, context.facts.model
     if not (model and model.quantization) or "quantization_config" in (job.settings.model_init_kwargs or {}):
         return
     is_unpacked = model.quantization in trl_memory.DEQUANTIZED_METHODS

@@ -3,23 +3,23 @@
 import importlib
 import pkgutil
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from types import ModuleType
 
+from grpo_launch.config.bad_setting import BAD_LAUNCH_SETTING
+from grpo_launch.config.job import Job
+from grpo_launch.config.text import DUPLICATE_KEY
+from grpo_launch.config.yaml_file import TYPOGRAPHIC_QUOTES
+from grpo_launch.estimate.memory.budget import Budget
+from grpo_launch.estimate.memory.placement import Placement
 from grpo_launch.facts import Facts
-from grpo_launch.findings import Finding, Kind, Skipped
-from grpo_launch.frozen import frozen
-from grpo_launch.memory.budget import Budget
-from grpo_launch.memory.placement import Placement
-from grpo_launch.recipe.bad_setting import BAD_LAUNCH_SETTING
-from grpo_launch.recipe.job import Job
-from grpo_launch.recipe.text import DUPLICATE_KEY
-from grpo_launch.recipe.yaml_file import TYPOGRAPHIC_QUOTES
+from grpo_launch.findings import Finding, Rule, Skipped
 
 
-@frozen
-class Situation:
+@dataclass(frozen=True)
+class CheckContext:
     job: Job
     facts: Facts
     placement: Placement = Placement()
@@ -32,7 +32,7 @@ class Situation:
 
 
 Outcome = Finding | Skipped
-Check = Callable[[Situation], Iterable[Outcome]]
+Check = Callable[[CheckContext], Iterable[Outcome]]
 
 _CHECKS: list[Check] = []
 
@@ -42,18 +42,18 @@ def check(function: Check) -> Check:
     return function
 
 
-def run_checks(situation: Situation) -> list[Outcome]:
-    return [outcome for function in _ordered_checks() for outcome in function(situation)]
+def run_checks(context: CheckContext) -> list[Outcome]:
+    return [outcome for function in _ordered_checks() for outcome in function(context)]
 
 
-def all_kinds() -> list[Kind]:
+def all_rules() -> list[Rule]:
     """Those of the checks, and those that the readers of a recipe report themselves."""
-    kinds = {kind for module in _modules() for kind in kinds_in(module)}
-    return sorted({*kinds, BAD_LAUNCH_SETTING, DUPLICATE_KEY, TYPOGRAPHIC_QUOTES}, key=lambda kind: kind.code)
+    rules = {rule for module in _modules() for rule in rules_in(module)}
+    return sorted({*rules, BAD_LAUNCH_SETTING, DUPLICATE_KEY, TYPOGRAPHIC_QUOTES}, key=lambda rule: rule.code)
 
 
-def kinds_in(module: ModuleType) -> list[Kind]:
-    return [value for value in vars(module).values() if isinstance(value, Kind)]
+def rules_in(module: ModuleType) -> list[Rule]:
+    return [value for value in vars(module).values() if isinstance(value, Rule)]
 
 
 @cache

@@ -2,39 +2,39 @@
 
 from collections.abc import Iterator
 
-from grpo_launch.checks.registry import Outcome, Situation, check
+from grpo_launch.checks.registry import CheckContext, Outcome, check
+from grpo_launch.config.job import Job
+from grpo_launch.config.sharding import Strategy
 from grpo_launch.facts.checkpoint import RESUME_KEY, Checkpoint
-from grpo_launch.findings import Change, Kind, Severity, Skipped
-from grpo_launch.recipe.job import Job
-from grpo_launch.recipe.sharding import Strategy
-from grpo_launch.stack.launching import ZERO_RESUME_NEEDS_EVERY_SHARD
+from grpo_launch.findings import Change, Rule, Severity, Skipped
 from grpo_launch.units import plural
+from grpo_launch.upstream.launching import ZERO_RESUME_NEEDS_EVERY_SHARD
 
-UNUSABLE_CHECKPOINT = Kind(
+UNUSABLE_CHECKPOINT = Rule(
     "unusable-checkpoint",
     Severity.ERROR,
     cause="The checkpoint that the recipe names is missing or half-written.",
     fix="Remove resume_from_checkpoint and pass --resume, which takes the last complete one.",
 )
-CHECKPOINT_PASSED_OVER = Kind(
+CHECKPOINT_PASSED_OVER = Rule(
     "checkpoint-passed-over",
     Severity.WARNING,
     cause="The latest checkpoint is half-written, so the run resumes from an earlier one.",
     fix="Nothing to do. The half-written one is left where it is.",
 )
-CHECKPOINT_WITHOUT_OPTIMIZER = Kind(
+CHECKPOINT_WITHOUT_OPTIMIZER = Rule(
     "checkpoint-without-optimizer",
     Severity.WARNING,
     cause="The checkpoint holds only weights, so the optimizer and the learning rate's schedule start afresh.",
     fix="Leave save_only_model off in runs that may have to resume.",
 )
-CHECKPOINT_STRATEGY_DIFFERS = Kind(
+CHECKPOINT_STRATEGY_DIFFERS = Rule(
     "checkpoint-strategy-differs",
     Severity.ERROR,
     cause="Each strategy saves its optimizer in a form that the others cannot load.",
     fix="Resume with the checkpoint's strategy, or start afresh in another output_dir.",
 )
-CHECKPOINT_RANKS_DIFFER = Kind(
+CHECKPOINT_RANKS_DIFFER = Rule(
     "checkpoint-ranks-differ",
     Severity.ERROR,
     cause="Another number of ranks changes the batch and the position in the data, and cannot load sharded states.",
@@ -43,8 +43,8 @@ CHECKPOINT_RANKS_DIFFER = Kind(
 
 
 @check
-def checkpoint_is_usable(situation: Situation) -> Iterator[Outcome]:
-    checkpoint = situation.facts.checkpoint
+def checkpoint_is_usable(context: CheckContext) -> Iterator[Outcome]:
+    checkpoint = context.facts.checkpoint
     if checkpoint is None:
         return
     if checkpoint.defect is None:
@@ -52,15 +52,15 @@ def checkpoint_is_usable(situation: Situation) -> Iterator[Outcome]:
             yield CHECKPOINT_PASSED_OVER.found(f"{later.path} is passed over for {checkpoint.path}: {later.defect}")
         if not checkpoint.strategies:
             yield CHECKPOINT_WITHOUT_OPTIMIZER.found(f"{checkpoint.path} holds no optimizer state", keys=[RESUME_KEY])
-    elif situation.facts.machine.is_here:
+    elif context.facts.machine.is_here:
         yield UNUSABLE_CHECKPOINT.found(f"cannot resume from {checkpoint.path}: {checkpoint.defect}", keys=[RESUME_KEY])
     else:
         yield Skipped("the checkpoint to resume from", f"{checkpoint.path}: {checkpoint.defect}")
 
 
 @check
-def run_matches_its_checkpoint(situation: Situation) -> Iterator[Outcome]:
-    job, checkpoint = situation.job, situation.facts.checkpoint
+def run_matches_its_checkpoint(context: CheckContext) -> Iterator[Outcome]:
+    job, checkpoint = context.job, context.facts.checkpoint
     if checkpoint is None or not checkpoint.strategies:
         return
     is_stage_0 = job.sharding.strategy is Strategy.DDP and job.sharding.deepspeed  # in bf16 it saves as stage 1 does

@@ -5,25 +5,25 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from grpo_launch.checks.registry import Outcome, Situation, check
+from grpo_launch.checks.registry import CheckContext, Outcome, check
+from grpo_launch.config.experiment import COMPLETIONS_PER_GENERATION, COMPLETIONS_PER_STEP, DIGEST_MARK, experiment_of
+from grpo_launch.config.job import Job
 from grpo_launch.facts.checkpoint import RESUME_KEY, Checkpoint
-from grpo_launch.findings import Kind, Severity, Skipped
-from grpo_launch.recipe.experiment import COMPLETIONS_PER_GENERATION, COMPLETIONS_PER_STEP, DIGEST_MARK, experiment_of
-from grpo_launch.recipe.job import Job
+from grpo_launch.findings import Rule, Severity, Skipped
 
-RESUMING = Kind(
+RESUMING = Rule(
     "resuming",
     Severity.NOTE,
     cause="The run goes on from a checkpoint, and not from the model that the recipe names.",
     fix="To start afresh instead, choose another output_dir.",
 )
-RESUME_CHANGES_SETTINGS = Kind(
+RESUME_CHANGES_SETTINGS = Rule(
     "resume-changes-settings",
     Severity.WARNING,
     cause="Settings differ from those that saved the checkpoint. The new values hold from its step on.",
     fix="Put the old values back, unless the change is meant.",
 )
-RESUME_SETTING_CONFLICTS = Kind(
+RESUME_SETTING_CONFLICTS = Rule(
     "resume-setting-conflicts",
     Severity.ERROR,
     cause="The checkpoint fixes the model, the adapter, the optimizer and the position in the data. A new value for "
@@ -51,13 +51,13 @@ _WRITTEN_AS = {
 
 
 @check
-def settings_match_the_checkpoints(situation: Situation) -> Iterator[Outcome]:
-    job, checkpoint = situation.job, situation.facts.checkpoint
+def settings_match_the_checkpoints(context: CheckContext) -> Iterator[Outcome]:
+    job, checkpoint = context.job, context.facts.checkpoint
     if checkpoint is None or checkpoint.defect:
         return
     yield RESUMING.found(f"the run resumes from {checkpoint.path}, at step {checkpoint.step:,}", keys=[RESUME_KEY])
     origin = checkpoint.origin
-    before = origin and (origin.trainer if job.script.is_at_the_door else origin.recipe)
+    before = origin and (origin.trainer if job.script.has_built_its_trainer else origin.recipe)
     if not before:
         yield Skipped("the checkpoint's settings", f"{checkpoint.path} holds no record of them")
         return

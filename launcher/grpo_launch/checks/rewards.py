@@ -2,89 +2,89 @@
 
 from collections.abc import Iterator
 
-from grpo_launch.checks.registry import Outcome, Situation, check
+from grpo_launch.checks.registry import CheckContext, Outcome, check
+from grpo_launch.config.job import Job
 from grpo_launch.facts.text import Reward, Split
-from grpo_launch.findings import Finding, Kind, Premise, Severity
-from grpo_launch.recipe.job import Job
-from grpo_launch.stack import trl_text
+from grpo_launch.findings import Dependency, Finding, Rule, Severity
 from grpo_launch.units import plural
+from grpo_launch.upstream import trl_text
 
 _KEY = "reward_funcs"
 _MODEL_KEY = "reward_model_name_or_path"
 _NOT_PASSED = ("prompt", "completion")
 _FEWEST_REASONING_TOKENS = 256  # the lowest default of any release of TRL
 
-NO_REWARD = Kind(
+NO_REWARD = Rule(
     "no-reward",
     Severity.ERROR,
     cause="There is neither a reward function nor a reward model, so there is nothing to learn from.",
     fix="Set reward_funcs or reward_model_name_or_path.",
 )
-REWARD_FUNCS_IGNORED = Kind(
+REWARD_FUNCS_IGNORED = Rule(
     "reward-funcs-ignored",
     Severity.ERROR,
     cause="In trl 0.18 and 0.19, TRL's script gives the trainer only the reward model, and crashes without one.",
     fix="Use trl 0.20 or later, or a script of your own.",
 )
-REWARD_NOT_FOUND = Kind(
+REWARD_NOT_FOUND = Rule(
     "reward-not-found",
     Severity.ERROR,
     cause="A name in reward_funcs is neither one of this release's own nor a function that can be imported.",
     fix="Name one of TRL's, or your own as module.function. A project's own names need its script, in launch.script.",
 )
-REWARD_NEEDS_PACKAGE = Kind(
+REWARD_NEEDS_PACKAGE = Rule(
     "reward-needs-package",
     Severity.ERROR,
     cause="A reward function needs a package that is not installed, and says so only after the first generation.",
     fix="Install the package.",
 )
-REWARD_WEIGHTS_MISMATCH = Kind(
+REWARD_WEIGHTS_MISMATCH = Rule(
     "reward-weights-mismatch",
     Severity.ERROR,
     cause="reward_weights does not have one weight for each reward.",
     fix="Give one weight to each reward. A reward model counts as one, and comes first.",
-    premises=(Premise.SETTINGS,),
+    depends_on=(Dependency.SETTINGS,),
 )
-REWARD_COLUMN_MISSING = Kind(
+REWARD_COLUMN_MISSING = Rule(
     "reward-column-missing",
     Severity.ERROR,
     cause="A reward function takes an argument that no column of the dataset supplies.",
     fix="Give the column and the argument the same name.",
-    premises=(Premise.DATA,),
+    depends_on=(Dependency.DATA,),
 )
-REWARD_REJECTS_ARGUMENTS = Kind(
+REWARD_REJECTS_ARGUMENTS = Rule(
     "reward-rejects-arguments",
     Severity.ERROR,
     cause="TRL passes every column, and some values of its own, by keyword. A reward function does not take them all.",
     fix="Add **kwargs to the function's arguments.",
 )
-REWARD_NEEDS_MESSAGES = Kind(
+REWARD_NEEDS_MESSAGES = Rule(
     "reward-needs-messages",
     Severity.ERROR,
     cause="A reward function reads a completion as a list of messages, but plain prompts get plain completions.",
     fix='Write each prompt as [{"role": "user", "content": ...}], or use a reward that takes text.',
-    premises=(Premise.DATA,),
+    depends_on=(Dependency.DATA,),
 )
-TEMPLATE_PREFILLS_THINK = Kind(
+TEMPLATE_PREFILLS_THINK = Rule(
     "template-prefills-think",
     Severity.WARNING,
     cause="The chat template writes <think> into the prompt, so a reward that looks for it in a completion scores 0.",
     fix="Take <think> out of the template's generation prompt, or use a reward that does not expect the opening tag.",
-    premises=(Premise.TOKENIZER, Premise.DATA),
+    depends_on=(Dependency.TOKENIZER, Dependency.DATA),
 )
-REASONING_CUT_SHORT = Kind(
+REASONING_CUT_SHORT = Rule(
     "reasoning-cut-short",
     Severity.WARNING,
     cause="The model is to reason before it answers, but has too few tokens to finish. When every completion of a "
     "group is cut, all score alike and nothing is learned.",
     fix="Raise max_completion_length, and watch completions/clipped_ratio in the first steps.",
-    premises=(Premise.SETTINGS,),
+    depends_on=(Dependency.SETTINGS,),
 )
 
 
 @check
-def rewards_load(situation: Situation) -> Iterator[Outcome]:
-    job, rewards = situation.job, situation.facts.text.rewards
+def rewards_load(context: CheckContext) -> Iterator[Outcome]:
+    job, rewards = context.job, context.facts.text.rewards
     if rewards is None:
         return
     if job.script.is_trls_own and job.value(_KEY) and job.stack.has(trl_text.SCRIPT_DROPS_REWARD_FUNCS):
@@ -102,8 +102,8 @@ def rewards_load(situation: Situation) -> Iterator[Outcome]:
 
 
 @check
-def weights_match_rewards(situation: Situation) -> Iterator[Outcome]:
-    weights, rewards = situation.job.value("reward_weights"), situation.facts.text.rewards
+def weights_match_rewards(context: CheckContext) -> Iterator[Outcome]:
+    weights, rewards = context.job.value("reward_weights"), context.facts.text.rewards
     if rewards and isinstance(weights, list) and len(weights) != len(rewards):
         yield REWARD_WEIGHTS_MISMATCH.found(
             f"reward_weights has {plural(len(weights), 'weight')} for {plural(len(rewards), 'reward')}",
@@ -113,19 +113,19 @@ def weights_match_rewards(situation: Situation) -> Iterator[Outcome]:
 
 
 @check
-def rewards_suit_the_data(situation: Situation) -> Iterator[Outcome]:
-    text = situation.facts.text
+def rewards_suit_the_data(context: CheckContext) -> Iterator[Outcome]:
+    text = context.facts.text
     splits = [split for split in (text.data.splits if text.data else ()) if "prompt" in split.columns]
     for reward in text.rewards or ():
         for split in splits:
-            if findings := list(_against_split(situation.job, reward, split)):
+            if findings := list(_against_split(context.job, reward, split)):
                 yield from findings
                 break  # the next split would only say the same
 
 
 @check
-def think_tag_is_left_to_the_model(situation: Situation) -> Iterator[Outcome]:
-    text = situation.facts.text
+def think_tag_is_left_to_the_model(context: CheckContext) -> Iterator[Outcome]:
+    text = context.facts.text
     has_chats = text.data and any(split.chat_prompts for split in text.data.splits)
     if not (has_chats and text.tokenizer and text.tokenizer.opens_thinking):
         return
@@ -138,8 +138,8 @@ def think_tag_is_left_to_the_model(situation: Situation) -> Iterator[Outcome]:
 
 
 @check
-def reasoning_has_room(situation: Situation) -> Iterator[Outcome]:
-    text, limit = situation.facts.text, situation.job.settings.max_completion_length
+def reasoning_has_room(context: CheckContext) -> Iterator[Outcome]:
+    text, limit = context.facts.text, context.job.settings.max_completion_length
     if not limit or limit >= _FEWEST_REASONING_TOKENS:
         return
     signs = [

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
+from grpo_launch.config.dotted import value_at
+from grpo_launch.config.engine import EngineMode
+from grpo_launch.config.job import Job
+from grpo_launch.estimate.memory.training.loading import uses_liger_loss
 from grpo_launch.facts.model import Model
-from grpo_launch.memory.training.loading import uses_liger_loss
-from grpo_launch.recipe.dotted import value_at
-from grpo_launch.recipe.engine import EngineMode
-from grpo_launch.recipe.job import Job
-from grpo_launch.stack import optimizers
-from grpo_launch.stack.rules import mapping_of
-from grpo_launch.stack.safe_corrections import KNOWN_SAFE, CorrectionKind, Trait
+from grpo_launch.upstream import optimizers
+from grpo_launch.upstream.constraints import mapping_of
+from grpo_launch.upstream.safe_corrections import KNOWN_SAFE, CorrectionKind, Trait
 
 
 def why_unsafe(before: Job, after: Job, model: Model | None) -> str | None:

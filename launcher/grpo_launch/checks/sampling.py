@@ -2,40 +2,40 @@
 
 from collections.abc import Iterator
 
-from grpo_launch.checks.registry import Situation, check
+from grpo_launch.checks.registry import CheckContext, check
 from grpo_launch.checks.safety import has_sampling_seed
-from grpo_launch.findings import Change, Finding, Kind, Premise, Severity
-from grpo_launch.memory.lengths import sampling_limit
-from grpo_launch.recipe.engine import EngineMode
-from grpo_launch.recipe.job import Job
-from grpo_launch.recipe.server import names_a_server
-from grpo_launch.stack import faults
-from grpo_launch.stack.key import show
-from grpo_launch.stack.rules import corrects_sampling, mapping_of
+from grpo_launch.config.engine import EngineMode
+from grpo_launch.config.job import Job
+from grpo_launch.config.server import names_a_server
+from grpo_launch.estimate.memory.lengths import sampling_limit
+from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
+from grpo_launch.upstream import faults
+from grpo_launch.upstream.constraints import corrects_sampling, mapping_of
+from grpo_launch.upstream.key import show
 
-IMPORTANCE_RATIO_BIAS = Kind(
+IMPORTANCE_RATIO_BIAS = Rule(
     "importance-ratio-bias",
     Severity.WARNING,
     cause="vLLM reports log-probabilities of the distribution that it sampled from, and the trainer of the full one. "
     "Their ratio is then biased at every token, and scales down or masks whole completions.",
     fix="Sample from the full distribution, upgrade TRL and vLLM, or turn vllm_importance_sampling_correction off.",
-    premises=(Premise.SETTINGS, Premise.ENGINE),
+    depends_on=(Dependency.SETTINGS, Dependency.ENGINE),
 )
-COMPLETION_LIMIT_OVERRULED = Kind(
+COMPLETION_LIMIT_OVERRULED = Rule(
     "completion-limit-overruled",
     Severity.WARNING,
     cause="A limit in generation_kwargs wins over max_completion_length. TRL still normalises some losses by "
     "max_completion_length, and sizes older engines by it.",
     fix="Write the limit in max_completion_length alone.",
-    premises=(Premise.SETTINGS, Premise.ENGINE),
+    depends_on=(Dependency.SETTINGS, Dependency.ENGINE),
 )
-IDENTICAL_COMPLETIONS = Kind(
+IDENTICAL_COMPLETIONS = Rule(
     "identical-completions",
     Severity.ERROR,
     cause="A colocated engine is sent each completion as a request of its own. With one seed for all, a group's "
     "completions are identical, every advantage is zero, and nothing is learned.",
     fix="Remove generation_kwargs.seed: TRL seeds a colocated engine itself.",
-    premises=(Premise.SETTINGS, Premise.ENGINE),
+    depends_on=(Dependency.SETTINGS, Dependency.ENGINE),
 )
 
 # The values at which each leaves the distribution as it is.
@@ -46,8 +46,8 @@ _NESTED = "generation_kwargs"
 
 
 @check
-def importance_ratio(situation: Situation) -> Iterator[Finding]:
-    job = situation.job
+def importance_ratio(context: CheckContext) -> Iterator[Finding]:
+    job = context.job
     if not corrects_sampling(job.value) or not (keys := list(_biasing_keys(job))):
         return
     only_lacks_the_flag = _could_return_candidates(job) and not _returns_candidates(job)
@@ -63,8 +63,8 @@ def importance_ratio(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def completion_limit(situation: Situation) -> Iterator[Finding]:
-    job = situation.job
+def completion_limit(context: CheckContext) -> Iterator[Finding]:
+    job = context.job
     name, limit = sampling_limit(job)
     planned = job.settings.max_completion_length
     if limit is not None and limit != planned:
@@ -75,8 +75,8 @@ def completion_limit(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def sampling_seed(situation: Situation) -> Iterator[Finding]:
-    job, key = situation.job, f"{_NESTED}.seed"
+def sampling_seed(context: CheckContext) -> Iterator[Finding]:
+    job, key = context.job, f"{_NESTED}.seed"
     if job.engine and job.engine.mode is EngineMode.COLOCATE and has_sampling_seed(job):
         others = {name: value for name, value in mapping_of(job.value, _NESTED).items() if name != "seed"}
         yield IDENTICAL_COMPLETIONS.found(

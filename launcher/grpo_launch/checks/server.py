@@ -3,27 +3,27 @@
 from collections.abc import Iterator
 
 from grpo_launch.checks.hardware import runs_v0_engine
-from grpo_launch.checks.registry import Outcome, Situation, check
-from grpo_launch.findings import Change, Finding, Kind, Premise, Severity
-from grpo_launch.recipe.bad_setting import BAD_LAUNCH_SETTING
-from grpo_launch.recipe.engine import EngineArguments, EngineMode
+from grpo_launch.checks.registry import CheckContext, Outcome, check
+from grpo_launch.config.bad_setting import BAD_LAUNCH_SETTING
+from grpo_launch.config.engine import EngineArguments, EngineMode
+from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
 from grpo_launch.spelling import near_miss
-from grpo_launch.stack import faults, launching
+from grpo_launch.upstream import faults, launching
 
-SERVER_ARGUMENT_UNSUPPORTED = Kind(
+SERVER_ARGUMENT_UNSUPPORTED = Rule(
     "server-argument-unsupported",
     Severity.WARNING,
     cause="launch.server holds an argument that this release's server cannot be given. The budget counts on it, but "
     "the server starts without it.",
     fix="Drop it, or use trl 1.11 or later, where the server is vLLM's own and takes all of its arguments.",
 )
-SERVER_REPLICAS_UNSUPPORTED = Kind(
+SERVER_REPLICAS_UNSUPPORTED = Rule(
     "server-replicas-unsupported",
     Severity.ERROR,
     cause="TRL's own server starts its replicas in a way that vLLM allows only for mixtures of experts, and that "
     "puts them all on one GPU under its V0 engine.",
     fix="Use tensor parallelism instead, or trl 1.11 or later, where the server is vLLM's own.",
-    premises=(Premise.SETTINGS, Premise.MODEL, Premise.ENGINE),
+    depends_on=(Dependency.SETTINGS, Dependency.MODEL, Dependency.ENGINE),
 )
 
 # vLLM takes hundreds more, some of them only a word away, so only a slip of a letter or two is reported.
@@ -32,31 +32,31 @@ _SLIP_LIKENESS = 0.9
 
 
 @check
-def server_arguments(situation: Situation) -> Iterator[Outcome]:
-    job = situation.job
-    if not starts_a_server(situation):
+def server_arguments(context: CheckContext) -> Iterator[Outcome]:
+    job = context.job
+    if not starts_a_server(context):
         return
     takes_all = job.stack.has(launching.SERVER_IS_VLLMS_OWN)
     trls_spellings = {vllms: trls for trls, vllms in launching.VLLM_SPELLINGS.items()}
     for name, value in (job.launch.server or {}).items():
-        span = launching.TRL_SERVER_ARGUMENTS.get(trls_spellings.get(name, name))
+        versions = launching.TRL_SERVER_ARGUMENTS.get(trls_spellings.get(name, name))
         key = f"launch.server.{name}"
         if name == "model" or (name == "host" and value not in ("127.0.0.1", "localhost")):
             message = f"{key} is not used: the server loads the trainer's model and listens on loopback only"
             yield SERVER_ARGUMENT_UNSUPPORTED.found(message, help="Drop it, or start a server yourself.", keys=[key])
         elif name not in _COMMON_ARGUMENTS and (meant := near_miss(name, _COMMON_ARGUMENTS, _SLIP_LIKENESS)):
             yield BAD_LAUNCH_SETTING.found(f"vLLM has no argument {name}", help=f"Did you mean {meant}?", keys=[key])
-        elif not (takes_all or name in ("host", "port") or value is None or (span and job.stack.has(span))):
+        elif not (takes_all or name in ("host", "port") or value is None or (versions and job.stack.has(versions))):
             message = f"the server of {job.stack.label('trl')} cannot be given {name}"
             yield SERVER_ARGUMENT_UNSUPPORTED.found(message, keys=[key])
 
 
 @check
-def server_replicas(situation: Situation) -> Iterator[Finding]:
-    job, model, key = situation.job, situation.facts.model, "launch.server.data_parallel_size"
+def server_replicas(context: CheckContext) -> Iterator[Finding]:
+    job, model, key = context.job, context.facts.model, "launch.server.data_parallel_size"
     if not job.engine or job.engine.arguments.data_parallel_size == 1 or job.stack.has(launching.SERVER_IS_VLLMS_OWN):
         return
-    if runs_v0_engine(situation):
+    if runs_v0_engine(context):
         fault = "would put every replica on the same GPU, as only its V1 engine spreads them"
     elif model and not model.experts and job.stack.has(faults.REPLICAS_NEED_EXPERTS):
         fault = "rejects a data_parallel_size above 1 for a dense model"
@@ -70,6 +70,6 @@ def server_replicas(situation: Situation) -> Iterator[Finding]:
     )
 
 
-def starts_a_server(situation: Situation) -> bool:
-    engine = situation.job.engine
-    return engine is not None and engine.mode is EngineMode.SERVER and bool(situation.placement.engine_gpus)
+def starts_a_server(context: CheckContext) -> bool:
+    engine = context.job.engine
+    return engine is not None and engine.mode is EngineMode.SERVER and bool(context.placement.engine_gpus)

@@ -2,43 +2,43 @@
 
 from collections.abc import Iterator
 
-from grpo_launch.checks.registry import Situation, check
-from grpo_launch.findings import Change, Finding, Kind, Premise, Severity
-from grpo_launch.recipe.job import Job
-from grpo_launch.stack import trl, vllm_faults
-from grpo_launch.stack.safe_corrections import SLEEP_DISCARDS_THE_WEIGHTS
+from grpo_launch.checks.registry import CheckContext, check
+from grpo_launch.config.job import Job
+from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
+from grpo_launch.upstream import trl, vllm_faults
+from grpo_launch.upstream.safe_corrections import SLEEP_DISCARDS_THE_WEIGHTS
 
 SLEEP_KEY = "vllm_enable_sleep_mode"
 _EXPANDABLE = "expandable_segments:True"
 
-SLEEP_STALE_WEIGHTS = Kind(
+SLEEP_STALE_WEIGHTS = Rule(
     "sleep-stale-weights",
     Severity.ERROR,
     cause="On some releases of TRL the engine wakes without the trained weights, so rollouts silently come from the "
     "initial checkpoint.",
     fix="Sleep mode is turned off. TRL 1.10 and later are sound.",
-    premises=(Premise.SETTINGS, Premise.ENGINE),
+    depends_on=(Dependency.SETTINGS, Dependency.ENGINE),
 )
-SLEEP_LOSES_BUFFERS = Kind(
+SLEEP_LOSES_BUFFERS = Rule(
     "sleep-loses-buffers",
     Severity.ERROR,
     cause="Sleep mode discards vLLM's weights, and TRL sends only parameters again. The router's "
     "e_score_correction_bias is a buffer in transformers, so rollouts are routed to other experts.",
     fix="Sleep mode is turned off.",
-    premises=(Premise.SETTINGS, Premise.ENGINE, Premise.MODEL),
+    depends_on=(Dependency.SETTINGS, Dependency.ENGINE, Dependency.MODEL),
 )
-SLEEP_EXPANDABLE_SEGMENTS = Kind(
+SLEEP_EXPANDABLE_SEGMENTS = Rule(
     "sleep-expandable-segments",
     Severity.ERROR,
     cause="Sleep mode needs a memory pool of its own, which torch's expandable segments cannot provide.",
     fix="expandable_segments is turned off for the run.",
-    premises=(Premise.SETTINGS, Premise.ENGINE),
+    depends_on=(Dependency.SETTINGS, Dependency.ENGINE),
 )
 
 
 @check
-def sleep_mode(situation: Situation) -> Iterator[Finding]:
-    job = situation.job
+def sleep_mode(context: CheckContext) -> Iterator[Finding]:
+    job = context.job
     if not (job.engine and job.engine.arguments.enable_sleep_mode):
         return
     if when := _wakes_stale(job):
@@ -48,7 +48,7 @@ def sleep_mode(situation: Situation) -> Iterator[Finding]:
             keys=[SLEEP_KEY],
             correction=Change("rollouts come from the trained weights", {SLEEP_KEY: False}),
         )
-    model = situation.facts.model
+    model = context.facts.model
     is_trls_sleep = job.settings.vllm_enable_sleep_mode and job.stack.has(SLEEP_DISCARDS_THE_WEIGHTS)
     if is_trls_sleep and model and model.has_weights_in_buffers:
         yield SLEEP_LOSES_BUFFERS.found(
@@ -58,7 +58,7 @@ def sleep_mode(situation: Situation) -> Iterator[Finding]:
             correction=Change("vLLM keeps the routers' bias", {SLEEP_KEY: False}),
         )
     for variable, affected in vllm_faults.SLEEP_BREAKS_ON_EXPANDABLE_SEGMENTS.items():
-        setting = situation.env.get(variable, "")
+        setting = context.env.get(variable, "")
         if _EXPANDABLE in setting and job.stack.has(affected):
             mended = setting.replace(_EXPANDABLE, "expandable_segments:False")
             yield SLEEP_EXPANDABLE_SEGMENTS.found(

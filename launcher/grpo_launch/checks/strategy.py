@@ -3,63 +3,63 @@
 from collections.abc import Iterator
 
 from grpo_launch.checks.config_rules import REJECTED_SETTINGS
-from grpo_launch.checks.registry import Outcome, Situation, check
-from grpo_launch.findings import Change, Finding, Kind, Premise, Severity
-from grpo_launch.memory.training.loading import loading_of, uses_peft
-from grpo_launch.recipe.checkpointing import checkpointing_of
-from grpo_launch.recipe.job import Job
-from grpo_launch.recipe.sharding import Strategy
-from grpo_launch.stack import faults
+from grpo_launch.checks.registry import CheckContext, Outcome, check
+from grpo_launch.config.checkpointing import checkpointing_of
+from grpo_launch.config.job import Job
+from grpo_launch.config.sharding import Strategy
+from grpo_launch.estimate.memory.training.loading import loading_of, uses_peft
+from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
+from grpo_launch.upstream import faults
 
-SHARDING_ON_CPU = Kind(
+SHARDING_ON_CPU = Rule(
     "sharding-on-cpu",
     Severity.ERROR,
     cause="use_cpu turns DeepSpeed and FSDP off without a word, so every rank holds the whole model.",
     fix="Set launch.strategy: ddp, or drop use_cpu.",
 )
-OFFLOAD_UNSUPPORTED = Kind(
+OFFLOAD_UNSUPPORTED = Rule(
     "offload-unsupported",
     Severity.ERROR,
     cause="launch.offload asks for something that the strategy cannot do.",
     fix="`optimizer` needs zero1, zero2 or zero3. `all` needs zero3 or fsdp2.",
 )
-SHARDED_REWARD_MODEL = Kind(
+SHARDED_REWARD_MODEL = Rule(
     "sharded-reward-model",
     Severity.ERROR,
     cause="ZeRO-3 shards a reward model as it loads, and this release of TRL gives it no engine to gather it.",
     fix="Use ZeRO-2, or a later TRL.",
-    premises=(Premise.SETTINGS, Premise.ENGINE),
+    depends_on=(Dependency.SETTINGS, Dependency.ENGINE),
 )
-FLOAT16_GRADIENTS = Kind(
+FLOAT16_GRADIENTS = Rule(
     "float16-gradients",
     Severity.ERROR,
     cause="fp16 scales the loss, and torch refuses to unscale gradients that are float16 themselves. The run ends at "
     "its first optimizer step.",
     fix="ZeRO-2 is used, which keeps float32 master weights. Loading in float32 works too.",
-    premises=(Premise.SETTINGS, Premise.MODEL, Premise.LORA),
+    depends_on=(Dependency.SETTINGS, Dependency.MODEL, Dependency.LORA),
 )
-DEEPSPEED_NO_SYNC = Kind(
+DEEPSPEED_NO_SYNC = Rule(
     "deepspeed-no-sync",
     Severity.ERROR,
     cause="This transformers accumulates gradients under no_sync, which DeepSpeed forbids when they are sharded.",
     fix="Upgrade transformers.",
-    premises=(Premise.SETTINGS,),
+    depends_on=(Dependency.SETTINGS,),
 )
-IDLE_VISION_TOWER = Kind(
+IDLE_VISION_TOWER = Rule(
     "idle-vision-tower",
     Severity.ERROR,
     cause="Prompts without images leave the vision tower without gradients. Plain data parallel waits for them, and "
     "stops in the second step.",
     fix="DDP is told to look for unused parameters, with the kind of checkpointing that allows it.",
-    premises=(Premise.SETTINGS, Premise.MODEL, Premise.DATA),
+    depends_on=(Dependency.SETTINGS, Dependency.MODEL, Dependency.DATA),
 )
 
 _LEAST_STRATEGY_FOR = {"optimizer": Strategy.ZERO2, "all": Strategy.ZERO3}
 
 
 @check
-def strategy_can_run(situation: Situation) -> Iterator[Outcome]:
-    job = situation.job
+def strategy_can_run(context: CheckContext) -> Iterator[Outcome]:
+    job = context.job
     strategy, offload = job.sharding.strategy, job.launch.offload
     if job.settings.use_cpu and not job.sharding.is_plain_ddp:
         yield SHARDING_ON_CPU.found(
@@ -77,8 +77,8 @@ def strategy_can_run(situation: Situation) -> Iterator[Outcome]:
 
 
 @check
-def best_model_can_be_loaded(situation: Situation) -> Iterator[Finding]:
-    job, keys = situation.job, ("save_only_model", "load_best_model_at_end")
+def best_model_can_be_loaded(context: CheckContext) -> Iterator[Finding]:
+    job, keys = context.job, ("save_only_model", "load_best_model_at_end")
     if not job.sharding.is_plain_ddp and all(map(job.value, keys)):
         yield REJECTED_SETTINGS.found(
             f"under DeepSpeed and FSDP, transformers rejects {' beside '.join(keys)}", help="Keep one.", keys=keys
@@ -86,20 +86,20 @@ def best_model_can_be_loaded(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def sharded_reward_model(situation: Situation) -> Iterator[Finding]:
-    job, span = situation.job, faults.REWARD_MODEL_IS_LEFT_SHARDED
-    if job.sharding.strategy is Strategy.ZERO3 and job.value("reward_model_name_or_path") and job.stack.has(span):
+def sharded_reward_model(context: CheckContext) -> Iterator[Finding]:
+    job, versions = context.job, faults.REWARD_MODEL_IS_LEFT_SHARDED
+    if job.sharding.strategy is Strategy.ZERO3 and job.value("reward_model_name_or_path") and job.stack.has(versions):
         yield SHARDED_REWARD_MODEL.found(
             f"under ZeRO-3, {job.stack.label('trl')} would call the reward model with its weights still sharded",
-            help=f"Use launch.strategy: zero2, or trl {span.before} or later.",
+            help=f"Use launch.strategy: zero2, or trl {versions.before} or later.",
             keys=["reward_model_name_or_path", "launch.strategy"],
             correction=switch_to(job, Strategy.ZERO2, "it leaves the reward model whole"),
         )
 
 
 @check
-def float16_gradients(situation: Situation) -> Iterator[Finding]:
-    job, model = situation.job, situation.facts.model
+def float16_gradients(context: CheckContext) -> Iterator[Finding]:
+    job, model = context.job, context.facts.model
     has_master_weights = not job.sharding.is_plain_ddp or uses_peft(job)
     if not (model and job.settings.fp16) or has_master_weights or job.settings.use_cpu:
         return
@@ -113,14 +113,16 @@ def float16_gradients(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def deepspeed_no_sync(situation: Situation) -> Iterator[Finding]:
-    job = situation.job
+def deepspeed_no_sync(context: CheckContext) -> Iterator[Finding]:
+    job = context.job
     shards_gradients = job.sharding.strategy in (Strategy.ZERO2, Strategy.ZERO3)
     # Whoever has this transformers is unlikely to have the newest accelerate, which is what is assumed.
-    spans = [
-        span for span in faults.NO_SYNC_ASSERTS if span.package != "accelerate" or "accelerate" in job.stack.stated
+    ranges = [
+        versions
+        for versions in faults.NO_SYNC_ASSERTS
+        if versions.package != "accelerate" or "accelerate" in job.stack.stated
     ]
-    if shards_gradients and job.batch.accumulation_steps > 1 and job.stack.has(*spans):
+    if shards_gradients and job.batch.accumulation_steps > 1 and job.stack.has(*ranges):
         yield DEEPSPEED_NO_SYNC.found(
             f"{job.stack.label('transformers')} accumulates under no_sync, which "
             f"{job.stack.label('deepspeed')} rejects from ZeRO stage 2",
@@ -131,8 +133,8 @@ def deepspeed_no_sync(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def idle_vision_tower(situation: Situation) -> Iterator[Finding]:
-    job, model, text = situation.job, situation.facts.model, situation.facts.text
+def idle_vision_tower(context: CheckContext) -> Iterator[Finding]:
+    job, model, text = context.job, context.facts.model, context.facts.text
     is_ddp = job.ranks > 1 and job.sharding.is_plain_ddp
     is_text_only = text.data and text.data.train and not text.has_images
     # A script of the user's may freeze the tower, and adapters may not reach it.
@@ -156,4 +158,4 @@ def idle_vision_tower(situation: Situation) -> Iterator[Finding]:
 
 
 def switch_to(job: Job, strategy: Strategy, reason: str) -> Change | None:
-    return None if job.inherited.launcher_is_fixed else Change(reason, {"launch.strategy": strategy.value})
+    return None if job.launcher_config.launcher_is_fixed else Change(reason, {"launch.strategy": strategy.value})

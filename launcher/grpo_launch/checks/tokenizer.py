@@ -3,90 +3,90 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from grpo_launch.checks.registry import Outcome, Situation, check
+from grpo_launch.checks.registry import CheckContext, Outcome, check
+from grpo_launch.config.job import Job
 from grpo_launch.facts.text import Flaw, Split, Tokenizer
-from grpo_launch.findings import Change, Kind, Premise, Severity
-from grpo_launch.recipe.job import Job
-from grpo_launch.stack import trl_text
-from grpo_launch.stack.rules import mapping_of
+from grpo_launch.findings import Change, Dependency, Rule, Severity
 from grpo_launch.units import plural
+from grpo_launch.upstream import trl_text
+from grpo_launch.upstream.constraints import mapping_of
 
 _MODEL_KEY = "model_name_or_path"
 _KEYS_WITH_TOKEN_IDS = ("generation_kwargs", "model_init_kwargs")
 _TOKEN_ID_ENDINGS = ("token_id", "token_ids", "words_ids", "suppress_tokens", "logit_bias")
 
-TOKENIZER_EXCEEDS_EMBEDDING = Kind(
+TOKENIZER_EXCEEDS_EMBEDDING = Rule(
     "tokenizer-exceeds-embedding",
     Severity.ERROR,
     cause="The tokenizer has ids for which the model has no embedding. The run crashes when it meets one.",
     fix="Use the model's own tokenizer, or call resize_token_embeddings and save the model before training.",
-    premises=(Premise.MODEL, Premise.TOKENIZER),
+    depends_on=(Dependency.MODEL, Dependency.TOKENIZER),
 )
-TOKEN_ID_OUT_OF_VOCABULARY = Kind(
+TOKEN_ID_OUT_OF_VOCABULARY = Rule(
     "token-id-out-of-vocabulary",
     Severity.ERROR,
     cause="The recipe names a token id that this model or its tokenizer does not have.",
     fix="Look the token up in this model's tokenizer: ids do not carry over from one model to another.",
-    premises=(Premise.SETTINGS, Premise.MODEL),
+    depends_on=(Dependency.SETTINGS, Dependency.MODEL),
 )
-NO_PAD_TOKEN = Kind(
+NO_PAD_TOKEN = Rule(
     "no-pad-token",
     Severity.ERROR,
     cause="The tokenizer has no pad token, so prompts cannot be batched. From trl 0.17 the EOS token stands in.",
     fix="Set pad_token in the model's tokenizer_config.json, or tokenizer.pad_token in the script.",
-    premises=(Premise.TOKENIZER,),
+    depends_on=(Dependency.TOKENIZER,),
 )
-NO_EOS_TOKEN = Kind(
+NO_EOS_TOKEN = Rule(
     "no-eos-token",
     Severity.ERROR,
     cause="The tokenizer has no EOS token, by which TRL finds the end of a completion.",
     fix="Set eos_token in the model's tokenizer_config.json.",
-    premises=(Premise.TOKENIZER,),
+    depends_on=(Dependency.TOKENIZER,),
 )
-DOUBLE_BOS = Kind(
+DOUBLE_BOS = Rule(
     "double-bos",
     Severity.NOTE,
     cause="Prompts start with the BOS token and the tokenizer adds another, which the model was not trained on.",
     fix="Leave the BOS token out of plain prompts. For chats, trl 0.25 and later add none.",
-    premises=(Premise.TOKENIZER, Premise.DATA),
+    depends_on=(Dependency.TOKENIZER, Dependency.DATA),
 )
-TURN_END_DOES_NOT_STOP = Kind(
+TURN_END_DOES_NOT_STOP = Rule(
     "turn-end-does-not-stop",
     Severity.WARNING,
     cause="The chat template ends a turn with a token that is not an EOS token, so completions may run to their limit.",
     fix="Make that token the eos_token in the model's tokenizer_config.json, or use trl 1.20 or later.",
-    premises=(Premise.TOKENIZER, Premise.DATA),
+    depends_on=(Dependency.TOKENIZER, Dependency.DATA),
 )
-FINISHED_COMPLETIONS_MASKED = Kind(
+FINISHED_COMPLETIONS_MASKED = Rule(
     "finished-completions-masked",
     Severity.ERROR,
     cause="Generation stops on a token that TRL does not take for EOS, so finished completions count as truncated.",
     fix="Make that token the eos_token in the model's tokenizer_config.json, or turn mask_truncated_completions off.",
-    premises=(Premise.SETTINGS, Premise.TOKENIZER, Premise.DATA),
+    depends_on=(Dependency.SETTINGS, Dependency.TOKENIZER, Dependency.DATA),
 )
-NO_CHAT_TEMPLATE = Kind(
+NO_CHAT_TEMPLATE = Rule(
     "no-chat-template",
     Severity.ERROR,
     cause="The prompts are lists of messages, but the tokenizer has no chat template to turn them into text.",
     fix="Use the model's instruct variant, put a chat_template.jinja in its folder, or make the prompts plain text.",
-    premises=(Premise.TOKENIZER, Premise.DATA),
+    depends_on=(Dependency.TOKENIZER, Dependency.DATA),
 )
-CHAT_TEMPLATE_FAILS = Kind(
+CHAT_TEMPLATE_FAILS = Rule(
     "chat-template-fails",
     Severity.ERROR,
     cause="The chat template raises an error on some prompts, or does not finish. The run ends at the first of them.",
     fix="Give the messages the roles and the order that the template asks for, or mend the template.",
-    premises=(Premise.TOKENIZER, Premise.DATA),
+    depends_on=(Dependency.TOKENIZER, Dependency.DATA),
 )
 
 
 @check
-def tokenizer_fits_the_embedding(situation: Situation) -> Iterator[Outcome]:
-    tokenizer, model = situation.facts.text.tokenizer, situation.facts.model
+def tokenizer_fits_the_embedding(context: CheckContext) -> Iterator[Outcome]:
+    tokenizer, model = context.facts.text.tokenizer, context.facts.model
     if tokenizer is None or model is None or tokenizer.largest_id < model.vocab_size:
         return
     sizes = f"the tokenizer has {tokenizer.largest_id + 1:,} tokens, but the model embeds only {model.vocab_size:,}"
-    used = {f"a prompt of the {split.name} split holds": split.largest_token_id for split in _splits(situation)}
+    used = {f"a prompt of the {split.name} split holds": split.largest_token_id for split in _splits(context)}
     used |= {
         f"the {role} token has": token.id for role, token in (("pad", tokenizer.pad), ("EOS", tokenizer.eos)) if token
     }
@@ -96,7 +96,7 @@ def tokenizer_fits_the_embedding(situation: Situation) -> Iterator[Outcome]:
             return
     # Gemma 3's small models, for one, ship with an added image token that they cannot embed.
     only_added = tokenizer.largest_ordinary_id < model.vocab_size
-    is_measured = situation.facts.text.longest_prompt_tokens is not None
+    is_measured = context.facts.text.longest_prompt_tokens is not None
     yield TOKENIZER_EXCEEDS_EMBEDDING.found(
         sizes,
         keys=[_MODEL_KEY],
@@ -106,10 +106,10 @@ def tokenizer_fits_the_embedding(situation: Situation) -> Iterator[Outcome]:
 
 
 @check
-def recipe_token_ids_exist(situation: Situation) -> Iterator[Outcome]:
-    tokenizer, model = situation.facts.text.tokenizer, situation.facts.model
+def recipe_token_ids_exist(context: CheckContext) -> Iterator[Outcome]:
+    tokenizer, model = context.facts.text.tokenizer, context.facts.model
     for key in _KEYS_WITH_TOKEN_IDS:
-        arguments = situation.job.value(key)
+        arguments = context.job.value(key)
         for name, value in arguments.items() if isinstance(arguments, Mapping) else ():
             token_id = max(_ids_in(value), default=None) if str(name).endswith(_TOKEN_ID_ENDINGS) else None
             if token_id is None:
@@ -124,8 +124,8 @@ def recipe_token_ids_exist(situation: Situation) -> Iterator[Outcome]:
 
 
 @check
-def stop_ids_exist(situation: Situation) -> Iterator[Outcome]:
-    job, tokenizer, model = situation.job, situation.facts.text.tokenizer, situation.facts.model
+def stop_ids_exist(context: CheckContext) -> Iterator[Outcome]:
+    job, tokenizer, model = context.job, context.facts.text.tokenizer, context.facts.model
     if not (tokenizer and model) or (token_id := max(tokenizer.generation_eos_ids, default=0)) < model.vocab_size:
         return
     is_handed_on = job.engine and job.stack.has(trl_text.END_OF_TURN_ENDS_A_COMPLETION)
@@ -138,8 +138,8 @@ def stop_ids_exist(situation: Situation) -> Iterator[Outcome]:
 
 
 @check
-def special_tokens_are_set(situation: Situation) -> Iterator[Outcome]:
-    job, tokenizer = situation.job, situation.facts.text.tokenizer
+def special_tokens_are_set(context: CheckContext) -> Iterator[Outcome]:
+    job, tokenizer = context.job, context.facts.text.tokenizer
     if tokenizer is None or not tokenizer.special_tokens_are_known:
         return
     if tokenizer.eos is None:
@@ -150,18 +150,18 @@ def special_tokens_are_set(situation: Situation) -> Iterator[Outcome]:
 
 
 @check
-def prompts_have_one_bos(situation: Situation) -> Iterator[Outcome]:
-    tokenizer = situation.facts.text.tokenizer
-    if tokenizer and tokenizer.bos and any(split.doubles_bos for split in _splits(situation)):
+def prompts_have_one_bos(context: CheckContext) -> Iterator[Outcome]:
+    tokenizer = context.facts.text.tokenizer
+    if tokenizer and tokenizer.bos and any(split.doubles_bos for split in _splits(context)):
         yield DOUBLE_BOS.found(f"prompts reach generation with {tokenizer.bos.text} twice", keys=[_MODEL_KEY])
 
 
 @check
-def turns_end_on_eos(situation: Situation) -> Iterator[Outcome]:
-    job, tokenizer = situation.job, situation.facts.text.tokenizer
+def turns_end_on_eos(context: CheckContext) -> Iterator[Outcome]:
+    job, tokenizer = context.job, context.facts.text.tokenizer
     if not (tokenizer and tokenizer.eos and tokenizer.end_of_turn) or tokenizer.end_of_turn == tokenizer.eos:
         return
-    if job.stack.has(trl_text.END_OF_TURN_ENDS_A_COMPLETION) or not any(s.chat_prompts for s in _splits(situation)):
+    if job.stack.has(trl_text.END_OF_TURN_ENDS_A_COMPLETION) or not any(s.chat_prompts for s in _splits(context)):
         return
     end, eos = tokenizer.end_of_turn, tokenizer.eos
     mismatch = f"the chat template ends a turn with {end.text}, but the EOS token is {eos.text}"
@@ -177,9 +177,9 @@ def turns_end_on_eos(situation: Situation) -> Iterator[Outcome]:
 
 
 @check
-def chats_can_be_rendered(situation: Situation) -> Iterator[Outcome]:
-    tokenizer = situation.facts.text.tokenizer
-    chats = [split for split in _splits(situation) if split.chat_prompts]
+def chats_can_be_rendered(context: CheckContext) -> Iterator[Outcome]:
+    tokenizer = context.facts.text.tokenizer
+    chats = [split for split in _splits(context) if split.chat_prompts]
     if tokenizer and chats and not tokenizer.has_chat_template:
         message = "the prompts are lists of messages, but the tokenizer has no chat template"
         yield NO_CHAT_TEMPLATE.found(message, keys=[_MODEL_KEY])
@@ -190,8 +190,8 @@ def chats_can_be_rendered(situation: Situation) -> Iterator[Outcome]:
                 yield CHAT_TEMPLATE_FAILS.found(f"the chat template fails on {where}: {rows.detail}", keys=[_MODEL_KEY])
 
 
-def _splits(situation: Situation) -> tuple[Split, ...]:
-    data = situation.facts.text.data
+def _splits(context: CheckContext) -> tuple[Split, ...]:
+    data = context.facts.text.data
     return data.splits if data else ()
 
 

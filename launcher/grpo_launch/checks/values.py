@@ -5,21 +5,21 @@ from typing import Any
 
 from grpo_launch.checks.hardware import requested_attention
 from grpo_launch.checks.ignored_keys import script_ignores
-from grpo_launch.checks.registry import Situation, check
-from grpo_launch.findings import Change, Finding, Kind, Severity
-from grpo_launch.recipe.job import Job
+from grpo_launch.checks.registry import CheckContext, check
+from grpo_launch.config.job import Job
+from grpo_launch.findings import Change, Finding, Rule, Severity
 from grpo_launch.spelling import closest, did_you_mean
-from grpo_launch.stack.hardware import ATTENTIONS
-from grpo_launch.stack.key import Key, show
+from grpo_launch.upstream.hardware import ATTENTIONS
+from grpo_launch.upstream.key import Key, show
 
-BAD_VALUE = Kind(
+BAD_VALUE = Rule(
     "bad-value",
     Severity.ERROR,
     cause="A value has the wrong type, or is not among the key's choices. TRL checks neither in a recipe, so the run "
     "fails later or takes another path.",
     fix="Write a value of the kind that the message names.",
 )
-MISREAD_VALUE = Kind(
+MISREAD_VALUE = Rule(
     "misread-value",
     Severity.ERROR,
     cause="YAML or TRL's parser reads the value as something other than what was meant: `no` as false, `1e-7` inside a "
@@ -32,8 +32,8 @@ _SHORT_FOR = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
 @check
-def declared_values(situation: Situation) -> Iterator[Finding]:
-    job = situation.job
+def declared_values(context: CheckContext) -> Iterator[Finding]:
+    job = context.job
     if not job.script.takes_flags:
         return  # it has a parser of its own, so the types are not known
     for name, value in job.recipe.items():
@@ -48,9 +48,9 @@ def declared_values(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def loading_names(situation: Situation) -> Iterator[Finding]:
+def loading_names(context: CheckContext) -> Iterator[Finding]:
     """Names that any text passes for, until the model loads. A script of the user's may know more of them."""
-    job = situation.job
+    job = context.job
     if not job.script.is_trls_own:
         return
     if (meant := _TORCHS_ALIASES.get(job.value("dtype"))) and not script_ignores(job, "dtype"):
@@ -73,8 +73,8 @@ def loading_names(situation: Situation) -> Iterator[Finding]:
 
 
 @check
-def environment(situation: Situation) -> Iterator[Finding]:
-    recipe = situation.job.recipe
+def environment(context: CheckContext) -> Iterator[Finding]:
+    recipe = context.job.recipe
     env = recipe.get("env", {})
     # No value is ever shown: any of them may be a token.
     if env is None:

@@ -6,11 +6,11 @@ from functools import lru_cache
 
 from packaging.version import Version
 
-from grpo_launch.checks.registry import Situation, check
-from grpo_launch.findings import Finding, Kind, Premise, Severity
-from grpo_launch.recipe.job import Job
-from grpo_launch.stack import faults
-from grpo_launch.stack.compatibility import (
+from grpo_launch.checks.registry import CheckContext, check
+from grpo_launch.config.job import Job
+from grpo_launch.findings import Dependency, Finding, Rule, Severity
+from grpo_launch.upstream import faults
+from grpo_launch.upstream.compatibility import (
     CORE_PACKAGES,
     Conflict,
     conflicts_in,
@@ -18,16 +18,16 @@ from grpo_launch.stack.compatibility import (
     known_releases,
     mended,
 )
-from grpo_launch.stack.releases import Stack
+from grpo_launch.upstream.releases import Stack
 
-UNSUPPORTED_VERSIONS = Kind(
+UNSUPPORTED_VERSIONS = Rule(
     "unsupported-versions",
     Severity.ERROR,
     cause="Two packages are of releases that do not work together. It is a warning where one only lies outside the "
     "range that the other was tested with.",
     fix="Run the `pip install` line that comes with the finding.",
 )
-NEWER_THAN_TABLES = Kind(
+NEWER_THAN_TABLES = Rule(
     "newer-than-tables",
     Severity.WARNING,
     cause="A package is of a later release than grpo-launch knows, so it is planned as the newest known one.",
@@ -39,10 +39,10 @@ _PLANNED_BY_RELEASE = ("trl", "transformers", "vllm")
 
 
 @check
-def releases(situation: Situation) -> Iterator[Finding]:
-    job = situation.job
+def releases(context: CheckContext) -> Iterator[Finding]:
+    job = context.job
     stated = tuple((name, version) for name, version in job.stack.versions.items() if name in job.stack.stated)
-    yield from _judge(stated, _unused_packages(job), has_own_trainer=Premise.ENGINE in job.script.doubts)
+    yield from _judge(stated, _unused_packages(job), has_own_trainer=Dependency.ENGINE in job.script.overrides)
 
 
 def _unused_packages(job: Job) -> frozenset[str]:
@@ -65,7 +65,7 @@ def _judge(stated: _Releases, unused: frozenset[str], *, has_own_trainer: bool) 
     breaks = [
         one
         for one in faults.BREAKS
-        if everything.has(*one.spans) and (one.on_import or unused.isdisjoint(one.packages))
+        if everything.has(*one.ranges) and (one.on_import or unused.isdisjoint(one.packages))
     ]
     involved = {package for one in breaks for package in one.packages}
     stack = Stack({name: version for name, version in stated if name not in unused - involved})

@@ -1,4 +1,4 @@
-"""The `grpo-launch` command: its arguments, its verbs and its one error boundary."""
+"""The `grpo-launch` command: its arguments, its subcommands and its one error boundary."""
 
 from grpo_launch.cli.boundary import main
 

@@ -2,18 +2,17 @@
 
 import argparse
 from collections.abc import Mapping, Sequence
-from dataclasses import field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NoReturn
 
+from grpo_launch.config.flags import COMMAND_LINE, Flag, is_flag, name_of, take_flag
+from grpo_launch.config.launchers import ACCELERATE, LaunchCommand, Launcher, parse_command, parse_launcher
+from grpo_launch.config.request import Request
 from grpo_launch.errors import InputError
-from grpo_launch.frozen import frozen
-from grpo_launch.recipe.flags import COMMAND_LINE, Flag, is_flag, name_of, take_flag
-from grpo_launch.recipe.launchers import ACCELERATE, LaunchCommand, Launcher, parse_command, parse_launcher
-from grpo_launch.recipe.request import Request
 from grpo_launch.spelling import did_you_mean
 
-Verb = Literal["launch", "fit", "explain", "doctor", "schema", "completion"]
-VERBS: tuple[Verb, ...] = ("fit", "explain", "doctor", "schema", "completion")
+Subcommand = Literal["launch", "fit", "explain", "doctor", "schema", "completion"]
+SUBCOMMANDS: tuple[Subcommand, ...] = ("fit", "explain", "doctor", "schema", "completion")
 SHELLS = ("bash", "zsh", "fish")
 
 _RECIPE_SUFFIXES = (".yaml", ".yml")
@@ -24,7 +23,7 @@ _BESIDE_A_RECIPE = frozenset(
     use_deepspeed use_fsdp zero_stage deepspeed_config_file""".split()  # noqa: SIM905
 )
 # Those of our flags that each subcommand honours. A launch honours them all.
-_FLAGS_OF: dict[Verb, tuple[str, ...]] = {
+_FLAGS_OF: dict[Subcommand, tuple[str, ...]] = {
     "fit": ("--json", "--dry-run", "--fix", "--ignore", "--gpus", "--machine", "--stack"),
     "explain": ("--json",),
     "doctor": ("--json", "--gpus", "--machine"),
@@ -65,9 +64,9 @@ exit status: 0 planned or trained, 1 a run that was stopped, 2 unreadable input,
 128+N ended by signal N, otherwise the run's own."""
 
 
-@frozen
+@dataclass(frozen=True)
 class Arguments:
-    verb: Verb = "launch"
+    subcommand: Subcommand = "launch"
     request: Request = field(default_factory=Request)
     dry_run: bool = False  # also when --gpus or --machine implies it
     inspect: bool = False
@@ -129,18 +128,18 @@ def parse_arguments(argv: Sequence[str]) -> Arguments:
     """Raises InputError for a bad command line, and SystemExit once it has answered --help or --version."""
     words = _Words(argv)
     options = vars(build_parser().parse_args(words.ours))
-    _require_honoured(words.verb, words.ours)
+    _require_honoured(words.subcommand, words.ours)
     options["ignore"] = tuple(code for codes in options["ignore"] for code in codes.split(",") if code)
     options["stack"] = _parse_stack(options["stack"])
     options["dry_run"] |= options["gpus"] is not None or options["machine"] is not None
-    arguments = Arguments(words.verb, **options)
+    arguments = Arguments(words.subcommand, **options)
     if arguments.inspect and not arguments.dry_run:
         raise _bad_usage("--inspect stops before training, so it needs --dry-run", "Write --dry-run --inspect.")
-    if words.verb in ("launch", "fit"):
+    if words.subcommand in ("launch", "fit"):
         return replace(arguments, request=replace(words.request(), words=tuple(argv)))
-    if words.verb == "explain":
+    if words.subcommand == "explain":
         return replace(arguments, log=words.operands("LOG")[0])
-    if words.verb == "completion":
+    if words.subcommand == "completion":
         (shell,) = words.operands("SHELL")
         if shell not in SHELLS:
             raise _bad_usage(f"there is no completion for {shell}", f"Choose one of {', '.join(SHELLS)}.")
@@ -149,10 +148,10 @@ def parse_arguments(argv: Sequence[str]) -> Arguments:
     return arguments
 
 
-def _require_honoured(verb: Verb, words: Sequence[str]) -> None:
+def _require_honoured(subcommand: Subcommand, words: Sequence[str]) -> None:
     for spelling in (word.partition("=")[0] for word in words):
-        if verb != "launch" and spelling not in _FLAGS_OF[verb]:
-            raise _bad_usage(f"{verb} does not take {spelling}", f"It takes {', '.join(_FLAGS_OF[verb])}.")
+        if subcommand != "launch" and spelling not in _FLAGS_OF[subcommand]:
+            raise _bad_usage(f"{subcommand} does not take {spelling}", f"It takes {', '.join(_FLAGS_OF[subcommand])}.")
 
 
 def wants_json(argv: Sequence[str]) -> bool:
@@ -164,7 +163,7 @@ class _Words:
     """Sorts the words of a command line by whom they are for."""
 
     def __init__(self, argv: Sequence[str]) -> None:
-        self.verb: Verb = "launch"
+        self.subcommand: Subcommand = "launch"
         self.ours: list[str] = []
         self._own = {name_of(spelling): (spelling, action.nargs == 0) for spelling, action in own_flags().items()}
         self._others: list[Flag] = []
@@ -183,9 +182,9 @@ class _Words:
             return len(words)
         if is_flag(word):
             return self._take_ours(words) if name_of(word) in self._own else self._take_other(words)
-        if self.verb == "launch" and not self._operands and word in VERBS:
-            self.verb = VERBS[VERBS.index(word)]
-        elif self.verb not in ("launch", "fit") or self._operands or _is_recipe(word):
+        if self.subcommand == "launch" and not self._operands and word in SUBCOMMANDS:
+            self.subcommand = SUBCOMMANDS[SUBCOMMANDS.index(word)]
+        elif self.subcommand not in ("launch", "fit") or self._operands or _is_recipe(word):
             self._operands.append(word)
         else:
             self._script = words
@@ -222,8 +221,8 @@ class _Words:
         if self._others:
             raise self._unknown(self._others[0])
         if len(self._operands) != len(names) or self._command is not None:
-            usage = " ".join(["grpo-launch", self.verb, *names])
-            raise _bad_usage(f"{self.verb} takes {names[0] if names else 'no argument'}", f"Write {usage}.")
+            usage = " ".join(["grpo-launch", self.subcommand, *names])
+            raise _bad_usage(f"{self.subcommand} takes {names[0] if names else 'no argument'}", f"Write {usage}.")
         return self._operands
 
     def request(self) -> Request:

@@ -7,7 +7,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from grpo_launch.cli import verbs
+from grpo_launch.cli import subcommands
 from grpo_launch.cli.arguments import parse_arguments, wants_json
 from grpo_launch.errors import SIGNAL_BASE, ExitStatus, LaunchError
 
@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     try:
         try:
-            status = verbs.run(parse_arguments(argv))
+            status = subcommands.run(parse_arguments(argv))
         except LaunchError as error:
             status = _report(error, as_json=wants_json(argv))
         sys.stdout.flush()

@@ -2,14 +2,14 @@
 
 import shlex
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import get_args
 
-from grpo_launch.catalog import every_kind
-from grpo_launch.cli.arguments import SHELLS, VERBS, own_flags
-from grpo_launch.frozen import frozen
-from grpo_launch.probe.gpu_catalog import CARDS
-from grpo_launch.recipe.launch import Launch, Offload, StrategyName
-from grpo_launch.stack.key import Key
+from grpo_launch.catalog import every_rule
+from grpo_launch.cli.arguments import SHELLS, SUBCOMMANDS, own_flags
+from grpo_launch.config.launch import Launch, Offload, StrategyName
+from grpo_launch.system.gpu_catalog import GPU_MODELS
+from grpo_launch.upstream.key import Key
 
 _GPU_COUNTS = (1, 2, 4, 8)
 
@@ -19,10 +19,10 @@ _grpo_launch() {{
     [[ $previous == = ]] && previous=${{COMP_WORDS[COMP_CWORD - 2]}}
     case $previous in
 {cases}
-        *) if [[ $word == -* ]]; then words={flags}; elif ((COMP_CWORD == 1)); then words={verbs}; fi ;;
+        *) if [[ $word == -* ]]; then words={flags}; elif ((COMP_CWORD == 1)); then words={subcommands}; fi ;;
     esac
     COMPREPLY=($(compgen -W "$words" -- "$word"))
-    if [[ $words == {verbs} ]]; then
+    if [[ $words == {subcommands} ]]; then
         compopt -o filenames 2>/dev/null
         local file
         while IFS= read -r file; do COMPREPLY+=("$file"); done < <(compgen -f -- "$word")
@@ -38,14 +38,14 @@ _grpo_launch() {{
     [[ $PREFIX == --*=* ]] && previous=${{PREFIX%%=*}} && compset -P 1 '*='
     case $previous in
 {cases}
-        *) if [[ $PREFIX == -* ]]; then compadd -- {flags}; else ((CURRENT == 2)) && compadd -- {verbs}; _files; fi ;;
+        *) if [[ $PREFIX == -* ]]; then compadd -- {flags}; else ((CURRENT == 2)) && compadd -- {subcommands}; _files; fi ;;
     esac
 }}
 if [[ $zsh_eval_context[-1] == loadautofunc ]]; then _grpo_launch "$@"; else compdef _grpo_launch grpo-launch; fi
 """
 
 
-@frozen
+@dataclass(frozen=True)
 class _Option:
     spelling: str
     help: str = ""
@@ -60,8 +60,8 @@ def completion_script(shell: str, keys: Mapping[str, Key]) -> str:
 
 def _options(keys: Mapping[str, Key]) -> list[_Option]:
     values: dict[str, Iterable[str]] = {
-        "--gpus": [f"{count}x{card.name}" for count in _GPU_COUNTS for card in CARDS],
-        "--ignore": [kind.code for kind in every_kind()],
+        "--gpus": [f"{count}x{card.name}" for count in _GPU_COUNTS for card in GPU_MODELS],
+        "--ignore": [rule.code for rule in every_rule()],
         "--launch.strategy": get_args(StrategyName),
         "--launch.offload": get_args(Offload),
     }
@@ -91,7 +91,7 @@ def _values_after(options: list[_Option]) -> dict[str, tuple[str, ...]]:
 def _bash(options: list[_Option]) -> str:
     cases = [f"        {before}) words={_word_list(values)} ;;" for before, values in _values_after(options).items()]
     flags = _word_list(option.spelling for option in options)
-    return _BASH.format(cases="\n".join(cases), flags=flags, verbs=_word_list(VERBS))
+    return _BASH.format(cases="\n".join(cases), flags=flags, subcommands=_word_list(SUBCOMMANDS))
 
 
 def _zsh(options: list[_Option]) -> str:
@@ -99,12 +99,12 @@ def _zsh(options: list[_Option]) -> str:
         f"        {before}) compadd -- {shlex.join(values)} ;;" for before, values in _values_after(options).items()
     ]
     flags = shlex.join(option.spelling for option in options)
-    return _ZSH.format(cases="\n".join(cases), flags=flags, verbs=shlex.join(VERBS))
+    return _ZSH.format(cases="\n".join(cases), flags=flags, subcommands=shlex.join(SUBCOMMANDS))
 
 
 def _fish(options: list[_Option]) -> str:
     lines = [
-        f"-n __fish_use_subcommand -a {_fish_quoted(shlex.join(VERBS))}",
+        f"-n __fish_use_subcommand -a {_fish_quoted(shlex.join(SUBCOMMANDS))}",
         f"-n '__fish_seen_subcommand_from completion' -x -a {_fish_quoted(shlex.join(SHELLS))}",
     ]
     for option in options:

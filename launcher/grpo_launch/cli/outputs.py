@@ -8,12 +8,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from grpo_launch.cli.arguments import Arguments
+from grpo_launch.config.flags import COMMAND_LINE, last_flag
+from grpo_launch.config.job import Job
 from grpo_launch.disk import write_atomically
 from grpo_launch.errors import InputError
 from grpo_launch.planner.plan import Plan, Verdict
-from grpo_launch.recipe.flags import COMMAND_LINE, last_flag
-from grpo_launch.recipe.job import Job
-from grpo_launch.run.command import Invocation
+from grpo_launch.run.commands.command import Invocation
 
 _HTML, _SAVE_RECIPE = "--html", "--save-recipe"
 # What each may replace: a file with such a suffix, or one that reads as its own earlier output does.
@@ -42,7 +42,7 @@ class Outputs:
         self._replaces_original = _is_same_file(source, self._recipe)
 
     def write(self, plan: Plan, invocation: Invocation | None) -> None:
-        if plan.job.inherited.machine_rank:
+        if plan.job.launcher_config.machine_rank:
             return  # the machines of one job would race for the same files
         self._last = (plan, invocation) if invocation else self._last
         if self._recipe:
@@ -75,7 +75,7 @@ class Outputs:
         text = saved_recipe(plan, self._original, replaces_original=self._replaces_original)
         _write(_SAVE_RECIPE, name, text)
         _say(f"the recipe that runs is in {name}")
-        variables = plan.job.inherited.secret_env
+        variables = plan.job.launcher_config.secret_env
         if needed := [each for each in variables if not self._replaces_original or f"${{{each}}}" in text]:
             _say(f"values that may be secret were left out: set {', '.join(needed)} in the environment to run it")
         if not self._replaces_original:
@@ -91,8 +91,8 @@ def _recipe_file(arguments: Arguments, job: Job) -> str | None:
 
 def _inputs(job: Job) -> list[str]:
     """The files that were read, and those that the command or the recipe names, which a script may read."""
-    command = job.inherited.command
-    names = {place.source for place in job.inherited.places.values()}
+    command = job.launcher_config.command
+    names = {place.source for place in job.launcher_config.places.values()}
     names |= {job.launch.config_file or "", job.script.target, *command.program}
     names |= {value for flag in command.arguments for value in flag.values}
     names |= {value.partition("=")[2] for value in names}

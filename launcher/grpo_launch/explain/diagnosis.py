@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from grpo_launch.checks.rewards import REASONING_CUT_SHORT
-from grpo_launch.explain.kinds import (
+from grpo_launch.explain.lines import Line, lines_of, quotable
+from grpo_launch.explain.rules import (
     COLLECTIVE_TIMEOUT,
     DIVERGED,
     KILLED,
@@ -13,15 +14,14 @@ from grpo_launch.explain.kinds import (
     RENDEZVOUS_FAILED,
     UNKNOWN_FAILURE,
 )
-from grpo_launch.explain.lines import Line, lines_of, quotable
 from grpo_launch.explain.scan import TAIL_BYTES, Evidence
-from grpo_launch.explain.signature import Clue, Clues, Role, Sighting, figure
+from grpo_launch.explain.signature import Clue, Clues, LogMatch, Role, figure
 from grpo_launch.explain.signatures import UNKNOWN, signature_of
 from grpo_launch.explain.start_hang import link_hang, start_hang
 from grpo_launch.explain.tracebacks import Raised, last_exception
 from grpo_launch.findings import Finding, Place, Severity
 from grpo_launch.secrets import redact
-from grpo_launch.stack.key_history import SERVER_ARGUMENTS
+from grpo_launch.upstream.key_history import SERVER_ARGUMENTS
 
 _ENDS_OF_A_WAIT = (COLLECTIVE_TIMEOUT, KILLED, RENDEZVOUS_FAILED)
 _MOST_FAILURES = 3  # beyond these, they follow from the first
@@ -29,20 +29,20 @@ _ALL_CUT_AND_ALIKE = ("clipped_ratio", "frac_reward_zero_std")
 
 
 def diagnose(evidence: Evidence, source: str) -> list[Finding]:
-    def shown(sighting: Sighting, severity: Severity | None, *notes: str) -> Finding:
-        finding = _finding(sighting, evidence)
-        place = Place(source, sighting.line_number, quotable(sighting.text))
+    def shown(log_match: LogMatch, severity: Severity | None, *notes: str) -> Finding:
+        finding = _finding(log_match, evidence)
+        place = Place(source, log_match.line_number, quotable(log_match.text))
         return replace(finding, severity=severity or finding.severity, place=place, notes=(*finding.notes, *notes))
 
     failures = failures_in(evidence)
-    findings = [shown(sighting, Severity.ERROR) for sighting in failures]
-    if all(each.role is Role.ECHO or each.signature.kind in _ENDS_OF_A_WAIT for each in failures):
+    findings = [shown(log_match, Severity.ERROR) for log_match in failures]
+    if all(each.role is Role.ECHO or each.signature.rule in _ENDS_OF_A_WAIT for each in failures):
         findings[:0] = start_hang(evidence.clues, source)
     findings = findings or [*_refusal(evidence.tail, source), *link_hang(evidence.tail, source)]
-    for sighting in evidence.overcome.values():
-        if sighting.role is Role.CAUSE and (sighting.is_the_runs_own or sighting.line.reports_an_error):
-            findings.append(shown(sighting, Severity.WARNING, "training went on after this, and finished"))
-    findings += [shown(sighting, None) for sighting in evidence.risks.values()]
+    for log_match in evidence.overcome.values():
+        if log_match.role is Role.CAUSE and (log_match.is_the_runs_own or log_match.line.reports_an_error):
+            findings.append(shown(log_match, Severity.WARNING, "training went on after this, and finished"))
+    findings += [shown(log_match, None) for log_match in evidence.risks.values()]
     findings += _of_the_last_step(evidence.clues, source)
     if not findings and Clue.FINISH not in evidence.clues:
         what = (
@@ -54,13 +54,13 @@ def diagnose(evidence: Evidence, source: str) -> list[Finding]:
     return sorted(kept, key=lambda finding: finding.severity is not Severity.ERROR)
 
 
-def failures_in(evidence: Evidence) -> list[Sighting]:
+def failures_in(evidence: Evidence) -> list[LogMatch]:
     """What ended the run: a known cause before a mere ending, the latest attempt's first, then in the log's order."""
     seen = sorted(evidence.recent.values(), key=_order) + sorted(_not_outlived(evidence), key=_order)
-    seen.sort(key=lambda sighting: sighting.role)
+    seen.sort(key=lambda log_match: log_match.role)
     if not seen or seen[0].role is Role.CAUGHT:
         # Nothing says that the run failed, unless a launcher does or the log stops there.
-        has_echo = any(sighting.role is Role.ECHO for sighting in seen)
+        has_echo = any(log_match.role is Role.ECHO for log_match in seen)
         last = [each for each in seen if each in evidence.recent.values() and (has_echo or _ends_log(each, evidence))]
         seen = last or [each for each in seen if each.role is Role.ECHO]
     if not seen or seen[0].role is Role.ECHO:
@@ -73,36 +73,36 @@ def failures_in(evidence: Evidence) -> list[Sighting]:
     return [first, *kept][:_MOST_FAILURES]
 
 
-def _not_outlived(evidence: Evidence) -> Iterator[Sighting]:
+def _not_outlived(evidence: Evidence) -> Iterator[LogMatch]:
     """Training steps came after these. The run went on from them, unless a buffer only wrote those steps late."""
     ends_otherwise = any(each.role <= Role.ENDING for each in evidence.recent.values())
     echoes = [each.offset for each in evidence.earlier.values() if each.role is Role.ECHO]
-    for sighting in evidence.earlier.values():
-        was_reported = any(offset >= sighting.offset for offset in echoes)
+    for log_match in evidence.earlier.values():
+        was_reported = any(offset >= log_match.offset for offset in echoes)
         if ends_otherwise:
-            counts = sighting.is_the_runs_own and not was_reported  # or it ended an attempt before the last
+            counts = log_match.is_the_runs_own and not was_reported  # or it ended an attempt before the last
         else:
-            is_plain = sighting.role is Role.CAUSE and sighting.line.reports_an_error
-            counts = sighting.is_the_runs_own or was_reported or is_plain
+            is_plain = log_match.role is Role.CAUSE and log_match.line.reports_an_error
+            counts = log_match.is_the_runs_own or was_reported or is_plain
         if counts:
-            yield sighting
+            yield log_match
 
 
-def _order(sighting: Sighting) -> tuple[Role, int]:
-    return sighting.role, sighting.offset
+def _order(log_match: LogMatch) -> tuple[Role, int]:
+    return log_match.role, log_match.offset
 
 
-def _ends_log(sighting: Sighting, evidence: Evidence) -> bool:
+def _ends_log(log_match: LogMatch, evidence: Evidence) -> bool:
     last_lines = [line for line in lines_of(evidence.tail) if line.strip()][-3:]
-    last_words = sighting.chain[-1].text if sighting.chain else sighting.text
+    last_words = log_match.chain[-1].text if log_match.chain else log_match.text
     is_last = any(last_words[:80] in line for line in last_lines)
     return is_last and Clue.FINISH not in evidence.clues
 
 
-def _bare_exception(evidence: Evidence, *, has_echo: bool) -> list[Sighting]:
+def _bare_exception(evidence: Evidence, *, has_echo: bool) -> list[LogMatch]:
     """The last lines of an excerpt that has no traceback."""
-    sightings = (*evidence.recent.values(), *evidence.earlier.values(), *evidence.overcome.values())
-    if Clue.FINISH in evidence.clues or b"Traceback" in evidence.tail or any(each.chain for each in sightings):
+    log_matches = (*evidence.recent.values(), *evidence.earlier.values(), *evidence.overcome.values())
+    if Clue.FINISH in evidence.clues or b"Traceback" in evidence.tail or any(each.chain for each in log_matches):
         return []
     after_last_step = evidence.tail.rpartition(Clue.STEP.value[0].encode())[2]
     text = last_exception(after_last_step)
@@ -113,7 +113,7 @@ def _bare_exception(evidence: Evidence, *, has_echo: bool) -> list[Sighting]:
         return []
     lines_after = evidence.tail.rpartition(text[:40].encode())[2].count(b"\n")
     offset, line_number = evidence.size_bytes - TAIL_BYTES, evidence.line_count + 1 - lines_after
-    return [Sighting(signature, signature.role, Line("", text), offset, line_number, text)]
+    return [LogMatch(signature, signature.role, Line("", text), offset, line_number, text)]
 
 
 def _refusal(tail: bytes, source: str) -> Iterator[Finding]:
@@ -138,20 +138,20 @@ def _of_the_last_step(clues: Clues, source: str) -> Iterator[Finding]:
         yield REASONING_CUT_SHORT.found(message, keys=["max_completion_length"], severity=Severity.NOTE, place=place)
 
 
-def _finding(sighting: Sighting, evidence: Evidence) -> Finding:
-    signature = sighting.signature
+def _finding(log_match: LogMatch, evidence: Evidence) -> Finding:
+    signature = log_match.signature
     if signature.describe:
-        finding = signature.describe(sighting, evidence.clues)
+        finding = signature.describe(log_match, evidence.clues)
     elif signature is UNKNOWN:
-        finding = _unknown(sighting)
+        finding = _unknown(log_match)
     else:
-        figures = re.search(signature.figures, sighting.text)
-        message = signature.says.format(**figures.groupdict()) if signature.says and figures else sighting.text
-        finding = signature.kind.found(quotable(message), help=signature.help, keys=signature.keys)
-    if sighting.is_a_servers(evidence.clues):
+        figures = re.search(signature.figures, log_match.text)
+        message = signature.says.format(**figures.groupdict()) if signature.says and figures else log_match.text
+        finding = signature.rule.found(quotable(message), help=signature.help, keys=signature.keys)
+    if log_match.is_a_servers(evidence.clues):
         finding = _for_a_server(finding)
     # A check may rest on an estimate, and be overruled. This happened.
-    return replace(finding, kind=replace(finding.kind, estimated=False), message=redact(finding.message))
+    return replace(finding, rule=replace(finding.rule, estimated=False), message=redact(finding.message))
 
 
 def _for_a_server(finding: Finding) -> Finding:
@@ -164,12 +164,12 @@ def _for_a_server(finding: Finding) -> Finding:
     return replace(finding, help=help, keys=keys)
 
 
-def _unknown(sighting: Sighting) -> Finding:
-    rank = "" if sighting.line.rank is None else f", on rank {sighting.line.rank},"
+def _unknown(log_match: LogMatch) -> Finding:
+    rank = "" if log_match.line.rank is None else f", on rank {log_match.line.rank},"
     notes = []
-    if sighting.chain and (frame := sighting.chain[0].origin):
+    if log_match.chain and (frame := log_match.chain[0].origin):
         notes.append(f"raised at {frame.path}:{frame.line}, in {frame.function}")
-    message = f"the cause is not a known one; the first exception{rank} is {quotable(sighting.text)}"
-    if len(sighting.chain) > 1:
-        message += f", which led to {quotable(sighting.chain[-1].text)}"
+    message = f"the cause is not a known one; the first exception{rank} is {quotable(log_match.text)}"
+    if len(log_match.chain) > 1:
+        message += f", which led to {quotable(log_match.chain[-1].text)}"
     return UNKNOWN_FAILURE.found(message, notes=map(quotable, notes))

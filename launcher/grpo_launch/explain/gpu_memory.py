@@ -1,13 +1,13 @@
 """A GPU that ran out of memory: the figures, the phase, and what mends it in that phase."""
 
 import re
+from dataclasses import dataclass
 
 from grpo_launch.checks.memory import OUT_OF_MEMORY
+from grpo_launch.estimate.memory.phases import Phase
 from grpo_launch.explain.lines import lines_of
-from grpo_launch.explain.signature import Clue, Clues, Sighting, figure
+from grpo_launch.explain.signature import Clue, Clues, LogMatch, figure
 from grpo_launch.findings import Finding
-from grpo_launch.frozen import frozen
-from grpo_launch.memory.phases import Phase
 from grpo_launch.units import GIB, MIB
 
 _SIZE = r"([0-9]{1,15}(?:\.[0-9]{1,9})?) (bytes|KiB|MiB|GiB)"
@@ -19,7 +19,7 @@ _BATCH = "per_device_train_batch_size"
 _SPLIT = f"Halve {_BATCH} and double gradient_accumulation_steps, which keeps the batch"
 
 
-@frozen
+@dataclass(frozen=True)
 class GpuOverflow:
     """`None` is what the log does not say."""
 
@@ -37,7 +37,7 @@ class GpuOverflow:
         return None if self.in_use_bytes is None else self.in_use_bytes + (self.tried_bytes or 0)
 
 
-@frozen
+@dataclass(frozen=True)
 class _Stage:
     functions: str  # a pattern for the frames that show it
     when: str
@@ -113,12 +113,12 @@ _IN_THE_ENGINE = _Stage(
 )
 
 
-def overflow_in(sighting: Sighting) -> GpuOverflow:
+def overflow_in(log_match: LogMatch) -> GpuOverflow:
     def size(*patterns: str) -> int | None:
-        matches = (re.search(pattern.format(_SIZE), sighting.text) for pattern in patterns)
+        matches = (re.search(pattern.format(_SIZE), log_match.text) for pattern in patterns)
         return next((int(float(match[1]) * _UNIT_BYTES[match[2]]) for match in matches if match), None)
 
-    gpu = re.search(r"GPU ([0-9]{1,4})\b", sighting.text)
+    gpu = re.search(r"GPU ([0-9]{1,4})\b", log_match.text)
     return GpuOverflow(
         gpu=int(gpu[1]) if gpu else None,
         tried_bytes=size("Tried to allocate {}"),
@@ -126,13 +126,13 @@ def overflow_in(sighting: Sighting) -> GpuOverflow:
         free_bytes=size("of which {} is free", "{} free"),
         capacity_bytes=size("total capaci?ty of {}", "{} total capacity"),
         unused_bytes=size("{} is reserved by PyTorch but unallocated"),
-        phase=_phase(sighting),
+        phase=_phase(log_match),
     )
 
 
-def describe_overflow(sighting: Sighting, clues: Clues) -> Finding:
-    overflow = overflow_in(sighting)
-    stage = _stage(sighting, overflow.phase, clues)
+def describe_overflow(log_match: LogMatch, clues: Clues) -> Finding:
+    overflow = overflow_in(log_match)
+    stage = _stage(log_match, overflow.phase, clues)
     message = f"{'a GPU' if overflow.gpu is None else f'GPU {overflow.gpu}'} ran out of memory {stage.when}".strip()
     if overflow.tried_bytes is not None:
         message += f": {_size(overflow.tried_bytes)} more was needed"
@@ -148,9 +148,9 @@ def describe_overflow(sighting: Sighting, clues: Clues) -> Finding:
     return OUT_OF_MEMORY.found(message, help=help, keys=stage.keys, notes=_notes(overflow))
 
 
-def _stage(sighting: Sighting, phase: Phase | None, clues: Clues) -> _Stage:
-    is_the_engines = sighting.is_a_servers(clues) or "EngineCore" in sighting.line.writer
-    if (is_the_engines or phase is Phase.ENGINE_START) and _ENGINE_WEIGHTS.functions in _functions(sighting):
+def _stage(log_match: LogMatch, phase: Phase | None, clues: Clues) -> _Stage:
+    is_the_engines = log_match.is_a_servers(clues) or "EngineCore" in log_match.line.writer
+    if (is_the_engines or phase is Phase.ENGINE_START) and _ENGINE_WEIGHTS.functions in _functions(log_match):
         return _ENGINE_WEIGHTS
     return _IN_THE_ENGINE if is_the_engines else _STAGES[phase] if phase else _ANY_STAGE
 
@@ -181,15 +181,15 @@ def _notes(overflow: GpuOverflow) -> list[str]:
     return notes
 
 
-def _functions(sighting: Sighting) -> list[str]:
-    if sighting.chain and sighting.chain[0].frames:
-        return [frame.function for frame in sighting.chain[0].frames]
-    excerpt = lines_of(sighting.before, sighting.line.writer)[-_EXCERPT_LINES:]  # it starts within the traceback
+def _functions(log_match: LogMatch) -> list[str]:
+    if log_match.chain and log_match.chain[0].frames:
+        return [frame.function for frame in log_match.chain[0].frames]
+    excerpt = lines_of(log_match.before, log_match.line.writer)[-_EXCERPT_LINES:]  # it starts within the traceback
     return re.findall(r", line [0-9]{1,9}, in (\w{1,80})", "\n".join(excerpt))
 
 
-def _phase(sighting: Sighting) -> Phase | None:
-    functions = _functions(sighting)
+def _phase(log_match: LogMatch) -> Phase | None:
+    functions = _functions(log_match)
     shown = (phase for phase, stage in _STAGES.items() if any(re.fullmatch(stage.functions, f) for f in functions))
     return next(shown, None)
 

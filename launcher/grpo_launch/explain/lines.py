@@ -1,9 +1,9 @@
 """One line of a log: who wrote it, and whether it reports a failure or only mentions one."""
 
 import re
+from dataclasses import dataclass
 
 from grpo_launch.explain.reading import without_escapes
-from grpo_launch.frozen import frozen
 from grpo_launch.secrets import redact
 
 _LEAD_BYTES = 1024
@@ -24,7 +24,7 @@ _ONLY_MENTIONS = re.compile(
 )
 
 
-@frozen
+@dataclass(frozen=True)
 class Line:
     lead: str  # before the phrase that was found
     text: str  # from the phrase on

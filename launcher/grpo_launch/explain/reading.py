@@ -6,11 +6,11 @@ import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from typing import BinaryIO
 
-from grpo_launch.frozen import frozen
 from grpo_launch.units import MIB
 
 BLOCK_BYTES = 3 * MIB
@@ -23,7 +23,7 @@ _ESCAPES = re.compile(rb"\x1b\[[0-9;?]{0,40}[A-Za-z]")
 _ESCAPES_PER_BLOCK = BLOCK_BYTES // 64
 
 
-@frozen
+@dataclass(frozen=True)
 class Block:
     """`data[start:end]` is its own; what lies around that is context, and belongs to its neighbours."""
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from grpo_launch.explain.keywords import KeywordFilter
 from grpo_launch.explain.lines import Line
-from grpo_launch.explain.needles import NeedleFilter
 from grpo_launch.explain.reading import CONTEXT_BYTES, Block
-from grpo_launch.explain.signature import Clue, ClueLine, Role, Sighting, Signature
+from grpo_launch.explain.signature import Clue, ClueLine, LogMatch, Role, Signature
 from grpo_launch.explain.signatures import SIGNATURES, signature_of
 from grpo_launch.explain.tracebacks import HEADER, traceback_at
 
@@ -16,15 +16,15 @@ _BEFORE_BYTES = 48 * 1024
 _TRIES_AT_EACH_END = 6
 _RANK_HEADER = b"]: " + HEADER
 
-Sightings = dict[tuple[Signature, Role], Sighting]
+LogMatches = dict[tuple[Signature, Role], LogMatch]
 
 
 @dataclass
 class Evidence:
-    recent: Sightings = field(default_factory=dict)  # since the last training step
-    earlier: Sightings = field(default_factory=dict)  # a step came after these, though buffers may reorder a log
-    overcome: Sightings = field(default_factory=dict)  # training finished after these
-    risks: dict[Signature, Sighting] = field(default_factory=dict)
+    recent: LogMatches = field(default_factory=dict)  # since the last training step
+    earlier: LogMatches = field(default_factory=dict)  # a step came after these, though buffers may reorder a log
+    overcome: LogMatches = field(default_factory=dict)  # training finished after these
+    risks: dict[Signature, LogMatch] = field(default_factory=dict)
     clues: dict[Clue, ClueLine] = field(default_factory=dict)
     tail: bytes = b""
     size_bytes: int = 0
@@ -33,12 +33,12 @@ class Evidence:
 
 def scan(blocks: Iterable[Block]) -> Evidence:
     searched = [signature for signature in SIGNATURES if not signature.only_raised]
-    phrases = [needle for signature in searched for needle in signature.needles]
-    phrases += [needle for clue in Clue for needle in clue.value]
-    needles = NeedleFilter([HEADER, _RANK_HEADER, *(phrase.encode() for phrase in phrases)])
+    phrases = [keyword for signature in searched for keyword in signature.keywords]
+    phrases += [keyword for clue in Clue for keyword in clue.value]
+    keywords = KeywordFilter([HEADER, _RANK_HEADER, *(phrase.encode() for phrase in phrases)])
     evidence = Evidence()
     for block in blocks:
-        _BlockScan(block, needles.possible_in(block.data), evidence).run(searched)
+        _BlockScan(block, keywords.possible_in(block.data), evidence).run(searched)
         evidence.tail, evidence.size_bytes = block.data[-TAIL_BYTES:], block.offset + block.end
     return evidence
 
@@ -63,7 +63,7 @@ class _BlockScan:
 
     def _note(self, clue: Clue) -> int:
         block = self._block
-        found = (self._data.rfind(each, block.start, block.end + len(each) - 1) for each in self._needles(clue.value))
+        found = (self._data.rfind(each, block.start, block.end + len(each) - 1) for each in self._keywords(clue.value))
         position = max(found, default=-1)
         if position >= 0:
             self._evidence.clues[clue] = ClueLine(Line.at(self._data, position).whole, block.offset + position)
@@ -80,21 +80,21 @@ class _BlockScan:
         self._evidence.line_count += self._data.count(b"\n", self._start, end)
 
     def _look_for(self, signature: Signature) -> None:
-        for position in self._positions(self._needles(signature.needles)):
+        for position in self._positions(self._keywords(signature.keywords)):
             line = Line.at(self._data, position)
             if not line.only_mentions and signature.fits(line.whole):
-                self._evidence.recent[signature, signature.role] = self._sighting(signature, position, line)
+                self._evidence.recent[signature, signature.role] = self._log_match(signature, position, line)
                 return
 
     def _count(self, signature: Signature) -> None:
-        needles, risks = self._needles(signature.needles), self._evidence.risks
+        keywords, risks = self._keywords(signature.keywords), self._evidence.risks
         if signature not in risks:
-            lines = ((position, Line.at(self._data, position)) for position in self._positions(needles))
+            lines = ((position, Line.at(self._data, position)) for position in self._positions(keywords))
             first = next(((position, line) for position, line in lines if signature.fits(line.whole)), None)
             if first is None:
                 return
-            risks[signature] = replace(self._sighting(signature, *first), count=0)
-        count = sum(self._data.count(needle, self._start, self._end + len(needle) - 1) for needle in needles)
+            risks[signature] = replace(self._log_match(signature, *first), count=0)
+        count = sum(self._data.count(keyword, self._start, self._end + len(keyword) - 1) for keyword in keywords)
         risks[signature] = replace(risks[signature], count=risks[signature].count + count)
 
     def _read_tracebacks(self) -> None:
@@ -110,7 +110,7 @@ class _BlockScan:
                 if not traceback.was_fatal and role is not Role.CAUGHT:
                     continue
                 raised_at = self._data.find(text[:40].encode(), position, position + CONTEXT_BYTES)
-                new = self._sighting(signature, max(position, raised_at), Line.at(self._data, position))
+                new = self._log_match(signature, max(position, raised_at), Line.at(self._data, position))
                 new = replace(new, role=role, text=text, chain=traceback.chain)
                 old = recent.get((signature, role))
                 if old is None or role is Role.CAUGHT or (new.is_the_runs_own and not old.is_the_runs_own):
@@ -118,25 +118,25 @@ class _BlockScan:
                 elif not old.chain:
                     recent[signature, role] = replace(old, chain=traceback.chain)
 
-    def _sighting(self, signature: Signature, position: int, line: Line) -> Sighting:
+    def _log_match(self, signature: Signature, position: int, line: Line) -> LogMatch:
         number = self._evidence.line_count + self._data.count(b"\n", self._start, position) + 1
         before = self._data[max(0, position - _BEFORE_BYTES) : position] if signature.describe else b""
-        return Sighting(signature, signature.role, line, self._block.offset + position, number, line.message, before)
+        return LogMatch(signature, signature.role, line, self._block.offset + position, number, line.message, before)
 
-    def _needles(self, phrases: Iterable[str]) -> list[bytes]:
-        return [needle for phrase in phrases if (needle := phrase.encode()) in self._possible]
+    def _keywords(self, phrases: Iterable[str]) -> list[bytes]:
+        return [keyword for phrase in phrases if (keyword := phrase.encode()) in self._possible]
 
-    def _positions(self, needles: Iterable[bytes]) -> list[int]:
-        return sorted({position for needle in needles for position in self._ends_of(needle)})
+    def _positions(self, keywords: Iterable[bytes]) -> list[int]:
+        return sorted({position for keyword in keywords for position in self._ends_of(keyword)})
 
-    def _ends_of(self, needle: bytes) -> Iterator[int]:
-        start, end = self._start, self._end + len(needle) - 1
+    def _ends_of(self, keyword: bytes) -> Iterator[int]:
+        start, end = self._start, self._end + len(keyword) - 1
         for _ in range(_TRIES_AT_EACH_END):
-            if (position := self._data.find(needle, start, end)) < 0:
+            if (position := self._data.find(keyword, start, end)) < 0:
                 return
             yield position
-            start = position + len(needle)
+            start = position + len(keyword)
         for _ in range(_TRIES_AT_EACH_END):
-            if (end := self._data.rfind(needle, start, end)) < 0:
+            if (end := self._data.rfind(keyword, start, end)) < 0:
                 return
             yield end

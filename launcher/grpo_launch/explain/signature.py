@@ -8,8 +8,7 @@ from enum import Enum, IntEnum
 
 from grpo_launch.explain.lines import Line
 from grpo_launch.explain.tracebacks import Frame, Raised
-from grpo_launch.findings import Finding, Kind
-from grpo_launch.frozen import frozen
+from grpo_launch.findings import Finding, Rule
 
 
 class Role(IntEnum):
@@ -44,8 +43,8 @@ class Clue(Enum):
     FINISH = ("'train_runtime': ", "Training completed")
 
 
-@frozen
-class Sighting:
+@dataclass(frozen=True)
+class LogMatch:
     signature: "Signature"
     role: Role
     line: Line
@@ -67,7 +66,7 @@ class Sighting:
         return Clue.SERVER in clues and self.line.rank is None and not is_a_trainers
 
 
-@frozen
+@dataclass(frozen=True)
 class ClueLine:
     text: str
     offset: int
@@ -78,8 +77,8 @@ Clues = Mapping[Clue, ClueLine]
 
 @dataclass(frozen=True, eq=False)
 class Signature:
-    kind: Kind
-    needles: tuple[str, ...]  # any one of them. Under 15 bytes, one that need not be raised costs a pass over the log
+    rule: Rule
+    keywords: tuple[str, ...]  # any one of them. Under 15 bytes, one that need not be raised costs a pass over the log
     help: str | None = None
     says: str | None = None  # the message, filled in from `figures`. Without it, the log's own words
     figures: str = ""  # a pattern with named groups
@@ -88,10 +87,10 @@ class Signature:
     only_raised: bool = False  # healthy runs print these words too, so they count only as a traceback's exception
     only_where: str = ""  # a pattern that the line must match as well
     only_through: str = ""  # a pattern that the traceback's frames must match, written as `path function` in a row
-    describe: Callable[[Sighting, Clues], Finding] | None = None  # where a template is not enough
+    describe: Callable[[LogMatch, Clues], Finding] | None = None  # where a template is not enough
 
     def fits(self, text: str, frames: Sequence[Frame] = ()) -> bool:
-        if not any(needle in text for needle in self.needles) or not re.search(self.only_where, text):
+        if not any(keyword in text for keyword in self.keywords) or not re.search(self.only_where, text):
             return False
         return bool(re.search(self.only_through, " ".join(f"{frame.path} {frame.function}" for frame in frames)))
 

@@ -1,10 +1,10 @@
 """Python's tracebacks, picked out from among the lines of other processes."""
 
 import re
+from dataclasses import dataclass
 
 from grpo_launch.explain.lines import Line, lines_of
 from grpo_launch.explain.reading import CONTEXT_BYTES
-from grpo_launch.frozen import frozen
 
 HEADER = b"Traceback (most recent call last)"
 
@@ -23,7 +23,7 @@ _UNFINISHED = re.compile(r":$|validation errors? for (?!.*\[type=)")
 _OUTERMOST_FRAMES = ("<module>", "_run_module_as_main", "_bootstrap")
 
 
-@frozen
+@dataclass(frozen=True)
 class Frame:
     path: str
     line: int
@@ -34,7 +34,7 @@ class Frame:
         return "-packages/" in self.path or "/lib/python3" in self.path or self.path.startswith("<")
 
 
-@frozen
+@dataclass(frozen=True)
 class Raised:
     text: str  # "KeyError: 'solution'"
     frames: tuple[Frame, ...]
@@ -50,7 +50,7 @@ class Raised:
         return own[-1] if own else self.frames[-1] if self.frames else None
 
 
-@frozen
+@dataclass(frozen=True)
 class Traceback:
     chain: tuple[Raised, ...]  # the first that was raised, then what it led to
     was_fatal: bool  # it ended its process, or was logged as an error

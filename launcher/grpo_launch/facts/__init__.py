@@ -1,14 +1,15 @@
 """What is there, as frozen values. `probe` finds it out; `memory` and `checks` reason from it."""
 
+from dataclasses import dataclass
+
 from grpo_launch.facts.checkpoint import Checkpoint, OutputFolder
 from grpo_launch.facts.machine import Machine
 from grpo_launch.facts.model import Model
 from grpo_launch.facts.text import Text
 from grpo_launch.findings import Skipped
-from grpo_launch.frozen import frozen
 
 
-@frozen
+@dataclass(frozen=True)
 class Overrun:
     """What an attempt that ran out of memory took beyond its plan, at the least."""
 
@@ -17,7 +18,7 @@ class Overrun:
     while_training: bool  # in a forward or backward pass, so that the excess is taken to grow with the micro-batch
 
 
-@frozen
+@dataclass(frozen=True)
 class Facts:
     machine: Machine
     model: Model | None = None
@@ -26,6 +27,6 @@ class Facts:
     checkpoint: Checkpoint | None = None  # the one that the run will resume from
     output_folder: OutputFolder | None = None  # None where only the script knows it
     server_answers: bool = False  # a vLLM server already listens at the recipe's loopback address
-    claimed_gpus: frozenset[int] = frozenset()  # held by other launches, which may not have filled them yet
+    locked_gpus: frozenset[int] = frozenset()  # held by other launches, which may not have filled them yet
     overrun: Overrun | None = None
     skipped: tuple[Skipped, ...] = ()  # what could not be read, and why

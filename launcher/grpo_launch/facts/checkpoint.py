@@ -1,16 +1,16 @@
 """What earlier runs have left: a checkpoint to resume from, and weights that a new run would overwrite."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from grpo_launch.frozen import frozen
-from grpo_launch.recipe.sharding import Strategy
+from grpo_launch.config.sharding import Strategy
 
 RESUME_KEY = "resume_from_checkpoint"
 ORIGIN_NAME = "grpo_launch.json"  # in a checkpoint's folder
 
 
-@frozen
+@dataclass(frozen=True)
 class Origin:
     """The run that saved a checkpoint."""
 
@@ -22,7 +22,7 @@ class Origin:
     trainer: dict[str, Any] | None = None  # and as the trainer check did
 
 
-@frozen
+@dataclass(frozen=True)
 class Checkpoint:
     path: Path
     step: int = 0
@@ -34,7 +34,7 @@ class Checkpoint:
     origin: Origin | None = None  # None if another launcher saved it
 
 
-@frozen
+@dataclass(frozen=True)
 class OutputFolder:
     path: Path
     models: tuple[Path, ...] = ()  # files of weights outside any checkpoint

@@ -1,9 +1,7 @@
 """One machine: its GPUs, its host and its packages. `None` means not known, and is skipped."""
 
 from collections.abc import Mapping
-from dataclasses import field
-
-from grpo_launch.frozen import frozen
+from dataclasses import dataclass, field
 
 MACHINE_FILE_VERSION = 1
 
@@ -19,7 +17,7 @@ def cuda_release(number: int) -> MajorMinor:
     return number // 1000, number % 1000 // 10
 
 
-@frozen
+@dataclass(frozen=True)
 class Gpu:
     index: int  # NVML's, which is PCI bus order
     name: str
@@ -36,7 +34,7 @@ class Gpu:
         return self.uuid if self.needs_uuid and self.uuid else str(self.index)
 
 
-@frozen
+@dataclass(frozen=True)
 class Driver:
     version: str | None = None
     cuda: MajorMinor | None = None  # the newest CUDA that it runs
@@ -44,7 +42,7 @@ class Driver:
     problem: str | None = None  # why a GPU that is in the machine cannot be used
 
 
-@frozen
+@dataclass(frozen=True)
 class Toolchain:
     """What DeepSpeed builds its extensions with."""
 
@@ -54,7 +52,7 @@ class Toolchain:
     has_prebuilt_cpu_adam: bool = False
 
 
-@frozen
+@dataclass(frozen=True)
 class Host:
     memory_bytes: int | None = None  # what this run may use, under any cgroup limit
     shm_bytes: int | None = None  # free in /dev/shm
@@ -65,7 +63,7 @@ class Host:
     toolchain: Toolchain | None = None
 
 
-@frozen
+@dataclass(frozen=True)
 class Builds:
     """What the compiled packages were built for."""
 
@@ -75,7 +73,7 @@ class Builds:
     flash_attn_missing_symbol: str | None = None  # one that its extension takes from torch, and this torch lacks
 
 
-@frozen
+@dataclass(frozen=True)
 class Machine:
     gpus: tuple[Gpu, ...]  # only the visible ones, in the order of CUDA_VISIBLE_DEVICES
     host: Host = Host()

@@ -8,8 +8,6 @@ from functools import cached_property
 from math import prod
 from typing import Any
 
-from grpo_launch.frozen import frozen
-
 
 class Role(str, Enum):
     EMBEDDING = "embedding"
@@ -30,7 +28,7 @@ class Mixer(str, Enum):
     LINEAR = "linear"  # Mamba and linear attention: a fixed state instead of a KV cache
 
 
-@frozen
+@dataclass(frozen=True)
 class Tensor:
     """A parameter of transformers' model, and how many layers have one like it."""
 
@@ -53,13 +51,13 @@ class Tensor:
         return self.role is Role.EXPERT and len(self.shape) == 3
 
 
-@frozen
+@dataclass(frozen=True)
 class Layer:
     mixer: Mixer
     has_experts: bool = False
 
 
-@frozen
+@dataclass(frozen=True)
 class Packing:
     """How a quantized checkpoint stores its projections. Embeddings, the head, norms and routers stay as they are."""
 

@@ -1,20 +1,19 @@
 """The tokenizer, the data and the reward functions."""
 
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from enum import Enum
 
 from grpo_launch.findings import Change, Place
-from grpo_launch.frozen import frozen
 
 
-@frozen
+@dataclass(frozen=True)
 class Token:
     text: str
     id: int
 
 
-@frozen
+@dataclass(frozen=True)
 class Tokenizer:
     largest_id: int
     largest_ordinary_id: int  # without the added tokens, which often reach past the embedding and are never used
@@ -39,7 +38,7 @@ class Flaw(str, Enum):
     TEMPLATE = "template"
 
 
-@frozen
+@dataclass(frozen=True)
 class FlawedRows:
     flaw: Flaw
     count: int
@@ -47,7 +46,7 @@ class FlawedRows:
     detail: str = ""  # of the first
 
 
-@frozen
+@dataclass(frozen=True)
 class Split:
     name: str
     rows: int
@@ -66,7 +65,7 @@ class Split:
         return sum(count for length, count in self.prompts_by_tokens.items() if length > tokens)
 
 
-@frozen
+@dataclass(frozen=True)
 class Obstacle:
     """Why `load_dataset` would not return data that is there."""
 
@@ -75,7 +74,7 @@ class Obstacle:
     remedy: Change | None = None
 
 
-@frozen
+@dataclass(frozen=True)
 class Data:
     name: str
     key: str | None  # the recipe key that names it; None for a script's own object
@@ -93,7 +92,7 @@ class Data:
         return tuple(split for split in (self.train, self.evaluation) if split is not None)
 
 
-@frozen
+@dataclass(frozen=True)
 class Reward:
     """A reward function. What its source does not show keeps the default, which raises no finding."""
 
@@ -107,7 +106,7 @@ class Reward:
     missing_package: str | None = None
 
 
-@frozen
+@dataclass(frozen=True)
 class Text:
     # Over the training and evaluation data, as TRL would feed the engine but before truncation. Never from a sample.
     longest_prompt_tokens: int | None = None

@@ -1,13 +1,13 @@
 """What a verdict rests on."""
 
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
 from enum import Enum
 
+from grpo_launch.config.job import Job
+from grpo_launch.estimate.memory.budget import Budget
 from grpo_launch.facts import Facts
 from grpo_launch.findings import Finding, Severity
-from grpo_launch.frozen import frozen
-from grpo_launch.memory.budget import Budget
-from grpo_launch.recipe.job import Job
 
 _INSPECT = "The script is checked when it builds its trainer, or now with `--dry-run --inspect`."
 _ONLY_A_RUN = "Only a run will show."
@@ -18,7 +18,7 @@ class Basis(str, Enum):
     ESTIMATED = "estimated"  # worked out from what was read or stated
 
 
-@frozen
+@dataclass(frozen=True)
 class Assumption:
     """A guess that a verdict rests on."""
 
@@ -28,8 +28,8 @@ class Assumption:
 
 def assumptions_about_the_job(job: Job, facts: Facts, budget: Budget | None) -> Iterator[Assumption]:
     script = job.script
-    if script.is_at_the_door:
-        for sign in dict.fromkeys(script.doubts.values()):
+    if script.has_built_its_trainer:
+        for sign in dict.fromkeys(script.overrides.values()):
             yield Assumption(f"the run is like TRL's own, although {sign}", _ONLY_A_RUN)
     elif script.is_taken_on_trust:
         yield Assumption("the script trains as TRL's own would with these settings", _INSPECT)
@@ -38,7 +38,7 @@ def assumptions_about_the_job(job: Job, facts: Facts, budget: Budget | None) -> 
             yield Assumption("the model fits, although it could not be read", "Plan where its config.json can be read.")
         return
     if budget.lengths.prompt_is_assumed:
-        can_be_inspected = not (script.is_trls_own or script.is_at_the_door)
+        can_be_inspected = not (script.is_trls_own or script.has_built_its_trainer)
         yield Assumption(
             f"no prompt is longer than {budget.lengths.prompt_tokens:,} tokens",
             "State the longest in launch.max_prompt_tokens"
@@ -52,6 +52,6 @@ def assumptions_about_the_job(job: Job, facts: Facts, budget: Budget | None) -> 
 
 
 def overruled_errors(findings: Iterable[Finding], ignored_codes: Collection[str]) -> Iterator[Assumption]:
-    errors = (each.code for each in findings if each.kind.severity is Severity.ERROR and each.code in ignored_codes)
+    errors = (each.code for each in findings if each.rule.severity is Severity.ERROR and each.code in ignored_codes)
     for code in dict.fromkeys(errors):
         yield Assumption(f"{code} does not apply, as `--ignore` says", _ONLY_A_RUN)

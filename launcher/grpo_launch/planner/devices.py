@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from grpo_launch.config.engine import EngineMode
+from grpo_launch.config.job import Job
+from grpo_launch.config.server import names_a_server
+from grpo_launch.estimate.memory.placement import Placement
 from grpo_launch.facts import Facts
 from grpo_launch.facts.machine import Gpu
-from grpo_launch.memory.placement import Placement
-from grpo_launch.recipe.engine import EngineMode
-from grpo_launch.recipe.job import Job
-from grpo_launch.recipe.server import names_a_server
-from grpo_launch.stack import trl
 from grpo_launch.units import GIB
+from grpo_launch.upstream import trl
 
 # A desktop or an idle notebook takes less than this; the budget allows for those instead of leaving the GPU out.
 _BUSY_FRACTION = 0.25
@@ -44,7 +44,7 @@ def place(job: Job, facts: Facts) -> Placement:
         skipped_gpus=chosen[ranks : ranks + skipped_count],
         engine_gpus=chosen[ranks + skipped_count :],
         shared_gpu=trainer_gpus[position] if position is not None and position < len(trainer_gpus) else None,
-        busy_gpus=tuple(gpu for gpu in others if is_busy(gpu) or gpu.index in facts.claimed_gpus),
+        busy_gpus=tuple(gpu for gpu in others if is_busy(gpu) or gpu.index in facts.locked_gpus),
         missing_gpus=needed - len(chosen),
     )
 
@@ -52,9 +52,9 @@ def place(job: Job, facts: Facts) -> Placement:
 def named_gpus(job: Job, facts: Facts) -> Sequence[Gpu]:
     """The GPUs that the user's launcher is limited to, in the order given."""
     gpus = facts.machine.gpus
-    if job.inherited.gpu_ids is None:
+    if job.launcher_config.gpu_ids is None:
         return gpus
-    names = dict.fromkeys(job.inherited.gpu_ids)
+    names = dict.fromkeys(job.launcher_config.gpu_ids)
     if not any(gpu.uuid for gpu in gpus) and all(name.startswith(("GPU-", "MIG-")) for name in names):
         # Cards that are only described have no UUID, so any of them can stand for the one that is meant.
         named = ((gpu, name, name.startswith("MIG-")) for gpu, name in zip(gpus, names, strict=False))
@@ -67,7 +67,7 @@ def named_gpus(job: Job, facts: Facts) -> Sequence[Gpu]:
 
 
 def _candidates(job: Job, facts: Facts) -> Sequence[Gpu]:
-    return [gpu for gpu in named_gpus(job, facts) if gpu.index not in facts.claimed_gpus]
+    return [gpu for gpu in named_gpus(job, facts) if gpu.index not in facts.locked_gpus]
 
 
 def is_busy(gpu: Gpu) -> bool:

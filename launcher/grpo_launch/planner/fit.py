@@ -2,22 +2,21 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from grpo_launch.checks.batch import generation_batch, whole_groups
-from grpo_launch.checks.registry import Situation
+from grpo_launch.checks.registry import CheckContext
+from grpo_launch.config.job import Job
+from grpo_launch.config.sharding import Strategy
+from grpo_launch.estimate.memory.budget import budget_for
+from grpo_launch.estimate.memory.lengths import context_tokens, rounded_length
 from grpo_launch.facts import Facts
 from grpo_launch.facts.machine import Gpu, Machine
 from grpo_launch.findings import Change
-from grpo_launch.frozen import frozen
-from grpo_launch.memory.budget import budget_for
-from grpo_launch.memory.lengths import context_tokens, rounded_length
-from grpo_launch.planner.assessment import Assessor
 from grpo_launch.planner.devices import default_ranks
-from grpo_launch.planner.mending import Mender
+from grpo_launch.planner.evaluation import Evaluator
+from grpo_launch.planner.fixing import Fixer
 from grpo_launch.planner.plan import Plan
-from grpo_launch.recipe.job import Job
-from grpo_launch.recipe.sharding import Strategy
 
 _GPU_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 16, 32, 64, 128, 256)
 _CLEARLY_LARGER = 1.1
@@ -25,13 +24,13 @@ _LONGEST_CONSIDERED_TOKENS = 2**20
 _LARGEST_CONSIDERED_MICRO_BATCH = 4096
 
 
-@frozen
+@dataclass(frozen=True)
 class GpusNeeded:
     count: int
     strategy: Strategy
 
 
-@frozen
+@dataclass(frozen=True)
 class Fit:
     plan: Plan
     # With every other setting as in the plan, and the margin kept. None: not even the smallest fits.
@@ -91,33 +90,39 @@ def largest_micro_batch(plan: Plan) -> int | None:
     sizes = range(1, _LARGEST_CONSIDERED_MICRO_BATCH + 1)
     fitting = sizes[: bisect_left(sizes, True, key=lambda size: not _fits(plan, enlarged(size)))]
     return next(
-        (size for size in reversed(fitting) if _batch_is_valid(Situation(enlarged(size), plan.facts, plan.placement))),
+        (
+            size
+            for size in reversed(fitting)
+            if _batch_is_valid(CheckContext(enlarged(size), plan.facts, plan.placement))
+        ),
         None,
     )
 
 
 def fewest_gpus(job: Job, facts: Facts, card: Gpu, at_least: int = 1) -> GpusNeeded | None:
     """The smallest number of idle `card`s on which safe corrections make the job fit, and that bring no new error."""
-    known_errors = Assessor(facts).assess(job).errors
+    known_errors = Evaluator(facts).evaluate(job).errors
     job = replace(
         job,
-        inherited=replace(job.inherited, num_processes=None, num_machines=None, gpu_ids=None, launcher_is_fixed=False),
+        launcher_config=replace(
+            job.launcher_config, num_processes=None, num_machines=None, gpu_ids=None, launcher_is_fixed=False
+        ),
     )
     job = job.changed(Change("", removes=("launch.num_processes", "launch.num_machines")))
     for count in (count for count in _GPU_COUNTS if count >= at_least):
         gpus = tuple(replace(card, index=index, free_bytes=card.total_bytes) for index in range(count))
-        idle = replace(facts, machine=Machine(gpus), claimed_gpus=frozenset(), overrun=None)
+        idle = replace(facts, machine=Machine(gpus), locked_gpus=frozenset(), overrun=None)
         ranked = job.changed(Change("", {"launch.num_processes": default_ranks(job, idle)}))
-        if not _batch_is_valid(Situation(ranked, idle)):
+        if not _batch_is_valid(CheckContext(ranked, idle)):
             continue
-        fitted = Mender(Assessor(idle)).could_fit(ranked)
+        fitted = Fixer(Evaluator(idle)).could_fit(ranked)
         if fitted and fitted.errors <= known_errors:
             return GpusNeeded(count, fitted.job.sharding.strategy)
     return None
 
 
-def _batch_is_valid(situation: Situation) -> bool:
-    return not any(whole_groups(situation)) and not any(generation_batch(situation))
+def _batch_is_valid(context: CheckContext) -> bool:
+    return not any(whole_groups(context)) and not any(generation_batch(context))
 
 
 def _fits(plan: Plan, job: Job) -> bool:

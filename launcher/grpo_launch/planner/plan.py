@@ -1,15 +1,15 @@
 """The planner's answer."""
 
+from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Literal
 
+from grpo_launch.config.job import Job
+from grpo_launch.estimate.memory.budget import Budget
+from grpo_launch.estimate.memory.placement import Placement
 from grpo_launch.facts import Facts
 from grpo_launch.findings import Finding, Skipped, Workaround
-from grpo_launch.frozen import frozen
-from grpo_launch.memory.budget import Budget
-from grpo_launch.memory.placement import Placement
 from grpo_launch.planner.basis import Assumption, Basis, assumptions_about_the_job, overruled_errors
-from grpo_launch.recipe.job import Job
 
 Fix = Literal["none", "safe", "all"]
 
@@ -21,7 +21,7 @@ class Verdict(str, Enum):
     INVALID = "invalid"
 
 
-@frozen
+@dataclass(frozen=True)
 class Correction:
     key: str  # dotted
     before: Any  # None: it was unset
@@ -29,7 +29,7 @@ class Correction:
     reason: str
 
 
-@frozen
+@dataclass(frozen=True)
 class Plan:
     written: Job
     job: Job  # the one that runs

@@ -3,17 +3,17 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
+from grpo_launch.config.job import Job
+from grpo_launch.config.sharding import Strategy
+from grpo_launch.estimate.memory.lengths import implied_prompt_tokens
 from grpo_launch.facts import Facts
 from grpo_launch.findings import Change, Finding, Severity, Skipped, gravest_first
-from grpo_launch.memory.lengths import implied_prompt_tokens
-from grpo_launch.planner.assessment import Assessor, Identity, identity
-from grpo_launch.planner.circumstances import Circumstances
 from grpo_launch.planner.correcting import correcting_steps, with_advice
 from grpo_launch.planner.devices import default_ranks
-from grpo_launch.planner.mending import Mender, Step
+from grpo_launch.planner.evaluation import Evaluator, Identity, identity
+from grpo_launch.planner.fixing import Fixer, Step
+from grpo_launch.planner.options import PlanOptions
 from grpo_launch.planner.plan import Correction, Fix, Plan
-from grpo_launch.recipe.job import Job
-from grpo_launch.recipe.sharding import Strategy
 
 
 def make_plan(
@@ -22,42 +22,42 @@ def make_plan(
     *,
     fix: Fix = "safe",
     ignore: Collection[str] = (),
-    circumstances: Circumstances = Circumstances(),
+    options: PlanOptions = PlanOptions(),
 ) -> Plan:
     implied_tokens = max(facts.text.implied_prompt_tokens, implied_prompt_tokens(written, facts.model))
     facts = replace(
         facts,
         text=replace(facts.text, implied_prompt_tokens=implied_tokens),
-        machine=circumstances.machine or facts.machine,
-        claimed_gpus=facts.claimed_gpus | circumstances.claimed_gpus,
-        overrun=circumstances.overrun or facts.overrun,
+        machine=options.machine or facts.machine,
+        locked_gpus=facts.locked_gpus | options.locked_gpus,
+        overrun=options.overrun or facts.overrun,
     )
-    job = written.changed(*circumstances.changes)
-    assessor = Assessor(
+    job = written.changed(*options.changes)
+    evaluator = Evaluator(
         facts,
         frozenset(ignore),
-        circumstances.locked_keys,
-        circumstances.settled_codes,
+        options.locked_keys,
+        options.settled_codes,
         ranks_were_chosen=job.stated_ranks is None,
     )
     job = job.changed(Change("", {"launch.num_processes": job.stated_ranks or default_ranks(job, facts)}))
 
-    mender, first = Mender(assessor), assessor.assess(job)
-    steps = [] if fix == "none" else list(correcting_steps(mender, first, takes_suggestions=fix == "all"))
+    fixer, first = Fixer(evaluator), evaluator.evaluate(job)
+    steps = [] if fix == "none" else list(correcting_steps(fixer, first, takes_suggestions=fix == "all"))
     last = steps[-1].after if steps else first
-    remaining = with_advice(mender, last)
+    remaining = with_advice(fixer, last)
     findings = gravest_first([*_fixed(steps, remaining), *remaining])
     return Plan(
         written=written,
         job=_with_strategy_named(last.job),
         facts=facts,
-        placement=last.situation.placement,
-        budget=last.situation.budget,
+        placement=last.context.placement,
+        budget=last.context.budget,
         findings=tuple(_placed(finding, written) for finding in findings),
         corrections=_corrections(job, last.job, (change for step in steps for change in step.changes)),
         skipped=tuple(dict.fromkeys([*facts.skipped, *_assumptions(written), *last.skipped])),
         fix=fix,
-        ignored_codes=assessor.ignored_codes,
+        ignored_codes=evaluator.ignored_codes,
     )
 
 
@@ -69,7 +69,7 @@ def _fixed(steps: Sequence[Step], remaining: Iterable[Finding]) -> list[Finding]
         for finding in step.before.findings:
             first_seen.setdefault(identity(finding), finding)
             is_worth_listing = (
-                Severity.ERROR in (finding.severity, finding.kind.severity) or finding.correction in step.changes
+                Severity.ERROR in (finding.severity, finding.rule.severity) or finding.correction in step.changes
             )
             if is_worth_listing and not step.after.has(finding):
                 original = first_seen[identity(finding)]
@@ -93,7 +93,7 @@ def _corrections(before: Job, after: Job, changes: Iterable[Change]) -> tuple[Co
 def _with_strategy_named(job: Job) -> Job:
     """So that the recipe, given again, is the same job wherever its strategy came from."""
     strategy = job.sharding.strategy
-    if job.launch.strategy or job.inherited.sharding or strategy is Strategy.FSDP1:
+    if job.launch.strategy or job.launcher_config.sharding or strategy is Strategy.FSDP1:
         return job
     return job.changed(Change("", {"launch.strategy": strategy.value}))
 
@@ -107,4 +107,4 @@ def _placed(finding: Finding, job: Job) -> Finding:
 
 
 def _assumptions(job: Job) -> list[Skipped]:
-    return [Skipped(f"the script's {premise.value}", sign) for premise, sign in job.script.doubts.items()]
+    return [Skipped(f"the script's {dependency.value}", sign) for dependency, sign in job.script.overrides.items()]

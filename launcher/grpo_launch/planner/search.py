@@ -6,18 +6,17 @@ the largest micro-batch; no sleep mode.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 
 from grpo_launch.checks.kv_cache import crawls
-from grpo_launch.checks.registry import Situation
+from grpo_launch.checks.registry import CheckContext
+from grpo_launch.estimate.memory.budget import Budget, budget_for
+from grpo_launch.estimate.memory.split import micro_batch_splits
 from grpo_launch.findings import Change
-from grpo_launch.frozen import frozen
-from grpo_launch.memory.budget import Budget, budget_for
-from grpo_launch.memory.split import micro_batch_splits
-from grpo_launch.planner import levers
-from grpo_launch.planner.assessment import Assessor
+from grpo_launch.planner import dimensions
+from grpo_launch.planner.evaluation import Evaluator
 from grpo_launch.planner.share import Fitted, fit_engine
 from grpo_launch.units import GIB
 
@@ -26,12 +25,12 @@ Changes = tuple[Change, ...]
 _LARGEST_HOST_BYTES = 4096 * GIB  # where the RAM is not stated, no offload is chosen that needs more
 
 
-@frozen
+@dataclass(frozen=True)
 class Search:
-    assessor: Assessor
-    situation: Situation
+    evaluator: Evaluator
+    context: CheckContext
 
-    def remedies(self) -> Iterator[Changes]:
+    def candidates(self) -> Iterator[Changes]:
         """Changes that keep the margin on every GPU, the best first. The caller still has to check each."""
         for shardings in [(), *self._shardings(offloaded=False)], self._shardings(offloaded=True):
             crawling = []
@@ -43,43 +42,43 @@ class Search:
                         yield fitted.changes
             yield from crawling
 
-    def frugal_remedies(self) -> Iterator[Changes]:
+    def lowest_memory_candidates(self) -> Iterator[Changes]:
         """Those without new offload and as frugal as possible, which are much quicker to find than the best."""
         for sharding in [(), *self._shardings(offloaded=False)]:
-            yield from (fitted.changes for fitted in self._most_frugal(sharding, self._splits))
+            yield from (fitted.changes for fitted in self._lowest_memory(sharding, self._splits))
 
     def _shardings(self, *, offloaded: bool) -> list[Changes]:
-        job = self.situation.job
-        changes = self._positions(levers.shardings(job))[1:]
+        job = self.context.job
+        changes = self._positions(dimensions.shardings(job))[1:]
         return [each for each in changes if (job.changed(*each).sharding.offload != "none") == offloaded]
 
     def _best_with(self, sharding: Changes, splits: list[Changes]) -> Fitted | None:
         # If the most frugal positions do not fit, nothing does; and no others give a better pool than they do.
-        best_pool = max((self._pool_rank(each.budget) for each in self._most_frugal(sharding, splits)), default=None)
+        best_pool = max((self._pool_rank(each.budget) for each in self._lowest_memory(sharding, splits)), default=None)
         if best_pool is None:
             return None
-        sizes, checkpointing, sleep, evaluation = self._minor_levers
+        sizes, checkpointing, sleep, evaluation = self._minor_dimensions
         for positions in product(sizes, checkpointing, splits, sleep, evaluation):
             fitted = self._fit(sum(positions, sharding))
             if fitted and self._pool_rank(fitted.budget) >= best_pool:
                 return fitted
         return None
 
-    def _most_frugal(self, sharding: Changes, splits: list[Changes]) -> Iterator[Fitted]:
-        sizes, *others = self._minor_levers
-        frugal = sum((lever[-1] for lever in others), sharding + splits[-1])
-        budget = budget_for(self.situation.job.changed(*frugal), self.situation.facts, self.situation.placement)
+    def _lowest_memory(self, sharding: Changes, splits: list[Changes]) -> Iterator[Fitted]:
+        sizes, *others = self._minor_dimensions
+        lowest_memory = sum((dimension[-1] for dimension in others), sharding + splits[-1])
+        budget = budget_for(self.context.job.changed(*lowest_memory), self.context.facts, self.context.placement)
         if budget.trainer_alone_overflows:
             return iter(())
         # Tensor parallelism costs NCCL buffers, so for a small model the largest size is not the most frugal.
-        return filter(None, (self._fit(frugal + size) for size in sizes))
+        return filter(None, (self._fit(lowest_memory + size) for size in sizes))
 
     def _fit(self, changes: Changes) -> Fitted | None:
-        job = self.situation.job
-        fitted = fit_engine(self.situation, job.changed(*changes), None, self._may_change)
+        job = self.context.job
+        fitted = fit_engine(self.context, job.changed(*changes), None, self._may_change)
         if fitted is None or (self._before.trainer.has_master_weights and not fitted.budget.trainer.has_master_weights):
             return None
-        is_host_known = self.situation.facts.machine.host.memory_bytes is not None
+        is_host_known = self.context.facts.machine.host.memory_bytes is not None
         if not is_host_known and sum(fitted.budget.host.values()) > _LARGEST_HOST_BYTES:
             return None
         if fitted.budget.trainer.has_master_weights and not self._before.trainer.has_master_weights:
@@ -92,30 +91,30 @@ class Search:
         return not crawls(budget), budget.concurrent_sequences / budget.engine_sequences >= held_before
 
     def _may_change(self, key: str) -> bool:
-        return self.assessor.allows(Change("", {key: None}), self.situation.job)
+        return self.evaluator.allows(Change("", {key: None}), self.context.job)
 
     def _positions(self, changes: Sequence[Change]) -> list[Changes]:
-        return [(), *((change,) for change in changes if self.assessor.may_correct(change, self.situation.job))]
+        return [(), *((change,) for change in changes if self.evaluator.may_correct(change, self.context.job))]
 
     @cached_property
     def _splits(self) -> list[Changes]:
-        return self._positions(micro_batch_splits(self.situation.job))
+        return self._positions(micro_batch_splits(self.context.job))
 
     @cached_property
-    def _minor_levers(self) -> list[list[Changes]]:
-        situation, job = self.situation, self.situation.job
-        all_levers = (
-            levers.tensor_parallel_sizes(situation),
-            levers.checkpointing(job),
-            levers.sleep(situation),
-            levers.eval_batch(job),
+    def _minor_dimensions(self) -> list[list[Changes]]:
+        context, job = self.context, self.context.job
+        all_dimensions = (
+            dimensions.tensor_parallel_sizes(context),
+            dimensions.checkpointing(job),
+            dimensions.sleep(context),
+            dimensions.eval_batch(job),
         )
-        return [self._positions(lever) for lever in all_levers]
+        return [self._positions(dimension) for dimension in all_dimensions]
 
     @property
     def _before(self) -> Budget:
-        assert self.situation.budget is not None
-        return self.situation.budget
+        assert self.context.budget is not None
+        return self.context.budget
 
     @property
     def _engine_worked(self) -> bool:

@@ -2,34 +2,34 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from math import ceil
 
-from grpo_launch.checks.registry import Situation
+from grpo_launch.checks.registry import CheckContext
+from grpo_launch.config.job import Job
+from grpo_launch.estimate.memory.budget import Budget, budget_for
 from grpo_launch.findings import Change
-from grpo_launch.frozen import frozen
-from grpo_launch.memory.budget import Budget, budget_for
-from grpo_launch.recipe.job import Job
 from grpo_launch.units import GIB
 
 _PERCENTS = range(1, 96)  # above 0.95, vLLM has no room left for what it does not count
 _POOL_ERROR_BYTES = GIB  # a share that we raise gets this to spare, or a small pool could turn out to be none
 
 
-@frozen
+@dataclass(frozen=True)
 class Fitted:
     changes: tuple[Change, ...]
     budget: Budget
 
 
 def fit_engine(
-    situation: Situation, job: Job, wanted_sequences: int | None, may_change: Callable[[str], bool]
+    context: CheckContext, job: Job, wanted_sequences: int | None, may_change: Callable[[str], bool]
 ) -> Fitted | None:
     """Make `job` keep its margin and hold one request, by the engine's share alone.
 
     A share that does both is kept, unless `wanted_sequences` asks for a pool that holds more.
     """
-    budget = budget_for(job, situation.facts, situation.placement)
+    budget = budget_for(job, context.facts, context.placement)
     if budget.works and budget.concurrent_sequences >= (wanted_sequences or 0):
         return Fitted((), budget)
     if not (job.engine and budget.engine and may_change(job.engine.share_key)):
@@ -41,7 +41,7 @@ def fit_engine(
     @cache
     def at(percent: int) -> Budget:
         shared = job.changed(Change("", {key: percent / 100}))
-        return budget_for(shared, situation.facts, situation.placement)
+        return budget_for(shared, context.facts, context.placement)
 
     if not at(_PERCENTS[0]).keeps_margin:
         return None
@@ -51,7 +51,7 @@ def fit_engine(
     # No more than the batch can use: the rest is better left as headroom.
     wanted = min(budget.engine_sequences, at(largest).concurrent_sequences)
     smallest = 1 + bisect_left(_PERCENTS, True, hi=largest, key=lambda p: _holds(at(p), wanted))
-    total_bytes = min(gpu.total_bytes for gpu in situation.facts.machine.gpus)
+    total_bytes = min(gpu.total_bytes for gpu in context.facts.machine.gpus)
     percent = min(largest, smallest + ceil(100 * _POOL_ERROR_BYTES / total_bytes))
     if _pool_tokens(at(percent)) == _pool_tokens(at(largest)):  # its size is fixed, so a smaller share frees nothing
         percent = largest

@@ -4,47 +4,47 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from grpo_launch.checks.registry import Situation
+from grpo_launch.checks.registry import CheckContext
+from grpo_launch.config.job import Job
+from grpo_launch.config.sharding import Sharding
 from grpo_launch.findings import COMMAND_MARK, Change
-from grpo_launch.planner.assessment import Assessment, Assessor
 from grpo_launch.planner.devices import default_ranks, is_busy
+from grpo_launch.planner.dimensions import wider_servers
+from grpo_launch.planner.evaluation import Evaluation, Evaluator
 from grpo_launch.planner.fit import fewest_gpus
-from grpo_launch.planner.levers import wider_servers
-from grpo_launch.planner.mending import Mender
-from grpo_launch.recipe.job import Job
-from grpo_launch.recipe.sharding import Sharding
+from grpo_launch.planner.fixing import Fixer
 from grpo_launch.units import plural
 
 _SHORTEST_USEFUL_COMPLETION_TOKENS = 256
 _SHARDING_FLAG = re.compile(r"--launch\.(strategy|offload)[= ]\w+ ?")
 
 
-def what_would_work(assessor: Assessor, assessment: Assessment) -> tuple[str, Change | None]:
+def what_would_work(evaluator: Evaluator, evaluation: Evaluation) -> tuple[str, Change | None]:
     """Advice for a job that does not fit, and the best change in it. Each option has been budgeted and checked."""
-    situation, job = assessment.situation, assessment.job
+    context, job = evaluation.context, evaluation.job
     options, command = [], ""
-    if job.inherited.launcher_is_fixed:
-        relaunched = replace(job, inherited=replace(job.inherited, launcher_is_fixed=False))
-        fitted = Mender(Assessor(assessor.facts)).could_fit(relaunched)
+    if job.launcher_config.launcher_is_fixed:
+        relaunched = replace(job, launcher_config=replace(job.launcher_config, launcher_is_fixed=False))
+        fitted = Fixer(Evaluator(evaluator.facts)).could_fit(relaunched)
         if fitted and (sharding := fitted.job.sharding) != job.sharding:
             options.append(f"a new launch under {sharding.strategy.value}")
             command = _relaunch_command(job, sharding)
 
     needs_only_a_new_launch = bool(options)
-    unsafe = (change for change in _unsafe_changes(situation) if assessor.allows(change, job))
-    best = next((change for change in unsafe if _helps(change, assessor, assessment)), None)
+    unsafe = (change for change in _unsafe_changes(context) if evaluator.allows(change, job))
+    best = next((change for change in unsafe if _helps(change, evaluator, evaluation)), None)
     if best:
         options.append(describe_edits([best]))
-    unproven = Mender(assessor).unproven_fit(assessment)
-    if unproven and (reason := assessor.why_unsafe(job, unproven.after.job)):
+    unproven = Fixer(evaluator).unproven_fit(evaluation)
+    if unproven and (reason := evaluator.why_unsafe(job, unproven.after.job)):
         sets = {key: value for change in unproven.changes for key, value in change.sets.items()}
         best = Change(reason, sets, tuple(key for change in unproven.changes for key in change.removes))
         options.insert(0, f"{describe_edits([best])} ({reason})")
-    if _fits_on_idle_gpus(assessor, situation):
+    if _fits_on_idle_gpus(evaluator, context):
         options.insert(0, "these GPUs free of other work")
-    elif situation.placement.trainer_gpus and not needs_only_a_new_launch:
-        gpu = situation.placement.trainer_gpus[0]
-        needed = fewest_gpus(job, situation.facts, gpu, at_least=len(situation.placement.visible_gpus) + 1)
+    elif context.placement.trainer_gpus and not needs_only_a_new_launch:
+        gpu = context.placement.trainer_gpus[0]
+        needed = fewest_gpus(job, context.facts, gpu, at_least=len(context.placement.visible_gpus) + 1)
         if needed:
             options.append(f"{plural(needed.count, 'GPU')} of this kind")
     advice = (
@@ -55,10 +55,10 @@ def what_would_work(assessor: Assessor, assessment: Assessment) -> tuple[str, Ch
 
 def _relaunch_command(job: Job, sharding: Sharding) -> str:
     """The user's own line with this sharding, on a line of its own. Nothing where no flag of ours could choose it."""
-    if not job.inherited.typed_line:
+    if not job.launcher_config.typed_line:
         return ""
     offload = f" --launch.offload {sharding.offload}" if {sharding.offload, job.sharding.offload} != {"none"} else ""
-    others = _SHARDING_FLAG.sub("", job.inherited.typed_line).strip()
+    others = _SHARDING_FLAG.sub("", job.launcher_config.typed_line).strip()
     return f"{COMMAND_MARK}grpo-launch --launch.strategy {sharding.strategy.value}{offload} {others}"
 
 
@@ -66,11 +66,11 @@ def describe_edits(changes: Iterable[Change]) -> str:
     return ", ".join(f"{key}: {str(value).lower()}" for change in changes for key, value in change.sets.items())
 
 
-def _unsafe_changes(situation: Situation) -> Iterator[Change]:
-    job, budget = situation.job, situation.budget
+def _unsafe_changes(context: CheckContext) -> Iterator[Change]:
+    job, budget = context.job, context.budget
     assert budget is not None
-    for wider in wider_servers(situation):
-        ranks = default_ranks(job.changed(wider), situation.facts)
+    for wider in wider_servers(context):
+        ranks = default_ranks(job.changed(wider), context.facts)
         if ranks < job.ranks:
             reason = "the server takes GPUs from the trainer, whose batch shrinks"
             yield Change(reason, {**wider.sets, "launch.num_processes": ranks})
@@ -86,7 +86,7 @@ def _unsafe_changes(situation: Situation) -> Iterator[Change]:
             yield Change("fewer completions are generated at once", {"steps_per_generation": steps})
     shorter = list(_halved(budget.lengths.completion_tokens, least=_SHORTEST_USEFUL_COMPLETION_TOKENS))
     yield from (Change("shorter completions", {"max_completion_length": tokens}) for tokens in shorter)
-    if job.engine and not situation.placement.engine_gpus:  # its own GPUs would have to be placed anew
+    if job.engine and not context.placement.engine_gpus:  # its own GPUs would have to be placed anew
         yield Change("no second copy of the weights, but much slower generation", {"use_vllm": False})
     for tokens in shorter if lighter else ():
         yield Change("a lighter policy and shorter completions", {**lighter, "max_completion_length": tokens})
@@ -97,15 +97,15 @@ def _halved(number: int, *, least: int) -> Iterator[int]:
         yield number
 
 
-def _fits_on_idle_gpus(assessor: Assessor, situation: Situation) -> bool:
-    job, machine = situation.job, situation.facts.machine
-    if not any(map(is_busy, situation.placement.visible_gpus)):
+def _fits_on_idle_gpus(evaluator: Evaluator, context: CheckContext) -> bool:
+    job, machine = context.job, context.facts.machine
+    if not any(map(is_busy, context.placement.visible_gpus)):
         return False
     idle = tuple(replace(gpu, free_bytes=gpu.total_bytes) for gpu in machine.gpus)
-    facts = replace(situation.facts, machine=replace(machine, gpus=idle))
-    return Mender(replace(assessor, facts=facts)).could_fit(job) is not None
+    facts = replace(context.facts, machine=replace(machine, gpus=idle))
+    return Fixer(replace(evaluator, facts=facts)).could_fit(job) is not None
 
 
-def _helps(change: Change, assessor: Assessor, assessment: Assessment) -> bool:
-    fitted = Mender(assessor).could_fit(assessment.job.changed(change))
-    return fitted is not None and fitted.errors <= assessment.errors
+def _helps(change: Change, evaluator: Evaluator, evaluation: Evaluation) -> bool:
+    fitted = Fixer(evaluator).could_fit(evaluation.job.changed(change))
+    return fitted is not None and fitted.errors <= evaluation.errors

@@ -10,7 +10,7 @@ PATCHES_VARIABLE = "GRPO_LAUNCH_PATCHES"
 INSPECT_VARIABLE = "GRPO_LAUNCH_INSPECT_RANKS"
 RESUME_VARIABLE = "GRPO_LAUNCH_RESUME"  # a checkpoint's path, or LAST where only the script knows its output folder
 LAST = "last"
-DOOR_REQUEST_NAME = "door-request.json"  # in the attempt's folder, if the trainer's door is to be kept
+CHECK_REQUEST_NAME = "door-request.json"  # in the attempt's folder, if the trainer's door is to be kept
 BOOTSTRAP_FOLDER = Path(__file__).parents[1] / "worker" / "bootstrap"
 
 

@@ -2,8 +2,8 @@
 
 from rich.text import Text
 
-from grpo_launch.memory.budget import GpuBudget
-from grpo_launch.memory.phases import Usage
+from grpo_launch.estimate.memory.budget import GpuBudget
+from grpo_launch.estimate.memory.phases import Usage
 from grpo_launch.report.parts import OVERHEADS, bytes_by_part, legend
 from grpo_launch.report.screen import Screen
 from grpo_launch.report.wording import describe_free, describe_gpus

@@ -11,8 +11,8 @@ from grpo_launch.facts.machine import MACHINE_FILE_VERSION, Gpu, Machine, dotted
 from grpo_launch.report.json import findings_json
 from grpo_launch.report.screen import Screen
 from grpo_launch.report.terminal import print_findings
-from grpo_launch.stack.compatibility import CORE_PACKAGES, PACKAGES
 from grpo_launch.units import gib, index_ranges, plural
+from grpo_launch.upstream.compatibility import CORE_PACKAGES, PACKAGES
 
 _UNKNOWN = "not known"
 

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
+from grpo_launch.estimate.memory.budget import Budget
 from grpo_launch.findings import Finding
-from grpo_launch.memory.budget import Budget
 from grpo_launch.planner.fit import Fit
 from grpo_launch.planner.plan import Plan, Verdict
 from grpo_launch.report.wording import help_of
-from grpo_launch.run.command import Invocation
+from grpo_launch.run.commands.command import Invocation
 from grpo_launch.secrets import redact, without_secrets
 
 FORMAT_VERSION = 1

@@ -1,11 +1,12 @@
 """The budget's many components, gathered into the few parts that a chart can show."""
 
-from grpo_launch.frozen import frozen
-from grpo_launch.memory.budget import GpuBudget
-from grpo_launch.memory.phases import Usage
+from dataclasses import dataclass
+
+from grpo_launch.estimate.memory.budget import GpuBudget
+from grpo_launch.estimate.memory.phases import Usage
 
 
-@frozen
+@dataclass(frozen=True)
 class Part:
     name: str
     letter: str  # what its bar is drawn with, so that it reads without colour

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from grpo_launch.config.dotted import value_at, with_value
+from grpo_launch.config.rewrite import rewrite
+from grpo_launch.config.secret_store import FALLS_BACK_ON
+from grpo_launch.config.text import Source
+from grpo_launch.config.yaml_file import parse_yaml
 from grpo_launch.planner.plan import Plan
-from grpo_launch.recipe.dotted import value_at, with_value
-from grpo_launch.recipe.rewrite import rewrite
-from grpo_launch.recipe.secret_store import FALLS_BACK_ON
-from grpo_launch.recipe.text import Source
-from grpo_launch.recipe.yaml_file import parse_yaml
 from grpo_launch.secrets import PLACEHOLDER, REDACTED, is_private_variable, redact, secrets_in
 
 _COMMENTED_VARIABLE = re.compile(r"(#\s*(?:export )?(?!TODO|NOTE|FIXME)([A-Z][A-Z\d_]+)[:=]\s*)(\S.*)")
@@ -19,7 +19,7 @@ _COMMENTED_VARIABLE = re.compile(r"(#\s*(?:export )?(?!TODO|NOTE|FIXME)([A-Z][A-
 
 def saved_recipe(plan: Plan, original: str = "", *, replaces_original: bool = False) -> str:
     """Secrets stay in the original where they are, and reach no other file, not even from a comment."""
-    values, store = plan.job.recipe, plan.job.inherited.secret_env
+    values, store = plan.job.recipe, plan.job.launcher_config.secret_env
     if replaces_original:
         written = parse_yaml(Source("", original)).values
         values = _with_secrets_of(written, values, store)

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from grpo_launch.recipe.launch import TOP_LEVEL_KEYS, Launch
-from grpo_launch.stack.key import ANY, Key
-from grpo_launch.stack.releases import Stack
+from grpo_launch.config.launch import TOP_LEVEL_KEYS, Launch
+from grpo_launch.upstream.key import ANY, Key
+from grpo_launch.upstream.releases import Stack
 
 Schema = dict[str, Any]
 

@@ -12,7 +12,7 @@ from grpo_launch.planner.plan import Plan, Verdict
 from grpo_launch.report import wording
 from grpo_launch.report.bars import gpu_lines
 from grpo_launch.report.screen import Screen
-from grpo_launch.run.command import Invocation
+from grpo_launch.run.commands.command import Invocation
 
 _SEVERITY_STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.NOTE: "bold cyan"}
 _VERDICT_STYLES = {Verdict.READY: "bold green", Verdict.CORRECTED: "bold green", Verdict.REFUSED: "bold red"}

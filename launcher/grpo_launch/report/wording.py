@@ -4,14 +4,14 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from grpo_launch.config.job import Job
+from grpo_launch.config.sharding import Strategy
+from grpo_launch.estimate.memory.budget import Budget, GpuBudget
+from grpo_launch.estimate.memory.placement import GpuRole
 from grpo_launch.facts.machine import Gpu
-from grpo_launch.findings import COMMAND_MARK, Change, Finding, Premise
-from grpo_launch.memory.budget import Budget, GpuBudget
-from grpo_launch.memory.placement import GpuRole
+from grpo_launch.findings import COMMAND_MARK, Change, Dependency, Finding
 from grpo_launch.planner.basis import Basis
 from grpo_launch.planner.plan import Correction, Plan, Verdict
-from grpo_launch.recipe.job import Job
-from grpo_launch.recipe.sharding import Strategy
 from grpo_launch.units import gib, index_ranges, plural
 
 TRUST = "Memory is worked out from upstream's source. No plan has been checked on a GPU."
@@ -42,15 +42,15 @@ _CHECKS_OF_THE_MACHINE = frozenset(
 )
 # Likewise, what is skipped while a premise is in doubt.
 _CHECKS_THAT_WAIT = {
-    Premise.SETTINGS: ("GPUs",),
-    Premise.MODEL: ("memory",),
-    Premise.TOKENIZER: ("tokenizer",),
-    Premise.DATA: ("dataset", "prompt lengths", "rewards"),
+    Dependency.SETTINGS: ("GPUs",),
+    Dependency.MODEL: ("memory",),
+    Dependency.TOKENIZER: ("tokenizer",),
+    Dependency.DATA: ("dataset", "prompt lengths", "rewards"),
 }
 
 
 def help_of(finding: Finding) -> str:
-    if finding.blocks and finding.kind.estimated:
+    if finding.blocks and finding.rule.estimated:
         prose, mark, command = finding.help.partition(COMMAND_MARK)
         return f"{prose} This rests on an estimate: `--ignore {finding.code}` overrules it.{mark}{command}"
     return finding.help
@@ -75,7 +75,7 @@ def with_remarks(findings: Iterable[Finding]) -> Iterator[tuple[Finding, list[tu
 def skipped_briefly(plan: Plan) -> list[str]:
     """One entry for each reason."""
     checks_by_reason: dict[str, list[str]] = {}
-    assumptions = {f"the script's {premise.value}" for premise in plan.job.script.doubts}
+    assumptions = {f"the script's {dependency.value}" for dependency in plan.job.script.overrides}
     for each in (each for each in plan.skipped if each.check not in assumptions):  # `summary` has those
         checks_by_reason.setdefault(_common_reason(plan, each.check) or each.reason, []).append(each.check)
     return [f"{', '.join(dict.fromkeys(checks))} ({reason})" for reason, checks in checks_by_reason.items()]
@@ -128,9 +128,9 @@ def summary(plan: Plan) -> list[tuple[str, str]]:
         )
         rows += [("batch", _batch(job, budget)), *_engine(job, budget)]
         rows.append(("host", f"{gib(sum(budget.host.values()))} of RAM"))
-    if doubts := job.script.doubts:
-        signs = dict.fromkeys(sign for premise, sign in doubts.items() if premise is not Premise.DATA)
-        *others, last = (premise.value for premise in doubts)
+    if overrides := job.script.overrides:
+        signs = dict.fromkeys(sign for dependency, sign in overrides.items() if dependency is not Dependency.DATA)
+        *others, last = (dependency.value for dependency in overrides)
         open_points = f"{', '.join(others)} and {last}" if others else last
         fixed = (f"it sets {key} to {as_written(value)}" for key, value in job.script.fixed_values.items())
         rows.append(("script", "; ".join([f"may choose its own {open_points}", *signs, *fixed])))
@@ -156,7 +156,9 @@ def _common_reason(plan: Plan, check: str) -> str | None:
     if check in _CHECKS_OF_THE_MACHINE and not plan.facts.machine.is_here:
         return "not stated for that machine"
     script = plan.job.script
-    if not script.is_at_the_door and any(check in _CHECKS_THAT_WAIT.get(premise, ()) for premise in script.doubts):
+    if not script.has_built_its_trainer and any(
+        check in _CHECKS_THAT_WAIT.get(dependency, ()) for dependency in script.overrides
+    ):
         return "checked when the script builds its trainer"
     return None
 

@@ -2,47 +2,46 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from grpo_launch.disk import write_atomically
 from grpo_launch.errors import ExitStatus
 from grpo_launch.findings import Finding
-from grpo_launch.frozen import frozen
 from grpo_launch.planner.plan import Plan, Verdict
-from grpo_launch.probe import nvml
 from grpo_launch.protocol.environment import RESUME_VARIABLE
-from grpo_launch.run.claims import Claims
-from grpo_launch.run.command import Invocation
+from grpo_launch.run.commands.command import Invocation
 from grpo_launch.run.console import Console
-from grpo_launch.run.door import read_answer
 from grpo_launch.run.folders import cannot_write
-from grpo_launch.run.machines.company import Company
+from grpo_launch.run.locks import Locks
 from grpo_launch.run.meter import Meter
+from grpo_launch.run.multinode.node_group import NodeGroup
 from grpo_launch.run.outcome import Outcome
 from grpo_launch.run.record import PLAN_NAME, Ending, Record
 from grpo_launch.run.recorder import Recorder, peaks_beside_the_plan
-from grpo_launch.run.stopping import checkpoint_to_resume
-from grpo_launch.run.supervisor import Supervisor
+from grpo_launch.run.supervise.stopping import checkpoint_to_resume
+from grpo_launch.run.supervise.supervisor import Supervisor
+from grpo_launch.run.trainer_check import read_answer
+from grpo_launch.system import nvml
 
 
-@frozen
+@dataclass(frozen=True)
 class Attempt:
     plan: Plan
     invocation: Invocation
     plan_text: str  # as JSON
     resume_from: str | None  # a value of RESUME_VARIABLE
-    claims: Claims
-    company: Company | None = None
+    locks: Locks
+    nodes: NodeGroup | None = None
 
     def run(self, console: Console, explain: Callable[[Path], Sequence[Finding]]) -> Record:
         placement = self.plan.placement
         with nvml.held_open():
             meter = Meter(gpu.index for gpu in (*placement.trainer_gpus, *placement.engine_gpus))
             recorder = self._write_files(meter)
-            supervisor = Supervisor(self.plan, self.invocation, console, recorder, self.claims, self.company)
+            supervisor = Supervisor(self.plan, self.invocation, console, recorder, self.locks, self.nodes)
             env = {RESUME_VARIABLE: self.resume_from} if self.resume_from else {}
-            outcome = self._heeding_the_door(supervisor.run(env), console)
+            outcome = self._apply_trainer_check(supervisor.run(env), console)
 
         # Reading a long log takes time and may be interrupted, so the outcome is on record before.
         self._record(recorder, outcome, supervisor.warnings)
@@ -53,10 +52,10 @@ class Attempt:
                 console.say(f"{outcome.failed_log} could not be explained: {error}")
         if failure := self._record(recorder, outcome, supervisor.warnings):
             console.say(f"the run's record could not be written: {failure.strerror}")
-        if self.company:
+        if self.nodes:
             reason = outcome.findings[0].message if outcome.findings else _ENDINGS[outcome.ending]
             # A rank's own 2 or 3 would read as a refusal.
-            self.company.leave(ExitStatus.STOPPED if outcome.ending is Ending.FAILED else outcome.exit_status, reason)
+            self.nodes.leave(ExitStatus.STOPPED if outcome.ending is Ending.FAILED else outcome.exit_status, reason)
         self._sum_up(console, outcome, recorder.record)
         return recorder.record
 
@@ -68,7 +67,7 @@ class Attempt:
         except OSError as error:
             raise cannot_write(self.plan.job, error) from error
 
-    def _heeding_the_door(self, outcome: Outcome, console: Console) -> Outcome:
+    def _apply_trainer_check(self, outcome: Outcome, console: Console) -> Outcome:
         answer = read_answer(self.invocation.folder)
         verdict = answer.verdict if answer else None
         if answer and verdict == Verdict.REFUSED and outcome.ending is not Ending.SIGNALLED:

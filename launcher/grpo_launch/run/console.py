@@ -13,7 +13,7 @@ from typing import TextIO
 from grpo_launch.findings import Finding
 from grpo_launch.secrets import redact
 
-_PATIENCE_SECONDS = 2.0
+_TIMEOUT_SECONDS = 2.0
 _READER_IS_GONE = (errno.EPIPE, errno.EIO)  # a closed pipe, and a closed terminal after `disown`
 
 
@@ -77,4 +77,4 @@ class Console:
         data = redact(text).encode(errors="backslashreplace")
         writer = threading.Thread(target=self.errors.write, args=(data,), daemon=True)
         writer.start()
-        writer.join(_PATIENCE_SECONDS)
+        writer.join(_TIMEOUT_SECONDS)

@@ -4,9 +4,9 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
+from grpo_launch.config.job import Job
 from grpo_launch.errors import InputError
 from grpo_launch.protocol.output_lock import launch_root
-from grpo_launch.recipe.job import Job
 
 
 def attempts_root(job: Job) -> Path:

@@ -10,19 +10,19 @@ from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 
-from grpo_launch.checks.registry import all_kinds
+from grpo_launch.checks.registry import all_rules
+from grpo_launch.config.job import Job
+from grpo_launch.config.launchers import Launcher
 from grpo_launch.errors import BadValueError, InputError
 from grpo_launch.findings import Finding
 from grpo_launch.planner.plan import Plan
-from grpo_launch.protocol.environment import DOOR_REQUEST_NAME, INSPECT_VARIABLE
-from grpo_launch.recipe.job import Job
-from grpo_launch.recipe.launchers import Launcher
-from grpo_launch.run.command import Command, Ports
+from grpo_launch.protocol.environment import CHECK_REQUEST_NAME, INSPECT_VARIABLE
+from grpo_launch.run.commands import invocation_for
+from grpo_launch.run.commands.command import Command, Ports
 from grpo_launch.run.console import Stream
-from grpo_launch.run.door import read_request, settled_codes
-from grpo_launch.run.invocation import invocation_for
-from grpo_launch.run.relay import Relay, known_secrets
-from grpo_launch.run.tree import Tree, wait_until_gone
+from grpo_launch.run.supervise.relay import Relay, known_secrets
+from grpo_launch.run.supervise.tree import Tree, wait_until_gone
+from grpo_launch.run.trainer_check import read_request, settled_codes
 
 _INSPECTED_NAME = "inspected.pickle"  # only ever in a private temporary folder
 _LOG_NAME = "script.log"
@@ -32,7 +32,7 @@ _JOINS_OTHER_RANKS = ("ACCELERATE_", "FSDP_", "MASTER_", "RANK", "LOCAL_RANK", "
 def inspect_script(plan: Plan, explain: Callable[[Path], Sequence[Finding]]) -> Plan:
     """What the script prints goes to standard error. `explain` reads its log if it fails before the door."""
     job = plan.job
-    if job.inherited.command.launcher is Launcher.OPAQUE:
+    if job.launcher_config.command.launcher is Launcher.OPAQUE:
         raise InputError("--inspect cannot tell which script this command runs", help="Name it: grpo-launch train.py")
     with tempfile.TemporaryDirectory(prefix="grpo-launch-") as name:
         folder = Path(name)
@@ -40,7 +40,7 @@ def inspect_script(plan: Plan, explain: Callable[[Path], Sequence[Finding]]) -> 
         if (folder / _INSPECTED_NAME).exists():
             return _both_looks(plan, pickle.loads((folder / _INSPECTED_NAME).read_bytes()))
         cause = next(iter(explain(folder / _LOG_NAME)), None) if status else None
-    if cause and cause.kind in all_kinds():  # such as a batch that TRL's config rejects as it is built
+    if cause and cause.rule in all_rules():  # such as a batch that TRL's config rejects as it is built
         raise BadValueError(replace(cause, place=None))
     ending = f"failed with status {status}" if status else "ended"
     help = "Its output is above. --inspect needs TRL installed, and a script that builds a GRPOTrainer."
@@ -50,12 +50,12 @@ def inspect_script(plan: Plan, explain: Callable[[Path], Sequence[Finding]]) -> 
 def _prepared_command(plan: Plan, folder: Path) -> Command:
     """The script without its launcher. The files that it needs are written to `folder`."""
     job = plan.job
-    invocation = invocation_for(plan, folder, Ports(), always_at_the_door=True)
+    invocation = invocation_for(plan, folder, Ports(), always_checks_trainer=True)
     for file_name, text in invocation.files.items():
         (folder / file_name).write_text(text, encoding="utf-8")
     versions = {package: str(job.stack.versions[package]) for package in job.stack.stated}
     request = replace(read_request(folder), ranks=job.ranks, versions=versions)
-    (folder / DOOR_REQUEST_NAME).write_text(request.as_json(), encoding="utf-8")
+    (folder / CHECK_REQUEST_NAME).write_text(request.as_json(), encoding="utf-8")
 
     command = invocation.commands[-1]
     env = {name: value for name, value in command.env.items() if not name.startswith(_JOINS_OTHER_RANKS)}

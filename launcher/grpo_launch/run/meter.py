@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable
 
-from grpo_launch.probe import nvml
+from grpo_launch.system import nvml
 
 _MOST_SAMPLES = 600
 

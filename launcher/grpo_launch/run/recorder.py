@@ -12,10 +12,10 @@ from pathlib import Path
 from grpo_launch.disk import write_atomically
 from grpo_launch.findings import Finding
 from grpo_launch.planner.plan import Plan
-from grpo_launch.protocol.beat import of_ranks, read_beats
-from grpo_launch.run.door import read_answer
+from grpo_launch.protocol.heartbeat import of_ranks, read_heartbeats
 from grpo_launch.run.meter import Meter
 from grpo_launch.run.record import RECORD_NAME, Ending, FindingRecord, GpuRecord, RankRecord, Record
+from grpo_launch.run.trainer_check import read_answer
 from grpo_launch.secrets import redact
 from grpo_launch.units import gib
 
@@ -61,7 +61,7 @@ class Recorder:
             self._reserve.unlink()
         self._write()
 
-    def _planned_at_the_door(self) -> Iterator[GpuRecord]:
+    def _planned_by_the_trainer_check(self) -> Iterator[GpuRecord]:
         """That plan is made from the script's real model and data, so it replaces the first."""
         answer = read_answer(self._folder)
         for gpu in answer.plan.get("gpus", ()) if answer else ():
@@ -69,13 +69,17 @@ class Recorder:
 
     def _write(self) -> None:
         self._written_at = time.monotonic()
-        gpus = {gpu.index: gpu for gpu in (*self.record.gpus, *self._planned_at_the_door())}
+        gpus = {gpu.index: gpu for gpu in (*self.record.gpus, *self._planned_by_the_trainer_check())}
         self.record.gpus = [gpus[index] for index in sorted(gpus)]
         for gpu in self.record.gpus:
             gpu.measured_peak_bytes, gpu.series = self._meter.peak_bytes(gpu.index), self._meter.series(gpu.index)
-        beats = of_ranks(read_beats(self._folder))
-        self.record.ranks = [RankRecord.model_validate({**vars(beat), "rank": beat.rank or 0}) for beat in beats]
-        self.record.output_dir = next((beat.output_dir for beat in beats if beat.output_dir), self.record.output_dir)
+        heartbeats = of_ranks(read_heartbeats(self._folder))
+        self.record.ranks = [
+            RankRecord.model_validate({**vars(heartbeat), "rank": heartbeat.rank or 0}) for heartbeat in heartbeats
+        ]
+        self.record.output_dir = next(
+            (heartbeat.output_dir for heartbeat in heartbeats if heartbeat.output_dir), self.record.output_dir
+        )
         write_atomically(self._folder / RECORD_NAME, self.record.model_dump_json() + "\n")
 
 

@@ -17,8 +17,8 @@ from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
-from grpo_launch.protocol.beat import Beat, beat_path
 from grpo_launch.protocol.environment import ATTEMPT_VARIABLE, INTERVAL_VARIABLE
+from grpo_launch.protocol.heartbeat import Heartbeat, heartbeat_path
 from grpo_launch.worker.hooks import after_import
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -60,20 +60,20 @@ def start() -> None:
     rank = int(os.environ["RANK"]) if os.environ.get("RANK", "").isdecimal() else None
     if rank is not None:
         del os.environ[INTERVAL_VARIABLE]  # a rank's own children inherit its number, but are no ranks
-    heart = _Heart(Path(os.environ[ATTEMPT_VARIABLE]), rank)
+    heart = _Reporter(Path(os.environ[ATTEMPT_VARIABLE]), rank)
     for (module, class_name), phases in _METHODS.items():
         after_import(module, functools.partial(heart.attach, class_name, phases))
     threading.Thread(target=heart.keep_sampling, args=(interval_seconds,), name="grpo-launch", daemon=True).start()
 
 
-class _Heart:
+class _Reporter:
     def __init__(self, attempt: Path, rank: int | None) -> None:
-        self._beat = Beat(os.getpid(), rank)
+        self._heartbeat = Heartbeat(os.getpid(), rank)
         self._trainer_state: Callable[[], Any] = lambda: None
         self._stacks_seen: set[int] = set()
         self._written = b""
         self._timed_at, self._timing = time.monotonic(), threading.RLock()
-        path = beat_path(attempt, self._beat.pid)
+        path = heartbeat_path(attempt, self._heartbeat.pid)
         path.parent.mkdir(exist_ok=True)
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
         self._write()
@@ -89,17 +89,17 @@ class _Heart:
         while True:
             time.sleep(interval_seconds)
             self._count_time()
-            stack = _stack(sys._current_frames().get(main_thread)) or self._beat.stack
+            stack = _stack(sys._current_frames().get(main_thread)) or self._heartbeat.stack
             if hash(stack) not in self._stacks_seen:
                 self._stacks_seen.add(hash(stack))
-                self._beat.progress += 1
-            self._beat.stack = stack
+                self._heartbeat.progress += 1
+            self._heartbeat.stack = stack
             self._write()
 
     def _counted(self, method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
         def counted(*args: Any, **kwargs: Any) -> Any:
-            self._beat.progress += 1
+            self._heartbeat.progress += 1
             return method(*args, **kwargs)
 
         return counted
@@ -111,13 +111,13 @@ class _Heart:
                 return method(*args, **kwargs)
             if phase == "train" and args:
                 self._follow(args[0])
-            outer = self._beat.phase
-            self._beat.phases_entered += 1
+            outer = self._heartbeat.phase
+            self._heartbeat.phases_entered += 1
             self._mark(phase)
             try:
                 result = method(*args, **kwargs)
             except BaseException:
-                self._mark(self._beat.phase)  # the innermost phase stays on record as the one that failed
+                self._mark(self._heartbeat.phase)  # the innermost phase stays on record as the one that failed
                 raise
             self._mark("finish" if phase == "train" else outer)
             return result
@@ -128,34 +128,41 @@ class _Heart:
         reference = weakref.ref(trainer)  # a script may drop its trainer to free the GPU
         self._trainer_state = lambda: getattr(reference(), "state", None)
         with suppress(AttributeError, TypeError):
-            self._beat.output_dir = str(Path(trainer.args.output_dir).absolute())
+            self._heartbeat.output_dir = str(Path(trainer.args.output_dir).absolute())
 
     def _mark(self, phase: str) -> None:
-        beat = self._beat
+        heartbeat = self._heartbeat
         self._count_time()
-        beat.phase = phase
-        beat.progress += 1
-        beat.step = getattr(self._trainer_state(), "global_step", beat.step)
+        heartbeat.phase = phase
+        heartbeat.progress += 1
+        heartbeat.step = getattr(self._trainer_state(), "global_step", heartbeat.step)
         self._stacks_seen.clear()
         with suppress(Exception):  # after a CUDA error, even this raises
             cuda = sys.modules["torch"].cuda
             if cuda.is_initialized():  # our own maximum, because vLLM resets torch's
-                beat.torch_peak_allocated_bytes = max(beat.torch_peak_allocated_bytes or 0, cuda.max_memory_allocated())
-                beat.torch_peak_reserved_bytes = max(beat.torch_peak_reserved_bytes or 0, cuda.max_memory_reserved())
+                heartbeat.torch_peak_allocated_bytes = max(
+                    heartbeat.torch_peak_allocated_bytes or 0, cuda.max_memory_allocated()
+                )
+                heartbeat.torch_peak_reserved_bytes = max(
+                    heartbeat.torch_peak_reserved_bytes or 0, cuda.max_memory_reserved()
+                )
         self._write()
 
     def _count_time(self) -> None:
-        if os.getpid() != self._beat.pid:  # a fork may have copied the lock while it was held
+        if os.getpid() != self._heartbeat.pid:  # a fork may have copied the lock while it was held
             return
         with self._timing:
-            beat, now = self._beat, time.monotonic()
-            seconds = beat.phase_seconds.get(beat.phase, 0) + now - self._timed_at
-            beat.phase_seconds, self._timed_at = {**beat.phase_seconds, beat.phase: round(seconds, 6)}, now
+            heartbeat, now = self._heartbeat, time.monotonic()
+            seconds = heartbeat.phase_seconds.get(heartbeat.phase, 0) + now - self._timed_at
+            heartbeat.phase_seconds, self._timed_at = (
+                {**heartbeat.phase_seconds, heartbeat.phase: round(seconds, 6)},
+                now,
+            )
 
     def _write(self) -> None:
         with suppress(OSError, TypeError):
-            encoded = self._beat.encoded()
-            if encoded != self._written and os.getpid() == self._beat.pid:  # not from a forked data loader
+            encoded = self._heartbeat.encoded()
+            if encoded != self._written and os.getpid() == self._heartbeat.pid:  # not from a forked data loader
                 self._written = encoded
                 os.pwrite(self._file, encoded, 0)
 

@@ -37,8 +37,13 @@ def _starts_ranks() -> bool:
 def _attach(_trl: ModuleType) -> None:
     from pathlib import Path
 
-    from grpo_launch.protocol.environment import ATTEMPT_VARIABLE, DOOR_REQUEST_NAME, INSPECT_VARIABLE, PATCHES_VARIABLE
-    from grpo_launch.worker import door, heartbeat, inspection, resume, stopping
+    from grpo_launch.protocol.environment import (
+        ATTEMPT_VARIABLE,
+        CHECK_REQUEST_NAME,
+        INSPECT_VARIABLE,
+        PATCHES_VARIABLE,
+    )
+    from grpo_launch.worker import heartbeat, inspection, resume, stopping, trainer_check
     from grpo_launch.worker.workarounds import WORKAROUNDS
 
     for name in filter(None, os.environ.get(PATCHES_VARIABLE, "").split(",")):
@@ -49,7 +54,7 @@ def _attach(_trl: ModuleType) -> None:
     resume.install()
     stopping.install()
     folder = Path(os.environ[ATTEMPT_VARIABLE])
-    if (folder / DOOR_REQUEST_NAME).exists():
-        door.install(folder)
+    if (folder / CHECK_REQUEST_NAME).exists():
+        trainer_check.install(folder)
     if ranks := os.environ.get(INSPECT_VARIABLE):
         inspection.install(int(ranks))

@@ -27,7 +27,7 @@ trainer_experiment: dict[str, Any] = {}  # filled in by the trainer check
 def guard(attempt: Path, rules: OutputRules, arguments: Any, checkpoint: Any) -> None:
     """Ends a rank that saves, rather than let it overwrite another run. The others cannot train without it."""
     from grpo_launch.checks.output_folder import folder_is_busy, folder_is_used, lies_in
-    from grpo_launch.probe.output_folder import weights_in
+    from grpo_launch.system.output_folder import weights_in
 
     folder = Path(arguments.output_dir)
     is_locked = folder.resolve() in _locks or str(folder.resolve()) == rules.locked_folder
@@ -49,11 +49,11 @@ def _refuse(attempt: Path, finding: "Finding") -> NoReturn:
     with Harmless("reporting the refusal"):
         from grpo_launch.disk import write_atomically
         from grpo_launch.planner.plan import Verdict
-        from grpo_launch.run.door import DOOR_NAME, DoorAnswer, read_answer
+        from grpo_launch.run.trainer_check import CHECK_REPORT_NAME, CheckReport, read_answer
 
         refused = Verdict.REFUSED.value
-        answer = replace(read_answer(attempt) or DoorAnswer(refused), verdict=refused, errors=(finding,))
-        write_atomically(attempt / DOOR_NAME, answer.as_json())
+        answer = replace(read_answer(attempt) or CheckReport(refused), verdict=refused, errors=(finding,))
+        write_atomically(attempt / CHECK_REPORT_NAME, answer.as_json())
     with suppress(OSError):
         sys.stdout.flush()
     os._exit(ExitStatus.REFUSED)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from grpo_launch.explain.kinds import UNKNOWN_FAILURE
+from grpo_launch.explain.rules import UNKNOWN_FAILURE
 from grpo_launch.explain.signature import Role, Signature
 from grpo_launch.explain.signatures import engine, machine, processes, recipe, training
 from grpo_launch.explain.tracebacks import Raised

@@ -13,12 +13,12 @@ from grpo_launch.checks.memory import ENGINE_SHARE_NOT_FREE
 from grpo_launch.checks.model import ARCHITECTURE_UNSUPPORTED
 from grpo_launch.checks.sleep import SLEEP_EXPANDABLE_SEGMENTS
 from grpo_launch.checks.tokenizer import TOKEN_ID_OUT_OF_VOCABULARY
-from grpo_launch.explain.kinds import SHARED_GPU, SLEEP_CRASHED, STALE_SERVER_GROUP, WEIGHTS_DO_NOT_MATCH
-from grpo_launch.explain.signature import Clue, Clues, Role, Sighting, Signature, figure
+from grpo_launch.explain.rules import SHARED_GPU, SLEEP_CRASHED, STALE_SERVER_GROUP, WEIGHTS_DO_NOT_MATCH
+from grpo_launch.explain.signature import Clue, Clues, LogMatch, Role, Signature, figure
 from grpo_launch.findings import Finding, Severity
-from grpo_launch.run.server import NO_SERVER, SERVER_DIED, WRONG_SERVER
-from grpo_launch.stack.vllm_faults import REJECTS_SPARE_ROWS
+from grpo_launch.run.supervise.server import NO_SERVER, SERVER_DIED, WRONG_SERVER
 from grpo_launch.units import plural
+from grpo_launch.upstream.vllm_faults import REJECTS_SPARE_ROWS
 
 _SHARE = "vllm_gpu_memory_utilization"
 _LENGTH = "vllm_max_model_length"
@@ -28,8 +28,8 @@ _SHORTER = f"Set {_LENGTH} to the longest prompt plus max_completion_length, or 
 _CRAWLING_TOKENS_PER_SECOND = 5  # a GPU gives hundreds
 
 
-def _out_of_vocabulary(sighting: Sighting, clues: Clues) -> Finding:
-    ids = re.search(r"Token id (-?[0-9]{1,20})|token_id\(s\) \[([-0-9, ]{1,80})", sighting.text)
+def _out_of_vocabulary(log_match: LogMatch, clues: Clues) -> Finding:
+    ids = re.search(r"Token id (-?[0-9]{1,20})|token_id\(s\) \[([-0-9, ]{1,80})", log_match.text)
     model = figure(clues, Clue.ENGINE_START, r" model='([^']{1,200})'")
     served_as = figure(clues, Clue.ENGINE_START, r"served_model_name=([^,\s]{1,200})")
     what = f"token id {ids[1] or ids[2]}" if ids else "a token id"
@@ -47,22 +47,22 @@ def _out_of_vocabulary(sighting: Sighting, clues: Clues) -> Finding:
     return TOKEN_ID_OUT_OF_VOCABULARY.found(message, help=help)
 
 
-def _preempted(sighting: Sighting, clues: Clues) -> Finding:
-    is_sglang = "#retracted_reqs" in sighting.line.whole
-    engine, verb = ("SGLang", "retracted") if is_sglang else ("vLLM", "preempted")
+def _preempted(log_match: LogMatch, clues: Clues) -> Finding:
+    is_sglang = "#retracted_reqs" in log_match.line.whole
+    engine, subcommand = ("SGLang", "retracted") if is_sglang else ("vLLM", "preempted")
     tokens = figure(clues, Clue.KV_TOKENS, r"(?:max_total_num_tokens? ?[=:]|KV cache size:) ?([0-9][0-9,]{0,14}[0-9])")
     token_bytes = figure(clues, Clue.KV_TOKEN_BYTES, r"= ([0-9]{1,12}) bytes")
     size = f" of {tokens} tokens" * bool(tokens) + f" ({token_bytes} bytes each)" * bool(token_bytes)
     more = "Raise --mem-fraction-static" if is_sglang else f"Raise {_SHARE} (a server's --gpu-memory-utilization)"
     return KV_CACHE_CRAWLS.found(
-        f"{engine}'s KV cache{size} is too small for the batch: {plural(sighting.count, 'line')} of the log "
-        f"{'says' if sighting.count == 1 else 'say'} that it {verb} requests, to compute them again later",
+        f"{engine}'s KV cache{size} is too small for the batch: {plural(log_match.count, 'line')} of the log "
+        f"{'says' if log_match.count == 1 else 'say'} that it {subcommand} requests, to compute them again later",
         help=f"{more}, spread the model over more GPUs, or run fewer or shorter requests at once.",
         keys=[] if is_sglang else [_SHARE],
     )
 
 
-def _cpu_backend(sighting: Sighting, clues: Clues) -> Finding:
+def _cpu_backend(log_match: LogMatch, clues: Clues) -> Finding:
     speed = figure(clues, Clue.THROUGHPUT, r"generation throughput: ([0-9]{1,9}\.[0-9]{1,3}) tokens/s, Running: [1-9]")
     crawls = speed is not None and float(speed) < _CRAWLING_TOKENS_PER_SECOND and Clue.FINISH not in clues
     return CPU_BUILD.found(

@@ -9,7 +9,7 @@ from grpo_launch.checks.host import DISK_TOO_SMALL, HOST_MEMORY, OUTPUT_NOT_WRIT
 from grpo_launch.checks.memory import OUT_OF_MEMORY
 from grpo_launch.checks.packages import FLASH_ATTN_ABI, MISSING_PACKAGE
 from grpo_launch.explain.gpu_memory import describe_overflow
-from grpo_launch.explain.kinds import GPU_FAULT
+from grpo_launch.explain.rules import GPU_FAULT
 from grpo_launch.explain.signature import Role, Signature, deaths_by
 
 _DOCTOR = "`grpo-launch doctor` shows what this machine has"

@@ -3,7 +3,7 @@
 import signal
 
 from grpo_launch.checks.ports import PORT_IN_USE
-from grpo_launch.explain.kinds import (
+from grpo_launch.explain.rules import (
     COLLECTIVE_TIMEOUT,
     KILLED,
     NATIVE_CRASH,

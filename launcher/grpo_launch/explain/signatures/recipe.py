@@ -37,7 +37,7 @@ from grpo_launch.checks.tokenizer import (
 from grpo_launch.checks.values import BAD_VALUE
 from grpo_launch.checks.versions import UNSUPPORTED_VERSIONS
 from grpo_launch.errors import UNREADABLE_INPUT
-from grpo_launch.explain.kinds import BAD_REWARDS, WEIGHTS_DO_NOT_MATCH
+from grpo_launch.explain.rules import BAD_REWARDS, WEIGHTS_DO_NOT_MATCH
 from grpo_launch.explain.signature import Role, Signature
 
 _PLAN = "`grpo-launch RECIPE --dry-run`"

@@ -9,9 +9,9 @@ from grpo_launch.checks.launch_files import ACCELERATE_CONFLICT
 from grpo_launch.checks.nested_keys import LOADING_ARGUMENT
 from grpo_launch.checks.quantization import QUANTIZED_POLICY
 from grpo_launch.checks.strategy import DEEPSPEED_NO_SYNC, FLOAT16_GRADIENTS, IDLE_VISION_TOWER
-from grpo_launch.explain.kinds import DIVERGED, TRAINER_SEES_SEVERAL_GPUS, WEIGHTS_LEFT_SHARDED
+from grpo_launch.config.bad_setting import BAD_LAUNCH_SETTING
+from grpo_launch.explain.rules import DIVERGED, TRAINER_SEES_SEVERAL_GPUS, WEIGHTS_LEFT_SHARDED
 from grpo_launch.explain.signature import Signature
-from grpo_launch.recipe.bad_setting import BAD_LAUNCH_SETTING
 
 SIGNATURES = (
     Signature(

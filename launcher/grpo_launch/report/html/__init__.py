@@ -13,7 +13,7 @@ from markupsafe import Markup
 from grpo_launch.planner.plan import Plan
 from grpo_launch.report import wording
 from grpo_launch.report.html.charts import stacked_bars, timelines
-from grpo_launch.run.command import Invocation
+from grpo_launch.run.commands.command import Invocation
 from grpo_launch.run.record import Record
 from grpo_launch.secrets import redact, secrets_in, without_secrets
 from grpo_launch.units import GIB, gib
@@ -32,7 +32,7 @@ def plan_fragment(plan: Plan) -> str:
 
 
 def _render(template: str, plan: Plan, invocation: Invocation | None, record: Record | None) -> str:
-    secrets = secrets_in(plan.job.inherited.secret_env)
+    secrets = secrets_in(plan.job.launcher_config.secret_env)
 
     def clean(value: Any) -> Any:
         return value if isinstance(value, Markup) else _UNPRINTABLE.sub("\ufffd", redact(str(value), secrets))

@@ -1,21 +1,22 @@
 """The geometry of the page's charts, in percent of each chart's width and height."""
 
-from grpo_launch.frozen import frozen
-from grpo_launch.memory.budget import GpuBudget
+from dataclasses import dataclass
+
+from grpo_launch.estimate.memory.budget import GpuBudget
 from grpo_launch.report.parts import Part, bytes_by_part, legend
 from grpo_launch.run.record import GpuRecord, Record
 
 _HEADROOM = 1.08  # above a timeline's highest line, for its label
 
 
-@frozen
+@dataclass(frozen=True)
 class Segment:
     part: Part
     size_bytes: int
     percent: float
 
 
-@frozen
+@dataclass(frozen=True)
 class Bar:
     phase: str
     segments: list[Segment]
@@ -23,7 +24,7 @@ class Bar:
     is_peak: bool
 
 
-@frozen
+@dataclass(frozen=True)
 class StackedBars:
     budget: GpuBudget
     bars: list[Bar]
@@ -31,7 +32,7 @@ class StackedBars:
     peak_bytes_by_part: dict[Part, int]  # every part that is drawn
 
 
-@frozen
+@dataclass(frozen=True)
 class Timeline:
     gpu: GpuRecord
     outline: str  # the points of an SVG polygon, from the top left

@@ -1,0 +1,44 @@
+"""The program that trains, and what reading its source tells about it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from grpo_launch.findings import Dependency
+from grpo_launch.upstream.keys import Key
+
+TRL_SCRIPT_MODULE = "trl.scripts.grpo"
+
+
+@dataclass(frozen=True)
+class Script:
+    target: str = TRL_SCRIPT_MODULE  # a path, or a module name
+    is_module: bool = True
+    # The keys that it declares, those it inherits from TRL included. None: they are those of TRL's own script.
+    keys: Mapping[str, Key] | None = None
+    # False if a dataclass could not be found, so that a key which we do not know may still be one of its own.
+    keys_are_complete: bool = True
+    takes_config: bool = True  # it reads `--config FILE`
+    takes_flags: bool = True  # it reads `--KEY VALUE`
+    overrides: Mapping[Dependency, str] = field(
+        default_factory=dict
+    )  # what it may decide for itself, and the sign of it
+    assigns: frozenset[str] = frozenset()  # keys that it overwrites in code
+    fixed_values: Mapping[str, Any] = field(default_factory=dict)  # of those, the ones whose value is certain
+    ignores: frozenset[str] = frozenset()  # keys of ModelConfig that it parses and, by all signs, never uses
+    builds_engine: bool = False  # it constructs vLLM's `LLM` itself
+    own_optimizer: str | None = None  # what it gives the trainer in the place of `optim`
+    resumes_by_itself: bool = False  # from the last checkpoint in its output folder
+    may_resume: bool = False  # it gives train() a checkpoint of its own choosing, or perhaps none
+    minds_its_output_folder: bool = False  # it empties it, or may refuse one with anything in it
+    has_built_its_trainer: bool = False  # it has built its trainer, so no later look will settle a doubt
+    may_choose_the_cpu: bool = False  # it passes `use_cpu` in code
+
+    @property
+    def is_taken_on_trust(self) -> bool:
+        """Whether it may differ from its recipe in more than its text, so that a budget is only a guess."""
+        return not {Dependency.DATA, Dependency.TOKENIZER}.issuperset(self.overrides)
+
+    @property
+    def is_trls_own(self) -> bool:
+        return self.is_module and self.target == TRL_SCRIPT_MODULE

@@ -1,0 +1,1 @@
+"""What a job will take, worked out from the job and the facts."""

@@ -1,0 +1,280 @@
+"""The trainer's tensors on one rank."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import ceil
+
+from grpo_launch.config.job import Job
+from grpo_launch.config.sharding import Strategy
+from grpo_launch.estimate.memory.phases import Phase, Usage
+from grpo_launch.estimate.memory.training import passes
+from grpo_launch.estimate.memory.training.head import HeadCost, head_cost
+from grpo_launch.estimate.memory.training.layers import Layers
+from grpo_launch.estimate.memory.training.loading import Attention, scores_with_reference, while_training
+from grpo_launch.estimate.memory.training.passes import Moment
+from grpo_launch.estimate.memory.training.resident import Resident, Residents, residents_of
+from grpo_launch.estimate.memory.training.states import BACKWARD_POINTS, States, loads_onto_the_gpu
+from grpo_launch.estimate.memory.training.transfers import (
+    checkpoint_bytes,
+    host_usage,
+    reference_sync_bytes,
+    saving_bytes,
+    sync_bytes,
+)
+from grpo_launch.facts.model import Model
+from grpo_launch.units import round_up
+from grpo_launch.upstream import trl_memory
+
+
+@dataclass(frozen=True)
+class TrainerMemory:
+    # Live tensors at each phase's peak, from the second step on. No CUDA context, NCCL, allocator slack or vLLM.
+    # ENGINE_START holds what is already resident while vLLM profiles. It and WEIGHT_SYNC exist only with vLLM.
+    # With `use_cpu` all of this is host memory, on top of `host`.
+    phases: Mapping[Phase, Usage]
+    host: Usage  # RAM per rank at its peak, without vLLM's
+    checkpoint_bytes: int  # one checkpoint on disk, over all ranks
+    load_dtype: str
+    has_master_weights: bool  # the optimizer updates float32 copies of the trainable weights
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(sum(usage.values()) for usage in self.phases.values())
+
+
+def trainer_memory(
+    job: Job, model: Model, reward_models: tuple[Model, ...], prompt_tokens: int, completion_tokens: int
+) -> TrainerMemory:
+    residents = residents_of(job, model, reward_models)
+    policy = residents.policy
+    multiple = _length_multiple(job, policy)
+    step = _Step(job, residents, _padded(prompt_tokens, multiple), _padded(completion_tokens, multiple))
+    phases = {
+        Phase.LOAD: step.load(),
+        Phase.ENGINE_START: step.engine_start(),
+        Phase.WEIGHT_SYNC: step.weight_sync(),
+        Phase.GENERATE: step.generate(),
+        Phase.SCORE: step.score(),
+        Phase.BACKWARD: step.backward(),
+        Phase.OPTIMIZER_STEP: step.optimizer_step(),
+        Phase.SAVE: step.save(),
+    }
+    if job.engine is None:
+        del phases[Phase.ENGINE_START], phases[Phase.WEIGHT_SYNC]
+    return TrainerMemory(
+        phases={phase: _whole_bytes(usage) for phase, usage in phases.items()},
+        host=_whole_bytes(host_usage(job, residents)),
+        checkpoint_bytes=ceil(checkpoint_bytes(job, policy)),
+        load_dtype=policy.loading.dtype,
+        has_master_weights=policy.states.has_master_weights,
+    )
+
+
+_Sizes = Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class _Step:
+    """The phases of a training step after the first, when the optimizer's states exist."""
+
+    job: Job
+    residents: Residents
+    prompt_tokens: int
+    completion_tokens: int
+
+    @property
+    def policy(self) -> Resident:
+        return self.residents.policy
+
+    @cached_property
+    def between_steps(self) -> _Sizes:
+        states = self.policy.states
+        return {
+            "policy_weights": states.weights,
+            "gradients": states.gradients if states.gradients_are_permanent else 0,
+            "optimizer": states.optimizer,
+            "buckets": states.buckets,
+            **self._frozen_models(),
+        }
+
+    @cached_property
+    def during_rollout(self) -> _Sizes:
+        """A generation that does not line up with the optimizer's steps finds gradients there."""
+        batch, states = self.job.batch, self.policy.states
+        if batch.steps_per_generation * max(1, self.job.settings.num_iterations) % batch.accumulation_steps:
+            return {**self.between_steps, "gradients": states.accumulated_gradients}
+        return self.between_steps
+
+    def load(self) -> _Sizes:
+        return {"policy_weights": self.policy.states.loading, **self._frozen_models()}
+
+    def engine_start(self) -> _Sizes:
+        """The other models are on the GPU by then only if they were built there."""
+        others = dict(self._frozen_models())
+        if self.job.sharding.strategy is not Strategy.ZERO3:
+            others = {"reference_model": others["reference_model"]} if loads_onto_the_gpu(self.job) else {}
+        return {"policy_weights": self.policy.states.at_engine_start, **others}
+
+    def weight_sync(self) -> _Sizes:
+        return {**self.during_rollout, "gathered_weights": sync_bytes(self.job, self.policy)}
+
+    def generate(self) -> _Sizes:
+        if self.job.engine is not None:
+            return self.during_rollout
+        policy, job = self.policy, self.job
+        sequences = max(job.batch.sequences_per_rank, self._evaluation_sequences)
+        moments = passes.generation_moments(self._layers(policy, sequences, self.prompt_tokens), self.completion_tokens)
+        gathers = job.sharding.strategy is Strategy.ZERO3 and job.value("ds3_gather_for_generation") is not False
+        return self._peak(moments, policy.weights.total_bytes if gathers else policy.states.most_gathered)
+
+    def score(self) -> _Sizes:
+        """The passes without gradients: old and reference log-probabilities, reward models and evaluation."""
+        policy = self._policy_scoring() if _scores_first(self.job) else self.during_rollout
+        return _largest([policy, *map(self._reward_scoring, self.residents.reward_models)])
+
+    def backward(self) -> _Sizes:
+        job, states = self.job, self.policy.states
+        accumulates = job.batch.accumulation_steps > 1
+        fsdp_checkpoints = job.sharding.fsdp.get("fsdp_activation_checkpointing") is True
+        policy = replace(self.policy, loading=while_training(job, self.policy.loading))
+        moments = passes.training_moments(
+            self._layers(policy, job.batch.micro_sequences, self._length),
+            self._head(policy, job.batch.micro_sequences),
+            self._scoring_moments(job.batch.micro_sequences) if _scores_within_the_loss(job) else (),
+            checkpointing=job.settings.gradient_checkpointing or fsdp_checkpoints,
+            accumulates=accumulates or not states.gradients_come_one_by_one,
+        )
+        return _largest(
+            {
+                **self.between_steps,
+                "gradients": _gradients_at(moment, states, accumulates=accumulates) + moment.fresh_gradients,
+                "buckets": states.buckets + states.reducing.get(moment.point, 0),
+                "gathered_weights": states.gathered.get(moment.point, 0),
+                **_transients(moment),
+            }
+            for moment in moments
+        )
+
+    def optimizer_step(self) -> _Sizes:
+        states = self.policy.states
+        stepping = {**self.between_steps, "gradients": states.gradients, "optimizer_buffers": states.step_buffers}
+        syncing = {**self.between_steps, "gathered_weights": reference_sync_bytes(self.job, self.residents)}
+        return _largest([stepping, syncing])
+
+    def save(self) -> _Sizes:
+        return {**self.between_steps, "gathered_weights": saving_bytes(self.job, self.policy)}
+
+    def _policy_scoring(self) -> _Sizes:
+        job = self.job
+        sequences = max(job.batch.micro_sequences, self._evaluation_sequences)
+        if scores_with_reference(job) and job.stack.has(trl_memory.REFERENCE_PASS_IS_NOT_SPLIT):
+            sequences = max(sequences, job.batch.sequences_per_rank)
+        gathered = max((self.residents.reference or self.policy).states.most_gathered, self.policy.states.most_gathered)
+        return self._peak(self._scoring_moments(sequences, repeats=job.batch.sequences_per_rank > sequences), gathered)
+
+    def _scoring_moments(self, sequences: int, *, repeats: bool = False) -> list[Moment]:
+        """`repeats`: micro-batches follow one another in one loop."""
+        head = self._head(self.policy, sequences)
+        leftover = head.leftover if repeats else 0
+        return passes.inference_moments(
+            self._layers(self.policy, sequences, self._length),
+            max(head.inference + leftover, head.scoring),
+            leftover,
+            builds_cache=self.job.stack.has(trl_memory.SCORING_BUILDS_A_KV_CACHE),
+        )
+
+    def _reward_scoring(self, reward: Resident) -> _Sizes:
+        """A reward model takes a rank's whole generation at once."""
+        layers = self._layers(reward, max(self.job.batch.sequences_per_rank, self._evaluation_sequences), self._length)
+        builds_cache = not self.job.stack.has(trl_memory.REWARD_MODELS_BUILD_NO_CACHE)
+        return self._peak(passes.inference_moments(layers, 0, builds_cache=builds_cache), reward.states.most_gathered)
+
+    @property
+    def _length(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+    @property
+    def _evaluation_sequences(self) -> int:
+        return self.job.batch.eval_sequences if self.job.settings.evaluates else 0
+
+    def _frozen_models(self) -> _Sizes:
+        reference = self.residents.reference
+        return {
+            "reference_model": reference.states.weights if reference else 0,
+            "reward_models": sum(reward.states.weights for reward in self.residents.reward_models),
+        }
+
+    def _layers(self, resident: Resident, sequences: int, length: int) -> Layers:
+        return Layers(
+            resident.model,
+            resident.weights,
+            resident.loading,
+            sequences,
+            length,
+            fused_kernels=resident.model is self.policy.model and bool(self.job.value("use_liger_kernel")),
+            grouped_experts=self.job.stack.has(trl_memory.EXPERTS_ARE_GROUPED),
+        )
+
+    def _head(self, policy: Resident, sequences: int) -> HeadCost:
+        length = self.completion_tokens
+        if self.job.settings.use_cpu and self.job.stack.has(trl_memory.FUSED_HEAD):
+            length += self.prompt_tokens  # without Triton it scores every position
+        return head_cost(self.job, policy.model, policy.weights, policy.loading, sequences, length)
+
+    def _peak(self, moments: Iterable[Moment], gathered: float) -> _Sizes:
+        return _largest(
+            {**self.during_rollout, "gathered_weights": gathered, **_transients(moment)} for moment in moments
+        )
+
+
+def _scores_first(job: Job) -> bool:
+    """Whether the policy or its reference makes a pass without gradients."""
+    batch = job.batch
+    is_off_policy = batch.accumulation_steps % (batch.steps_per_generation * max(1, job.settings.num_iterations))
+    corrects_sampling = (
+        job.settings.use_vllm
+        and job.value("vllm_importance_sampling_correction")
+        and job.stack.has(trl_memory.SAMPLING_CORRECTION_SCORES_FIRST)
+    )
+    return bool(scores_with_reference(job) or job.settings.evaluates or is_off_policy or corrects_sampling)
+
+
+def _scores_within_the_loss(job: Job) -> bool:
+    return scores_with_reference(job) and any(map(job.stack.has, trl_memory.REFERENCE_PASS_IS_IN_THE_LOSS))
+
+
+def _gradients_at(moment: Moment, states: States, *, accumulates: bool) -> float:
+    if accumulates:
+        return states.accumulated_gradients
+    if states.gradients_come_one_by_one:
+        return states.accumulated_gradients * moment.finished_share
+    return states.accumulated_gradients if states.gradients_are_permanent or moment.point in BACKWARD_POINTS else 0
+
+
+def _transients(moment: Moment) -> _Sizes:
+    return {
+        "weight_casts": moment.weight_casts,
+        "activations": moment.activations,
+        "logits": moment.logits,
+        "generation_cache": moment.kv_cache,
+    }
+
+
+def _largest(usages: Iterable[_Sizes]) -> _Sizes:
+    return max(usages, key=lambda usage: sum(usage.values()))
+
+
+def _whole_bytes(usage: _Sizes) -> Usage:
+    return {component: ceil(size) for component, size in usage.items() if size > 0}
+
+
+def _length_multiple(job: Job, policy: Resident) -> int:
+    multiple = job.value("pad_to_multiple_of")
+    if multiple == "auto":
+        return trl_memory.SDPA_LENGTH_MULTIPLE if policy.loading.attention is Attention.SDPA else 1
+    return int(multiple) if str(multiple).isdecimal() and int(multiple) > 0 else 1
+
+
+def _padded(tokens: int, multiple: int) -> int:
+    return round_up(max(1, tokens), multiple)

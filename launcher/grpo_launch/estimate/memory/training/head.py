@@ -1,0 +1,117 @@
+"""From the last hidden states to log-probabilities: full logits, a kernel over them, or the fused head."""
+
+from dataclasses import dataclass, replace
+
+from grpo_launch.config.job import Job
+from grpo_launch.estimate.memory.training.loading import FLOAT32, Loading, uses_liger_loss
+from grpo_launch.estimate.memory.training.weights import Weights
+from grpo_launch.facts.model import Model
+from grpo_launch.upstream import trl_memory
+
+_TILE_BYTES_WITHOUT_TRITON = 7 * FLOAT32 + 1  # `_backward_tile` holds seven float32 copies and a mask
+
+
+@dataclass(frozen=True)
+class HeadCost:
+    """Peaks in bytes."""
+
+    inference: float  # within a forward pass without gradients
+    forward: float  # while the model's forward pass, and so autocast's cache, is still alive
+    loss: float  # from there until the head's own backward
+    backward: float  # with the gradient of the head's weight
+    scoring: float = 0  # after a pass without gradients, while its logits become log-probabilities
+    leftover: float = 0  # of those, still bound to their names when the next micro-batch's pass runs
+    saved: float = 0  # for the backward pass, once the log-probabilities are known
+    gradient_is_a_view: bool = False  # so that autograd cannot add a tied embedding's to it in place
+
+
+def head_cost(job: Job, model: Model, weights: Weights, loading: Loading, sequences: int, length: int) -> HeadCost:
+    """`length` is the completion's."""
+    if job.stack.has(trl_memory.FUSED_HEAD):
+        return _tiled(job, model, weights, loading, sequences * length, trl_memory.TILE_VOCABULARY)
+    if job.value("use_liger_kernel") and job.stack.has(trl_memory.LOGPROB_KERNEL):
+        return _tiled(job, model, weights, loading, sequences * length, trl_memory.LIGER_TILE_VOCABULARY)
+    full = _full_logits(job, model, weights, loading, sequences, length)
+    return _liger(job, model, weights, loading, length, full) if uses_liger_loss(job) else full
+
+
+def _tiled(job: Job, model: Model, weights: Weights, loading: Loading, tokens: int, width: int) -> HeadCost:
+    """TRL's kernels/chunked_logprob.py."""
+    head = weights.head
+    compute = FLOAT32 if job.value("cast_lm_head_to_fp32") else loading.compute_bytes
+    head_bytes = max(loading.stream_bytes, compute)
+    hidden = tokens * model.hidden_size
+    tile = min(tokens, trl_memory.TILE_TOKENS) * width * compute
+    cast = min(width, model.vocab_size) * model.hidden_size * compute if head_bytes > compute else 0
+    if job.settings.use_cpu:
+        tile += min(tokens, trl_memory.TILE_TOKENS) * min(width, model.vocab_size) * _TILE_BYTES_WITHOUT_TRITON
+    forward = hidden * head_bytes + tile + cast
+    # Both gradients are summed in float32, and converted at the end.
+    summed = FLOAT32 + (head_bytes if head_bytes < FLOAT32 else 0)
+    gradients = (hidden + (head.tensor.elements if head.trains else 0)) * summed
+    return HeadCost(inference=forward, forward=forward, loss=0, backward=forward + gradients)
+
+
+def _full_logits(job: Job, model: Model, weights: Weights, loading: Loading, sequences: int, length: int) -> HeadCost:
+    stack, compute, head = job.stack, loading.compute_bytes, weights.head
+    if job.value("cast_lm_head_to_fp32"):
+        compute = FLOAT32
+    elements = sequences * (length + 1) * model.vocab_size
+    raw = elements * compute
+    logits = elements * FLOAT32 if loading.autocast else raw  # accelerate converts what an autocast model returns
+    row = logits / sequences
+    cast = head.tensor.elements * compute if loading.weight_bytes > compute else 0
+    tanh = raw if model.config.get("final_logit_softcapping") else 0
+
+    scoring: float
+    loss: float
+    copies = any(stack.has(versions) for versions in trl_memory.TEMPERATURE_COPIES_LOGITS)
+    held = 2 * logits if copies and stack.has(trl_memory.MODEL_OUTPUT_OUTLIVES_SCALING) else logits
+    entropy = 0.0  # a log-softmax, its exponential and their product
+    if stack.has(trl_memory.ENTROPY_BY_SEQUENCE):
+        entropy = 3 * row
+    elif stack.has(trl_memory.ENTROPY_BY_CHUNK):
+        entropy = 3 * row * min(1, trl_memory.ENTROPY_CHUNK_TOKENS / (length + 1))
+        if sequences > 1 and not copies:  # they are still a slice, which flattening copies
+            entropy += logits
+
+    if stack.has(trl_memory.LOGPROB_KERNEL):
+        scoring, loss = logits, 2 * logits
+    elif logits == elements * FLOAT32 and not stack.has(trl_memory.ALWAYS_LOG_SOFTMAX):
+        # logsumexp keeps the logits. Its gradient comes row by row, and is then stacked.
+        scoring = max(held + row, 2 * logits if copies else 0)
+        loss = max(held + entropy, 3 * logits, 2 * logits + 2 * row)
+    else:
+        # log_softmax keeps its result instead.
+        scoring = max(held + min(2, sequences) * row, 2 * logits if copies else 0)
+        loss = max(held + logits + entropy, logits + 2 * row)
+
+    if stack.has(trl_memory.TEMPERATURE_SCALES_A_SLICE_IN_PLACE):
+        loss = max(loss, 4 * logits)  # autograd's CopySlices: the gradient, its copy, the slice's copy and the quotient
+
+    converting = raw + logits if logits > raw else 0
+    weight_gradient = head.tensor.elements * compute if head.trains else 0
+    return HeadCost(
+        inference=max(raw + tanh + cast, converting),
+        scoring=scoring,
+        leftover=held,
+        forward=cast + raw + 2 * tanh,
+        loss=cast + tanh + loss,
+        backward=max(cast + raw + weight_gradient, weight_gradient + weights.gradient_bytes(head) if cast else 0),
+        saved=cast + tanh + logits,
+        gradient_is_a_view=not cast,
+    )
+
+
+def _liger(job: Job, model: Model, weights: Weights, loading: Loading, length: int, full: HeadCost) -> HeadCost:
+    """Liger's loss takes one sequence at a time, and differentiates it at once, by a frozen head too.
+
+    Scoring still makes full logits.
+    """
+    head = weights.head.tensor.elements
+    gradients = 2 * head * loading.weight_bytes  # the sum, and this sequence's
+    if job.stack.has(trl_memory.LIGER_MAKES_A_SEQUENCES_LOGITS):
+        working = length * model.vocab_size * (loading.compute_bytes + 2 * FLOAT32)
+    else:  # small tiles, whose gradients are summed in float32
+        working = head * FLOAT32 if loading.weight_bytes < FLOAT32 else 0
+    return replace(full, forward=0, loss=working + gradients, backward=gradients, saved=0, gradient_is_a_view=False)

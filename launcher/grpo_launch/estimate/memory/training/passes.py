@@ -1,0 +1,117 @@
+"""Passes through a whole model, as the few moments at which their memory can peak."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from grpo_launch.estimate.memory.training.head import HeadCost
+from grpo_launch.estimate.memory.training.layers import Layers
+from grpo_launch.estimate.memory.training.loading import FLOAT32, Attention
+from grpo_launch.estimate.memory.training.states import Point
+from grpo_launch.facts.model import Mixer, Model
+
+_SAMPLING_COPIES = 4  # of one position's float32 logits: the original, the scaled and filtered ones, the softmax
+
+
+@dataclass(frozen=True)
+class Moment:
+    point: Point
+    activations: float
+    logits: float = 0
+    weight_casts: float = 0
+    kv_cache: float = 0
+    fresh_gradients: float = 0  # computed, and not yet added to the model's or reduced
+    finished_share: float = 0  # of this pass's gradients
+
+
+def training_moments(
+    layers: Layers, head: HeadCost, reference_pass: Iterable[Moment], *, checkpointing: bool, accumulates: bool
+) -> list[Moment]:
+    """Between the first and the last layer memory changes linearly, so no other layer can hold the peak.
+
+    `reference_pass` runs between the forward and the backward pass, with frozen weights, whose casts are not cached.
+    `accumulates`: a gradient is added to one that exists, and does not stay.
+    """
+    model, weights, stream = layers.model, layers.weights, layers.stream
+    cached_casts = layers.cached_casts
+    if checkpointing:
+        stored, kept_casts = len(model.layers) * stream + layers.shared, 0.0
+    else:
+        stored, kept_casts = sum(cost.saved * count for cost, count in layers.costs), cached_casts
+    final_norm = layers.norm(model.hidden_size, layers.loading.stream_bytes)
+    at_head = stored + final_norm.saved + stream
+
+    everything = max(1, weights.trainable_bytes - weights.unused_bytes)
+    head_gradient, embedding_gradient = map(weights.gradient_bytes, (weights.head, weights.embedding))
+    # A tied head's gradient waits for the embedding's, so it is not yet the model's.
+    waiting = head_gradient if weights.head_is_embedding else 0
+    summed = waiting if head.gradient_is_a_view else 0
+
+    def backward(point: Point, activations: float, finished: float, casts: float = 0, fresh: float = 0) -> Moment:
+        return Moment(point, activations, 0, casts, 0, waiting + fresh, max(0, finished) / everything)
+
+    moments = [
+        Moment(Point.HEAD, at_head, head.forward, cached_casts),
+        *(
+            Moment(each.point, at_head + each.activations, head.saved + each.logits, kept_casts, each.kv_cache)
+            for each in reference_pass
+        ),
+        Moment(Point.HEAD, at_head, max(head.loss, head.backward), kept_casts),
+        backward(Point.LAST_LAYER, at_head + final_norm.backward, head_gradient - waiting, kept_casts),
+        backward(Point.EMBEDDING, stream, everything - embedding_gradient, fresh=embedding_gradient + summed),
+    ]
+    for cost, _ in layers.costs:
+        working = (cost.backward if accumulates else cost.first_backward) + stream
+        if checkpointing:
+            forward = stored + 3 * stream + cost.inference
+            # While a layer is run again, the residual, its normalized copy and the incoming gradient wait.
+            working = max(working, cost.forward + cost.cached_casts + 3 * stream)
+            if layers.loading.stream_bytes == FLOAT32:  # the first norm keeps the very tensor that was stored
+                working -= stream
+            last, first = stored + working, stream + layers.shared + working
+        else:
+            forward = stored - cost.saved + cost.forward + layers.shared + 2 * stream
+            last, first = stored - cost.saved - cost.cached_casts + working, working
+        moments += [
+            Moment(Point.FORWARD, forward, 0, cached_casts),
+            backward(Point.LAST_LAYER, last, head_gradient - waiting, kept_casts),
+            backward(Point.FIRST_LAYER, first, everything - embedding_gradient - cost.gradients),
+        ]
+    return moments
+
+
+def inference_moments(layers: Layers, head_bytes: float, leftover: float = 0, *, builds_cache: bool) -> list[Moment]:
+    """A forward pass without gradients. `leftover` is the logits of the one before."""
+    cache = _cache_bytes(layers.model, layers.sequences, layers.length, layers.loading.stream_bytes)
+    cache = cache if builds_cache else 0
+    # The embeddings, the layer's input, the residual and the normalized input.
+    working = 4 * layers.stream + layers.shared + max((cost.inference for cost, _ in layers.costs), default=0)
+    return [
+        Moment(Point.FORWARD, working, leftover, layers.cached_casts, cache),
+        Moment(Point.HEAD, layers.stream, head_bytes, layers.cached_casts, cache),
+    ]
+
+
+def generation_moments(prefill: Layers, completion_tokens: int) -> list[Moment]:
+    """transformers' `generate`: the prompts all at once, and the last step of decoding."""
+    model, loading, sequences = prefill.model, prefill.loading, prefill.sequences
+    length = prefill.length + completion_tokens
+    casts_head = loading.weight_bytes > loading.compute_bytes
+    head_cast = prefill.weights.head.tensor.elements * loading.compute_bytes if casts_head else 0
+    sampling = _SAMPLING_COPIES * sequences * model.vocab_size * FLOAT32
+    moments = inference_moments(prefill, sampling + head_cast, builds_cache=True)
+    # One layer's keys and values are copied to append to them, and again for every head that shares them.
+    heads = model.kv_heads + (0 if loading.attention is Attention.FLASH else model.attention_heads)
+    copies = 2 * sequences * length * heads * model.head_dim * loading.stream_bytes
+    cache = _cache_bytes(model, sequences, length, loading.stream_bytes)
+    return [*moments, Moment(Point.FORWARD, copies, sampling, prefill.cached_casts + head_cast, cache)]
+
+
+def _cache_bytes(model: Model, sequences: int, length: int, element_bytes: int) -> float:
+    """Latent attention is cached expanded. A sliding layer counts in full: it keeps a whole prompt, at the least."""
+    width = 2 * model.kv_heads * model.head_dim
+    sizes = (model.config.get(name) for name in ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
+    latent = model.attention_heads * sum(size for size in sizes if isinstance(size, int))
+    mixers = Counter(layer.mixer for layer in model.layers)
+    attending = len(model.layers) - mixers[Mixer.LINEAR] - mixers[Mixer.LATENT]
+    return sequences * length * (attending * width + mixers[Mixer.LATENT] * latent) * element_bytes

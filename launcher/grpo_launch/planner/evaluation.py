@@ -1,0 +1,101 @@
+"""One look at one job: its devices, its budget and its findings."""
+
+from dataclasses import dataclass, replace
+
+from grpo_launch.checks.registry import CheckContext, run_checks
+from grpo_launch.checks.safety import why_unsafe
+from grpo_launch.config.job import Job
+from grpo_launch.config.script import Script
+from grpo_launch.estimate.memory.budget import budget_for
+from grpo_launch.facts import Facts
+from grpo_launch.findings import Change, Finding, Severity, Skipped
+from grpo_launch.planner.devices import place
+
+Identity = tuple[str, tuple[str, ...]]
+
+
+def identity(finding: Finding) -> Identity:
+    """What stays the same about a finding while the figures in its message change."""
+    return finding.code, finding.keys[:1]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    context: CheckContext
+    findings: tuple[Finding, ...]
+    skipped: tuple[Skipped, ...]
+
+    @property
+    def job(self) -> Job:
+        return self.context.job
+
+    @property
+    def errors(self) -> frozenset[Identity]:
+        return frozenset(identity(finding) for finding in self.findings if finding.severity is Severity.ERROR)
+
+    def has(self, finding: Finding) -> bool:
+        return any(identity(other) == identity(finding) for other in self.findings)
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    facts: Facts
+    ignored_codes: frozenset[str] = frozenset()
+    locked_keys: frozenset[str] = frozenset()
+    settled_codes: frozenset[str] = frozenset()
+    ranks_were_chosen: bool = False
+    only_safe: bool = True  # False while looking for a suggestion
+
+    def evaluate(self, job: Job) -> Evaluation:
+        placement = place(job, self.facts)
+        budget = budget_for(job, self.facts, placement) if self.facts.model else None
+        context = CheckContext(job, self.facts, placement, budget, self.ranks_were_chosen)
+        outcomes = [*job.reading_findings, *run_checks(context)]
+        findings = (each for each in outcomes if isinstance(each, Finding) and each.code not in self.settled_codes)
+        return Evaluation(
+            context,
+            findings=tuple(self._demoted(self._weighed(finding, job.script), job) for finding in findings),
+            skipped=tuple(outcome for outcome in outcomes if isinstance(outcome, Skipped)),
+        )
+
+    def allows(self, change: Change, job: Job) -> bool:
+        keys = [*change.sets, *change.removes]
+        return self.locked_keys.union(job.script.assigns).isdisjoint([*keys, *(key.partition(".")[0] for key in keys)])
+
+    def why_unsafe(self, before: Job, after: Job) -> str | None:
+        return why_unsafe(before, after, self.facts.model) if self.only_safe else None
+
+    def may_correct(self, change: Change, job: Job) -> bool:
+        return self.allows(change, job) and not self.why_unsafe(job, job.changed(change))
+
+    def stands_by(self, finding: Finding, job: Job) -> bool:
+        return finding.code not in self.ignored_codes and not _override(finding, job.script)
+
+    def _demoted(self, finding: Finding, job: Job) -> Finding:
+        """A correction that is not known to be safe for this job is only a suggestion."""
+        if not (finding.correction and (reason := self.why_unsafe(job, job.changed(finding.correction)))):
+            return finding
+        suggestion = finding.suggestion or finding.correction
+        return replace(finding, correction=None, suggestion=suggestion, notes=(*finding.notes, reason))
+
+    def _weighed(self, finding: Finding, script: Script) -> Finding:
+        """A finding that the user overruled, or that rests on a guess, neither refuses nor corrects."""
+        if finding.code in self.ignored_codes:
+            remark = "overruled by --ignore"
+        elif doubt := _override(finding, script):
+            remark = f"this may not apply: {doubt}"
+        else:
+            return finding
+        severity = Severity.WARNING if finding.severity is Severity.ERROR else finding.severity
+        # A workaround is harmless where it is not needed, so only the user's word removes it.
+        workaround = None if finding.code in self.ignored_codes else finding.workaround
+        notes = (*finding.notes, remark)
+        return replace(finding, severity=severity, notes=notes, correction=None, suggestion=None, workaround=workaround)
+
+
+def _override(finding: Finding, script: Script) -> str | None:
+    for dependency in finding.rule.depends_on:
+        if dependency in script.overrides:
+            return script.overrides[dependency]
+    assigned = [key for key in finding.keys if key in script.assigns] if finding.rule.depends_on else []
+    return f"the script sets {assigned[0]} itself" if assigned else None

@@ -1,0 +1,93 @@
+"""The vLLM server that a run in server mode needs, started as its release of TRL expects."""
+
+import json
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from grpo_launch.config.flags import flag_for
+from grpo_launch.config.job import Job
+from grpo_launch.config.server import named_server_port
+from grpo_launch.run.commands.command import Command, Ports
+from grpo_launch.system.ports import LOOPBACK
+from grpo_launch.upstream import launching
+
+_NOT_THE_USERS = ("model", "host", "port")
+
+
+def server_port(job: Job, ports: Ports) -> int:
+    named = named_server_port(job)
+    return named[1] if named else ports.server
+
+
+def server_keys(job: Job, port: int, ports: Ports) -> dict[str, Any]:
+    """The recipe keys that lead the trainer to our server."""
+    keys: dict[str, Any] = {"vllm_server_host": LOOPBACK, "vllm_server_port": port}
+    if job.value("vllm_server_base_url"):
+        keys["vllm_server_base_url"] = f"http://{LOOPBACK}:{port}"
+    if "vllm_group_port" not in job.recipe:
+        keys["vllm_group_port"] = ports.weight_sync
+    return {name: value for name, value in keys.items() if name in job.keys}
+
+
+def server_command(job: Job, port: int, env: Mapping[str, str]) -> Command:
+    arguments = {"gpu_memory_utilization": launching.SERVER_DEFAULT_SHARE, **_from_the_recipe(job)}
+    for name, value in (job.launch.server or {}).items():
+        if value is not None and name not in _NOT_THE_USERS:
+            arguments[launching.VLLM_SPELLINGS.get(name, name)] = value
+    address = ("--host", LOOPBACK, "--port", str(port))  # anyone who reaches it can replace the weights
+    model = str(job.settings.model_name_or_path)
+    if job.stack.has(launching.SERVER_IS_VLLMS_OWN):
+        flags = _vllms_flags({**_trls_demands(job), **arguments})
+        words = ("vllm.entrypoints.cli.main", "serve", model, *address, *flags)
+        env = {**env, "VLLM_SERVER_DEV_MODE": "1"}  # the endpoints that take new weights
+    else:
+        words = ("trl.scripts.vllm_serve", "--model", model, *address, *_trls_flags(job, arguments))
+    return Command(
+        "server", (sys.executable, "-m", *words), env, f"http://{LOOPBACK}:{port}", job.launcher_config.secret_env
+    )
+
+
+def _from_the_recipe(job: Job) -> dict[str, Any]:
+    """The server must load the model that the trainer does."""
+    arguments: dict[str, Any] = {}
+    if job.settings.model_revision not in (None, "main"):
+        arguments["revision"] = job.settings.model_revision
+    if job.value("trust_remote_code"):
+        arguments["trust_remote_code"] = True
+    arguments["model_impl"] = job.value("vllm_model_impl") or "vllm"
+    return arguments
+
+
+def _trls_demands(job: Job) -> dict[str, Any]:
+    """What TRL's `build_command` adds to `vllm serve`."""
+    demands: dict[str, Any] = {
+        "weight_transfer_config": {"backend": "nccl"},
+        "logprobs_mode": "processed_logprobs",
+        "max_logprobs": 100 if job.stack.has(launching.SERVER_CAPS_LOGPROBS) else -1,
+    }
+    if job.stack.has(*launching.SERVER_NEEDS_SCALE_OUT):
+        demands["enable_scale_out"] = True
+    return demands
+
+
+def _vllms_flags(arguments: Mapping[str, Any]) -> list[str]:
+    words = []
+    for name, value in arguments.items():
+        spelling = name.replace("_", "-")
+        if isinstance(value, bool):
+            words.append(f"--{spelling}" if value else f"--no-{spelling}")
+        elif isinstance(value, Mapping):
+            words += [f"--{spelling}", json.dumps(value)]
+        else:
+            words += flag_for(spelling, value).words
+    return words
+
+
+def _trls_flags(job: Job, arguments: Mapping[str, Any]) -> list[str]:
+    words: list[str] = []
+    for name, versions in launching.TRL_SERVER_ARGUMENTS.items():
+        value = arguments.get(launching.VLLM_SPELLINGS.get(name, name))
+        if value is not None and job.stack.has(versions):
+            words += flag_for(name, value).words
+    return words

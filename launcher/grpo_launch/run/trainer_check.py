@@ -1,0 +1,108 @@
+"""What the launcher and the ranks tell each other about the trainer's door, through the attempt's folder."""
+
+import json
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from grpo_launch.checks import ignored_keys, keys, values
+from grpo_launch.checks.devices import NOT_ENOUGH_GPUS
+from grpo_launch.checks.registry import rules_in
+from grpo_launch.config.sharding import Sharding
+from grpo_launch.facts import Overrun
+from grpo_launch.facts.machine import Gpu, Machine
+from grpo_launch.findings import Finding
+from grpo_launch.planner.options import Footprint
+from grpo_launch.planner.plan import Fix, Plan
+from grpo_launch.protocol.environment import CHECK_REQUEST_NAME
+from grpo_launch.secrets import without_secrets
+
+CHECK_REPORT_NAME = "door.json"
+
+
+@dataclass(frozen=True)
+class CheckRequest:
+    machine: Machine  # as it was before the run
+    launch: dict[str, Any]
+    fix: Fix
+    ignored_codes: tuple[str, ...]
+    trainer_gpus: tuple[Gpu, ...] = ()  # those that the trainer's command is limited to, in that order
+    server_gpus: tuple[Gpu, ...] = ()  # of a server that the launcher started
+    withheld_gpus: frozenset[int] = frozenset()  # other launches hold them
+    implied_prompt_tokens: int = 0  # by keys that the config may no longer have
+    sharding: Sharding = field(default_factory=Sharding)  # the launch's; a config built in code may choose another
+    shown_codes: tuple[str, ...] = ()  # findings that the user has already seen
+    has_shown_a_budget: bool = False
+    typed_line: str = ""
+    overrun: Overrun | None = None
+    num_machines: int = 1
+    # Only where one process stands for all the ranks:
+    ranks: int | None = None
+    versions: dict[str, str] = field(default_factory=dict)  # of the packages to plan for
+
+    def as_json(self) -> str:
+        return TypeAdapter(CheckRequest).dump_json(self, indent=2).decode() + "\n"
+
+
+def needs_trainer_check(plan: Plan) -> bool:
+    """TRL's own script holds no surprise, unless its data could not be read."""
+    return not plan.job.script.is_trls_own or plan.facts.text.longest_prompt_tokens is None
+
+
+def check_request(plan: Plan, trainer_gpus: tuple[Gpu, ...], starts_server: bool) -> CheckRequest:
+    machine, job = plan.facts.machine, plan.job
+    host = replace(machine.host, listening_ports=None)  # by then the run itself holds its ports
+    still_applies = {"margin_gib", "reserve_gib", "max_prompt_tokens", *(["server"] if starts_server else [])}
+    return CheckRequest(
+        machine=replace(machine, host=host),
+        launch=job.launch.model_dump(include=still_applies, exclude_none=True),
+        fix=plan.fix,
+        ignored_codes=tuple(sorted(plan.ignored_codes)),
+        trainer_gpus=trainer_gpus,
+        server_gpus=plan.placement.engine_gpus if starts_server else (),
+        withheld_gpus=withheld_gpus(plan),
+        implied_prompt_tokens=plan.facts.text.implied_prompt_tokens,
+        sharding=job.sharding,
+        shown_codes=tuple(finding.code for finding in plan.findings),
+        has_shown_a_budget=plan.budget is not None and not job.script.is_taken_on_trust,
+        typed_line=job.launcher_config.typed_line,
+        overrun=plan.facts.overrun,
+        num_machines=job.num_machines,
+    )
+
+
+def withheld_gpus(plan: Plan) -> frozenset[int]:
+    """Those that other launches hold, unless the user has overruled the lack of GPUs."""
+    return frozenset() if NOT_ENOUGH_GPUS.code in plan.ignored_codes else plan.facts.locked_gpus
+
+
+def settled_codes() -> frozenset[str]:
+    """How keys are spelt and typed no longer matters once TRL has built a config from them."""
+    return frozenset(rule.code for module in (keys, values, ignored_keys) for rule in rules_in(module))
+
+
+def read_request(folder: Path) -> CheckRequest:
+    return TypeAdapter(CheckRequest).validate_json((folder / CHECK_REQUEST_NAME).read_bytes())
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    verdict: str
+    plan: dict[str, Any] = field(default_factory=dict)  # the JSON of the contract
+    footprint: Footprint | None = None
+    errors: tuple[Finding, ...] = ()  # the reasons for a refusal
+
+    def as_json(self) -> str:
+        """Its errors may quote the script's own config, from which no secret has been taken out."""
+        answer = TypeAdapter(CheckReport).dump_python(self, mode="json")
+        return json.dumps({**answer, "errors": without_secrets(answer["errors"])}, indent=2) + "\n"
+
+
+def read_answer(folder: Path) -> CheckReport | None:
+    """None if no rank came to the door."""
+    try:
+        return TypeAdapter(CheckReport).validate_json((folder / CHECK_REPORT_NAME).read_bytes())
+    except (OSError, ValueError):
+        return None

@@ -1,0 +1,1 @@
+"""The machine: its GPUs, host, packages, ports and Slurm."""

@@ -1,0 +1,126 @@
+"""The cards that can be planned for by name."""
+
+import difflib
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+
+from grpo_launch.facts.machine import Gpu, MajorMinor
+from grpo_launch.findings import Skipped
+from grpo_launch.units import GIB
+
+
+@dataclass(frozen=True)
+class GpuModel:
+    name: str
+    nominal_gb: int  # as it is sold
+    total_gib: float  # as torch reports it: less what the driver and ECC keep
+    compute_capability: MajorMinor
+
+    @property
+    def total_bytes(self) -> int:
+        return int(self.total_gib * GIB)
+
+
+# Totals from torch's out-of-memory messages in public reports. Drivers differ by up to 1%, and this is the lowest,
+# so that a plan holds on any of them. The A6000 is as shipped, with ECC off; ECC takes 3 GiB of it.
+_REPORTED = (
+    GpuModel("T4", 16, 14.563, (7, 5)),
+    GpuModel("L4", 24, 22.03, (8, 9)),
+    GpuModel("A10G", 24, 22.06, (8, 6)),
+    GpuModel("RTX3090", 24, 23.56, (8, 6)),
+    GpuModel("RTX4090", 24, 23.52, (8, 9)),
+    GpuModel("RTX5090", 32, 31.342, (12, 0)),
+    GpuModel("A6000", 48, 47.431, (8, 6)),
+    GpuModel("L40S", 48, 44.392, (8, 9)),
+    GpuModel("A100-40GB", 40, 39.494, (8, 0)),
+    GpuModel("A100-80GB", 80, 79.251, (8, 0)),
+    GpuModel("H100", 80, 79.1, (9, 0)),
+    GpuModel("H200", 141, 139.7, (9, 0)),
+)
+# Estimates with no report behind them: the card's memory as remembered, less what the driver keeps on a like card
+# above. A plan for one says so.
+_ESTIMATED = (
+    GpuModel("P100", 16, 15.7, (6, 0)),
+    GpuModel("V100-16GB", 16, 15.7, (7, 0)),
+    GpuModel("V100-32GB", 32, 31.7, (7, 0)),
+    GpuModel("RTX2080Ti", 11, 10.5, (7, 5)),
+    GpuModel("A30", 24, 23.5, (8, 0)),
+    GpuModel("A800-40GB", 40, 39.4, (8, 0)),
+    GpuModel("A800-80GB", 80, 79.1, (8, 0)),
+    GpuModel("A10", 24, 22.0, (8, 6)),
+    GpuModel("A40", 48, 44.3, (8, 6)),
+    GpuModel("A4000", 16, 15.6, (8, 6)),
+    GpuModel("A5000", 24, 23.5, (8, 6)),
+    GpuModel("RTX3060", 12, 11.6, (8, 6)),
+    GpuModel("RTX3080", 10, 9.6, (8, 6)),
+    GpuModel("RTX3090Ti", 24, 23.5, (8, 6)),
+    GpuModel("RTX4060Ti-16GB", 16, 15.5, (8, 9)),
+    GpuModel("RTX4070", 12, 11.5, (8, 9)),
+    GpuModel("RTX4080", 16, 15.5, (8, 9)),
+    GpuModel("RTX4090D", 24, 23.5, (8, 9)),
+    GpuModel("RTX6000Ada", 48, 47.3, (8, 9)),
+    GpuModel("L20", 48, 44.3, (8, 9)),
+    GpuModel("L40", 48, 44.3, (8, 9)),
+    GpuModel("H20", 96, 95.0, (9, 0)),
+    GpuModel("H800", 80, 79.1, (9, 0)),
+    GpuModel("H100-NVL", 94, 93.0, (9, 0)),
+    GpuModel("H200-NVL", 141, 139.7, (9, 0)),
+    GpuModel("GH200", 96, 94.5, (9, 0)),
+    GpuModel("B200", 180, 178.3, (10, 0)),
+    GpuModel("GB200", 186, 184.0, (10, 0)),
+    GpuModel("B300", 288, 267.6, (10, 3)),
+    GpuModel("RTX5060Ti-16GB", 16, 15.4, (12, 0)),
+    GpuModel("RTX5070Ti", 16, 15.4, (12, 0)),
+    GpuModel("RTX5080", 16, 15.4, (12, 0)),
+    GpuModel("RTXPRO6000", 96, 94.9, (12, 0)),
+)
+GPU_MODELS = tuple(sorted(_REPORTED + _ESTIMATED, key=lambda card: card.total_gib))
+COMMON_GPU_MODELS = tuple(card for card in GPU_MODELS if card in _REPORTED or card.name in ("A40", "B200"))
+
+_SIZE = re.compile(r"[^a-z0-9](\d{1,3}) ?gi?b?\b")
+_DECORATION = re.compile(
+    r"nvidia|geforce|tesla|rtx|sxm\d?|pcie|hbm\de?|generation|blackwell|workstation|server|edition|max-q|[^a-z0-9]"
+)
+
+
+def find_gpu_model(name: str) -> GpuModel | None:
+    """The card that a name means, in our spelling or NVML's. None if it means none, or several."""
+    family, nominal_gb = _parts(name)
+    cards = [card for card in _family(family) if nominal_gb in (None, card.nominal_gb)]
+    return cards[0] if len(cards) == 1 else None
+
+
+def estimated_totals(gpus: Iterable[Gpu]) -> Iterator[Skipped]:
+    """For the cards whose total was taken from an estimate here."""
+    for name, total_bytes in dict.fromkeys((gpu.name, gpu.total_bytes) for gpu in gpus):
+        if (card := find_gpu_model(name)) and card in _ESTIMATED and card.total_bytes == total_bytes:
+            reason = f"the {card.name}'s {card.total_gib} GiB is an estimate; `grpo-launch doctor --json` measures it"
+            yield Skipped("GPU total", reason)
+
+
+def capability_of(name: str) -> MajorMinor | None:
+    """Known even where the name leaves the size open, as `A100` does."""
+    return next((card.compute_capability for card in _family(_parts(name)[0])), None)
+
+
+def unknown_name_help(name: str, otherwise: str) -> str:
+    family = _parts(name)[0]
+    families = dict.fromkeys(_parts(card.name)[0] for card in GPU_MODELS)
+    close = [family] if family in families else difflib.get_close_matches(family, families, n=3)
+    if names := [card.name for each in close for card in _family(each)]:
+        return f"Did you mean {' or '.join(names)}? For any other card, {otherwise}."
+    return f"Known cards include {', '.join(card.name for card in COMMON_GPU_MODELS)}. For any other, {otherwise}."
+
+
+def _family(family: str) -> list[GpuModel]:
+    return [card for card in GPU_MODELS if _parts(card.name)[0] == family]
+
+
+@cache
+def _parts(name: str) -> tuple[str, int | None]:
+    """("a100", 40) for `NVIDIA A100-SXM4-40GB`."""
+    text = name.lower().replace("_", " ")
+    size = _SIZE.search(text)
+    return _DECORATION.sub("", _SIZE.sub("", text)), int(size[1]) if size else None

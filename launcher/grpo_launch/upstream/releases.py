@@ -1,0 +1,48 @@
+"""The releases that a job runs on, and spans of releases that behave alike."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import NamedTuple
+
+from packaging.version import Version
+
+_parsed = cache(Version)
+
+
+class VersionRange(NamedTuple):
+    """Releases of `package` from `since` up to, but not including, `before`."""
+
+    package: str
+    since: str | None = None
+    before: str | None = None
+
+    def covers(self, version: Version) -> bool:
+        # A development build sorts below its release, and so behaves as the one before: 0.16.0.dev0 as 0.15.
+        started = self.since is None or version >= _parsed(self.since)
+        return started and (self.before is None or version < _parsed(self.before))
+
+
+@dataclass(frozen=True)
+class Stack:
+    """One release each of trl, vllm, transformers, accelerate, deepspeed and torch, and of others where stated."""
+
+    versions: Mapping[str, Version]
+    stated: frozenset[str] = frozenset()  # named or installed; the others are assumed, and never cause a refusal
+
+    def has(self, *ranges: VersionRange) -> bool:
+        """Whether every one of the spans covers this stack's release of its package."""
+        if (answer := self._answers.get(ranges)) is None:
+            answer = self._answers[ranges] = all(map(self._is_in, ranges))
+        return answer
+
+    def label(self, package: str) -> str:
+        return f"{package} {self.versions[package]}"
+
+    def _is_in(self, versions: VersionRange) -> bool:
+        return versions.package in self.versions and versions.covers(self.versions[versions.package])
+
+    @cached_property
+    def _answers(self) -> dict[tuple[VersionRange, ...], bool]:
+        """A search asks the same few questions tens of thousands of times."""
+        return {}
