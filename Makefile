@@ -20,7 +20,7 @@ override RECIPE := $(value RECIPE)
 override GPUS := $(value GPUS)
 export RECIPE GPUS
 
-.PHONY: slurm-test equivalence bench gpu-check browser findings accuracy help demo plan launch test test-quick chaos lint format clean has-recipe
+.PHONY: confirm-bugs slurm-test equivalence bench gpu-check browser findings accuracy help demo plan launch test test-quick chaos lint format clean has-recipe
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-11s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -92,8 +92,12 @@ accuracy: $(STACK)/.test $(STACK)/.2025 ## Print the memory plan beside its orac
 bench: $(STACK)/.test ## Time the launcher against its targets: [ARGS='--only fit']
 	$(STACK)/bin/python -m scripts.bench $(ARGS)
 
-findings: $(PLAIN)/.dev ## Write docs/findings.md from the kinds of finding in the code
+findings: $(PLAIN)/.dev ## Write docs/findings.md and docs/bugs.md from the code
 	$(PLAIN)/bin/python scripts/generate_findings_page.py
+	$(PLAIN)/bin/python -m scripts.generate_bugs_page
+
+confirm-bugs: $(STACK)/.test $(STACK)/.2025 ## Train on both sides of some of TRL's fixes: [ARGS='--only luspo']
+	$(STACK)/bin/python -m scripts.confirm_bugs $(ARGS)
 
 lint: $(PLAIN)/.dev ## Run ruff, mypy and the import check
 	$(call lint,$(PLAIN))

@@ -12,10 +12,11 @@ MODULES = {
     f"grpo_launch.checks.{name}"
     for name in (
         *("adapters", "config_rules", "engine_start", "ignored_keys", "keys", "model", "quantization", "sampling"),
-        *("adapter_targets", "fsdp", "strategy", "values", "versions"),
+        *("adapter_targets", "bugs", "fsdp", "strategy", "values", "versions"),
     )
 }
 COLOCATED = {"use_vllm": True, "vllm_mode": "colocate"}
+AS_A_RANK = {"env": {"RANK": "0"}}  # trl 0.18 starts vLLM only in a process that has one
 # Sets that were in use together, by TRL's release.
 STACKS = {
     "0.15": {"trl": "0.15.2", "vllm": "0.7.2", "transformers": "4.49.0", "torch": "2.5.1", "deepspeed": "0.16.4"},

@@ -4,7 +4,7 @@ import pytest
 
 from grpo_launch.upstream.compatibility import known_releases, resolve_stack
 from grpo_launch.upstream.constraints import CONSTRAINTS
-from tests.checks.judging import COLOCATED, findings_for, job_on, only_finding
+from tests.checks.judging import AS_A_RANK, COLOCATED, findings_for, job_on, only_finding
 from tests.planning import stack_of
 
 
@@ -69,7 +69,7 @@ def test_every_rule_can_be_evaluated_on_every_release():
 
 
 def test_a_limit_that_is_summed_needs_a_value():
-    assert only_finding(job_on("0.18", **COLOCATED, max_prompt_length=None), "rejected-settings").blocks
+    assert only_finding(job_on("0.18", **COLOCATED, **AS_A_RANK, max_prompt_length=None), "rejected-settings").blocks
     assert findings_for(job_on("0.22", **COLOCATED, max_prompt_length=None)) == []
 
 

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.checks.judging import COLOCATED, corrected, findings_for, job_on, only_finding
+from tests.checks.judging import AS_A_RANK, COLOCATED, corrected, findings_for, job_on, only_finding
 from tests.planning import make_facts, plan_of, problems, stack_of
 
 
@@ -31,7 +31,7 @@ def test_an_architecture_that_vllm_lacks():
     finding = only_finding(job_on(**COLOCATED), "architecture-unsupported", **unknown)
     assert finding.blocks
     assert findings_for(job_on(**COLOCATED).changed(finding.suggestion), **unknown) == []
-    assert not only_finding(job_on("0.18", **COLOCATED), "architecture-unsupported", **unknown).blocks
+    assert not only_finding(job_on("0.18", **COLOCATED, **AS_A_RANK), "architecture-unsupported", **unknown).blocks
     assert findings_for(job_on(), **unknown) == []
 
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from grpo_launch.config.script import Script
-from tests.checks.judging import COLOCATED, findings_for, job_on, only_finding
+from tests.checks.judging import AS_A_RANK, COLOCATED, findings_for, job_on, only_finding
 from tests.planning import make_facts, plan_of, problems, stack_of
 
 ZERO3 = {"launch": {"strategy": "zero3"}}
@@ -25,8 +25,10 @@ def test_a_quantized_policy(release, recipe, blocks):
 
 def test_qlora_where_it_works_or_is_never_applied():
     assert findings_for(job_on(**QLORA, **COLOCATED)) == findings_for(job_on("1.6", **QLORA)) == []
-    only_finding(job_on("0.18", **QLORA, **COLOCATED), "ignored-key")
-    only_finding(replace(job_on("0.18", **QLORA, **COLOCATED), script=Script("a.py", False)), "quantized-policy")
+    only_finding(job_on("0.18", **QLORA, **COLOCATED, **AS_A_RANK), "ignored-key")
+    only_finding(
+        replace(job_on("0.18", **QLORA, **COLOCATED, **AS_A_RANK), script=Script("a.py", False)), "quantized-policy"
+    )
 
 
 def test_a_quantized_checkpoint():

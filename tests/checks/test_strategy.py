@@ -97,7 +97,8 @@ def test_the_best_model_needs_a_whole_checkpoint_when_sharded():
 
 def test_adapters_under_deepspeed_where_the_scheduler_is_built_too_early():
     recipe = {"use_peft": True, "launch": {"strategy": "zero2"}}
-    assert corrected(job_on("1.6", **recipe), "scheduler-loses-a-group")["launch"] == {"strategy": "fsdp2"}
+    assert corrected(job_on("1.6", **recipe, **COLOCATED), "scheduler-loses-a-group")["launch"] == {"strategy": "fsdp2"}
+    assert only_finding(job_on("1.6", **recipe), "scheduler-loses-a-group").correction is None  # FSDP2 cannot generate
     fsdp2_fails_too = make_stack(**{**STACKS["0.23"], "torch": "2.10.0"})
     findings = findings_for(job_on(stack=fsdp2_fails_too, **COLOCATED, **recipe))
     assert [each.correction for each in findings if each.code == "scheduler-loses-a-group"] == [None]

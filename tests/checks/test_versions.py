@@ -6,7 +6,7 @@ import pytest
 from grpo_launch.config.script import Script
 from grpo_launch.findings import Severity
 from grpo_launch.upstream.compatibility import resolve_stack
-from tests.checks.judging import findings_for, job_on, only_finding, outcomes_for
+from tests.checks.judging import AS_A_RANK, findings_for, job_on, only_finding, outcomes_for
 
 
 def job_with(named, **recipe):
@@ -68,7 +68,7 @@ def test_an_engine_inside_a_rank_is_kept_from_hanging():
     assert [one.env for one in workarounds(job_with(named))] == [{"VLLM_USE_V1": "0"}]
     assert not any(finding.blocks for finding in findings_for(job_with(named)))
     assert workarounds(job_with(named, env={"VLLM_USE_V1": 0})) == []
-    assert workarounds(job_on("0.18", use_vllm=True, vllm_mode="colocate")) == []
+    assert workarounds(job_on("0.18", use_vllm=True, vllm_mode="colocate", **AS_A_RANK)) == []
     own_engine = replace(job_on(use_vllm=True), script=Script("a.py", False, builds_engine=True))
     assert [one.env for one in workarounds(own_engine)] == [{"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}]
 

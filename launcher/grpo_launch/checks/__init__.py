@@ -1,1 +1,1 @@
-"""Checks: pure functions from a `CheckContext` to findings. A module in this package registers its own with `@check`."""
+"""Checks: pure functions from a `CheckContext` to findings. A module here registers its own with `@check`."""

@@ -1,12 +1,13 @@
 """The strategies and releases on which LoRA fails."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from grpo_launch.checks.fsdp import fsdp_hazards
+from grpo_launch.checks.bug_conditions import bugs_of, run_of
+from grpo_launch.checks.fsdp import FSDP_UNSUPPORTED
 from grpo_launch.checks.registry import CheckContext, check
 from grpo_launch.checks.strategy import switch_to
 from grpo_launch.config.checkpointing import checkpointing_of
-from grpo_launch.config.engine import EngineMode
 from grpo_launch.config.sharding import Strategy
 from grpo_launch.estimate.memory.training.loading import uses_peft
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
@@ -20,14 +21,6 @@ ADAPTER_CHECKPOINTING = Rule(
     fix="use_reentrant is set to the kind that works. Both compute the same gradients.",
     depends_on=(Dependency.SETTINGS, Dependency.LORA, Dependency.ENGINE),
 )
-ADAPTER_PRECISION = Rule(
-    "adapter-precision",
-    Severity.ERROR,
-    cause="Under ZeRO-3, one release of DeepSpeed gathers float32 adapters into 16-bit buffers, and stops at the first "
-    "optimizer step.",
-    fix="Upgrade DeepSpeed.",
-    depends_on=(Dependency.SETTINGS, Dependency.LORA),
-)
 SCHEDULER_LOSES_A_GROUP = Rule(
     "scheduler-loses-a-group",
     Severity.ERROR,
@@ -35,14 +28,6 @@ SCHEDULER_LOSES_A_GROUP = Rule(
     "transformers has built the scheduler, and this torch stops on the difference at the first step.",
     fix="FSDP2 is used instead. transformers 5.1 or later works too, and so does a torch before 2.10.",
     depends_on=(Dependency.SETTINGS, Dependency.LORA),
-)
-ADAPTER_DEADLOCK = Rule(
-    "adapter-deadlock",
-    Severity.WARNING,
-    cause="With adapters, a colocated engine's tensor-parallel collectives can race with the gradient all-reduce and "
-    "hang, above all without NVLink.",
-    fix="Upgrade TRL, or set vllm_tensor_parallel_size to 1.",
-    depends_on=(Dependency.SETTINGS, Dependency.LORA, Dependency.ENGINE),
 )
 
 
@@ -94,31 +79,6 @@ def adapter_checkpointing(context: CheckContext) -> Iterator[Finding]:
 
 
 @check
-def adapter_precision(context: CheckContext) -> Iterator[Finding]:
-    job, ranges = context.job, faults.ZERO3_MIXES_ADAPTER_DTYPES
-    is_gathered = job.sharding.strategy is Strategy.ZERO3 and job.ranks > 1
-    if is_gathered and uses_peft(job) and job.settings.bf16 and job.stack.has(*ranges):
-        yield ADAPTER_PRECISION.found(
-            f"{job.stack.label('trl')} leaves adapters in float32, and {job.stack.label('deepspeed')} fails on that",
-            help=f"pip install 'deepspeed>={ranges[0].before}'",
-            keys=["use_peft", "launch.strategy"],
-            severity=None if job.script.is_trls_own else Severity.WARNING,
-        )
-
-
-@check
-def adapter_deadlock(context: CheckContext) -> Iterator[Finding]:
-    job, versions = context.job, faults.ADAPTERS_RACE_WITH_TENSOR_PARALLEL
-    is_split = job.engine and job.engine.mode is EngineMode.COLOCATE and job.engine.arguments.tensor_parallel_size > 1
-    if is_split and uses_peft(job) and job.stack.has(versions):
-        yield ADAPTER_DEADLOCK.found(
-            f"with adapters and a tensor-parallel colocated engine, {job.stack.label('trl')} can hang in generation",
-            help=f"Use trl {versions.before} or later, or vllm_tensor_parallel_size: 1.",
-            keys=["vllm_tensor_parallel_size", "use_peft"],
-        )
-
-
-@check
 def scheduler_keeps_its_groups(context: CheckContext) -> Iterator[Finding]:
     job, config = context.job, context.job.sharding.deepspeed
     # With either section, or with offload, the scheduler never sees the optimizer that DeepSpeed trims.
@@ -130,7 +90,7 @@ def scheduler_keeps_its_groups(context: CheckContext) -> Iterator[Finding]:
         return
     is_certain = {"torch", "transformers"} <= job.stack.stated and job.script.is_trls_own
     to_fsdp2 = switch_to(job, Strategy.FSDP2, "it leaves the optimizer's groups alone") if is_certain else None
-    if to_fsdp2 and any(job.stack.has(versions) for versions, _ in fsdp_hazards(job.changed(to_fsdp2))):
+    if to_fsdp2 and _has_a_bug_under_fsdp(replace(context, job=job.changed(to_fsdp2))):
         to_fsdp2 = None
     yield SCHEDULER_LOSES_A_GROUP.found(
         f"with adapters under DeepSpeed, the scheduler of {job.stack.label('transformers')} fails on "
@@ -140,3 +100,7 @@ def scheduler_keeps_its_groups(context: CheckContext) -> Iterator[Finding]:
         severity=None if is_certain else Severity.WARNING,
         correction=to_fsdp2,
     )
+
+
+def _has_a_bug_under_fsdp(context: CheckContext) -> bool:
+    return any(bug.code == FSDP_UNSUPPORTED.code for bug in bugs_of(run_of(context), context.job.stack))

@@ -64,7 +64,7 @@ def enough_gpus(context: CheckContext) -> Iterator[Outcome]:
     elif not present and not taken and job.launcher_config.gpu_ids is not None and context.facts.machine.gpus:
         indices = index_ranges(gpu.index for gpu in context.facts.machine.gpus)
         yield NOT_ENOUGH_GPUS.found(
-            f"the run is limited to the GPUs {','.join(job.launcher_config.gpu_ids)!r}, but the machine has GPU {indices}",
+            f"the run is limited to GPUs {','.join(job.launcher_config.gpu_ids)!r}, but the machine has GPU {indices}",
             help="Correct gpu_ids or CUDA_VISIBLE_DEVICES, or remove it.",
             keys=["env.CUDA_VISIBLE_DEVICES" if "CUDA_VISIBLE_DEVICES" in job.env else "gpu_ids"],
             place=job.launcher_config.places.get("gpu_ids"),

@@ -5,16 +5,12 @@ from collections.abc import Iterator
 
 from grpo_launch.checks.config_rules import REJECTED_SETTINGS
 from grpo_launch.checks.registry import CheckContext, check
-from grpo_launch.checks.strategy import switch_to
 from grpo_launch.config.bad_setting import BAD_LAUNCH_SETTING
 from grpo_launch.config.fsdp import is_true
-from grpo_launch.config.job import Job
 from grpo_launch.config.sharding import LOADS_ON_RANK_ZERO, Strategy
-from grpo_launch.estimate.memory.training.loading import has_reference_model, uses_peft
+from grpo_launch.estimate.memory.training.loading import has_reference_model
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
-from grpo_launch.upstream import faults
 from grpo_launch.upstream.optimizers import ONLY_RANK_ZERO_LOADS
-from grpo_launch.upstream.releases import VersionRange
 
 FSDP_UNSUPPORTED = Rule(
     "fsdp-unsupported",
@@ -40,17 +36,6 @@ _BY_LAYER = "TRANSFORMER_BASED_WRAP"
 def fsdp_works(context: CheckContext) -> Iterator[Finding]:
     job = context.job
     strategy = job.sharding.strategy
-    if not strategy.is_fsdp:
-        return
-    faults_here = [(versions, what) for versions, what in fsdp_hazards(job) if job.stack.has(versions)]
-    if faults_here:
-        versions, what = faults_here[-1]
-        yield FSDP_UNSUPPORTED.found(
-            f"under {strategy.value.upper()}, {job.stack.label('trl')} cannot {what}",
-            help=f"Use launch.strategy: zero3, or trl {versions.before} or later.",
-            keys=["launch.strategy", "use_vllm"] if job.engine else ["launch.strategy"],
-            correction=switch_to(job, Strategy.ZERO3, "it shards the same states, and works on this release"),
-        )
     if strategy is Strategy.FSDP2 and job.value("optim") == "adafactor":
         # Not corrected: ZeRO flattens the weights, so Adafactor would no longer factor them.
         yield FSDP_UNSUPPORTED.found(
@@ -107,16 +92,3 @@ def frozen_models_are_loaded(context: CheckContext) -> Iterator[Finding]:
             place=job.launcher_config.places.get(LOADS_ON_RANK_ZERO),
             correction=None if job.launcher_config.launcher_is_fixed else everywhere,
         )
-
-
-def fsdp_hazards(job: Job) -> Iterator[tuple[VersionRange, str]]:
-    """What the job asks of FSDP, each with the releases that fail at it, in the order in which they were mended."""
-    if job.sharding.strategy is Strategy.FSDP1:
-        yield faults.FSDP_IS_NEVER_GATHERED, "send vLLM the weights" if job.engine else "gather the weights to generate"
-        return
-    if job.engine:
-        yield faults.VLLM_SYNC_LACKS_FSDP2, "send vLLM the weights"
-        if uses_peft(job):
-            yield faults.FSDP2_SYNC_KEEPS_ADAPTER_NAMES, "send vLLM the weights of a model with adapters"
-    if has_reference_model(job):
-        yield faults.REFERENCE_IS_WRAPPED_AS_FSDP1, "wrap the reference model that a beta above 0 needs"

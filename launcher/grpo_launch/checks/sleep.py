@@ -3,22 +3,13 @@
 from collections.abc import Iterator
 
 from grpo_launch.checks.registry import CheckContext, check
-from grpo_launch.config.job import Job
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
-from grpo_launch.upstream import trl, vllm_faults
+from grpo_launch.upstream import vllm_faults
 from grpo_launch.upstream.safe_corrections import SLEEP_DISCARDS_THE_WEIGHTS
 
 SLEEP_KEY = "vllm_enable_sleep_mode"
 _EXPANDABLE = "expandable_segments:True"
 
-SLEEP_STALE_WEIGHTS = Rule(
-    "sleep-stale-weights",
-    Severity.ERROR,
-    cause="On some releases of TRL the engine wakes without the trained weights, so rollouts silently come from the "
-    "initial checkpoint.",
-    fix="Sleep mode is turned off. TRL 1.10 and later are sound.",
-    depends_on=(Dependency.SETTINGS, Dependency.ENGINE),
-)
 SLEEP_LOSES_BUFFERS = Rule(
     "sleep-loses-buffers",
     Severity.ERROR,
@@ -41,13 +32,6 @@ def sleep_mode(context: CheckContext) -> Iterator[Finding]:
     job = context.job
     if not (job.engine and job.engine.arguments.enable_sleep_mode):
         return
-    if when := _wakes_stale(job):
-        yield SLEEP_STALE_WEIGHTS.found(
-            f"with sleep mode, {job.stack.label('trl')} generates without the trained weights {when}",
-            help=f"Set {SLEEP_KEY}: false, or move to trl 1.10 or later.",
-            keys=[SLEEP_KEY],
-            correction=Change("rollouts come from the trained weights", {SLEEP_KEY: False}),
-        )
     model = context.facts.model
     is_trls_sleep = job.settings.vllm_enable_sleep_mode and job.stack.has(SLEEP_DISCARDS_THE_WEIGHTS)
     if is_trls_sleep and model and model.has_weights_in_buffers:
@@ -67,16 +51,3 @@ def sleep_mode(context: CheckContext) -> Iterator[Finding]:
                 keys=[f"env.{variable}", SLEEP_KEY],
                 correction=Change("sleep mode needs a pool of its own", {f"env.{variable}": mended}),
             )
-
-
-def _wakes_stale(job: Job) -> str | None:
-    if not job.settings.vllm_enable_sleep_mode:
-        return None
-    if job.stack.has(trl.SLEEP_RESTORES_STALE_WEIGHTS):
-        return "at every step"
-    if job.stack.has(trl.SLEEP_NEEDS_A_STEP_BETWEEN_GENERATIONS):
-        if job.batch.steps_per_generation * job.settings.num_iterations < job.batch.accumulation_steps:
-            return "after the first generation of each step"
-        if job.settings.evaluates:
-            return "during and after each evaluation"
-    return None

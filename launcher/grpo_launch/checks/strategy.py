@@ -23,13 +23,6 @@ OFFLOAD_UNSUPPORTED = Rule(
     cause="launch.offload asks for something that the strategy cannot do.",
     fix="`optimizer` needs zero1, zero2 or zero3. `all` needs zero3 or fsdp2.",
 )
-SHARDED_REWARD_MODEL = Rule(
-    "sharded-reward-model",
-    Severity.ERROR,
-    cause="ZeRO-3 shards a reward model as it loads, and this release of TRL gives it no engine to gather it.",
-    fix="Use ZeRO-2, or a later TRL.",
-    depends_on=(Dependency.SETTINGS, Dependency.ENGINE),
-)
 FLOAT16_GRADIENTS = Rule(
     "float16-gradients",
     Severity.ERROR,
@@ -82,18 +75,6 @@ def best_model_can_be_loaded(context: CheckContext) -> Iterator[Finding]:
     if not job.sharding.is_plain_ddp and all(map(job.value, keys)):
         yield REJECTED_SETTINGS.found(
             f"under DeepSpeed and FSDP, transformers rejects {' beside '.join(keys)}", help="Keep one.", keys=keys
-        )
-
-
-@check
-def sharded_reward_model(context: CheckContext) -> Iterator[Finding]:
-    job, versions = context.job, faults.REWARD_MODEL_IS_LEFT_SHARDED
-    if job.sharding.strategy is Strategy.ZERO3 and job.value("reward_model_name_or_path") and job.stack.has(versions):
-        yield SHARDED_REWARD_MODEL.found(
-            f"under ZeRO-3, {job.stack.label('trl')} would call the reward model with its weights still sharded",
-            help=f"Use launch.strategy: zero2, or trl {versions.before} or later.",
-            keys=["reward_model_name_or_path", "launch.strategy"],
-            correction=switch_to(job, Strategy.ZERO2, "it leaves the reward model whole"),
         )
 
 

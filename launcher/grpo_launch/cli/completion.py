@@ -38,7 +38,8 @@ _grpo_launch() {{
     [[ $PREFIX == --*=* ]] && previous=${{PREFIX%%=*}} && compset -P 1 '*='
     case $previous in
 {cases}
-        *) if [[ $PREFIX == -* ]]; then compadd -- {flags}; else ((CURRENT == 2)) && compadd -- {subcommands}; _files; fi ;;
+        *) if [[ $PREFIX == -* ]]; then compadd -- {flags}
+           else ((CURRENT == 2)) && compadd -- {subcommands}; _files; fi ;;
     esac
 }}
 if [[ $zsh_eval_context[-1] == loadautofunc ]]; then _grpo_launch "$@"; else compdef _grpo_launch grpo-launch; fi

@@ -20,6 +20,9 @@ class Break:
         return tuple(versions.package for versions in self.ranges)
 
 
+# transformers' private _is_package_available returns a pair from 5.3 on, and any pair is true.
+EVERY_PACKAGE_SEEMS_INSTALLED = (VersionRange("trl", before="0.29"), VersionRange("transformers", since="5.3"))
+
 BREAKS = (
     Break(
         (VersionRange("trl", before="0.16"), VersionRange("vllm", since="0.10")),
@@ -48,6 +51,11 @@ BREAKS = (
         on_import=True,
     ),
     Break(
+        (VersionRange("trl", since="1.11", before="1.13"), VersionRange("vllm", since="0.28")),
+        "GRPOTrainer imports NCCLTrainerSendWeightsArgs, which vLLM has removed",
+        on_import=True,
+    ),
+    Break(
         (VersionRange("vllm", since="0.9", before="0.10"), VersionRange("transformers", since="4.54")),
         "vLLM registers a config named aimv2, which transformers now has itself",
     ),
@@ -62,6 +70,11 @@ BREAKS = (
     Break(
         (VersionRange("trl", before="0.27.2"), VersionRange("transformers", since="5.1")),
         "GRPOTrainer writes to the model's warnings_issued, which transformers has removed",
+    ),
+    Break(
+        EVERY_PACKAGE_SEEMS_INSTALLED,
+        "TRL takes every optional package for installed, and fails to import one that is not",
+        on_import=True,
     ),
 )
 
@@ -79,19 +92,8 @@ NO_SYNC_ASSERTS = (
     VersionRange("accelerate", before="1.9"),
 )
 
-FSDP_IS_NEVER_GATHERED = VersionRange("trl", before="0.18")
-VLLM_SYNC_LACKS_FSDP2 = VersionRange("trl", before="0.20")
-FSDP2_SYNC_KEEPS_ADAPTER_NAMES = VersionRange("trl", before="0.26")
-REFERENCE_IS_WRAPPED_AS_FSDP1 = VersionRange(
-    "trl", since="0.18", before="0.29"
-)  # models/utils.py, given FSDP2's settings
 # models/utils.py:prepare_deepspeed hands a frozen model the policy's whole JSON, "auto" and all.
 FROZEN_MODELS_GET_THE_OPTIMIZER = VersionRange("trl", before="1.9.1")
-# DeepSpeed leaves the adapters in float32, and gathers them into buffers of the first weight's dtype.
-ZERO3_MIXES_ADAPTER_DTYPES = (
-    VersionRange("deepspeed", since="0.19.2", before="0.19.3"),
-    VersionRange("trl", before="1.7"),
-)
 # integrations/deepspeed.py builds the scheduler before DeepSpeed starts, and lr_scheduler.py zips its groups strictly.
 SCHEDULER_COUNTS_GROUPS_EARLY = (VersionRange("transformers", before="5.1"), VersionRange("torch", since="2.10"))
 SCRIPT_LOADS_THE_VISION_TOWER = VersionRange("trl", since="0.22")
@@ -108,7 +110,6 @@ CHECKPOINTING_IS_NOT_REENTRANT = (
 )  # either, by default
 ZERO3_ADAPTERS_NEED_REENTRANT = VersionRange("deepspeed", before="0.19.3")
 TRAINER_FORCES_REENTRANT = VersionRange("trl", since="1.9")
-ADAPTERS_RACE_WITH_TENSOR_PARALLEL = VersionRange("trl", before="1.7.1")
 SYNC_SENDS_PACKED_WEIGHTS = VersionRange("trl", before="1.18")
 HEAD_TAKES_NO_ADAPTER = VersionRange("trl", since="1.15")
 LIGER_SKIPS_A_HEAD_ADAPTER = VersionRange("trl", since="1.7")

@@ -20,7 +20,3 @@ ENGINE_QUANTIZES_A_4BIT_POLICY = VersionRange("trl", since="0.26", before="1.18"
 
 TRUNCATES_PROMPTS = VersionRange("trl", before="0.26")
 ENGINE_GETS_TRUNCATED_PROMPTS = VersionRange("trl", since="0.19.1", before="0.26")  # earlier, only the trainer did
-# `generate` reloads the checkpoint from disk after the weight sync, so rollouts come from the untrained model.
-SLEEP_RESTORES_STALE_WEIGHTS = VersionRange("trl", since="0.28", before="1.10")
-# Sleep discards the weights, and they are synced again only when the optimizer has stepped since the last generation.
-SLEEP_NEEDS_A_STEP_BETWEEN_GENERATIONS = VersionRange("trl", since="0.25", before="0.28")

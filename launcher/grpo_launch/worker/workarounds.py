@@ -12,6 +12,7 @@ from grpo_launch.worker.hooks import Harmless, after_import
 
 ZERO3_ENGINE_INIT = "zero3-engine-init"
 EARLY_PRECISION = "early-precision"
+LONE_RANK_VARIABLES = "lone-rank-variables"
 FLOAT32_ROPE = "float32-rope"
 
 
@@ -91,8 +92,26 @@ def _keep_rope_in_float32() -> None:
     after_import("deepspeed.runtime.engine", wrap_cast)
 
 
+def _give_the_engine_a_rank() -> None:
+    """Set what vLLM's external launcher reads. Any earlier, accelerate would take the process for one of a group."""
+    lone_rank = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+
+    def wrap_constructor(module: ModuleType) -> None:
+        construct = module.LLM.__init__
+
+        @functools.wraps(construct)
+        def construct_as_a_rank(*args: Any, **kwargs: Any) -> None:
+            os.environ.update({**lone_rank, **os.environ})
+            construct(*args, **kwargs)
+
+        module.LLM.__init__ = construct_as_a_rank
+
+    after_import("vllm.entrypoints.llm", wrap_constructor)
+
+
 WORKAROUNDS: Mapping[str, Callable[[], None]] = {
     ZERO3_ENGINE_INIT: _build_the_engine_outside_zero3,
     EARLY_PRECISION: _state_the_precision_early,
+    LONE_RANK_VARIABLES: _give_the_engine_a_rank,
     FLOAT32_ROPE: _keep_rope_in_float32,
 }

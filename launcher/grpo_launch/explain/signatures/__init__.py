@@ -4,10 +4,13 @@ from collections.abc import Sequence
 
 from grpo_launch.explain.rules import UNKNOWN_FAILURE
 from grpo_launch.explain.signature import Role, Signature
-from grpo_launch.explain.signatures import engine, machine, processes, recipe, training
+from grpo_launch.explain.signatures import bugs, engine, machine, processes, recipe, training
 from grpo_launch.explain.tracebacks import Raised
 
-SIGNATURES = (*engine.SIGNATURES, *recipe.SIGNATURES, *training.SIGNATURES, *machine.SIGNATURES, *processes.SIGNATURES)
+# The first that fits wins, and a known bug says more than the general kind of its exception.
+SIGNATURES = tuple(
+    each for module in (bugs, engine, recipe, training, machine, processes) for each in module.SIGNATURES
+)
 UNKNOWN = Signature(UNKNOWN_FAILURE, (), role=Role.ENDING)
 
 

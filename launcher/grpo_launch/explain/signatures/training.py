@@ -110,16 +110,6 @@ SIGNATURES = (
     ),
     Signature(
         FSDP_UNSUPPORTED,
-        ("Error",),
-        only_where="^(?:Attribute|Key)Error",
-        only_through=r"/trl/\S+ prepare_fsdp ",
-        says="TRL could not wrap the reference model, as it gave FSDP1 the settings of FSDP2",
-        help="Use launch.strategy: zero3, or trl 0.29 or later.",
-        keys=("launch.strategy",),
-        only_raised=True,
-    ),
-    Signature(
-        FSDP_UNSUPPORTED,
         ("got mixed torch.Tensor and DTensor",),
         help="The optimizer, or the code in the traceback, does not know FSDP2: use AdamW, or launch.strategy: zero3.",
         keys=("launch.strategy",),

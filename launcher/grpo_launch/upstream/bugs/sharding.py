@@ -1,0 +1,257 @@
+"""Bugs under DDP, ZeRO and FSDP, and with adapters."""
+
+from grpo_launch.upstream import faults
+from grpo_launch.upstream.bugs.bug import Bug, Condition, Effect, Run, Trace, trl
+from grpo_launch.upstream.constraints import mapping_of
+from grpo_launch.upstream.releases import VersionRange
+
+_STRATEGY = "launch.strategy"
+
+
+def _under_fsdp(
+    name: str, versions: VersionRange, case: str, symptom: str, source: str, when: Condition, trace: Trace | None = None
+) -> Bug:
+    return Bug(
+        name,
+        (versions,),
+        Effect.CRASH,
+        case,
+        symptom,
+        source,
+        when=when,
+        keys=(_STRATEGY, "use_vllm"),
+        trace=trace,
+        avoid={_STRATEGY: "zero3"},
+        avoiding_is_safe=True,
+        code="fsdp-unsupported",
+    )
+
+
+def _sees_other_ranks_gpus(run: Run) -> bool:
+    """TRL's script gives a quantized model a device_map of its own, and the trainer drops it for DeepSpeed."""
+    has_a_map = run.is_quantized or (
+        not run.is_trls_script and "device_map" in mapping_of(run.value, "model_init_kwargs")
+    )
+    return run.ranks_per_machine > 1 and not (run.uses_deepspeed or has_a_map or run.value("use_cpu"))
+
+
+BUGS = (
+    _under_fsdp(
+        "fsdp-is-never-gathered",
+        trl(None, "0.18"),
+        "FSDP1",
+        "cannot gather the weights to generate, or send vLLM the weights",
+        "#3260",
+        lambda run: run.strategy == "fsdp1",
+    ),
+    _under_fsdp(
+        "sync-lacks-fsdp2",
+        trl(None, "0.20"),
+        "FSDP2 and vLLM",
+        "cannot send vLLM the weights",
+        "#3687",
+        lambda run: run.strategy == "fsdp2" and run.engine and not run.uses_peft,
+    ),
+    _under_fsdp(
+        "fsdp2-sync-keeps-adapter-names",
+        trl(None, "0.26"),
+        "FSDP2, vLLM and adapters",
+        "cannot send vLLM the weights of a model with adapters",
+        "#4603",
+        lambda run: run.strategy == "fsdp2" and run.engine and run.uses_peft,
+    ),
+    _under_fsdp(
+        "reference-is-wrapped-as-fsdp1",
+        trl("0.18", "0.29"),
+        "FSDP2 and a beta above 0",
+        "cannot wrap the reference model, as it gives FSDP1 the settings of FSDP2",
+        "#4838",
+        lambda run: run.strategy == "fsdp2" and run.has_reference_model,
+        Trace("Error", r"/trl/\S+ prepare_fsdp ", matching="^(?:Attribute|Key)Error"),
+    ),
+    _under_fsdp(
+        "fsdp2-generates-ungathered",
+        VersionRange("transformers", before="5.0"),
+        "FSDP2, adapters and no vLLM",
+        "generates without gathering the weights",
+        "transformers #42436",
+        lambda run: run.strategy == "fsdp2" and run.uses_peft and not run.engine,
+        Trace("got mixed torch.Tensor and DTensor", r"/peft/\S+ generate "),
+    ),
+    Bug(
+        "deepspeed-divides-twice",
+        (VersionRange("transformers", since="4.48", before="4.49"),),
+        Effect.BIAS,
+        "gradient accumulation under DeepSpeed",
+        "divides the loss by the accumulation steps, and DeepSpeed does so again",
+        "transformers #35808",
+        when=lambda run: run.uses_deepspeed and run.accumulation_steps > 1,
+        keys=("gradient_accumulation_steps",),
+    ),
+    Bug(
+        "fsdp2-sync-sends-buffers",
+        (trl("0.20", "1.16"),),
+        Effect.CRASH,
+        "FSDP2, vLLM and a model that saves buffers",
+        "takes a buffer for a sharded weight",
+        "_iter_fsdp2_params",
+        keys=(_STRATEGY,),
+        trace=Trace("object has no attribute 'full_tensor'", r"_fsdp2_params\w*$"),
+        avoid={_STRATEGY: "zero3"},
+        code="fsdp-unsupported",
+    ),
+    Bug(
+        "zero3-hooks-were-renamed",
+        (trl(None, "0.15"), VersionRange("deepspeed", since="0.16.4")),
+        Effect.CRASH,
+        "ZeRO-3",
+        "restores DeepSpeed's hooks by a name that is gone",
+        "add_hooks",
+        when=lambda run: run.strategy == "zero3",
+        keys=(_STRATEGY,),
+        trace=Trace("has no attribute '_register_hooks_recursively'"),
+        avoid={_STRATEGY: "zero2"},
+    ),
+    Bug(
+        "zero3-always-gathers",
+        (trl("0.15", "0.16"),),
+        Effect.CRASH,
+        "ZeRO-3, no vLLM and ds3_gather_for_generation off",
+        "gathers the whole model all the same, which may not fit",
+        "_prepare_inputs",
+        when=lambda run: not run.engine and run.strategy == "zero3" and run.value("ds3_gather_for_generation") is False,
+        surely=lambda run: False,
+        keys=("ds3_gather_for_generation",),
+    ),
+    Bug(
+        "reward-model-is-left-sharded",
+        (faults.REWARD_MODEL_IS_LEFT_SHARDED,),
+        Effect.CRASH,
+        "ZeRO-3 and a reward model",
+        "calls the reward model with its weights still sharded",
+        "#3326",
+        when=lambda run: run.strategy == "zero3" and run.value("reward_model_name_or_path"),
+        keys=("reward_model_name_or_path", _STRATEGY),
+        avoid={_STRATEGY: "zero2"},
+        avoiding_is_safe=True,
+        code="sharded-reward-model",
+    ),
+    Bug(
+        "zero3-mixes-adapter-dtypes",
+        (VersionRange("deepspeed", since="0.19.2", before="0.19.3"), trl(None, "1.7")),
+        Effect.CRASH,
+        "adapters under ZeRO-3 in bf16",
+        "gathers the float32 adapters into 16-bit buffers, and stops at the first optimizer step",
+        "#6091",
+        when=lambda run: run.strategy == "zero3" and run.ranks > 1 and run.uses_peft and run.is_bf16,
+        surely=lambda run: run.is_trls_script,
+        keys=("use_peft", _STRATEGY),
+        trace=Trace("output tensor must have the same type as input tensor", " _allgather_params"),
+        code="adapter-precision",
+    ),
+    Bug(
+        "generation-makes-checkpointing-reentrant",
+        (trl("0.22", "0.26"), VersionRange("transformers", before="5.0")),
+        Effect.CRASH,
+        "adapters under plain data parallel, no vLLM and use_reentrant: false",
+        "turns checkpointing back on as reentrant after it generates, so gradients are marked as ready twice",
+        "unwrap_model_for_generation",
+        when=lambda run: (
+            run.uses_peft
+            and run.is_plain_ddp
+            and run.ranks > 1
+            and not run.engine
+            and run.checkpointing == "non-reentrant"
+            and run.value("ddp_find_unused_parameters") is not False
+        ),
+        keys=("ddp_find_unused_parameters", "gradient_checkpointing_kwargs", "use_peft"),
+        avoid={"ddp_find_unused_parameters": False},
+        avoiding_is_safe=True,
+        code="adapter-checkpointing",
+    ),
+    Bug(
+        "qlora-rebuilds-the-config",
+        (trl("0.22", "0.23"),),
+        Effect.CRASH,
+        "adapters on a quantized model",
+        "builds its config a second time, which then rejects the batch sizes that it filled in itself",
+        "#3981",
+        when=lambda run: run.uses_peft and run.is_quantized,
+        keys=("load_in_4bit", "load_in_8bit", "use_peft"),
+        trace=Trace("can not be both configured", " prepare_peft_model "),
+    ),
+    Bug(
+        "qlora-freezes-given-adapters",
+        (trl("0.22", "0.23.1"),),
+        Effect.WRONG,
+        "a quantized model that already has its adapters",
+        "freezes them, so nothing is trained",
+        "prepare_peft_model",
+        when=lambda run: run.makes_its_own_adapters and run.is_quantized,
+        surely=lambda run: False,  # the script may leave it to the trainer to apply them
+        keys=("load_in_4bit", "load_in_8bit"),
+    ),
+    Bug(
+        "float32-head-is-cast-back",
+        (trl("0.25", "1.9"),),
+        Effect.CRASH,
+        "cast_lm_head_to_fp32 under ZeRO-3 or FSDP2 in bf16",
+        "multiplies float32 inputs by a head that was gathered in 16 bits",
+        "#6330",
+        when=lambda run: run.value("cast_lm_head_to_fp32") and run.strategy in ("zero3", "fsdp2") and run.is_bf16,
+        surely=lambda run: not (run.engine and run.uses_liger_loss),  # which may never call the head
+        keys=("cast_lm_head_to_fp32", _STRATEGY),
+        avoid={"cast_lm_head_to_fp32": False},
+    ),
+    Bug(
+        "policy-spreads-over-gpus",
+        (trl("0.26", "0.27"),),
+        Effect.CRASH,
+        "several ranks on a machine without DeepSpeed",
+        "loads the model with device_map auto, so every rank spreads it over all the GPUs",
+        "#3950",
+        when=_sees_other_ranks_gpus,
+        surely=lambda run: run.is_trls_script,  # another may load the model itself
+        keys=(_STRATEGY, "model_init_kwargs"),
+        avoid={_STRATEGY: "zero2"},
+    ),
+    Bug(
+        "frozen-models-spread-over-gpus",
+        (trl("0.27", "0.28"),),
+        Effect.CRASH,
+        "a reference model and several ranks on a machine without DeepSpeed",
+        "loads that model with device_map auto, so every rank spreads it over all the GPUs",
+        "GRPOTrainer.__init__",
+        when=lambda run: (
+            _sees_other_ranks_gpus(run)
+            and not run.is_trls_script  # whose model_init_kwargs keep the policy's device_map for the others
+            and run.has_reference_model
+        ),
+        surely=lambda run: False,  # the script may set model_init_kwargs
+        keys=("beta", _STRATEGY),
+        avoid={_STRATEGY: "zero2"},
+    ),
+    Bug(
+        "qlora-adapters-are-always-bf16",
+        (trl("0.26", "1.18"),),
+        Effect.CRASH,
+        "adapters on a quantized model in fp16",
+        "casts the adapters to bfloat16, whose gradients the loss scaler may refuse",
+        "GRPOTrainer.__init__",
+        when=lambda run: run.uses_peft and run.is_quantized and run.value("fp16") and run.is_plain_ddp,
+        surely=lambda run: False,
+        keys=("fp16", "load_in_4bit", "load_in_8bit"),
+        trace=Trace("_unscale_cuda\" not implemented for 'BFloat16'"),
+        avoid={"fp16": False},
+    ),
+    Bug(
+        "qlora-rounds-dora-magnitudes",
+        (trl("0.26", "1.15"),),
+        Effect.BIAS,
+        "DoRA on a quantized model",
+        "keeps the magnitudes in bfloat16, where small updates are lost to rounding",
+        "GRPOTrainer.__init__",
+        when=lambda run: run.uses_peft and run.is_quantized and run.value("use_dora"),
+        keys=("use_dora",),
+    ),
+)
