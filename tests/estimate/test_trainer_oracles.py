@@ -32,7 +32,7 @@ def test_adapters_are_as_large_as_pefts():
 def test_the_trace_counts_what_a_real_backward_pass_allocates():
     """The oracle's own check: against the CPU allocator, with tensors that hold values."""
     torch = pytest.importorskip("torch")
-    from tests.oracles.trace.fake_tensors import FakeTensors
+    from grpo_launch.worker.rehearsal.hollow_tensors import HollowTensors
 
     def train():
         embedding = torch.nn.Embedding(4096, 64)
@@ -43,7 +43,7 @@ def test_the_trace_counts_what_a_real_backward_pass_allocates():
             logits = torch.nn.functional.linear(hidden + mlp(hidden), embedding.weight)
             (logits.gather(1, tokens)[:, 0] - logits.logsumexp(1)).sum().backward()
 
-    with FakeTensors() as tensors:
+    with HollowTensors() as tensors:
         train()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         train()

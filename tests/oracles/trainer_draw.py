@@ -37,7 +37,7 @@ VALUES = {
     "optim": [None] * 4 + ["adamw_torch", "adafactor"],
 }
 STRATEGIES = [None] * 4 + ["ddp", "zero1", "zero2", "zero3", "zero3", "fsdp2"]
-MOST_TOKENS = 8192  # of a micro-batch's completions: fake tensors are never touched, but each has to be reservable
+MOST_TOKENS = 8192  # of a micro-batch's completions: hollow tensors are never touched, but each has to be reservable
 
 
 def draw(seed, count, stack):

@@ -1,4 +1,4 @@
-"""The plan's tensor peak against a fake-tensor trace of TRL's own GRPO script, at full model size."""
+"""The plan's tensor peak against a hollow-tensor trace of TRL's own GRPO script, at full model size."""
 
 import json
 import os
@@ -13,7 +13,9 @@ from grpo_launch.config.job import Job
 from grpo_launch.config.script import Script
 from grpo_launch.config.sharding import Strategy
 from grpo_launch.estimate.memory.trainer import trainer_memory
+from grpo_launch.protocol.rehearsal import Request
 from grpo_launch.upstream.keys import keys_for
+from grpo_launch.worker.rehearsal import ranks
 from tests.builders import make_stack
 from tests.cpu_stack import tiny
 from tests.cpu_stack.workspace import Workspace
@@ -22,7 +24,6 @@ from tests.model_configs import make_config, make_model
 REPOSITORY = Path(__file__).parents[2]
 EMPTY_CHECKPOINT = (lambda header: len(header).to_bytes(8, "little") + header)(b'{"__metadata__":{"format":"pt"}}')
 ENVIRONMENT = {
-    "MALLOC_MMAP_THRESHOLD_": str(2**16),  # fake tensors read as zeros
     "HF_DEACTIVATE_ASYNC_LOAD": "1",  # a dispatch mode holds for one thread
     "USE_HUB_KERNELS": "0",
     "CPU_STACK_HIDE": "vllm,kernels",  # an older huggingface_hub cannot import the second
@@ -141,17 +142,11 @@ def _prepare(folder, setting, stack):
 
 
 def _rank_env(job, folder):
-    """What `accelerate launch` gives the first rank. The others are imagined."""
     if job.ranks == 1:
         return {}
-    env = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(job.ranks), "LOCAL_WORLD_SIZE": str(job.ranks)}
-    env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "ACCELERATE_BYPASS_DEVICE_MAP": "true"}
-    if job.sharding.strategy.is_deepspeed:
-        (folder / "deepspeed.json").write_text(json.dumps(job.sharding.deepspeed))
-        env |= {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_CONFIG_FILE": str(folder / "deepspeed.json")}
-    if job.sharding.strategy.is_fsdp:
-        env |= {"ACCELERATE_USE_FSDP": "true", **{key.upper(): str(value) for key, value in job.sharding.fsdp.items()}}
-    return env
+    strategy = job.sharding.strategy
+    deepspeed = job.sharding.deepspeed if strategy.is_deepspeed else None
+    return ranks.environment(Request(folder, job.ranks, deepspeed, job.sharding.fsdp if strategy.is_fsdp else None))
 
 
 def _write_model(folder, name):

@@ -9,50 +9,19 @@ import traceback
 from pathlib import Path
 
 import datasets
+import psutil
 import torch
 import transformers
 import trl
 from trl.scripts import grpo
 
+from grpo_launch.worker.rehearsal import as_on_cuda, ranks
+from grpo_launch.worker.rehearsal.hollow_tensors import HollowTensors
+from grpo_launch.worker.rehearsal.peaks import PhasePeaks
 from tests.cpu_stack.tiny import END, SPECIAL_TOKENS
-from tests.oracles.trace import as_on_cuda
-from tests.oracles.trace.fake_tensors import FakeTensors
 
 ORDINARY_TOKEN = 67  # "a", which a reward model reads back as one token
 SLOW_IMPORTS = ("trl.trainer.grpo_trainer", "deepspeed", "torch._dynamo")  # once, before the forks
-
-
-class PhasePeaks(transformers.TrainerCallback):
-    """The peak of each phase of the second step, when the optimizer's states exist."""
-
-    def __init__(self, tensors):
-        self.tensors, self.peaks, self.phase = tensors, {}, None
-
-    def enter(self, phase):
-        self.tensors.note_peak()
-        if self.phase:
-            self.peaks[self.phase] = max(self.peaks.get(self.phase, 0), self.tensors.peak_bytes)
-        self.phase, self.tensors.peak_bytes = phase, 0
-
-    def during(self, phase, function, then):
-        def wrapper(*args, **kwargs):
-            self.enter(phase)
-            result = function(*args, **kwargs)
-            self.enter(then)
-            return result
-
-        return wrapper
-
-    def on_step_begin(self, args, state, control, **_):
-        gc.collect()
-        self.enter(None)
-        self.peaks.clear()
-
-    def on_pre_optimizer_step(self, args, state, control, **_):
-        self.enter("optimizer_step")
-
-    def on_step_end(self, args, state, control, **_):
-        self.enter(None)
 
 
 def full_length_completions(model, input_ids, *, generation_config, **_):
@@ -84,16 +53,8 @@ def no_reward(completions, **_):
 def trace(folder):
     options = json.loads((folder / "options.json").read_text())
     os.environ.update(options["env"])
-    if "WORLD_SIZE" in options["env"]:
-        from torch.testing._internal.distributed.fake_pg import FakeStore
-
-        torch.distributed.init_process_group("fake", FakeStore(), rank=0, world_size=int(os.environ["WORLD_SIZE"]))
-        torch.distributed.init_process_group = lambda *_, **__: None
-
-    tensors = FakeTensors()
+    tensors = HollowTensors()
     peaks = PhasePeaks(tensors)
-    resize = torch.UntypedStorage.resize_  # FSDP frees and restores tensors this way, past the dispatcher
-    torch.UntypedStorage.resize_ = lambda storage, size: (resize(storage, size), tensors.count(storage))[0]
 
     generation, trainer = transformers.GenerationMixin, trl.GRPOTrainer
     generate = generation.generate if options["generates"] else full_length_completions
@@ -111,13 +72,17 @@ def trace(folder):
     *arguments, _ = grpo.make_parser().parse_args_and_config(
         ["--config", str(folder / "recipe.yaml")], return_remaining_strings=True
     )
-    with tensors:
-        users_script(*arguments[:3]) if options["users_script"] else grpo.main(*arguments)
-    (folder / "peaks.json").write_text(json.dumps(peaks.peaks))
+    tensors.start()
+    users_script(*arguments[:3]) if options["users_script"] else grpo.main(*arguments)
+    (folder / "peaks.json").write_text(json.dumps(peaks.peak_bytes))
 
 
 def main(folders):
-    as_on_cuda.install()
+    for module, patch in [*as_on_cuda.PATCHES.items(), *ranks.PATCHES.items()]:
+        patch(importlib.import_module(module))
+    torch.Tensor.cuda = lambda tensor: tensor
+    host = psutil.virtual_memory()._replace(available=2**50)  # else `device_map="auto"` puts large models on disk
+    psutil.virtual_memory = lambda: host
     for module in SLOW_IMPORTS:
         importlib.import_module(module)
     gc.freeze()

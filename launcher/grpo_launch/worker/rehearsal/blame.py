@@ -1,0 +1,159 @@
+"""Whether the real run would have raised an exception too. Whatever is unclear is a limit of ours."""
+
+import inspect
+import itertools
+import linecache
+import os
+import re
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+from grpo_launch.protocol.rehearsal import Input, Limit, Phase, Place, Problem, ProblemKind
+
+THE_REST = "the rest of the run"
+
+_OURS = str(Path(__file__).parents[1]) + os.sep
+_INSTALLED = re.compile(r"/(site|dist)-packages/")
+_STACK = ("accelerate", "datasets", "deepspeed", "huggingface_hub", "peft", "torch", "transformers", "trl")
+# Code that acts on devices, process groups and weights, or on a tracker that was not started.
+_RUNS_ON_STAND_INS = re.compile(
+    r"/(accelerate|bitsandbytes|comet_ml|deepspeed|fla|kernels|liger_kernel|mamba_ssm|mlflow|swanlab|torch/distributed"
+    r"|trackio|transformers_modules|transformers/(integrations|quantizers)|triton|unsloth\w*|wandb)/"
+    r"|/transformers/(.*/)?(modeling_|core_model_loading)"
+)
+_NAMES_A_GPU = re.compile(
+    r"cuda|gpu|nvidia|nvml|nccl|triton|flash.?att|bitsandbytes|liger|unsloth|xformers|mamba.ssm|causal.conv1d",
+    re.IGNORECASE,
+)
+_NAMES_A_RESOURCE = re.compile(
+    r"allocate memory|api.?key|credential|offline|\.(safetensors|bin|pth?|gguf)\b", re.IGNORECASE
+)
+_SERVICE_ERRORS = re.compile(r"Connect|Timeout|HTTP|URLError|gaierror|Offline|LocalEntryNotFound|Authenticat|APIError")
+_WRONG_CALL = re.compile(r"\(\) (got an unexpected keyword|missing \d+ required|takes .* positional argument)")
+_NO_GRADIENT = re.compile(r"does not require grad and does not have a grad_fn|optimizer got an empty parameter list")
+_MISTAKES = {
+    ProblemKind.TEXT_FOR_MESSAGES: re.compile(r"'list' object has no attribute|expected string or .*'list'"),
+    ProblemKind.MESSAGES_FOR_TEXT: re.compile(r"string indices must be integers"),
+}
+
+
+class NotRehearsedError(Exception):
+    """Raised by a stand-in."""
+
+
+class Doubt(Enum):
+    """How much of what the failing code worked on was made up."""
+
+    NONE = "none"
+    TENSORS = "tensors"  # their values, but not their shapes or the objects around them
+    ALL = "all"
+
+
+def judge(error: BaseException, doubt: Doubt, what: str, phase: Phase, cause: Input | None) -> Problem | Limit:
+    frames = traceback.extract_tb(error.__traceback__)
+    place = _place_of(error, frames)
+    trace = "".join(traceback.format_exception(error))
+    if _NO_GRADIENT.search(str(error)):
+        return Problem(ProblemKind.NO_GRADIENT, summary(error), True, phase, place=place, traceback=trace)
+    if reason := _lacking_here(error, place) or _made_up(error, frames, doubt):
+        return Limit(what, f"{reason} ({summary(error)})", place, trace)
+    return Problem(ProblemKind.EXCEPTION, summary(error), True, phase, place=place, input=cause, traceback=trace)
+
+
+def mistake_in_reward(message: str, has_messages: bool) -> ProblemKind:
+    kind = ProblemKind.TEXT_FOR_MESSAGES if has_messages else ProblemKind.MESSAGES_FOR_TEXT
+    return kind if _MISTAKES[kind].search(message) else ProblemKind.EXCEPTION
+
+
+def summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip()[:1000]}"
+
+
+def is_users(file: str) -> bool:
+    return not _is_framework(file) and not _INSTALLED.search(file)
+
+
+def is_in(package: str, file: str) -> bool:
+    return any(file.startswith(folder + os.sep) for folder in getattr(sys.modules.get(package), "__path__", ()))
+
+
+def definition_of(function: Any) -> Place | None:
+    function = inspect.unwrap(getattr(function, "func", function))  # a partial's
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    return _place(code.co_filename, code.co_firstlineno) if code else None
+
+
+def _lacking_here(error: BaseException, place: Place | None) -> str | None:
+    if place and re.search(r"\bcuda\b", place.code):
+        return "it needs a GPU"
+    for each in _chain(error):
+        text = re.sub(r"/\S*/", "", str(each))  # a folder may have any name
+        frames = traceback.extract_tb(each.__traceback__)
+        if isinstance(each, NotRehearsedError):
+            return "a stand-in cannot do this"
+        if _NAMES_A_GPU.search(text) or (isinstance(each, ImportError) and "vllm" in text):
+            return "it needs a GPU, or a library for one"
+        if any(_SERVICE_ERRORS.search(kind.__name__) for kind in type(each).__mro__):
+            return "it needs a service that did not answer here"
+        reads_a_variable = isinstance(each, KeyError) and frames and frames[-1].filename in ("<frozen os>", os.__file__)
+        if reads_a_variable or isinstance(each, MemoryError) or _NAMES_A_RESOURCE.search(text):
+            return "it needs something that this machine lacks"
+    return None
+
+
+def _made_up(error: BaseException, frames: traceback.StackSummary, doubt: Doubt) -> str | None:
+    if not frames:  # the script could not be compiled
+        return None
+    last = frames[-1]
+    if doubt is Doubt.ALL:
+        return "it may rest on made-up values"
+    if any(frame.name == "_run_hollow" for frame in frames):
+        return "an operation failed on hollow tensors"
+    if any(map(_is_from_a_library_on_stand_ins, _chain(error))):
+        return "a library failed on the stand-ins"
+    if isinstance(error, TypeError) and _WRONG_CALL.search(str(error)):
+        return None
+    if last.filename.startswith(_OURS):
+        return "a stand-in failed"
+    is_about_names = isinstance(error, NameError | AttributeError | KeyError | TypeError | ImportError)
+    is_certain = is_about_names and (is_users(last.filename) or last.name == "_determine_best_metric")
+    return "it may rest on the values of hollow tensors" if doubt is Doubt.TENSORS and not is_certain else None
+
+
+def _is_from_a_library_on_stand_ins(error: BaseException) -> bool:
+    innermost_first = [frame.filename for frame in reversed(traceback.extract_tb(error.__traceback__))]
+    files = list(itertools.takewhile(lambda file: not is_users(file), innermost_first))
+    is_from_torch_unasked = bool(files) and is_in("torch", files[0]) and not is_in("torch", files[-1])
+    return is_from_torch_unasked or any(map(_RUNS_ON_STAND_INS.search, files))
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _place_of(error: BaseException, frames: traceback.StackSummary) -> Place | None:
+    """The user's innermost line, or failing that one of an installed package, which may be theirs too."""
+    if isinstance(error, SyntaxError) and error.filename and error.lineno and Path(error.filename).is_file():
+        return _place(error.filename, error.lineno)
+    outside = [frame for frame in frames if not _is_framework(frame.filename)]
+    users = [frame for frame in outside if is_users(frame.filename)]
+    frame = users[-1] if users else outside[0] if outside else None
+    return _place(frame.filename, frame.lineno or 0) if frame else None
+
+
+def _place(file: str, line: int) -> Place:
+    return Place(file, line, linecache.getline(file, line).strip())
+
+
+def _is_framework(file: str) -> bool:
+    is_standard = file.startswith(sysconfig.get_path("stdlib")) and not _INSTALLED.search(file)
+    return is_standard or file.startswith(("<", _OURS)) or any(is_in(package, file) for package in _STACK)

@@ -1,0 +1,44 @@
+"""The most bytes that are alive in each phase of a step."""
+
+import gc
+from collections.abc import Callable
+from typing import Any
+
+from transformers import TrainerCallback
+
+from grpo_launch.worker.rehearsal.hollow_tensors import HollowTensors
+
+
+class PhasePeaks(TrainerCallback):  # type: ignore[misc]
+    """Of the latest step. The optimizer's states exist from the second on."""
+
+    def __init__(self, tensors: HollowTensors) -> None:
+        self.peak_bytes: dict[str, int] = {}
+        self._tensors = tensors
+        self._phase: str | None = None
+
+    def enter(self, phase: str | None) -> None:
+        self._tensors.note_peak()
+        if self._phase:
+            self.peak_bytes[self._phase] = max(self.peak_bytes.get(self._phase, 0), self._tensors.peak_bytes)
+        self._phase, self._tensors.peak_bytes = phase, 0
+
+    def during(self, phase: str, function: Callable[..., Any], then: str | None) -> Callable[..., Any]:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            self.enter(phase)
+            result = function(*args, **kwargs)
+            self.enter(then)
+            return result
+
+        return wrapper
+
+    def on_step_begin(self, *_args: Any, **_kwargs: Any) -> None:
+        gc.collect()
+        self.enter(None)
+        self.peak_bytes.clear()
+
+    def on_pre_optimizer_step(self, *_args: Any, **_kwargs: Any) -> None:
+        self.enter("optimizer_step")
+
+    def on_step_end(self, *_args: Any, **_kwargs: Any) -> None:
+        self.enter(None)

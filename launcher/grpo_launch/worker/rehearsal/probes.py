@@ -1,0 +1,111 @@
+"""Gives chosen rows and written completions to the trainer's own code, which calls the user's as a real step would.
+
+The model is left out, so a probe takes little more than the rewards do.
+"""
+
+import copy
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+from unittest import mock
+
+from grpo_launch.protocol.rehearsal import Input, Limit, Phase, Problem, Request
+from grpo_launch.worker.rehearsal import blame, rows, tools
+from grpo_launch.worker.rehearsal.blame import Doubt
+from grpo_launch.worker.rehearsal.completions import Completion, Writer, written_for
+from grpo_launch.worker.rehearsal.journal import Journal
+from grpo_launch.worker.rehearsal.rewards import Call, Rewards
+from grpo_launch.worker.rehearsal.rows import Row, Selection
+from grpo_launch.worker.rehearsal.scores import ScoreTable
+
+Batch = list[dict[str, Any]]
+SHOWN_CHARACTERS = 300
+
+
+class Probes:
+    def __init__(self, trainer: Any, request: Request, journal: Journal, writer: Writer, rewards: Rewards) -> None:
+        self._trainer, self._request, self._journal = trainer, request, journal
+        self._writer, self._rewards = writer, rewards
+        self._table = ScoreTable()
+
+    def run(self, generate_and_score: Callable[[Batch], object], first_batch: Batch) -> Row:
+        """Returns the longest row."""
+        self._generate_and_score = generate_and_score
+        selection = self._select(first_batch)
+        calls = tools.written_calls(self._trainer, self._journal)
+        planned = [(row, [*written_for(row.values, self._request.completions), *calls]) for row in selection.rows]
+        self._journal.report.probes_planned = sum(len(completions) for _, completions in planned)
+        deadline = time.monotonic() + self._request.probe_seconds
+        with mock.patch.object(self._rewards, "on_call"):
+            for done, (row, completions) in enumerate(planned):
+                if done and time.monotonic() > deadline:
+                    self._journal.skip(f"{len(planned) - done} of the chosen rows", "the time for them ran out")
+                    break
+                for completion in completions:
+                    self._probe(row, completion, first_batch)
+            self._try_as_it_comes(first_batch)
+        for problem in self._table.silent_problems():
+            self._journal.add(problem)
+        return selection.longest
+
+    def _select(self, first_batch: Batch) -> Selection:
+        trainer = self._trainer
+        makers = (trainer.get_train_dataloader, trainer._prepare_inputs, trainer.data_collator)
+        if all(place and blame.is_in("trl", place.file) for place in map(blame.definition_of, makers)):
+            with suppress(Exception):  # a dataset may be any object
+                selection = rows.select(trainer.train_dataset)
+                if all(set(first_batch[0]) <= set(row.values) for row in selection.rows):
+                    if not selection.is_whole:
+                        self._journal.skip(f"the rows after the first {selection.scanned:,}", "they were not read")
+                    return selection
+        why = "the trainer or its dataset makes batches in a way of its own"
+        self._journal.skip("the rows beyond the first batch", why, changes_memory=True)
+        first = Row(None, "the first batch", first_batch[0])
+        return Selection([first], first, scanned=1, is_whole=False)
+
+    def _probe(self, row: Row, completion: Completion, first_batch: Batch) -> None:
+        self._journal.input = describe(row, completion)
+        group = first_batch[: self._trainer.num_generations]
+        calls, troubles = self._try(filled_with(row, group), [completion])
+        if len(group) < len(first_batch) and not all(map(self._journal.knows, troubles)):
+            # The user's code may count on a batch of the real size.
+            calls, troubles = self._try(filled_with(row, first_batch), [completion])
+        self._journal.report.probes_done += 1
+        self._note(calls, troubles, completion.kind)
+
+    def _try_as_it_comes(self, batch: Batch) -> None:
+        """Different rows and completions side by side, which a reward may compare."""
+        self._journal.input = Input(chosen_for="the first batch")
+        kinds = [written_for(row, self._request.completions) for row in batch]
+        self._note(*self._try(copy.deepcopy(batch), [each[i % len(each)] for i, each in enumerate(kinds)]), None)
+
+    def _try(self, batch: Batch, completions: Sequence[Completion]) -> tuple[list[Call], list[Problem | Limit]]:
+        calls: list[Call] = []
+        self._rewards.on_call = calls.append
+        self._writer.prepare(completions)
+        self._journal.enter(Phase.GENERATE)
+        made_up_before, troubles = self._journal.made_up_values, []
+        try:
+            self._generate_and_score(batch)
+        except Exception as error:
+            has_model_run = self._journal.made_up_values > made_up_before
+            troubles.append(self._journal.judge(error, Doubt.TENSORS if has_model_run else Doubt.NONE, "some probes"))
+        return calls, [*troubles, *(call.trouble for call in calls if call.trouble)]
+
+    def _note(self, calls: list[Call], troubles: list[Problem | Limit], completion_kind: str | None) -> None:
+        for call in calls:
+            self._table.add(call, completion_kind)
+        self._journal.report.scores = self._table.scores()
+        for trouble in troubles:
+            self._journal.add(trouble)
+
+
+def filled_with(row: Row, batch: Batch) -> Batch:
+    """With only the columns that the trainer lets through. Rewards and trainers change rows in place."""
+    return [copy.deepcopy({column: row.values[column] for column in batch[0]}) for _ in batch]
+
+
+def describe(row: Row, completion: Completion) -> Input:
+    shown = {column: repr(value)[:SHOWN_CHARACTERS] for column, value in row.values.items()}
+    return Input(row.index, row.chosen_for, shown, completion.kind, completion.text[:SHOWN_CHARACTERS])

@@ -1,0 +1,73 @@
+"""Makes this process the first of a group whose other ranks are imagined. Each of them seems to send what it sends."""
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from grpo_launch.protocol.rehearsal import Request
+from grpo_launch.worker.rehearsal.wrapping import around, do_nothing
+
+
+def environment(request: Request) -> dict[str, str]:
+    """What `accelerate launch` gives the first rank."""
+    if request.ranks == 1 and request.deepspeed is None and request.fsdp is None:
+        return {}
+    variables = {"RANK": "0", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    variables |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(request.ranks))
+    variables["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"  # else DDP is given a GPU's index
+    if request.deepspeed is not None:
+        file = request.folder.absolute() / "deepspeed.json"
+        file.write_text(json.dumps(request.deepspeed))
+        variables |= {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_CONFIG_FILE": str(file)}
+    if request.fsdp is not None:
+        variables |= {"ACCELERATE_USE_FSDP": "true", **{key.upper(): str(value) for key, value in request.fsdp.items()}}
+    return variables
+
+
+def _join_no_one(distributed: Any) -> None:
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    @around(distributed, "init_process_group")
+    def _(join: Any, *_args: Any, **_kwargs: Any) -> None:
+        if not distributed.is_initialized():
+            join("fake", store=FakeStore(), rank=0, world_size=int(os.environ.get("WORLD_SIZE", "1")))
+
+    @around(distributed, "new_group")
+    def _(new_group: Any, ranks: Any = None, *_args: Any, **_kwargs: Any) -> Any:
+        return new_group(ranks)
+
+    distributed.barrier = distributed.monitored_barrier = do_nothing
+
+
+def _leave_out_ddp_messages(parallel: Any) -> None:
+    """The imagined ranks send no answer. DDP's buckets are filled all the same."""
+    from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+
+    @around(parallel.DistributedDataParallel, "__init__")
+    def _(construct: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+        construct(model, *args, **kwargs)
+        model.register_comm_hook(None, noop_hook)
+
+
+def _treat_ranks_as_gpus(state: Any) -> None:
+    """accelerate turns FSDP on for GPU ranks only, and gives CPU ranks no backend unless `use_cpu` is set."""
+
+    @around(state.PartialState, "_prepare_backend")
+    def _(prepare: Any, self: Any, cpu: bool = False, *args: Any, **kwargs: Any) -> Any:
+        if cpu or "LOCAL_RANK" not in os.environ:
+            return prepare(self, cpu, *args, **kwargs)
+        self.device = state.torch.device("cpu")
+        return "gloo", state.DistributedType.MULTI_GPU
+
+
+def _compile_no_collectives(comm: Any) -> None:
+    comm.build_shm_op = do_nothing
+
+
+PATCHES: Mapping[str, Callable[[Any], None]] = {
+    "torch.distributed": _join_no_one,
+    "torch.nn.parallel": _leave_out_ddp_messages,
+    "accelerate.state": _treat_ranks_as_gpus,
+    "deepspeed.comm.torch": _compile_no_collectives,
+}

@@ -1,0 +1,86 @@
+"""Attaches to any trainer that scores completions with rewards, and keeps it from saving, reporting or pushing."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from grpo_launch.protocol.rehearsal import Limit, Phase, Problem, ProblemKind, Request
+from grpo_launch.worker.rehearsal import blame, no_gpu, shortcuts
+from grpo_launch.worker.rehearsal.blame import Doubt
+from grpo_launch.worker.rehearsal.completions import Writer
+from grpo_launch.worker.rehearsal.hollow_tensors import HollowTensors
+from grpo_launch.worker.rehearsal.journal import Journal
+from grpo_launch.worker.rehearsal.steps import Steps
+from grpo_launch.worker.rehearsal.wrapping import around, do_nothing
+
+# What GRPOTrainer, RLOOTrainer and their subclasses share. No class is named.
+_INTERFACE = ("reward_funcs", "reward_func_names", "num_generations", "_generate_and_score_completions")
+_QUIET = {
+    "report_to": [],
+    "push_to_hub": False,
+    "log_completions_hub_repo": None,
+    "enable_jit_checkpoint": False,
+    "disable_tqdm": True,
+    "eval_on_start": False,
+    "dataloader_num_workers": 0,
+    "dataloader_persistent_workers": False,
+    "dataloader_prefetch_factor": None,
+    "dataloader_pin_memory": False,
+}
+
+
+def install(module: Any, request: Request, journal: Journal, tensors: HollowTensors, writer: Writer) -> None:
+    base = module.Trainer
+    base.save_model = base.save_state = base._save_checkpoint = base.push_to_hub = do_nothing
+    shortcuts.skip_repeated_micro_batches(base)
+
+    def attach(trainer: Any) -> None:
+        journal.report.trainer = type(trainer).__name__
+        if not all(hasattr(trainer, name) for name in _INTERFACE):
+            journal.end_with(Limit(blame.THE_REST, f"{type(trainer).__name__} is not a trainer that can be rehearsed"))
+        if not any(isinstance(each, Steps) for each in trainer.callback_handler.callbacks):
+            _remove_trackers(trainer)
+            Steps(trainer, request, journal, tensors, writer)
+
+    @around(base, "__init__")
+    def _(construct: Any, trainer: Any, model: Any = None, args: Any = None, *others: Any, **kwargs: Any) -> None:
+        if args is not None:
+            _silence(args, journal)
+            no_gpu.replace_kernels(journal, trainer, args)
+        tensors.hollows_everything = True
+        construct(trainer, model, args, *others, **kwargs)
+
+    @around(base, "evaluate")  # a script may ask for a baseline first
+    def _(evaluate: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        attach(trainer)
+        return evaluate(trainer, *args, **kwargs)
+
+    @around(base, "train")
+    def _(train: Any, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> None:
+        try:
+            attach(trainer)
+            journal.enter(Phase.SETUP)
+            journal.skip("saving", "no checkpoint was written, and nothing after train() was run")
+            if resume_from_checkpoint:
+                journal.skip("resuming", "the checkpoint was not read")
+            if trainer.is_deepspeed_enabled and not any(each.requires_grad for each in trainer.model.parameters()):
+                journal.end_with(Problem(ProblemKind.NO_GRADIENT, "every parameter is frozen", True, Phase.SETUP))
+            train(trainer, None, *args, **kwargs)
+        except Exception as error:
+            journal.end_with(journal.judge(error, Doubt.TENSORS if journal.made_up_values else Doubt.NONE))
+        journal.end_with(Limit(blame.THE_REST, f"{type(trainer).__name__} has a training loop of its own"))
+
+
+def _silence(config: Any, journal: Journal) -> None:
+    wandb = sys.modules.get("wandb")
+    if wandb and "wandb" in config.report_to and wandb.run is None:  # a reward may log to the trainer's run
+        wandb.init(mode="disabled")
+    vars(config).update({key: value for key, value in _QUIET.items() if hasattr(config, key)})
+    journal.output_dirs.append(Path(config.output_dir).absolute())
+    config.output_dir = str(journal.folder / "output")
+
+
+def _remove_trackers(trainer: Any) -> None:
+    for callback in list(trainer.callback_handler.callbacks):
+        if type(callback).__module__.startswith("transformers.integrations"):
+            trainer.remove_callback(callback)

@@ -1,0 +1,96 @@
+"""Users' projects that hold no weights, and their rehearsals. None of the CPU stack's own stand-ins is loaded."""
+
+import json
+import os
+import pickle
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import yaml
+
+from grpo_launch.protocol.rehearsal import Request, read_report
+from tests.cpu_stack import tiny
+from tests.cpu_stack.workspace import NOT_INHERITED, TIMEOUT_SECONDS
+from tests.model_configs import make_config
+
+REPOSITORY = Path(__file__).parents[2]
+FSDP2 = yaml.safe_load((REPOSITORY / "configs/fsdp2.yaml").read_text())["fsdp_config"]
+PRELUDE = """\
+import torch, transformers, trl
+from datasets import Dataset
+
+rows = [{"prompt": [{"role": "user", "content": f"What is {i} + 1?"}], "answer": str(i + 1)} for i in range(400)]
+
+def correct(completions, answer, **_):
+    return [float(each is not None and each in turns[0]["content"]) for turns, each in zip(completions, answer)]
+
+def make(model="model", rewards=correct, name="GRPO", given={}, **keys):
+    defaults = dict(
+        output_dir="out", report_to="none", bf16=True, max_completion_length=256, num_generations=4,
+        per_device_train_batch_size=4, gradient_accumulation_steps=1, model_init_kwargs={"torch_dtype": "bfloat16"},
+    )
+    if not isinstance(model, str):
+        del defaults["model_init_kwargs"]
+    elif transformers.__version__ > "4.56":
+        defaults["model_init_kwargs"] = {"dtype": "bfloat16"}
+    config = getattr(trl, f"{name}Config")(**defaults | keys)
+    given = {"train_dataset": Dataset.from_list(rows)} | given
+    return getattr(trl, f"{name}Trainer")(model=model, reward_funcs=rewards, args=config, **given)
+"""
+
+
+def zero(stage, **others):
+    automatic = dict.fromkeys(
+        ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto"
+    )
+    return {**automatic, "bf16": {"enabled": "auto"}, "zero_optimization": {"stage": stage, **others}}
+
+
+@dataclass(frozen=True)
+class Scene:
+    script: str = ""  # follows PRELUDE
+    model: dict = field(default_factory=lambda: make_config("tiny"))
+    request: dict = field(default_factory=dict)
+    argv: tuple = ("train.py",)
+    files: dict = field(default_factory=dict)
+
+
+class Rehearsed:
+    def __init__(self, folder):
+        self.folder = folder
+        self.report = read_report(folder / "rehearsal")
+        self.log = (folder / "log.txt").read_text()
+
+    def __repr__(self):
+        troubles = [*self.report.problems, *self.report.limits]
+        return "\n".join([self.log[-2000:], *(f"{each}\n{each.traceback}" for each in troubles)])
+
+
+def rehearse(folder, scenes, overlay=None):
+    for name, scene in scenes.items():
+        _write(folder / name, scene)
+    env = {name: value for name, value in os.environ.items() if name not in NOT_INHERITED} | {
+        "PYTHONPATH": os.pathsep.join(map(str, filter(None, [overlay, REPOSITORY]))),
+        "HF_HOME": str(folder / "huggingface"),
+        "HF_HUB_OFFLINE": "1",
+        "OMP_NUM_THREADS": "1",
+        "TOKENIZERS_PARALLELISM": "false",
+    }
+    argv = [sys.executable, "-m", "tests.rehearsal.forks", *(folder / name for name in scenes)]
+    subprocess.run(argv, env=env, timeout=TIMEOUT_SECONDS, check=len(scenes) > 1)
+    return {name: Rehearsed(folder / name) for name in scenes}
+
+
+def _write(folder, scene):
+    model = tiny.write_model(folder / "model")
+    (model / "model.safetensors").unlink()
+    tokens = {key: value for key, value in tiny.CONFIG.items() if key.endswith("_token_id")}
+    (model / "config.json").write_text(json.dumps(scene.model | tokens))
+    for name, text in {"train.py": PRELUDE + textwrap.dedent(scene.script), **scene.files}.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text)
+    request = Request(folder / "rehearsal", **{"probe_seconds": TIMEOUT_SECONDS, **scene.request})
+    (folder / "request.pickle").write_bytes(pickle.dumps((request, list(scene.argv))))
