@@ -4,14 +4,17 @@ from pathlib import Path
 from typing import BinaryIO
 
 from grpo_launch.errors import InputError
+from grpo_launch.explain.attempt import attempt_in, with_the_record
 from grpo_launch.explain.diagnosis import diagnose, failures_in
 from grpo_launch.explain.gpu_memory import GpuOverflow, overflow_in
 from grpo_launch.explain.reading import blocks_of
 from grpo_launch.explain.scan import Evidence, scan
 from grpo_launch.explain.signatures.machine import GPU_OVERFLOW
 from grpo_launch.findings import Finding
+from grpo_launch.run.folders import log_path
+from grpo_launch.run.record import RECORD_NAME, Ending, read_record
 
-__all__ = ["GpuOverflow", "explain_log", "gpu_overflow"]
+__all__ = ["GpuOverflow", "explain_log", "explain_path", "gpu_overflow"]
 
 Log = str | Path | BinaryIO
 
@@ -19,6 +22,17 @@ Log = str | Path | BinaryIO
 def explain_log(log: Log) -> list[Finding]:
     """The root cause first. Empty for a run that finished without trouble."""
     return diagnose(_evidence(log), str(log) if isinstance(log, str | Path) else "standard input")
+
+
+def explain_path(path: Path) -> list[Finding]:
+    """A log, or the folder of a run of ours. An attempt's log is read with its record."""
+    folder = attempt_in(path) if path.is_dir() else path.parent
+    trainer_log = log_path(folder, "trainer")
+    if not (path.is_dir() or (path == trainer_log and (folder / RECORD_NAME).is_file())):
+        return explain_log(path)
+    record = read_record(folder)
+    log = log_path(folder, "server") if record.ending in (Ending.SERVER_DIED, Ending.NO_SERVER) else trainer_log
+    return with_the_record(explain_log(log) if log.is_file() else [], record, folder)
 
 
 def gpu_overflow(log: Log) -> GpuOverflow | None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from grpo_launch.checks.rewards import REASONING_CUT_SHORT
 from grpo_launch.explain.lines import Line, lines_of, quotable
+from grpo_launch.explain.places import describe_by_place, users_frame
 from grpo_launch.explain.rules import (
     COLLECTIVE_TIMEOUT,
     DIVERGED,
@@ -94,8 +95,8 @@ def _order(log_match: LogMatch) -> tuple[Role, int]:
 
 def _ends_log(log_match: LogMatch, evidence: Evidence) -> bool:
     last_lines = [line for line in lines_of(evidence.tail) if line.strip()][-3:]
-    last_words = log_match.chain[-1].text if log_match.chain else log_match.text
-    is_last = any(last_words[:80] in line for line in last_lines)
+    last_text = log_match.chain[-1].text if log_match.chain else log_match.text
+    is_last = any(last_text[:80] in line for line in last_lines)
     return is_last and Clue.FINISH not in evidence.clues
 
 
@@ -117,7 +118,7 @@ def _bare_exception(evidence: Evidence, *, has_echo: bool) -> list[LogMatch]:
 
 
 def _refusal(tail: bytes, source: str) -> Iterator[Finding]:
-    """grpo-launch's own last word."""
+    """grpo-launch's own verdict."""
     if verdict := next((line for line in lines_of(tail) if line.startswith("refused: ")), None):
         yield UNKNOWN_FAILURE.found(
             "grpo-launch refused this run before it started",
@@ -143,11 +144,13 @@ def _finding(log_match: LogMatch, evidence: Evidence) -> Finding:
     if signature.describe:
         finding = signature.describe(log_match, evidence.clues)
     elif signature is UNKNOWN:
-        finding = _unknown(log_match)
+        finding = describe_by_place(log_match)
     else:
         figures = re.search(signature.figures, log_match.text)
         message = signature.says.format(**figures.groupdict()) if signature.says and figures else log_match.text
         finding = signature.rule.found(quotable(message), help=signature.help, keys=signature.keys)
+    if log_match.role is not Role.ECHO and (frame := users_frame(log_match.chain)):
+        finding = replace(finding, notes=(quotable(f"your code: {frame}"), *finding.notes))
     if log_match.is_a_servers(evidence.clues):
         finding = _for_a_server(finding)
     # A check may rest on an estimate, and be overruled. This happened.
@@ -162,14 +165,3 @@ def _for_a_server(finding: Finding) -> Finding:
         help = re.sub(rf"\b{key}\b", f"the server's {flag} (launch.server.{argument})", help)
         keys = tuple(f"launch.server.{argument}" if each == key else each for each in keys)
     return replace(finding, help=help, keys=keys)
-
-
-def _unknown(log_match: LogMatch) -> Finding:
-    rank = "" if log_match.line.rank is None else f", on rank {log_match.line.rank},"
-    notes = []
-    if log_match.chain and (frame := log_match.chain[0].origin):
-        notes.append(f"raised at {frame.path}:{frame.line}, in {frame.function}")
-    message = f"the cause is not a known one; the first exception{rank} is {quotable(log_match.text)}"
-    if len(log_match.chain) > 1:
-        message += f", which led to {quotable(log_match.chain[-1].text)}"
-    return UNKNOWN_FAILURE.found(message, notes=map(quotable, notes))

@@ -1,4 +1,4 @@
-"""A GPU that ran out of memory: the figures, the phase, and what mends it in that phase."""
+"""A GPU that ran out of memory: the figures, the phase, and what fixes it in that phase."""
 
 import re
 from dataclasses import dataclass

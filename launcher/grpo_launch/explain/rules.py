@@ -102,3 +102,22 @@ BAD_REWARDS = Rule(
     cause="A reward function did not return one number, or None, for each completion.",
     fix="Return a list as long as `completions`.",
 )
+REWARD_FAILED = Rule(
+    "reward-failed",
+    Severity.ERROR,
+    cause="A reward function raised an exception, which ends the run.",
+    fix="Make it handle every completion, empty and malformed ones too; it may return None for one it cannot score.",
+)
+COMPLETIONS_MISCOUNTED = Rule(
+    "completions-miscounted",
+    Severity.ERROR,
+    cause="The prompts, completions and rewards of a batch differ in number.",
+    fix="A rollout_func or a subclass must return as many completions as this release of TRL expects, in every field. "
+    "Print len(prompts) there: some releases and modes repeat each prompt num_generations times, and some do not.",
+)
+TRAINER_FAILED = Rule(
+    "trainer-failed",
+    Severity.ERROR,
+    cause="An exception's message is not a known one, but the part of the trainer that raised it narrows the cause.",
+    fix="The finding names that part, and what most often fails there.",
+)

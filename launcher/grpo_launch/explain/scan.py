@@ -1,4 +1,4 @@
-"""One pass over a log, keeping a bounded amount: the first sighting of each signature since training last moved."""
+"""One pass over a log, keeping a bounded amount: the first match of each signature since training last moved."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace

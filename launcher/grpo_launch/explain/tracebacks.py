@@ -1,6 +1,7 @@
 """Python's tracebacks, picked out from among the lines of other processes."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from grpo_launch.explain.lines import Line, lines_of
@@ -18,6 +19,14 @@ _CHAINED = ("During handling of the above exception", "The above exception was t
 _IGNORED_AFTER = re.compile(r"Exception ignored|failed to import|--- Logging error ---")
 _IGNORED_FRAMES = ("_exitfunc", "__del__")
 _STACKS_OWN = re.compile(r"/(?:trl|transformers|accelerate|deepspeed|torch|vllm|sglang)/")
+# Installed, or checked out. A notebook's cell, `<ipython-input-1>`, is the user's.
+_LIBRARY = re.compile(
+    r"-packages/|/lib/python3|^<(?!ipython|stdin)|/bin/[\w-]+$|/trl/(?:trainer|generation|extras)/|/src/transformers/"
+    r"|/grpo_launch/"
+)
+_OUR_WRAPPERS = "/grpo_launch/worker/"
+# torch's DataLoader quotes its worker's exception after its own.
+_FROM_A_WORKER = "Original Traceback (most recent call last)"
 # Its message starts on the next line, or, in pydantic's errors, runs until the line that names the error's type.
 _UNFINISHED = re.compile(r":$|validation errors? for (?!.*\[type=)")
 _OUTERMOST_FRAMES = ("<module>", "_run_module_as_main", "_bootstrap")
@@ -31,7 +40,10 @@ class Frame:
 
     @property
     def is_library(self) -> bool:
-        return "-packages/" in self.path or "/lib/python3" in self.path or self.path.startswith("<")
+        return _LIBRARY.search(self.path) is not None
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.line}, in {self.function}"
 
 
 @dataclass(frozen=True)
@@ -42,12 +54,6 @@ class Raised:
     @property
     def passed_through_the_stack(self) -> bool:
         return any(_STACKS_OWN.search(frame.path) for frame in self.frames)
-
-    @property
-    def origin(self) -> Frame | None:
-        """The innermost frame of the user's own code, if it did more than start the trainer; else the innermost."""
-        own = [frame for frame in self.frames[len(self.frames) // 2 :] if not frame.is_library]
-        return own[-1] if own else self.frames[-1] if self.frames else None
 
 
 @dataclass(frozen=True)
@@ -73,7 +79,32 @@ def traceback_at(data: bytes, position: int) -> Traceback | None:
     if outermost in _IGNORED_FRAMES:
         return None
     # A traceback that was caught and printed starts at the frame that caught it. torch marks only uncaught ones.
-    return Traceback(chain, outermost in _OUTERMOST_FRAMES or header.rank is not None or "ERROR" in header.lead)
+    was_fatal = outermost in _OUTERMOST_FRAMES or header.rank is not None or "ERROR" in header.lead
+    return Traceback(tuple(map(_without_our_wrappers, chain)), was_fatal)
+
+
+def _without_our_wrappers(raised: Raised) -> Raised:
+    """They only pass calls on. One that is innermost stays, unless what failed there is the call that it passed on."""
+    frames = [frame for frame in raised.frames if _OUR_WRAPPERS not in frame.path]
+    is_a_bad_call = raised.text.startswith("TypeError") and " argument" in raised.text
+    if raised.frames and _OUR_WRAPPERS in raised.frames[-1].path and not is_a_bad_call:
+        frames.append(raised.frames[-1])
+    return Raised(raised.text, tuple(frames))
+
+
+def stack_of(chain: Sequence[Raised]) -> list[Frame]:
+    """From the program's start to where the first exception was raised.
+
+    A caught exception's frames start where it was caught, so those of the exception that it led to supply the rest.
+    """
+    stack: list[Frame] = []
+    for raised in reversed(chain):
+        places = [(frame.path, frame.function) for frame in stack]
+        caught_in = [
+            at for at, place in enumerate(places) if place in [(f.path, f.function) for f in raised.frames[:1]]
+        ]
+        stack[caught_in[-1] if caught_in else len(stack) :] = raised.frames
+    return stack
 
 
 def last_exception(tail: bytes) -> str | None:
@@ -86,11 +117,12 @@ def _chain(lines: list[str], header: Line) -> tuple[tuple[Raised, ...], bool]:
     chain: list[Raised] = []
     frames: list[Frame] = []
     lines_since_exception: int | None = None
+    is_the_cause = False
     for line in lines:
         if lines_since_exception is not None:
             lines_since_exception += 1
-            if any(phrase in line for phrase in _CHAINED):
-                frames, lines_since_exception = [], None
+            if any(phrase in line for phrase in (*_CHAINED, _FROM_A_WORKER)):
+                frames, lines_since_exception, is_the_cause = [], None, _FROM_A_WORKER in line
             elif lines_since_exception > 3:
                 return tuple(chain), True
             elif lines_since_exception <= 2 and _UNFINISHED.search(chain[-1].text) and HEADER.decode() not in line:
@@ -98,7 +130,7 @@ def _chain(lines: list[str], header: Line) -> tuple[tuple[Raised, ...], bool]:
         elif frame := _FRAME.search(line):
             frames.append(Frame(frame[1], int(frame[2]), frame[3]))
         elif text := _exception_in(line, header, has_frames=bool(frames)):
-            chain.append(Raised(text.strip(), tuple(frames)))
+            chain.insert(0 if is_the_cause else len(chain), Raised(text.strip(), tuple(frames)))
             lines_since_exception = 0
     return tuple(chain), False
 

@@ -7,7 +7,7 @@ from grpo_launch.explain.signature import Role, Signature
 from grpo_launch.explain.signatures import bugs, engine, machine, processes, recipe, training
 from grpo_launch.explain.tracebacks import Raised
 
-# The first that fits wins, and a known bug says more than the general kind of its exception.
+# The first that fits wins, and a known bug says more than its exception's general meaning.
 SIGNATURES = tuple(
     each for module in (bugs, engine, recipe, training, machine, processes) for each in module.SIGNATURES
 )

@@ -41,7 +41,7 @@ from grpo_launch.explain.rules import BAD_REWARDS, WEIGHTS_DO_NOT_MATCH
 from grpo_launch.explain.signature import Role, Signature
 
 _PLAN = "`grpo-launch RECIPE --dry-run`"
-_OTHER_RELEASES = f"The installed releases do not go together; {_PLAN} gives a `pip install` line that mends them."
+_OTHER_RELEASES = f"The installed releases do not go together; {_PLAN} gives a `pip install` line that fixes them."
 _CHANGE_IT = f"Change what the message names; {_PLAN} finds the others too."
 _CONSTRUCTORS = (
     r"/(?:grpo_config|base_config|model_config|training_args|grpo_trainer|vllm_generation|transformers/trainer)\.py "
@@ -91,6 +91,14 @@ SIGNATURES = (
         ("got an unexpected keyword argument",),
         only_where=r"(?:GRPOConfig|TrainingArguments)\.__init__",
         help=f"It is misspelt, or this release renamed or dropped it; {_PLAN} says which.",
+        only_raised=True,
+    ),
+    Signature(
+        REJECTED_SETTINGS,
+        ("got an unexpected keyword argument", "required positional argument"),
+        only_where=r"GRPOTrainer\.__init__",
+        help="GRPOTrainer takes the tokenizer as processing_class, its GRPOConfig as args, and reward_funcs; settings "
+        "belong in the GRPOConfig. Any other argument may need another release of TRL.",
         only_raised=True,
     ),
     Signature(BAD_VALUE, (": error: argument -",), help="Give it a value that the message allows."),
