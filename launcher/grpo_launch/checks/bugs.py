@@ -101,7 +101,7 @@ def known_bugs(context: CheckContext) -> Iterator[Finding]:
             yield _finding(bug, run, job)
 
 
-def rule_of(bug: Bug) -> Rule:
+def kind_of(bug: Bug) -> Rule:
     if bug.code:
         return _KINDS_BY_CODE[bug.code]
     return KNOWN_CRASH if bug.effect is Effect.CRASH else KNOWN_WRONG_RESULT
@@ -127,7 +127,7 @@ def _finding(bug: Bug, run: Run, job: Job) -> Finding:
     )
     change = Change(f"it avoids a bug of {stack.label(bug.package)}", bug.avoid) if can_avoid else None
     beside = "".join(f" beside {stack.label(versions.package)}" for versions in bug.releases[1:])
-    return rule_of(bug).found(
+    return kind_of(bug).found(
         f"with {bug.case}, {stack.label(bug.package)}{beside} {bug.symptom}",
         help=advice(bug, _upgrade(bug, run, job)),
         keys=[key for key in bug.keys if key in job.keys or key.startswith("launch.")],

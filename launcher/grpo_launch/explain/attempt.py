@@ -22,7 +22,9 @@ from grpo_launch.run.record import RECORD_NAME, Ending, FindingRecord, Record
 _STOPPED_ON_REQUEST = (Ending.SIGNALLED, Ending.TIME_LIMIT)
 _ENDED_BY_THE_LAUNCHER = (*_STOPPED_ON_REQUEST, Ending.HUNG, Ending.REFUSED, Ending.OTHER_MACHINE_ENDED)
 # What ranks print as they are killed. A SIGKILL reads as host-memory.
-_EFFECTS_OF_BEING_ENDED = (COLLECTIVE_TIMEOUT, HOST_MEMORY, KILLED, NCCL_FAILURE, TRAINER_FAILED, UNKNOWN_FAILURE)
+_EFFECTS_OF_BEING_ENDED = {
+    rule.code for rule in (COLLECTIVE_TIMEOUT, HOST_MEMORY, KILLED, NCCL_FAILURE, TRAINER_FAILED, UNKNOWN_FAILURE)
+}
 
 
 def attempt_in(folder: Path) -> Path:
@@ -46,7 +48,7 @@ def with_the_record(of_the_log: Sequence[Finding], record: Record, folder: Path)
     if record.ending in _STOPPED_ON_REQUEST:
         recorded.insert(0, _stopped(record, place))
     if record.ending in _ENDED_BY_THE_LAUNCHER:
-        first, then = recorded, [each for each in shown if each.rule not in _EFFECTS_OF_BEING_ENDED]
+        first, then = recorded, [each for each in shown if each.code not in _EFFECTS_OF_BEING_ENDED]
     else:
         first, then = shown, recorded
     codes = {each.code for each in first}

@@ -1,6 +1,6 @@
 """The crashes in the table of bugs. A log seldom names its releases, so the finding says which have the bug."""
 
-from grpo_launch.checks.bugs import advice, rule_of
+from grpo_launch.checks.bugs import advice, kind_of
 from grpo_launch.explain.signature import Signature
 from grpo_launch.upstream.bugs import BUGS
 from grpo_launch.upstream.bugs.bug import Bug, Trace
@@ -12,7 +12,7 @@ def _signature(trace: Trace, bugs: list[Bug]) -> Signature:
     upgrade = f"use {last.package} {last.mended_in} or later" if last.mended_in else None
     says = f"with {last.case}, {' or '.join(bug.releases_in_words for bug in bugs)} {last.symptom}"
     return Signature(
-        rule_of(last),
+        kind_of(last),
         (trace.words,),
         says=says.replace("{", "{{").replace("}", "}}"),
         help=f"{advice(last, upgrade)}.",
