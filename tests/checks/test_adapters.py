@@ -1,9 +1,8 @@
 import pytest
 
-from grpo_launch.upstream.peft import DEFAULT_TARGETS_SINCE
+from grpo_launch.models.families import FAMILIES
 from tests.builders import make_stack
 from tests.checks.judging import STACKS, corrected, findings_for, job_on, only_finding
-from tests.model_configs import CONFIGS
 from tests.planning import make_facts, plan_of, problems, stack_of
 
 COLOCATED = {"use_vllm": True, "vllm_mode": "colocate"}
@@ -46,8 +45,7 @@ def test_a_lone_target_becomes_the_pattern_that_old_releases_take_it_for():
 def test_the_default_targets_are_pefts():
     from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as defaults  # noqa: N811
 
-    types = DEFAULT_TARGETS_SINCE.keys() | {config["model_type"] for config in CONFIGS.values()}
-    assert types & defaults.keys() == DEFAULT_TARGETS_SINCE.keys()
+    assert FAMILIES.keys() & defaults.keys() == {name for name, family in FAMILIES.items() if family.lora_targets_since}
 
 
 @pytest.mark.parametrize(("release", "recipe", "reentrant"), [("0.15", {}, False), ("1.6", ZERO3, True)])

@@ -147,7 +147,7 @@ def test_nonsense_is_an_error_that_names_the_key(changes):
 
 KEYS = sorted(
     {key for config in CONFIGS.values() for key in config}
-    | {key for family in FAMILIES.values() for key in family.defaults}
+    | {key for family in FAMILIES.values() for key in getattr(family, "defaults", ())}
     | {"layer_types", "moe_layers", "mlp_only_layers", "rope_parameters", "mlp_layer_types", "model_max_length"}
     | {"hybrid_override_pattern", "attn_layer_period", "hidden_size_per_layer_input", "audio_config"}
 )

@@ -4,8 +4,9 @@ from collections import Counter
 from copy import deepcopy
 
 from grpo_launch.models import model_from_config
+from grpo_launch.models.decoder import Decoder
 from grpo_launch.models.families import FAMILIES
-from grpo_launch.models.vision import TOWERS
+from grpo_launch.models.vision import Wrapper
 from tests.model_configs import CONFIGS, TIED, decoder
 
 WINDOW = {"use_sliding_window": True, "sliding_window": 128, "max_window_layers": 3}
@@ -29,9 +30,10 @@ VARIANTS = {
     },
 }
 # A config with nothing but its type tests every default. The other text models exist only inside their wrappers.
-BARE_TYPES = [name for name in (*FAMILIES, *TOWERS) if not name.endswith("_text") and name != "mistral3"]
+KNOWN_TYPES = [name for name, family in FAMILIES.items() if isinstance(family, Decoder | Wrapper)]
+BARE_TYPES = [name for name in KNOWN_TYPES if not name.endswith("_text") and name != "mistral3"]
 CASES = {**CONFIGS, **VARIANTS, **{f"{name} defaults": {"model_type": name} for name in BARE_TYPES}}
-# Architectures without a `Family`, at about the sizes of published models.
+# Architectures without a `Decoder`, at about the sizes of published models.
 # fmt: off
 ESTIMATED_CASES = {
     "gemma4 with embeddings for each layer": decoder(
@@ -62,7 +64,9 @@ def reference_model(config):
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     keys = {key: value for key, value in deepcopy(config).items() if key != "quantization_config"}
-    auto = AutoModelForImageTextToText if config["model_type"] in TOWERS else AutoModelForCausalLM
+    auto = (
+        AutoModelForImageTextToText if isinstance(FAMILIES.get(config["model_type"]), Wrapper) else AutoModelForCausalLM
+    )
     with torch.device("meta"):
         return auto.from_config(AutoConfig.for_model(**keys))
 

@@ -10,7 +10,6 @@ from grpo_launch.estimate.memory.training.loading import uses_peft
 from grpo_launch.facts.model import Model
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
 from grpo_launch.upstream import faults, peft
-from grpo_launch.upstream.releases import VersionRange
 
 _TARGETS = "lora_target_modules"
 _PLAIN_NAMES = re.compile(r"\w[\w, ]*")  # neither a pattern, a path nor all-linear
@@ -47,8 +46,7 @@ def default_targets_exist(context: CheckContext) -> Iterator[Finding]:
     job, model = context.job, context.facts.model
     if not (model and uses_peft(job)) or job.value(_TARGETS) or job.value("lora_target_parameters"):
         return
-    since = peft.DEFAULT_TARGETS_SINCE.get(model.model_type)
-    if since and not job.stack.has(VersionRange("peft", before=since)):
+    if peft.has_default_targets(job.stack, model.family.lora_targets_since):
         return
     is_certain = "peft" in job.stack.stated and job.script.is_trls_own and not model.estimate_reason
     yield ADAPTER_TARGETS.found(

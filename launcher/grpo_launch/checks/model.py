@@ -121,7 +121,7 @@ def settings_suit_the_model(context: CheckContext) -> Iterator[Finding]:
         )
     if not (model.has_vision and job.script.is_trls_own):  # a script may give the trainer a plain tokenizer
         return
-    is_bidirectional = model.model_type in faults.IMAGES_ATTEND_BOTH_WAYS
+    is_bidirectional = model.family.images_attend_both_ways
     if "flash" in attention and is_bidirectional and job.stack.has(faults.TRAINER_REJECTS_CAUSAL_IMAGES):
         yield REJECTED_SETTINGS.found(
             f"{release} rejects FlashAttention for {model.architecture}, whose image tokens attend in both directions",

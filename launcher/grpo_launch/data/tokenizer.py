@@ -13,8 +13,10 @@ from grpo_launch.data.template import SandboxedTemplate
 from grpo_launch.data.turns import with_turns
 from grpo_launch.data.words import words_stand_alone
 from grpo_launch.errors import InputError
+from grpo_launch.facts.family import Family
 from grpo_launch.facts.text import Token, Tokenizer
 from grpo_launch.findings import Place
+from grpo_launch.models.families import family_of
 from grpo_launch.models.hub import Repository
 
 TokenizerFiles = Mapping[str, Path]  # by name; those that the model has
@@ -30,15 +32,7 @@ _OPTIONAL_FILES = (
 _OTHER_VOCABULARIES = ("*token*", "vocab*", "tekken.json", "*.model")
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-_END_OF_TEXT = "<|endoftext|>"
-# The special tokens that a class has where the files name none.
-_CLASS_DEFAULTS: Mapping[str, Mapping[str, str]] = {
-    "pretrained": {},
-    "tokenizersbackend": {},
-    "gpt2": {"bos_token": _END_OF_TEXT, "eos_token": _END_OF_TEXT, "unk_token": _END_OF_TEXT},
-    "qwen2": {"eos_token": _END_OF_TEXT, "pad_token": _END_OF_TEXT, "unk_token": _END_OF_TEXT},
-    "llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
-}
+_PLAIN_CLASSES = ("pretrained", "tokenizersbackend")  # which have no special tokens of their own
 
 
 @dataclass(frozen=True)
@@ -75,12 +69,12 @@ def open_tokenizer(
     model_config = _json(files.get("config.json"))
     generation = _json(files.get("generation_config.json")) or _text_config(model_config)
     family = _family(config, model_config)
-    special = _special_tokens({**_CLASS_DEFAULTS.get(family, {}), **config})
+    special = _special_tokens({**(family.default_tokens or {}), **config})
     source = _template_source(files, config)
     template = None if source is None else SandboxedTemplate(source, {**special, **template_kwargs})
     try:
-        as_plain_gpt2 = class_overrides_file and family == "gpt2"
-        vocabulary = _Vocabulary(files["tokenizer.json"], config, list(special.values()), as_plain_gpt2=as_plain_gpt2)
+        as_byte_level = class_overrides_file and family.tokenizer_drops_split_rules
+        vocabulary = _Vocabulary(files["tokenizer.json"], config, list(special.values()), as_byte_level=as_byte_level)
         largest_ordinary_id = vocabulary.backend.get_vocab_size(with_added_tokens=False) - 1
         facts = Tokenizer(
             largest_id=max([largest_ordinary_id, *vocabulary.added]),
@@ -88,7 +82,7 @@ def open_tokenizer(
             pad=vocabulary.token(special.get("pad_token")),
             bos=vocabulary.token(special.get("bos_token")),
             eos=vocabulary.token(special.get("eos_token")),
-            special_tokens_are_known=family in _CLASS_DEFAULTS,
+            special_tokens_are_known=family.default_tokens is not None,
             generation_eos_ids=token_ids(generation.get("eos_token_id")),
         )
         render = template.render if template else None
@@ -111,12 +105,12 @@ def token_ids(value: Any) -> tuple[int, ...]:
 class _Vocabulary:
     """One face for tokenizers 0.2x and 1.0, in which a tokenizer must be compiled before it is used."""
 
-    def __init__(self, path: Path, config: Mapping[str, Any], special: list[str], *, as_plain_gpt2: bool) -> None:
+    def __init__(self, path: Path, config: Mapping[str, Any], special: list[str], *, as_byte_level: bool) -> None:
         import tokenizers
 
         try:
-            if as_plain_gpt2:
-                self._builder = tokenizers.Tokenizer.from_str(_as_plain_gpt2(_json(path), config))
+            if as_byte_level:
+                self._builder = tokenizers.Tokenizer.from_str(_as_byte_level(_json(path), config))
             else:
                 self._builder = tokenizers.Tokenizer.from_file(str(path))
             self._compile()
@@ -168,16 +162,18 @@ def _declared_tokens(config: Mapping[str, Any], added_token: Any) -> list[tuple[
     ]
 
 
-def _as_plain_gpt2(definition: dict[str, Any], config: Mapping[str, Any]) -> str:
+def _as_byte_level(definition: dict[str, Any], config: Mapping[str, Any]) -> str:
     """What GPT2Tokenizer builds. It drops, for one, SmolLM2's rule that digits stand alone."""
     prefix_space = bool(config.get("add_prefix_space"))
     byte_level = {"type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": True, "use_regex": True}
     return json.dumps(definition | {"normalizer": None, "pre_tokenizer": byte_level})
 
 
-def _family(config: Mapping[str, Any], model_config: Mapping[str, Any]) -> str:
+def _family(config: Mapping[str, Any], model_config: Mapping[str, Any]) -> Family:
+    """The one that the tokenizer's class is named after, which need not be the model's."""
     name = config.get("tokenizer_class") or model_config.get("tokenizer_class") or model_config.get("model_type")
-    return str(name).removesuffix("Fast").removesuffix("Tokenizer").lower()
+    name = str(name).removesuffix("Fast").removesuffix("Tokenizer").lower()
+    return Family(default_tokens={}) if name in _PLAIN_CLASSES else family_of(name)
 
 
 def _text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -8,6 +8,8 @@ from functools import cached_property
 from math import prod
 from typing import Any
 
+from grpo_launch.facts.family import Family
+
 
 class Role(str, Enum):
     EMBEDDING = "embedding"
@@ -76,7 +78,8 @@ BITSANDBYTES_4BIT = Packing(4 + 32 / 64)
 @dataclass(frozen=True, eq=False)
 class Model:
     name: str
-    model_type: str
+    model_type: str  # for messages; what follows from it is in `family`
+    family: Family
     architecture: str
     vocab_size: int
     hidden_size: int

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from grpo_launch.facts.model import Mixer, Model, Tensor
-from grpo_launch.models.decoder import decoder_tensors
-from grpo_launch.models.families import ALIASES, FAMILIES, TEXT_MODEL_TYPES, Family
+from grpo_launch.models.decoder import Decoder, decoder_tensors
+from grpo_launch.models.families import family_of
 from grpo_launch.models.fields import Fields
 from grpo_launch.models.layers import layers_of, window_tokens
 from grpo_launch.models.quantization import method_of, packing_of
-from grpo_launch.models.vision import TOWERS, estimated_tower
+from grpo_launch.models.vision import Wrapper, estimated_tower
 
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
 _SIZES_BY_LAYER = (
@@ -21,6 +21,22 @@ _SIZES_BY_LAYER = (
     "num_experts_per_tok",
     "sliding_window",
 )
+# Other spellings of a key, read when the usual one is missing.
+_ALIASES: Mapping[str, tuple[str, ...]] = {
+    "vocab_size": ("padded_vocab_size",),
+    "hidden_size": ("n_embd", "d_model", "n_embed"),
+    "intermediate_size": ("n_inner", "ffn_dim", "ffn_hidden_size"),
+    "num_hidden_layers": ("n_layer", "n_layers", "num_layers"),
+    "num_attention_heads": ("n_head", "n_heads", "num_heads"),
+    "num_key_value_heads": ("num_kv_heads", "n_head_kv", "multi_query_group_num"),
+    "max_position_embeddings": ("n_positions", "max_seq_len", "seq_length", "max_sequence_length", "model_max_length"),
+    "num_experts": ("num_local_experts", "n_routed_experts", "moe_num_experts"),
+    "num_experts_per_tok": ("experts_per_token", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k"),
+    "moe_intermediate_size": ("expert_ffn_hidden_size",),
+    "head_dim": ("attention_head_dim",),
+    "first_k_dense_replace": ("num_dense_layers",),
+    "partial_rotary_factor": ("rotary_pct",),
+}
 
 
 def model_from_config(name: str, config: Mapping[str, Any]) -> Model:
@@ -31,7 +47,7 @@ def model_from_config(name: str, config: Mapping[str, Any]) -> Model:
     if whole.flag("is_encoder_decoder"):
         raise whole.error("is_encoder_decoder", "false: GRPO trains decoder-only models")
     text, family = _text_model(whole)
-    layers = layers_of(text, family or Family())
+    layers = layers_of(text, family or Decoder())
     tower, vision = _vision_tower(whole, text.size("hidden_size"))
     quantization = (whole if whole.flag("quantization_config") else text).section("quantization_config")
     has_window = any(layer.mixer in (Mixer.SLIDING, Mixer.CHUNKED) for layer in layers)
@@ -39,6 +55,7 @@ def model_from_config(name: str, config: Mapping[str, Any]) -> Model:
     return Model(
         name=name,
         model_type=model_type,
+        family=family_of(model_type),
         architecture=str(next(iter(whole.items("architectures")), "")),
         vocab_size=text.size("vocab_size"),
         hidden_size=text.size("hidden_size"),
@@ -48,7 +65,7 @@ def model_from_config(name: str, config: Mapping[str, Any]) -> Model:
         head_dim=text.size("head_dim"),
         context_tokens=text.optional_size("max_position_embeddings") or None,
         layers=layers,
-        tensors=decoder_tensors(text, family or Family(), layers) + tower,
+        tensors=decoder_tensors(text, family or Decoder(), layers) + tower,
         tied_embeddings=text.flag("tie_word_embeddings"),
         checkpoint_dtype=written_dtype(whole) or written_dtype(text) or "float32",
         window_tokens=window_tokens(text) if has_window else None,
@@ -64,7 +81,7 @@ def model_from_config(name: str, config: Mapping[str, Any]) -> Model:
     )
 
 
-def _has_weights_in_buffers(text: Fields, family: Family | None) -> bool | None:
+def _has_weights_in_buffers(text: Fields, family: Decoder | None) -> bool | None:
     if family:
         return family.router_bias_is_a_buffer
     return True if text.values.get("topk_method") == "noaux_tc" else None  # DeepSeek-V3's routing, under another name
@@ -75,18 +92,20 @@ def written_dtype(config: Fields) -> str | None:
     return {"float16": "float16", "float32": "float32", "float64": "float32", "": None}.get(dtype, "bfloat16")
 
 
-def _text_model(whole: Fields) -> tuple[Fields, Family | None]:
+def _text_model(whole: Fields) -> tuple[Fields, Decoder | None]:
     """The language model's config under its usual keys, with every size filled in."""
     text = next((whole.section(key) for key in _TEXT_SECTIONS if whole.flag(key)), whole)
     model_type = text.text("model_type", whole.text("model_type"))
-    model_type = TEXT_MODEL_TYPES.get(model_type, model_type)
-    family = FAMILIES.get(model_type)
+    if isinstance(named := family_of(model_type), Wrapper):
+        model_type = named.text_type
+    family = inner if isinstance(inner := family_of(model_type), Decoder) else None
+    outer = family_of(whole.text("model_type"))
 
     values = {**text.values, "model_type": model_type}
-    for key, aliases in ALIASES.items():
+    for key, aliases in _ALIASES.items():
         if key not in values and (alias := next((alias for alias in aliases if alias in values), None)):
             values[key] = values[alias]
-    if "tie_word_embeddings" in whole.values or whole.text("model_type") == "mistral3":
+    if "tie_word_embeddings" in whole.values or (isinstance(outer, Wrapper) and outer.ties_embeddings):
         values["tie_word_embeddings"] = whole.values.get("tie_word_embeddings", values.get("tie_word_embeddings", True))
     text = Fields(whole.model_name, values, text.prefix).with_defaults(family.defaults if family else {})
     if family is None:
@@ -140,19 +159,18 @@ def _fill_in_rotary(text: Fields) -> None:
 
 def _vision_tower(whole: Fields, hidden: int) -> tuple[tuple[Tensor, ...], Fields]:
     vision = whole.section("vision_config")
-    if known := TOWERS.get(whole.text("model_type")):
-        tower, defaults = known
-        vision = vision.with_defaults(defaults)
-        return tuple(tower(whole, vision, hidden)), vision
+    if isinstance(family := family_of(whole.text("model_type")), Wrapper):
+        vision = vision.with_defaults(family.vision_defaults)
+        return tuple(family.tower(whole, vision, hidden)), vision
     encoders = (encoder for encoder in (vision, whole.section("audio_config")) if encoder.values)
     return tuple(tensor for encoder in encoders for tensor in estimated_tower(encoder)), vision
 
 
-def _estimate_reason(whole: Fields, text: Fields, family: Family | None, quantization: Fields) -> str | None:
+def _estimate_reason(whole: Fields, text: Fields, family: Decoder | None, quantization: Fields) -> str | None:
     model_type = whole.text("model_type")
     if family is None:
         return f"the architecture {text.text('model_type')!r} is not known, so it is sized as a Llama of its dimensions"
-    if model_type not in FAMILIES and model_type not in TOWERS:
+    if not isinstance(family_of(model_type), Decoder | Wrapper):
         return f"what {model_type!r} adds around its language model is not known, so its size is estimated"
     if text.optional_size("word_embed_proj_dim") not in (0, text.size("hidden_size")):
         return "its embeddings are narrower than its layers, and are counted at the layers' width"

@@ -1,12 +1,50 @@
 """The parameters of a language model, named and shaped as transformers 5 builds them."""
 
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
+from grpo_launch.facts.family import Family
 from grpo_launch.facts.model import Layer, Mixer, Role, Tensor
-from grpo_launch.models.families import Classic, Family
 from grpo_launch.models.fields import Fields
+
+
+@dataclass(frozen=True)
+class Classic:
+    """The module names of a decoder with LayerNorm, biases and an MLP of two matrices."""
+
+    embedding: str
+    attention_in: tuple[str, ...]  # one fused projection, or three
+    attention_out: str
+    mlp: tuple[str, str]
+    final_norm: str
+    positions: str | None = None  # a learned table
+    extra_positions: int = 0
+    head_bias: bool = False
+
+
+@dataclass(frozen=True)
+class Decoder(Family):
+    """A family whose tensors are known, by how they differ from Llama's."""
+
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    norms: tuple[str, ...] = ("input_layernorm", "post_attention_layernorm")
+    qkv_bias: str | bool = "attention_bias"  # the config key that decides, or the answer
+    output_bias: str | bool = "attention_bias"
+    qk_norm: Literal["head", "projection", "optional"] | None = None  # "optional": per head, if use_qk_norm
+    fused_qkv: bool = False
+    fused_gate_up: bool = False
+    gated_query: bool = False  # q_proj also makes a gate for the output
+    fused_delta_inputs: bool = False  # its linear attention has two input projections, not four
+    sinks: bool = False
+    full_every: int = 0  # each such layer attends to everything, and the others do not
+    shared_expert: str = "mlp.shared_experts"
+    router: str = "mlp.gate"
+    mlp: str = "mlp"
+    expert_bias: bool = False
+    router_bias_is_a_buffer: bool = False  # e_score_correction_bias
+    classic: Classic | None = None
 
 
 def linear(name: str, outputs: int, inputs: int, role: Role, *, bias: bool = False) -> Iterator[Tensor]:
@@ -21,7 +59,7 @@ def norm(name: str, width: int, role: Role = Role.NORM, *, bias: bool = False) -
         yield Tensor(f"{name}.bias", (width,), role)
 
 
-def decoder_tensors(config: Fields, family: Family, layers: tuple[Layer, ...]) -> tuple[Tensor, ...]:
+def decoder_tensors(config: Fields, family: Decoder, layers: tuple[Layer, ...]) -> tuple[Tensor, ...]:
     counts = Counter(_ends(config, family.classic))
     for layer, repeats in Counter(layers).items():
         for tensor in _layer(config, family, layer):
@@ -45,7 +83,7 @@ def _ends(config: Fields, classic: Classic | None) -> Iterator[Tensor]:
         yield from linear("lm_head", vocab, hidden, Role.HEAD, bias=bool(classic and classic.head_bias))
 
 
-def _layer(config: Fields, family: Family, layer: Layer) -> Iterator[Tensor]:
+def _layer(config: Fields, family: Decoder, layer: Layer) -> Iterator[Tensor]:
     for name in family.norms:
         yield from norm(name, config.size("hidden_size"), bias=bool(family.classic))
     if family.classic:
@@ -54,7 +92,7 @@ def _layer(config: Fields, family: Family, layer: Layer) -> Iterator[Tensor]:
     if layer.mixer is Mixer.LATENT:
         yield from _latent_attention(config)
     elif layer.mixer is Mixer.LINEAR and config.optional_size("linear_num_value_heads"):
-        yield from _gated_delta_net(config)
+        yield from _gated_delta_net(config, family)
     elif layer.mixer is Mixer.LINEAR and config.optional_size("mamba_expand"):
         yield from _mamba(config)
     else:
@@ -69,7 +107,7 @@ def _decided(config: Fields, answer_or_key: str | bool) -> bool:
     return config.flag(answer_or_key) if isinstance(answer_or_key, str) else answer_or_key
 
 
-def _attention(config: Fields, family: Family) -> Iterator[Tensor]:
+def _attention(config: Fields, family: Decoder) -> Iterator[Tensor]:
     hidden, head_dim = config.size("hidden_size"), config.size("head_dim")
     query, key = config.size("num_attention_heads") * head_dim, config.size("num_key_value_heads") * head_dim
     if family.fused_qkv:
@@ -102,11 +140,11 @@ def _latent_attention(config: Fields) -> Iterator[Tensor]:
     yield from linear("self_attn.o_proj", hidden, heads * value, Role.ATTENTION, bias=bias)
 
 
-def _gated_delta_net(config: Fields) -> Iterator[Tensor]:
+def _gated_delta_net(config: Fields, family: Decoder) -> Iterator[Tensor]:
     hidden, heads = config.size("hidden_size"), config.size("linear_num_value_heads")
     key = config.size("linear_num_key_heads") * config.size("linear_key_head_dim")
     value = heads * config.size("linear_value_head_dim")
-    if config.text("model_type") == "qwen3_next":
+    if family.fused_delta_inputs:
         outputs = {"qkvz": 2 * key + 2 * value, "ba": 2 * heads}
     else:
         outputs = {"qkv": 2 * key + value, "z": value, "b": heads, "a": heads}
@@ -137,7 +175,7 @@ def _gated_mlp(config: Fields, name: str, width: int, *, fused: bool = False) ->
     yield from linear(f"{name}.down_proj", hidden, width, Role.MLP, bias=bias)
 
 
-def _experts(config: Fields, family: Family) -> Iterator[Tensor]:
+def _experts(config: Fields, family: Decoder) -> Iterator[Tensor]:
     hidden, count, width = map(config.size, ("hidden_size", "num_experts", "moe_intermediate_size"))
     yield from linear(family.router, count, hidden, Role.ROUTER, bias=family.expert_bias)
     for name, outputs, inputs in (("gate_up_proj", 2 * width, hidden), ("down_proj", hidden, width)):
@@ -151,7 +189,7 @@ def _experts(config: Fields, family: Family) -> Iterator[Tensor]:
         yield from _gated_mlp(config, family.shared_expert, shared * width)
 
 
-def _classic_layer(config: Fields, family: Family, names: Classic) -> Iterator[Tensor]:
+def _classic_layer(config: Fields, family: Decoder, names: Classic) -> Iterator[Tensor]:
     hidden, width, bias = (
         config.size("hidden_size"),
         config.size("intermediate_size"),

@@ -1,9 +1,21 @@
-"""What transformers builds for each `model_type`, and the defaults that it gives a config."""
+"""Everything that is known about each `model_type`. No other code names one.
+
+Sources: transformers' configuration, modeling and tokenization files; PEFT's utils/constants.py; vLLM's config/ and
+model_executor/models/.
+"""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
+from grpo_launch.facts.family import Family
+from grpo_launch.models import vision
+from grpo_launch.models.decoder import Classic, Decoder
+from grpo_launch.models.vision import Wrapper
+
+_ALWAYS = "0"
+_END_OF_TEXT = "<|endoftext|>"
 _TWO_NORMS = ("input_layernorm", "post_attention_layernorm")
 _GEMMA_NORMS = (*_TWO_NORMS, "pre_feedforward_layernorm", "post_feedforward_layernorm")
 _OLMO_NORMS = ("post_attention_layernorm", "post_feedforward_layernorm")
@@ -20,53 +32,17 @@ _SHAPE_KEYS = (
 )
 
 
-@dataclass(frozen=True)
-class Classic:
-    """The module names of a decoder with LayerNorm, biases and an MLP of two matrices."""
-
-    embedding: str
-    attention_in: tuple[str, ...]  # one fused projection, or three
-    attention_out: str
-    mlp: tuple[str, str]
-    final_norm: str
-    positions: str | None = None  # a learned table
-    extra_positions: int = 0
-    head_bias: bool = False
-
-
-@dataclass(frozen=True)
-class Family:
-    """How an architecture differs from Llama."""
-
-    defaults: Mapping[str, Any] = field(default_factory=dict)
-    norms: tuple[str, ...] = _TWO_NORMS
-    qkv_bias: str | bool = "attention_bias"  # the config key that decides, or the answer
-    output_bias: str | bool = "attention_bias"
-    qk_norm: Literal["head", "projection", "optional"] | None = None  # "optional": per head, if use_qk_norm
-    fused_qkv: bool = False
-    fused_gate_up: bool = False
-    gated_query: bool = False  # q_proj also makes a gate for the output
-    sinks: bool = False
-    full_every: int = 0  # each such layer attends to everything, and the others do not
-    shared_expert: str = "mlp.shared_experts"
-    router: str = "mlp.gate"
-    mlp: str = "mlp"
-    expert_bias: bool = False
-    router_bias_is_a_buffer: bool = False  # e_score_correction_bias
-    classic: Classic | None = None
-
-
 def _defaults(*shape: int | None, **others: Any) -> dict[str, Any]:
     """`shape` follows _SHAPE_KEYS. None is derived from the other sizes."""
     return {**dict(zip(_SHAPE_KEYS, shape, strict=True)), **others}
 
 
-_NO_BIAS = Family(qkv_bias=False, output_bias=False)
-_LLAMA = Family(_defaults(32000, 4096, 11008, 32, 32, None, 2048))
+_NO_BIAS = Decoder(qkv_bias=False, output_bias=False)
+_LLAMA = _defaults(32000, 4096, 11008, 32, 32, None, 2048)
 _QWEN_WINDOW = {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28}
-_QWEN2 = Family(_defaults(151936, 4096, 22016, 32, 32, 32, 32768, **_QWEN_WINDOW), qkv_bias=True, output_bias=False)
+_QWEN2 = Decoder(_defaults(151936, 4096, 22016, 32, 32, 32, 32768, **_QWEN_WINDOW), qkv_bias=True, output_bias=False)
 _QWEN2_VL = replace(_QWEN2, defaults=_defaults(152064, 8192, 29568, 80, 64, 8, 32768, **_QWEN_WINDOW))
-_QWEN3 = Family({**_QWEN2.defaults, "head_dim": 128}, qk_norm="head")
+_QWEN3 = Decoder({**_QWEN2.defaults, "head_dim": 128}, qk_norm="head")
 _DELTA_NET = {
     "head_dim": 256,
     "partial_rotary_factor": 0.25,
@@ -76,8 +52,9 @@ _DELTA_NET = {
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
 }
-_QWEN_HYBRID = Family(qk_norm="head", gated_query=True, full_every=4, shared_expert="mlp.shared_expert")
+_QWEN_HYBRID = Decoder(qk_norm="head", gated_query=True, full_every=4, shared_expert="mlp.shared_expert")
 _GEMMA = {"head_dim": 256, "tie_word_embeddings": True}
+_GEMMA3: dict[str, Any] = {"norm_scales_in_fp32": True, "context_includes_rope_factor": True}
 _OLMO = _defaults(50304, 4096, 11008, 32, 32, None, 2048)
 _LATENT = {"kv_lora_rank": 512, "q_lora_rank": 1536, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
 _GLM = _defaults(151552, 4096, 13696, 40, 32, 2, 131072, head_dim=128, attention_bias=True, partial_rotary_factor=0.5)
@@ -87,94 +64,180 @@ def _experts(count: int, per_token: int | None, width: int | None = None, **othe
     return {"num_experts": count, "num_experts_per_tok": per_token, "moe_intermediate_size": width, **others}
 
 
+def _encoder(hidden_size: int, intermediate_size: int, layers: int, patch_size: int, **others: Any) -> dict[str, Any]:
+    sizes = {"hidden_size": hidden_size, "intermediate_size": intermediate_size, "patch_size": patch_size}
+    return {**sizes, "num_hidden_layers": layers, "depth": layers, **others}
+
+
+_QWEN2_TOWER = Wrapper(
+    "qwen2_vl_text",
+    vision.qwen2_vl,
+    _encoder(3584, 5120, 32, 14, embed_dim=1280),
+    profiled_image_tokens=16384,
+    profiled_video_frames=7,
+)
+_QWEN3_TOWER = Wrapper(
+    "qwen3_vl_text",
+    vision.qwen3_vl,
+    _encoder(1152, 4304, 27, 16, out_hidden_size=3584, deepstack_visual_indexes=[8, 16, 24]),
+    profiled_image_tokens=16384,
+)
+_QWEN3_5_TOWER = replace(_QWEN3_TOWER, text_type="qwen3_5_text", tower=partial(vision.qwen3_vl, has_deepstack=False))
+
 FAMILIES: Mapping[str, Family] = {
-    "llama": _LLAMA,
-    "granite": _LLAMA,
-    "mistral": replace(_NO_BIAS, defaults=_defaults(32000, 4096, 14336, 32, 32, 8, 131072, sliding_window=4096)),
+    "llama": Decoder(
+        _LLAMA,
+        default_tokens={"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+        lora_targets_since=_ALWAYS,
+        second_runner_since="0.23",
+    ),
+    "granite": Decoder(_LLAMA),
+    "mistral": replace(
+        _NO_BIAS,
+        defaults=_defaults(32000, 4096, 14336, 32, 32, 8, 131072, sliding_window=4096),
+        lora_targets_since=_ALWAYS,
+        second_runner_since="0.23",
+    ),
+    "mistral3": Wrapper("mistral", vision.mistral3, _encoder(1024, 4096, 24, 14), ties_embeddings=True),
     "ministral3": replace(_NO_BIAS, defaults=_defaults(131072, 4096, 14336, 34, 32, 8, 262144, head_dim=128)),
-    "mixtral": replace(_NO_BIAS, defaults=_defaults(32000, 4096, 14336, 32, 32, 8, 131072, **_experts(8, 2))),
-    "smollm3": Family(
+    "mixtral": replace(
+        _NO_BIAS,
+        defaults=_defaults(32000, 4096, 14336, 32, 32, 8, 131072, **_experts(8, 2)),
+        lora_targets_since=_ALWAYS,
+        lora_converts_expert_targets=True,
+    ),
+    "smollm3": Decoder(
         _defaults(128256, 2048, 11008, 36, 16, 4, 32768, tie_word_embeddings=True, use_sliding_window=False)
     ),
-    "seed_oss": Family(
+    "seed_oss": Decoder(
         _defaults(155136, 4096, 27648, 64, 80, 8, 524288, head_dim=128, attention_bias=True),
         output_bias="attention_out_bias",
     ),
-    "qwen2": _QWEN2,
+    "qwen2": replace(
+        _QWEN2,
+        default_tokens=dict.fromkeys(("eos_token", "pad_token", "unk_token"), _END_OF_TEXT),
+        lora_targets_since=_ALWAYS,
+    ),
+    "qwen2_vl": _QWEN2_TOWER,
     "qwen2_vl_text": _QWEN2_VL,
+    "qwen2_5_vl": replace(
+        _QWEN2_TOWER,
+        text_type="qwen2_5_vl_text",
+        tower=vision.qwen2_5_vl,
+        vision_defaults=_encoder(3584, 3420, 32, 14, out_hidden_size=3584),
+    ),
     "qwen2_5_vl_text": _QWEN2_VL,
-    "qwen2_moe": Family(
+    "qwen2_moe": Decoder(
         _defaults(151936, 2048, 5632, 24, 16, 16, 32768, qkv_bias=True, **_QWEN_WINDOW)
         | _experts(60, 4, 1408, shared_expert_intermediate_size=5632),
         qkv_bias="qkv_bias",
         output_bias=False,
         shared_expert="mlp.shared_expert",
+        lora_converts_expert_targets=True,
+        second_runner_since="0.24",
     ),
-    "qwen3": _QWEN3,
+    "qwen3": replace(_QWEN3, lora_targets_since="0.16", second_runner_since="0.22"),
+    "qwen3_vl": _QWEN3_TOWER,
     "qwen3_vl_text": replace(_QWEN3, defaults={**_QWEN3.defaults, "max_position_embeddings": 128000}),
-    "qwen3_moe": Family(
+    "qwen3_moe": Decoder(
         _defaults(151936, 2048, 6144, 24, 32, 4, 32768, use_sliding_window=False, **_experts(128, 8, 768)),
         qk_norm="head",
+        lora_converts_expert_targets=True,
     ),
-    "qwen3_vl_moe_text": Family(
+    "qwen3_vl_moe": replace(_QWEN3_TOWER, text_type="qwen3_vl_moe_text"),
+    "qwen3_vl_moe_text": Decoder(
         _defaults(151936, 2048, 5632, 24, 16, 16, 128000, **_experts(60, 4, 1408)), qk_norm="head"
     ),
     "qwen3_next": replace(
         _QWEN_HYBRID,
         defaults=_defaults(151936, 2048, 5632, 48, 16, 2, 32768, **_DELTA_NET)
         | _experts(512, 10, 512, shared_expert_intermediate_size=512),
+        fused_delta_inputs=True,
+        lora_converts_expert_targets=True,
     ),
+    "qwen3_5": _QWEN3_5_TOWER,
     "qwen3_5_text": replace(_QWEN_HYBRID, defaults=_defaults(248320, 4096, 12288, 32, 16, 4, 32768, **_DELTA_NET)),
+    "qwen3_5_moe": replace(_QWEN3_5_TOWER, text_type="qwen3_5_moe_text"),
     "qwen3_5_moe_text": replace(
         _QWEN_HYBRID,
         defaults=_defaults(248320, 2048, None, 40, 16, 2, 32768, **_DELTA_NET)
         | _experts(256, 8, 512, shared_expert_intermediate_size=512),
     ),
-    "gemma": Family(_defaults(256000, 3072, 24576, 28, 16, 16, 8192, **_GEMMA)),
-    "gemma2": Family(
+    "gemma": Decoder(
+        _defaults(256000, 3072, 24576, 28, 16, 16, 8192, **_GEMMA), norm_scales_in_fp32=True, lora_targets_since=_ALWAYS
+    ),
+    "gemma2": Decoder(
         _defaults(256000, 2304, 9216, 26, 8, 4, 8192, sliding_window=4096, final_logit_softcapping=30.0, **_GEMMA)
         | {"attn_logit_softcapping": 50.0},
         norms=_GEMMA_NORMS,
         full_every=2,
+        norm_scales_in_fp32=True,
+        lora_targets_since=_ALWAYS,
     ),
-    "gemma3_text": Family(
+    "gemma3": Wrapper(
+        "gemma3_text",
+        vision.gemma3,
+        _encoder(768, 3072, 12, 16, image_size=224, vision_use_head=True),
+        images_attend_both_ways=True,
+        rotary_tables=2,
+        profiled_image_tokens=256,
+        images_have_one_size=True,
+        **_GEMMA3,
+    ),
+    "gemma3_text": Decoder(
         _defaults(262208, 2304, 9216, 26, 8, 4, 131072, sliding_window=4096, **_GEMMA),
         norms=_GEMMA_NORMS,
         qk_norm="head",
         full_every=6,
+        lora_targets_since="0.16",
+        rotary_tables=2,
+        **_GEMMA3,
     ),
     "phi3": replace(
         _NO_BIAS, defaults=_defaults(32064, 3072, 8192, 32, 32, None, 4096), fused_qkv=True, fused_gate_up=True
     ),
-    "olmo2": Family(_OLMO, norms=_OLMO_NORMS, qk_norm="projection"),
-    "olmo3": Family({**_OLMO, "sliding_window": 4096}, norms=_OLMO_NORMS, qk_norm="projection", full_every=4),
-    "olmoe": Family(_defaults(50304, 2048, 2048, 16, 16, None, 4096, **_experts(64, 8)), qk_norm="projection"),
-    "glm": Family(_GLM, output_bias=False, fused_gate_up=True),
-    "glm4": Family(_GLM, norms=_GLM_NORMS, output_bias=False, fused_gate_up=True),
-    "glm4_moe": Family(
+    "olmo2": Decoder(_OLMO, norms=_OLMO_NORMS, qk_norm="projection"),
+    "olmo3": Decoder({**_OLMO, "sliding_window": 4096}, norms=_OLMO_NORMS, qk_norm="projection", full_every=4),
+    "olmoe": Decoder(
+        _defaults(50304, 2048, 2048, 16, 16, None, 4096, **_experts(64, 8)),
+        qk_norm="projection",
+        lora_converts_expert_targets=True,
+    ),
+    "glm": Decoder(_GLM, output_bias=False, fused_gate_up=True),
+    "glm4": Decoder(_GLM, norms=_GLM_NORMS, output_bias=False, fused_gate_up=True),
+    "glm4_moe": Decoder(
         _defaults(151552, 4096, 10944, 46, 96, 8, 131072, partial_rotary_factor=0.5)
         | _experts(128, 8, 1408, n_shared_experts=1, first_k_dense_replace=1),
         output_bias=False,
         qk_norm="optional",
         router_bias_is_a_buffer=True,
+        lora_converts_expert_targets=True,
     ),
-    "gpt_oss": Family(
+    "gpt_oss": Decoder(
         _defaults(201088, 2880, 2880, 36, 64, 8, 131072, head_dim=64, sliding_window=128, attention_bias=True)
         | _experts(128, 4),
         sinks=True,
         full_every=2,
         router="mlp.router",
         expert_bias=True,
+        norm_scales_in_fp32=True,
+        clamps_experts=True,
     ),
-    "deepseek_v2": Family(
-        _defaults(102400, 4096, 11008, 32, 32, None, 2048, **_LATENT) | _experts(64, None, 1407, n_shared_experts=2)
+    "deepseek_v2": Decoder(
+        _defaults(102400, 4096, 11008, 32, 32, None, 2048, **_LATENT) | _experts(64, None, 1407, n_shared_experts=2),
+        lora_converts_expert_targets=True,
+        second_runner_since="0.24",
     ),
-    "deepseek_v3": Family(
+    "deepseek_v3": Decoder(
         _defaults(129280, 7168, 18432, 61, 128, 128, 4096, **_LATENT)
         | _experts(256, 8, 2048, n_shared_experts=1, first_k_dense_replace=3),
         router_bias_is_a_buffer=True,
+        lora_converts_expert_targets=True,
     ),
-    "llama4_text": Family(
+    "llama4": Wrapper(
+        "llama4_text", vision.llama4, _encoder(768, 5632, 34, 14, image_size=448), lora_targets_since="0.16"
+    ),
+    "llama4_text": Decoder(
         _defaults(202048, 5120, 8192, 48, 40, 8, 131072, head_dim=128, attention_chunk_size=8192)
         | _experts(16, 1, intermediate_size_mlp=16384, n_shared_experts=1),
         full_every=4,
@@ -182,13 +245,20 @@ FAMILIES: Mapping[str, Family] = {
         router="feed_forward.router",
         shared_expert="feed_forward.shared_expert",
     ),
-    "gpt2": Family(
+    "gpt2": Decoder(
         _defaults(50257, 768, None, 12, 12, None, 1024, tie_word_embeddings=True),
         norms=("ln_1", "ln_2"),
         qkv_bias=True,
         classic=Classic("wte", ("attn.c_attn",), "attn.c_proj", ("mlp.c_fc", "mlp.c_proj"), "ln_f", positions="wpe"),
+        gelu_is_unfused=True,
+        has_residual_dropout=True,
+        default_tokens=dict.fromkeys(("bos_token", "eos_token", "unk_token"), _END_OF_TEXT),
+        tokenizer_drops_split_rules=True,
+        lora_targets=("c_attn",),
+        lora_targets_since=_ALWAYS,
+        rotary_tables=0,
     ),
-    "gpt_neox": Family(
+    "gpt_neox": Decoder(
         _defaults(50432, 6144, 24576, 44, 64, None, 2048, attention_bias=True, partial_rotary_factor=0.25),
         classic=Classic(
             "embed_in",
@@ -197,8 +267,10 @@ FAMILIES: Mapping[str, Family] = {
             ("mlp.dense_h_to_4h", "mlp.dense_4h_to_h"),
             "final_layer_norm",
         ),
+        lora_targets=("query_key_value",),
+        lora_targets_since=_ALWAYS,
     ),
-    "phi": Family(
+    "phi": Decoder(
         _defaults(51200, 2048, 8192, 24, 32, None, 2048, partial_rotary_factor=0.5),
         norms=("input_layernorm",),
         qkv_bias=True,
@@ -210,8 +282,11 @@ FAMILIES: Mapping[str, Family] = {
             "final_layernorm",
             head_bias=True,
         ),
+        gelu_is_unfused=True,
+        lora_targets=("q_proj", "v_proj", "fc1", "fc2"),
+        lora_targets_since=_ALWAYS,
     ),
-    "opt": Family(
+    "opt": Decoder(
         _defaults(50272, 768, 3072, 12, 12, None, 2048, tie_word_embeddings=True),
         norms=("self_attn_layer_norm", "final_layer_norm"),
         qkv_bias=True,
@@ -224,35 +299,26 @@ FAMILIES: Mapping[str, Family] = {
             positions="embed_positions",
             extra_positions=2,
         ),
+        lora_targets_since=_ALWAYS,
+        rotary_tables=0,
     ),
+    # The tensors of these are not known, so they are sized as a Llama of their dimensions.
+    **dict.fromkeys(("bloom", "falcon"), Family(lora_targets=("query_key_value",), lora_targets_since=_ALWAYS)),
+    **dict.fromkeys(("btlm", "chatglm", "codegen", "mpt", "stablelm"), Family(lora_targets_since=_ALWAYS)),
+    **dict.fromkeys(
+        ("deepseek_v32", "dots1", "ernie4_5_moe", "glm4_moe_lite", "hunyuan_v1_moe", "minimax", "minimax_m2"),
+        Family(lora_converts_expert_targets=True),
+    ),
+    **dict.fromkeys(("gemma3n", "gemma3n_text"), Family(**_GEMMA3)),
+    "gemma4": Family(norm_scales_in_fp32=True, lora_targets_since="0.19"),
+    **dict.fromkeys(("gemma4_text", "gemma4_unified", "gemma4_unified_text"), Family(norm_scales_in_fp32=True)),
+    "gpt_bigcode": Family(lora_targets=("c_attn",), lora_targets_since=_ALWAYS),
+    **dict.fromkeys(("gpt_neo", "gptj"), Family(gelu_is_unfused=True, lora_targets_since=_ALWAYS)),
+    **dict.fromkeys(("molmo2", "paligemma"), Family(images_attend_both_ways=True)),
+    "nemotron_h": Family(lora_targets=("q_proj", "k_proj", "v_proj", "o_proj"), lora_targets_since="0.20"),
+    **dict.fromkeys(("rwkv", "rwkv7"), Family(lora_targets_since="0.18")),
 }
 
-# The language model inside each multimodal wrapper, where its text_config does not say.
-TEXT_MODEL_TYPES: Mapping[str, str] = {
-    "gemma3": "gemma3_text",
-    "llama4": "llama4_text",
-    "mistral3": "mistral",
-    "qwen2_vl": "qwen2_vl_text",
-    "qwen2_5_vl": "qwen2_5_vl_text",
-    "qwen3_vl": "qwen3_vl_text",
-    "qwen3_vl_moe": "qwen3_vl_moe_text",
-    "qwen3_5": "qwen3_5_text",
-    "qwen3_5_moe": "qwen3_5_moe_text",
-}
 
-# Other spellings of a key, read when the usual one is missing.
-ALIASES: Mapping[str, tuple[str, ...]] = {
-    "vocab_size": ("padded_vocab_size",),
-    "hidden_size": ("n_embd", "d_model", "n_embed"),
-    "intermediate_size": ("n_inner", "ffn_dim", "ffn_hidden_size"),
-    "num_hidden_layers": ("n_layer", "n_layers", "num_layers"),
-    "num_attention_heads": ("n_head", "n_heads", "num_heads"),
-    "num_key_value_heads": ("num_kv_heads", "n_head_kv", "multi_query_group_num"),
-    "max_position_embeddings": ("n_positions", "max_seq_len", "seq_length", "max_sequence_length", "model_max_length"),
-    "num_experts": ("num_local_experts", "n_routed_experts", "moe_num_experts"),
-    "num_experts_per_tok": ("experts_per_token", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k"),
-    "moe_intermediate_size": ("expert_ffn_hidden_size",),
-    "head_dim": ("attention_head_dim",),
-    "first_k_dense_replace": ("num_dense_layers",),
-    "partial_rotary_factor": ("rotary_pct",),
-}
+def family_of(model_type: str) -> Family:
+    return FAMILIES.get(model_type, Family())

@@ -1,7 +1,7 @@
 """Which of a decoder's layers attend how, and which have experts."""
 
 from grpo_launch.facts.model import Layer, Mixer
-from grpo_launch.models.families import Family
+from grpo_launch.models.decoder import Decoder
 from grpo_launch.models.fields import Fields
 
 _MIXERS = {
@@ -17,7 +17,7 @@ _MIXERS = {
 _PATTERN_LETTERS = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}  # Nemotron-H's
 
 
-def layers_of(config: Fields, family: Family) -> tuple[Layer, ...]:
+def layers_of(config: Fields, family: Decoder) -> tuple[Layer, ...]:
     kinds = _written_kinds(config)
     depth = config.depth("num_hidden_layers", len(kinds) or None)
     if 0 < len(kinds) < depth:
@@ -47,7 +47,7 @@ def _written_mixers(config: Fields, kinds: list[str]) -> list[Mixer]:
     return [mixer if mixer is Mixer.LINEAR or window_tokens(config) else Mixer.FULL for mixer in mixers]
 
 
-def _patterned_mixers(config: Fields, family: Family, depth: int) -> list[Mixer]:
+def _patterned_mixers(config: Fields, family: Decoder, depth: int) -> list[Mixer]:
     attending = config.items("attn_layer_indices") or config.items("full_attn_idxs")
     if period := config.optional_size("attn_layer_period"):
         attending = list(range(config.optional_size("attn_layer_offset"), depth, period))

@@ -1,17 +1,26 @@
 """The parameters of the vision towers and projectors around a language model."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import chain
 
+from grpo_launch.facts.family import Family
 from grpo_launch.facts.model import Role, Tensor
 from grpo_launch.models.decoder import linear, norm
 from grpo_launch.models.fields import Fields
 
 _CHANNELS = 3
 
-# From the wrapper's config, its vision_config and the language model's hidden size.
-Tower = Callable[[Fields, Fields, int], Iterator[Tensor]]
+
+@dataclass(frozen=True)
+class Wrapper(Family):
+    """A family that puts a vision tower before a language model."""
+
+    text_type: str  # the language model, where text_config does not say
+    # From the wrapper's config, its vision_config and the language model's hidden size.
+    tower: Callable[[Fields, Fields, int], Iterator[Tensor]]
+    vision_defaults: Mapping[str, object]
+    ties_embeddings: bool = False  # by default, whatever its language model's default is
 
 
 def _linear(name: str, outputs: int, inputs: int, *, bias: bool = True) -> Iterator[Tensor]:
@@ -56,7 +65,7 @@ def _qwen_trunk(vision: Fields, width: int, mlp: Iterable[Tensor], *, norm_bias:
     )
 
 
-def _qwen2_vl(wrapper: Fields, vision: Fields, hidden: int) -> Iterator[Tensor]:
+def qwen2_vl(wrapper: Fields, vision: Fields, hidden: int) -> Iterator[Tensor]:
     width = vision.size("embed_dim")
     merged = width * vision.size("spatial_merge_size", 2) ** 2
     mlp = _mlp("mlp.fc1", "mlp.fc2", width, int(width * vision.fraction("mlp_ratio", 4)), width)
@@ -65,7 +74,7 @@ def _qwen2_vl(wrapper: Fields, vision: Fields, hidden: int) -> Iterator[Tensor]:
     yield from _mlp("visual.merger.mlp.0", "visual.merger.mlp.2", merged, merged, vision.size("hidden_size"))
 
 
-def _qwen2_5_vl(wrapper: Fields, vision: Fields, hidden: int) -> Iterator[Tensor]:
+def qwen2_5_vl(wrapper: Fields, vision: Fields, hidden: int) -> Iterator[Tensor]:
     width = vision.size("hidden_size")
     merged = width * vision.size("spatial_merge_size", 2) ** 2
     mlp = _gated_mlp("mlp", width, vision.size("intermediate_size"), bias=True)
@@ -74,7 +83,7 @@ def _qwen2_5_vl(wrapper: Fields, vision: Fields, hidden: int) -> Iterator[Tensor
     yield from _mlp("visual.merger.mlp.0", "visual.merger.mlp.2", merged, merged, vision.size("out_hidden_size"))
 
 
-def _qwen3_vl(wrapper: Fields, vision: Fields, hidden: int) -> Iterator[Tensor]:
+def qwen3_vl(wrapper: Fields, vision: Fields, hidden: int, *, has_deepstack: bool = True) -> Iterator[Tensor]:
     width = vision.size("hidden_size")
     merged = width * vision.size("spatial_merge_size", 2) ** 2
     mlp = _mlp("mlp.linear_fc1", "mlp.linear_fc2", width, vision.size("intermediate_size"), width)
@@ -83,12 +92,12 @@ def _qwen3_vl(wrapper: Fields, vision: Fields, hidden: int) -> Iterator[Tensor]:
     yield from _linear("visual.pos_embed", vision.size("num_position_embeddings", 2304), width, bias=False)
     merger = tuple(_mlp("linear_fc1", "linear_fc2", merged, merged, vision.size("out_hidden_size")))
     yield from _repeated(1, "visual.merger", _norm("norm", width), merger)
-    if wrapper.text("model_type").startswith("qwen3_vl"):
+    if has_deepstack:
         stacked = len(vision.items("deepstack_visual_indexes"))
         yield from _repeated(stacked, "visual.deepstack_merger_list", _norm("norm", merged), merger)
 
 
-def _gemma3(wrapper: Fields, vision: Fields, hidden: int) -> Iterator[Tensor]:
+def gemma3(wrapper: Fields, vision: Fields, hidden: int) -> Iterator[Tensor]:
     width, patch = vision.size("hidden_size"), vision.size("patch_size")
     mlp = tuple(_mlp("mlp.fc1", "mlp.fc2", width, vision.size("intermediate_size"), width))
     yield Tensor("vision_tower.embeddings.patch_embedding.weight", (width, _CHANNELS, patch, patch), Role.VISION)
@@ -112,7 +121,7 @@ def _gemma3(wrapper: Fields, vision: Fields, hidden: int) -> Iterator[Tensor]:
     yield from _norm("multi_modal_projector.mm_soft_emb_norm", width, bias=False)
 
 
-def _llama4(wrapper: Fields, vision: Fields, hidden: int) -> Iterator[Tensor]:
+def llama4(wrapper: Fields, vision: Fields, hidden: int) -> Iterator[Tensor]:
     width, patch, inner = map(vision.size, ("hidden_size", "patch_size", "intermediate_size"))
     positions = (vision.size("image_size") // patch) ** 2 + 1
     yield Tensor("vision_model.class_embedding", (width,), Role.VISION)
@@ -133,7 +142,7 @@ def _llama4(wrapper: Fields, vision: Fields, hidden: int) -> Iterator[Tensor]:
     yield from _linear("multi_modal_projector.linear_1", hidden, vision.size("vision_output_dim", 7680), bias=False)
 
 
-def _mistral3(wrapper: Fields, vision: Fields, hidden: int) -> Iterator[Tensor]:
+def mistral3(wrapper: Fields, vision: Fields, hidden: int) -> Iterator[Tensor]:
     width, patch = vision.size("hidden_size"), vision.size("patch_size")
     yield Tensor("vision_tower.patch_conv.weight", (width, _CHANNELS, patch, patch), Role.VISION)
     yield from _norm("vision_tower.ln_pre", width, bias=False)
@@ -152,26 +161,6 @@ def _mistral3(wrapper: Fields, vision: Fields, hidden: int) -> Iterator[Tensor]:
         _linear("patch_merger.merging_layer", width, width * wrapper.size("spatial_merge_size", 2) ** 2, bias=False),
         _mlp("linear_1", "linear_2", width, hidden, hidden, bias=wrapper.flag("multimodal_projector_bias")),
     )
-
-
-def _encoder(
-    hidden_size: int, intermediate_size: int, layers: int, patch_size: int, **others: object
-) -> dict[str, object]:
-    sizes = {"hidden_size": hidden_size, "intermediate_size": intermediate_size, "patch_size": patch_size}
-    return {**sizes, "num_hidden_layers": layers, "depth": layers, **others}
-
-
-_QWEN3_DEFAULTS = _encoder(1152, 4304, 27, 16, out_hidden_size=3584, deepstack_visual_indexes=[8, 16, 24])
-
-# Each wrapper's tower, with the defaults of its vision_config.
-TOWERS: Mapping[str, tuple[Tower, Mapping[str, object]]] = {
-    "gemma3": (_gemma3, _encoder(768, 3072, 12, 16, image_size=224, vision_use_head=True)),
-    "llama4": (_llama4, _encoder(768, 5632, 34, 14, image_size=448)),
-    "mistral3": (_mistral3, _encoder(1024, 4096, 24, 14)),
-    "qwen2_vl": (_qwen2_vl, _encoder(3584, 5120, 32, 14, embed_dim=1280)),
-    "qwen2_5_vl": (_qwen2_5_vl, _encoder(3584, 3420, 32, 14, out_hidden_size=3584)),
-    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), (_qwen3_vl, _QWEN3_DEFAULTS)),
-}
 
 
 def estimated_tower(vision: Fields) -> Iterator[Tensor]:

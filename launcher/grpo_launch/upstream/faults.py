@@ -99,7 +99,6 @@ SCHEDULER_COUNTS_GROUPS_EARLY = (VersionRange("transformers", before="5.1"), Ver
 SCRIPT_LOADS_THE_VISION_TOWER = VersionRange("trl", since="0.22")
 TRAINER_FINDS_UNUSED_PARAMETERS = VersionRange("trl", since="1.16")
 TRAINER_REJECTS_CAUSAL_IMAGES = VersionRange("trl", since="1.18")
-IMAGES_ATTEND_BOTH_WAYS = ("gemma3", "paligemma", "molmo2")
 ROUTER_LOSS_NEEDS_EXPERTS = VersionRange("trl", since="1.14")
 SYNC_REJECTS_UNTIED_COPIES = VersionRange("trl", since="1.18")
 REWARD_MODEL_IS_LEFT_SHARDED = VersionRange("trl", before="0.17")

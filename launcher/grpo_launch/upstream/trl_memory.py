@@ -1,7 +1,7 @@
 """What decides the trainer's memory, by release.
 
 Sources: TRL's scripts/grpo.py, trainer/grpo_trainer.py, trainer/utils.py, models/utils.py and kernels/; transformers'
-modeling_utils.py and integrations/moe.py; PEFT's utils/constants.py.
+modeling_utils.py and integrations/moe.py.
 """
 
 from grpo_launch.upstream.releases import VersionRange
@@ -46,23 +46,7 @@ ZERO3_KEEPS_RECOMPUTED_WEIGHTS = (
     VersionRange("transformers", before="5.25"),
 )
 ZERO3_ADAPTERS_STAY_FLOAT32 = VersionRange("trl", before="1.7")  # DeepSpeed does not cast a model that zero.Init built
-LORA_REACHES_EXPERTS = VersionRange(
-    "transformers", before="5.0"
-)  # later, only through a conversion for these families:
-LORA_CONVERTS_EXPERT_TARGETS = (
-    *("mixtral", "minimax", "minimax_m2", "qwen2_moe", "qwen3_moe", "qwen3_next", "olmoe", "ernie4_5_moe"),
-    *("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "dots1", "hunyuan_v1_moe"),
-)
-DEFAULT_LORA_TARGETS = ("q_proj", "v_proj")
-LORA_TARGETS_BY_MODEL_TYPE = {
-    "bloom": ("query_key_value",),
-    "falcon": ("query_key_value",),
-    "gpt2": ("c_attn",),
-    "gpt_bigcode": ("c_attn",),
-    "gpt_neox": ("query_key_value",),
-    "nemotron_h": ("q_proj", "k_proj", "v_proj", "o_proj"),
-    "phi": ("q_proj", "v_proj", "fc1", "fc2"),
-}
+LORA_REACHES_EXPERTS = VersionRange("transformers", before="5.0")  # later, only in families that PEFT converts
 
 # Log-probabilities.
 ALWAYS_LOG_SOFTMAX = VersionRange("trl", before="0.15")  # later, float32 logits go through logsumexp instead

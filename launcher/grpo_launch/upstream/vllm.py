@@ -37,21 +37,11 @@ SAMPLES_WITHOUT_SORTING = VersionRange("vllm", since="0.17")
 EXPERT_WORKSPACE_STAYS = VersionRange("vllm", since="0.13")
 SECOND_RUNNER_PROFILES_SAMPLING = VersionRange("vllm", since="0.33")
 # config/vllm.py: the models that get the second model runner.
-SECOND_RUNNER_BY_MODEL_TYPE = {
-    "qwen3": VersionRange("vllm", since="0.22"),
-    "llama": VersionRange("vllm", since="0.23"),
-    "mistral": VersionRange("vllm", since="0.23"),
-    "deepseek_v2": VersionRange("vllm", since="0.24"),
-    "qwen2_moe": VersionRange("vllm", since="0.24"),
-}
-SECOND_RUNNER_FOR_DENSE = VersionRange("vllm", since="0.25")
-SECOND_RUNNER_FOR_ALL = VersionRange("vllm", since="0.29")
+_SECOND_RUNNER_FOR_DENSE = VersionRange("vllm", since="0.25")
+_SECOND_RUNNER_FOR_ALL = VersionRange("vllm", since="0.29")
 
-# mla_attention.py, models/qwen2_vl.py, models/gemma3_mm.py: the largest inputs, which the profiling run uses.
+# mla_attention.py: the largest input, which the profiling run uses.
 LATENT_CHUNK_TOKENS = 64 * 1024
-GEMMA_IMAGE_TOKENS = 256
-QWEN_IMAGE_TOKENS = 16384  # from its processor's max_pixels
-QWEN_VIDEO_FRAME_PAIRS = 7
 
 # v1/core/kv_cache_utils.py and kv_cache_planning.py, config/cache.py, platforms/cuda.py
 GROUPS_MIXED_LAYERS = VersionRange("vllm", since="0.9.1")
@@ -81,6 +71,11 @@ TRL_COLOCATES_WITHOUT_EXTENSIBLE_CACHE = VersionRange("trl", since="1.20")
 class BatchDefaults:
     sequences: int
     tokens: int
+
+
+def uses_second_runner(stack: Stack, family_since: str | None, *, is_dense: bool) -> bool:
+    general = _SECOND_RUNNER_FOR_DENSE if is_dense else _SECOND_RUNNER_FOR_ALL
+    return stack.has(general) or (family_since is not None and stack.has(VersionRange("vllm", since=family_since)))
 
 
 def batch_defaults(stack: Stack, gpu_name: str, gpu_bytes: int, *, is_api_server: bool) -> BatchDefaults:

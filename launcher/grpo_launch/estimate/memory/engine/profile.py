@@ -84,12 +84,12 @@ def _encoder_bytes(model: Model, setup: Setup) -> int:
 
 
 def _encoder_patches(model: Model, setup: Setup) -> int:
-    if model.model_type == "gemma3":
+    item_tokens = model.family.profiled_image_tokens
+    if model.family.images_have_one_size:
         patches = int(model.vision_config["image_size"] // model.vision_config["patch_size"]) ** 2
-        return max(1, setup.batched_tokens // vllm.GEMMA_IMAGE_TOKENS) * patches
-    item_tokens = vllm.QWEN_IMAGE_TOKENS if model.model_type.startswith("qwen") else 0
-    if model.model_type in ("qwen2_vl", "qwen2_5_vl"):  # a video of such frames, as long as max_model_len allows
-        item_tokens *= min(max(1, setup.max_model_len // item_tokens), vllm.QWEN_VIDEO_FRAME_PAIRS)
+        return max(1, setup.batched_tokens // item_tokens) * patches
+    if item_tokens:  # a video of such frames, as long as max_model_len allows
+        item_tokens *= min(max(1, setup.max_model_len // item_tokens), model.family.profiled_video_frames)
     return max(setup.batched_tokens, item_tokens) * _PATCHES_PER_TOKEN
 
 

@@ -10,7 +10,7 @@ from grpo_launch.upstream import launching, vllm, vllm_faults
 from grpo_launch.upstream.releases import Stack
 
 _V0_SEQUENCES = 256
-_WITHOUT_NVLINK = {(7, 5), (8, 6), (8, 9), (12, 0)}  # compute capabilities of cards that talk over PCIe
+_WITHOUT_NVLINK = {(7, 5), (8, 6), (8, 9), (12, 0)}  # compute capabilities of GPUs that talk over PCIe
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def default_max_model_len(model: Model, stack: Stack) -> int:
     kind, original = rope["rope_type"], rope["original_max_position_embeddings"] or tokens
     if kind in ("su", "longrope"):
         return int(original)
-    if kind == "llama3" or model.model_type.startswith("gemma3"):
+    if kind == "llama3" or model.family.context_includes_rope_factor:
         return tokens
     if kind == "yarn":
         return max(1, int(original * rope["factor"])) if stack.has(vllm.YARN_EXTENDS_THE_CONTEXT) else tokens
@@ -108,8 +108,4 @@ def _v1_batch(engine: Engine, gpu: Gpu, stack: Stack, max_model_len: int) -> vll
 
 def _uses_second_runner(model: Model, stack: Stack) -> bool:
     is_dense = not model.experts and Mixer.LINEAR not in model.layers_by_mixer
-    ranges = (
-        vllm.SECOND_RUNNER_BY_MODEL_TYPE.get(model.model_type),
-        vllm.SECOND_RUNNER_FOR_DENSE if is_dense else vllm.SECOND_RUNNER_FOR_ALL,
-    )
-    return any(versions and stack.has(versions) for versions in ranges)
+    return vllm.uses_second_runner(stack, model.family.second_runner_since, is_dense=is_dense)

@@ -17,7 +17,6 @@ _FUSED = {
     **dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj"),
 }
 _REPLICATED = ("q_a_proj", "kv_a_proj_with_mqa")
-_WITHOUT_ROTARY = ("gpt2", "opt")
 
 
 def weights_bytes(model: Model, setup: Setup, stack: Stack) -> int:
@@ -115,7 +114,7 @@ def _allocated(size_bytes: int, splits_blocks: bool) -> int:
 
 def _rotary_elements(model: Model) -> int:
     """The cosines and sines of every position, whatever max_model_len is. Layers that rotate alike share one table."""
-    if model.model_type in _WITHOUT_ROTARY:
+    if not model.family.rotary_tables:
         return 0
     context = model.context_tokens or vllm.DEFAULT_CONTEXT_TOKENS
     rope = model.config["rope_scaling"]
@@ -127,8 +126,7 @@ def _rotary_elements(model: Model) -> int:
         "longrope": context + original,
         "mrope": 4 * context,
     }.get(rope["rope_type"], context)
-    if model.config["model_type"] == "gemma3_text":
-        positions += context  # its sliding layers have a base of their own
+    positions += (model.family.rotary_tables - 1) * context  # only the first is scaled
     if Mixer.LATENT in model.layers_by_mixer:
         return int(positions * model.config["qk_rope_head_dim"])
     return int(positions * model.head_dim * model.config["partial_rotary_factor"])

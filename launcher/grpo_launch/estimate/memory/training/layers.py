@@ -16,7 +16,6 @@ from grpo_launch.facts.model import Layer, Mixer, Model, Role
 
 _OUTPUT_PROJECTIONS = ("o_proj", "out_proj", "down_proj", "c_proj", "dense", "dense_4h_to_h", "fc2", "w2")
 _LINEAR_MIXERS = ("linear_attn", "mamba", "mixer", "conv")
-_TANH_GELU_IN_PYTHON = ("gpt2", "gptj", "gpt_neo", "phi")
 _DELTA_RULE_CHUNK_TOKENS = 64
 
 
@@ -63,7 +62,7 @@ class Layers:
         mixer = self._linear_mixer() if layer.mixer is Mixer.LINEAR else self._attention(layer.mixer)
         feed_forward = self._experts() if layer.has_experts else self._mlp(shared_expert=False)
         after = self.norm(self.model.hidden_size, self.loading.compute_bytes)
-        if self.model.model_type == "gpt2":  # the masks of its dropout on both residual branches
+        if self.model.family.has_residual_dropout:  # a mask for each of the two branches
             mixer.append(Operation(saved=2 * self.tokens * self.model.hidden_size))
         if self._has("post_feedforward_layernorm") and self._has("pre_feedforward_layernorm"):
             return LayerCost.of([norm, *mixer, after, norm, *feed_forward, after])
@@ -74,7 +73,7 @@ class Layers:
         size = self.tokens * width
         if self.fused_kernels or self._has("ln_f.bias") or self._has("layernorm.bias"):  # LayerNorm is one kernel
             return Operation(size * input_bytes, size * input_bytes, 2 * size * input_bytes, 2 * size * input_bytes)
-        normalized_bytes = FLOAT32 if self.model.model_type.startswith(("gemma", "gpt_oss")) else input_bytes
+        normalized_bytes = FLOAT32 if self.model.family.norm_scales_in_fp32 else input_bytes
         saved = size * (FLOAT32 + (normalized_bytes if self.weights.lora is None else 0))
         return Operation(saved, 2 * size * FLOAT32, 3 * size * FLOAT32, 4 * size * FLOAT32 - (saved - size * FLOAT32))
 
@@ -157,7 +156,7 @@ class Layers:
         # A gated MLP keeps both projections and the activation; its backward holds three gradients of that width.
         is_gated = projected >= 2 * wide
         saved: float = projected + (wide if is_gated and not self.fused_kernels else 0)
-        if self.model.model_type in _TANH_GELU_IN_PYTHON:
+        if self.model.family.gelu_is_unfused:
             # It starts from a power, which autocast takes in float32.
             saved += 3 * wide * (FLOAT32 / self.loading.projected_bytes if self.loading.autocast else 1)
         activation = Operation(
@@ -179,9 +178,9 @@ class Layers:
         down = [weight for weight in tensors if _is_output(weight)]
         up = [weight for weight in tensors if not _is_output(weight)]
         scores = self.tokens * model.experts * FLOAT32
-        # DeepSeek routes in float32. gpt-oss clamps both projections, and writes its activation out.
+        # DeepSeek routes in float32. Clamping keeps both projections twice, and writes the activation out.
         upcast = self.tokens * model.hidden_size * (FLOAT32 - loading.compute_bytes) if self._has("kv_b_proj") else 0
-        activation = (6 if model.model_type == "gpt_oss" else 3) * wide
+        activation = (6 if model.family.clamps_experts else 3) * wide
 
         def product(group: list[Weight], source: float, result: float) -> Operation:
             learns = any(weight.trainable_elements for weight in group)

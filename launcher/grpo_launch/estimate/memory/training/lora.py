@@ -59,16 +59,14 @@ def lora_of(job: Job, model: Model) -> Lora | None:
         return None
     rank = job.value("lora_r")
     target_parameters = _as_names(job.value("lora_target_parameters"))
-    default = trl_memory.LORA_TARGETS_BY_MODEL_TYPE.get(model.model_type, trl_memory.DEFAULT_LORA_TARGETS)
     return Lora(
         rank=max(1, rank) if isinstance(rank, int) else _DEFAULT_RANK,
         dropout=job.value("lora_dropout") != 0 and not job.value("disable_dropout"),
         dora=bool(job.value("use_dora")),
-        target_modules=_as_names(job.value("lora_target_modules")) or default,
+        target_modules=_as_names(job.value("lora_target_modules")) or model.family.lora_targets,
         target_parameters=target_parameters,
         modules_to_save=_as_names(job.value("lora_modules_to_save")),
-        reaches_experts=job.stack.has(trl_memory.LORA_REACHES_EXPERTS)
-        or model.model_type in trl_memory.LORA_CONVERTS_EXPERT_TARGETS,
+        reaches_experts=job.stack.has(trl_memory.LORA_REACHES_EXPERTS) or model.family.lora_converts_expert_targets,
     )
 
 
