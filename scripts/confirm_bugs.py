@@ -56,7 +56,7 @@ def no_reward(completions, **columns):
 class Experiment:
     bug: str
     broken: str
-    mended: str
+    fixed: str
     settings: dict = field(default_factory=dict)
     control: tuple[dict, dict] | None = None  # for a wrong result: laid over the settings, on each of the releases
     reward: object = letter_share
@@ -185,19 +185,19 @@ class Bench:
             raise RuntimeError(f"trl {release} failed:\n{(folder / 'log').read_text()[-1500:]}")
         return folder
 
-    def difference(self, experiment, broken_settings, mended_settings):
+    def difference(self, experiment, broken_settings, fixed_settings):
         import torch
 
         broken = torch.load(self.finished(experiment, experiment.broken, broken_settings) / "update.pt")
-        mended = torch.load(self.finished(experiment, experiment.mended, mended_settings) / "update.pt")
-        return float((broken - mended).norm() / mended.norm())
+        fixed = torch.load(self.finished(experiment, experiment.fixed, fixed_settings) / "update.pt")
+        return float((broken - fixed).norm() / fixed.norm())
 
     def judge(self, experiment):
         """Whether the row holds, and what was seen."""
         if experiment.control:
             apart, control = self.difference(experiment, {}, {}), self.difference(experiment, *experiment.control)
             return control < ROUNDING < apart, f"the updates differ by {apart:.1%}, and by {control:.1%} in the control"
-        self.finished(experiment, experiment.mended, {})
+        self.finished(experiment, experiment.fixed, {})
         has_finished, folder = self.run(experiment, experiment.broken, {})
         if has_finished:
             return False, "both releases finished"
@@ -233,7 +233,7 @@ def main():
                 holds, seen = False, error
             failures += not holds
             verdict = "confirmed" if holds else "NOT CONFIRMED"
-            print(f"{verdict}: {experiment.bug} ({experiment.broken}, {experiment.mended}): {seen}", flush=True)
+            print(f"{verdict}: {experiment.bug} ({experiment.broken}, {experiment.fixed}): {seen}", flush=True)
     return bool(failures)
 
 

@@ -74,10 +74,10 @@ def _enter(scratch):
     os.chdir(scratch)
 
 
-def _measure(arguments, cards, machine, output, log):
-    cases = {case.name: case for case in all_cases(cards, machine, tiny=arguments.tiny, ignore=arguments.ignore)}
+def _measure(arguments, gpus, machine, output, log):
+    cases = {case.name: case for case in all_cases(gpus, machine, tiny=arguments.tiny, ignore=arguments.ignore)}
     chosen = [cases[name] for name in dict.fromkeys(arguments.only)]
-    report = {"format_version": FORMAT_VERSION, "machine": describe(cards, machine), "cases": []}
+    report = {"format_version": FORMAT_VERSION, "machine": describe(gpus, machine), "cases": []}
     print(_row("", "planned", "measured", "error"), flush=True)
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gpu-check-")))
@@ -97,11 +97,11 @@ def _measure(arguments, cards, machine, output, log):
 
 
 def main():
-    cards, machine = survey()
-    parser = _parser([case.name for case in all_cases(cards, machine)])
+    gpus, machine = survey()
+    parser = _parser([case.name for case in all_cases(gpus, machine)])
     arguments = parser.parse_args()
-    if not cards.count:
-        reason = f" ({cards.problem})" if cards.problem else ""
+    if not gpus.count:
+        reason = f" ({gpus.problem})" if gpus.problem else ""
         parser.exit(_NO_GPU_STATUS, f"No NVIDIA GPU was found{reason}, so nothing was measured.\n")
     output = arguments.output.absolute()
     log_path = output.with_name(f"{output.name.removesuffix('.json')}.log")
@@ -112,7 +112,7 @@ def main():
     except OSError as error:
         parser.error(f"cannot write {error.filename}: {error.strerror}. Name another file with --output.")
     with log:
-        counts = _measure(arguments, cards, machine, output, log)
+        counts = _measure(arguments, gpus, machine, output, log)
     print(f"\n{counts['measured']} measured, {counts['failed']} failed, {counts['skipped']} skipped.")
     print(f"Figures: {output}\nLog: {log_path}")
     return 0 if counts["measured"] and not counts["failed"] else 1

@@ -12,7 +12,7 @@ _PROBE = (sys.executable, "-m", "gpu_check.probes.overheads")
 
 
 @dataclass(frozen=True)
-class Cards:
+class Gpus:
     count: int
     taken_bytes: int | None = None  # on the first, by other processes; unknown counts as idle
     problem: str | None = None
@@ -22,29 +22,29 @@ def gpus_by_cuda():
     try:
         cuda = ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return Cards(0)
+        return Gpus(0)
     count = ctypes.c_int()
     status = cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))
-    return Cards(count.value, problem=f"the CUDA driver reports error {status}" if status else None)
+    return Gpus(count.value, problem=f"the CUDA driver reports error {status}" if status else None)
 
 
-def overheads(cards, folder):
+def overheads(gpus, folder):
     def figures(readings):
         if "context_bytes" in readings:
-            context_bytes = readings["context_bytes"] - (cards.taken_bytes or 0)
+            context_bytes = readings["context_bytes"] - (gpus.taken_bytes or 0)
             yield Figure("CUDA context", constants.CUDA_CONTEXT_BYTES, context_bytes)
             tensor_bytes = readings["tensor_peak_bytes"]
             slack_bytes = int(tensor_bytes * constants.ALLOCATOR_SLACK_FRACTION)
             yield Figure("allocator slack", slack_bytes, readings["reserved_peak_bytes"] - tensor_bytes)
 
-    return Command((*_PROBE, "training"), figures, setting={"taken_by_others_bytes": cards.taken_bytes})
+    return Command((*_PROBE, "training"), figures, setting={"taken_by_others_bytes": gpus.taken_bytes})
 
 
-def nccl(cards, folder):
-    if cards.count < 2:
+def nccl(gpus, folder):
+    if gpus.count < 2:
         raise SkipError("needs 2 GPUs")
     return Command(
-        (*_PROBE, "nccl", str(cards.count)),
+        (*_PROBE, "nccl", str(gpus.count)),
         lambda readings: [Figure("NCCL", constants.TRAINER_NCCL_BYTES, readings.get("nccl_bytes"))],
-        setting={"ranks": cards.count},
+        setting={"ranks": gpus.count},
     )

@@ -16,29 +16,29 @@ _COLOCATED = {"use_vllm": True, "vllm_mode": "colocate"}
 
 
 def survey():
-    """The cards, and the launcher's view of them if it can run here."""
+    """The GPUs, and the launcher's view of them if it can run here."""
     if missing(PLANNER):
         return bare.gpus_by_cuda(), None
     from grpo_launch.system.machine import this_machine
 
     machine = this_machine()
     taken_bytes = next((gpu.total_bytes - gpu.free_bytes for gpu in machine.gpus), None)
-    return bare.Cards(len(machine.gpus), taken_bytes, machine.driver.problem), machine
+    return bare.Gpus(len(machine.gpus), taken_bytes, machine.driver.problem), machine
 
 
-def describe(cards, machine):
+def describe(gpus, machine):
     """Nothing that tells whose machine it is."""
     releases = {"python": platform.python_version(), **{name: _release(name) for name in _RELEASES}}
     fields = ("name", "total_bytes", "free_bytes", "compute_capability")
     return {
-        "gpu_count": cards.count,
+        "gpu_count": gpus.count,
         "gpus": machine and [{name: getattr(gpu, name) for name in fields} for gpu in machine.gpus],
         "driver": machine and machine.driver.version,
         "releases": releases,
     }
 
 
-def all_cases(cards, machine, *, tiny=False, ignore=()):
+def all_cases(gpus, machine, *, tiny=False, ignore=()):
     def train(folder, **keys):
         from .planned import training
 
@@ -50,12 +50,12 @@ def all_cases(cards, machine, *, tiny=False, ignore=()):
 
         return serving([shapes.TINY] if tiny else shapes.FOR_SERVING, machine.gpus, folder)
 
-    zero3 = {"strategy": "zero3", "num_processes": min(2, cards.count)}
+    zero3 = {"strategy": "zero3", "num_processes": min(2, gpus.count)}
     return [
-        Case("overheads", ("torch",), 10, partial(bare.overheads, cards)),
+        Case("overheads", ("torch",), 10, partial(bare.overheads, gpus)),
         Case("full-bf16", _TRAINER, 40, train),
         Case("colocate", (*_TRAINER, "vllm"), 80, partial(train, **_COLOCATED, vllm_enable_sleep_mode=False)),
-        Case("nccl", ("torch",), 15, partial(bare.nccl, cards)),
+        Case("nccl", ("torch",), 15, partial(bare.nccl, gpus)),
         Case("vllm", (*PLANNER, "vllm"), 60, serve),
         Case("lora-bf16", (*_TRAINER, "peft"), 45, partial(train, use_peft=True)),
         Case("zero3", (*_TRAINER, "deepspeed"), 70, partial(train, launch=zero3)),

@@ -1,4 +1,4 @@
-"""The cases that the planner sizes to the card. Paths in recipes are relative to the scratch folder."""
+"""The cases that the planner sizes to the GPU. Paths in recipes are relative to the scratch folder."""
 
 import json
 import shutil

@@ -3,6 +3,7 @@ import random
 import subprocess
 import sys
 from collections import Counter
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,8 @@ import tokenizers
 
 from grpo_launch.data import probe_text, words
 from grpo_launch.data.counting import count_whole_texts
-from grpo_launch.data.prompts import Codec, Convention, scan_split
+from grpo_launch.data.prompts import Chat, Codec, Convention, Ending, scan_split
+from grpo_launch.data.template import SandboxedTemplate
 from grpo_launch.errors import InputError
 from tests.builders import make_job, make_stack
 from tests.text_builders import TEMPLATE, TEMPLATE_TOKENS, chat, text_job, text_of, write, write_rows, write_tokenizer
@@ -85,11 +87,6 @@ class TestAgainstTransformers:
         )
 
     def test_a_spread_of_the_templates_that_trl_ships(self, smollm2, oracle):
-        from importlib.util import find_spec
-
-        from grpo_launch.data.prompts import Chat, Ending
-        from grpo_launch.data.template import SandboxedTemplate
-
         paths = sorted(Path(find_spec("trl").origin).parent.glob("chat_templates/*.jinja"))[::6]
         messages = [{"role": "user", "content": " Two and two? "}]
         assert len(paths) > 5

@@ -100,7 +100,7 @@ def test_folders_that_datasets_saved():
         datasets.load_dataset("single")
     data = text_of(dataset_name="single").data
     assert words_in(data.train) == [1, 2]
-    [entry] = data.obstacle.remedy.sets["datasets"]
+    [entry] = data.obstacle.suggestion.sets["datasets"]
     assert words_of(datasets.load_dataset(**entry, cache_dir="prepared")["train"]) == [1, 2]
 
 

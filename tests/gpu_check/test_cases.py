@@ -1,4 +1,4 @@
-"""Sizing the cases to a card, and the probes that need only torch."""
+"""Sizing the cases to a GPU, and the probes that need only torch."""
 
 from functools import partial
 from math import prod
@@ -47,14 +47,14 @@ def test_a_case_takes_the_largest_model_that_fits_as_it_is(fitted, gpus, keys, m
     assert plan.budget.lengths.prompt_tokens == shape.prompt_tokens
 
 
-def test_a_card_too_small_for_any_model_skips_the_case(fitted):
+def test_a_gpu_too_small_for_any_model_skips_the_case(fitted):
     with pytest.raises(SkipError, match=r"qwen2\.5-0\.5b"):
         fitted("1xL4:3", {})
 
 
-@pytest.mark.parametrize(("card", "model", "dtype"), [("H100", "7b", "bfloat16"), ("T4", "1.5b", "float16")])
-def test_vllm_alone_follows_the_card(card, model, dtype):
-    shape, arguments, _ = largest_engine(shapes.FOR_SERVING, described_machine(f"1x{card}").gpus[0], make_stack())
+@pytest.mark.parametrize(("gpu", "model", "dtype"), [("H100", "7b", "bfloat16"), ("T4", "1.5b", "float16")])
+def test_vllm_alone_follows_the_gpu(gpu, model, dtype):
+    shape, arguments, _ = largest_engine(shapes.FOR_SERVING, described_machine(f"1x{gpu}").gpus[0], make_stack())
     assert (shape.name, arguments["dtype"]) == (f"qwen2.5-{model}", dtype)
 
 

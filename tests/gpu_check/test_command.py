@@ -40,7 +40,7 @@ def test_measuring_nothing_is_no_success(tmp_path):
 
 def test_it_starts_without_the_launcher_s_dependencies():
     code = f"import sys; sys.modules.update(dict.fromkeys({PLANNER})); from scripts.gpu_check.__main__ import *\n"
-    code += "cards, machine = survey(); print(machine, all_cases(cards, machine)[0].prepare(None).argv[-1])"
+    code += "gpus, machine = survey(); print(machine, all_cases(gpus, machine)[0].prepare(None).argv[-1])"
     done = subprocess.run([sys.executable, "-c", code], cwd=CHECKOUT, capture_output=True, text=True)
     assert done.stdout == "None training\n", done.stderr
 
@@ -79,7 +79,7 @@ def test_the_real_trainer_and_engine_run_at_full_length_and_are_set_beside_the_p
     assert figures["GPU peak"]["planned"] == max(
         sum(use.values()) for use in case["setting"]["planned_phases"].values()
     )
-    assert re.search(r"GPU peak +[\d.]+ GiB +not measured", run.stdout)  # the stand-in card stays idle
+    assert re.search(r"GPU peak +[\d.]+ GiB +not measured", run.stdout)  # the stand-in GPU stays idle
 
 
 def test_the_report_does_not_tell_whose_machine_it_is(colocated):

@@ -80,5 +80,5 @@ def test_the_table_gives_the_plan_s_error_and_never_a_figure_that_was_not_measur
 
 def test_other_processes_are_not_counted_as_the_context(tmp_path):
     readings = {"context_bytes": 3 * GIB, "tensor_peak_bytes": 10 * GIB, "reserved_peak_bytes": 12 * GIB}
-    context, slack = bare.overheads(bare.Cards(1, taken_bytes=2 * GIB), tmp_path).figures(readings)
+    context, slack = bare.overheads(bare.Gpus(1, taken_bytes=2 * GIB), tmp_path).figures(readings)
     assert (context.planned, context.measured, slack.measured) == (constants.CUDA_CONTEXT_BYTES, GIB, 2 * GIB)

@@ -5,7 +5,7 @@ from pathlib import Path
 import grpo_launch
 from grpo_launch.models import families
 
-STEMS = {re.split(r"[\d_]", name)[0] for name in families.FAMILIES}  # as in startswith("qwen")
+STEMS = {re.split(r"[\d_]", name)[0] for name in families.FAMILIES} - {"seed"}  # as in startswith("qwen")
 
 
 def branches_on_a_family(node):

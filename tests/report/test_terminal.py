@@ -33,14 +33,14 @@ def test_a_healthy_plan_is_one_screen_of_plain_ascii_in_80_columns():
     assert sum(line.endswith("peak") for line in bars(text)) == 1
 
 
-def test_a_bar_is_as_long_as_its_share_of_the_card():
+def test_a_bar_is_as_long_as_its_share_of_the_gpu():
     plan = plan_of()
     [gpu] = plan.budget.gpus
     inside = next(line for line in bars(shown(plan)) if line.endswith("peak")).split("|")[1]
     assert len(inside.rstrip()) == round(len(inside) * gpu.peak_bytes / gpu.gpu.free_bytes)
 
 
-def test_an_overflow_runs_past_the_cards_edge():
+def test_an_overflow_runs_past_the_gpus_edge():
     text = shown(plan_of(make_facts("qwen3-14b"), fix="none"))
     assert next(line for line in bars(text) if line.endswith("peak")).split("|")[2][0] != " "
     assert "--ignore out-of-memory" in " ".join(text.split())

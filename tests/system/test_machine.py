@@ -27,8 +27,8 @@ print(json.dumps({**found, **use, "modules": list(sys.modules)}, default=sorted)
 
 
 def probed(folder, gpus, env=None, **driver):
-    launcher_config = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
-    env = {**launcher_config, **fake_nvml_environment(folder, gpus, **driver), **(env or {})}
+    inherited = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    env = {**inherited, **fake_nvml_environment(folder, gpus, **driver), **(env or {})}
     return json.loads(subprocess.run([sys.executable, "-c", PROBE], env=env, capture_output=True, check=True).stdout)
 
 
@@ -100,8 +100,8 @@ def test_visible_devices_are_read_as_cuda_reads_them(variable, ids, has_problem)
     assert (" ".join(each.cuda_id for each in visible.gpus), bool(visible.problem)) == (ids, has_problem)
 
 
-def test_every_card_is_found_by_its_own_name():
-    assert [find_gpu_model(card.name) for card in GPU_MODELS] == list(GPU_MODELS)
+def test_every_gpu_is_found_by_its_own_name():
+    assert [find_gpu_model(gpu.name) for gpu in GPU_MODELS] == list(GPU_MODELS)
 
 
 @pytest.mark.parametrize(
@@ -120,12 +120,12 @@ def test_every_card_is_found_by_its_own_name():
         ("2xNVIDIA RTX PRO 6000 Blackwell Server Edition", "RTXPRO6000"),
     ],
 )
-def test_cards_are_known_in_any_spelling(flag, name):
+def test_gpus_are_known_in_any_spelling(flag, name):
     first, second = described_machine(flag).gpus
     assert (first.name, second.index, second.free_bytes) == (name, 1, first.total_bytes)
 
 
-def test_a_size_sets_the_total_of_any_card():
+def test_a_size_sets_the_total_of_any_gpu():
     known, unknown = (described_machine(flag).gpus[0] for flag in ("1xA100:39.5", "1xNovel:48GiB"))
     assert (known.total_bytes, known.compute_capability) == (39.5 * GIB, (8, 0))
     assert (unknown.total_bytes, unknown.compute_capability) == (48 * GIB, None)
@@ -136,7 +136,7 @@ def test_a_size_sets_the_total_of_any_card():
     [
         ("8xH1000", "Did you mean H100"),
         ("8xA100", "A100-40GB or A100-80GB"),
-        ("8xbanana", "Known cards include"),
+        ("8xbanana", "Known GPUs include"),
         ("L4", "--gpus 1xL4"),
         ("0xH100", "a count from 1"),
         ("8xH100:", "not the size"),

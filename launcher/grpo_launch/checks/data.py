@@ -124,9 +124,9 @@ def dataset_loads(context: CheckContext) -> Iterator[Outcome]:
         yield from (Skipped("dataset", f"it has no split {name}") for name in data.missing_splits.values())
         return
     if data.obstacle and data.key and job.value(data.key):
-        remedy = data.obstacle.remedy if "datasets" in job.keys else None
+        suggestion = data.obstacle.suggestion if "datasets" in job.keys else None
         yield DATASET_DOES_NOT_LOAD.found(
-            data.obstacle.message, help=data.obstacle.help, keys=[data.key], suggestion=remedy
+            data.obstacle.message, help=data.obstacle.help, keys=[data.key], suggestion=suggestion
         )
     for key, name in data.missing_splits.items():
         is_for_evaluation = key == "dataset_test_split"

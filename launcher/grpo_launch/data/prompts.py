@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import partial
@@ -121,8 +122,6 @@ def _measured(
     if not codec.is_thread_safe:
         yield from ((batch, _measure(batch, codec, count, convention)) for batch in batches)
         return
-    from concurrent.futures import Future, ThreadPoolExecutor
-
     # One batch is read while a second is rendered and a third encoded.
     with ThreadPoolExecutor(max_workers=2) as pool:
         pending: deque[tuple[list[_Prompt], Future[_Measures]]] = deque()

@@ -35,7 +35,7 @@ class Source:
     request: Request | None = None
     files: tuple[Path, ...] = ()
     token: str | None = field(default=None, repr=False)
-    read_other_files: bool = False  # as a card can ask; a change in those would go unnoticed
+    read_other_files: bool = False  # as a dataset card can ask; a change in those would go unnoticed
 
     def read(self, codec: Codec | None, convention: Convention, progress: Progress | None) -> Data:
         if self.request is None:
@@ -101,8 +101,8 @@ def find_source(job: Job) -> Source:
         if mixture:
             calls = _mixture(mixture if isinstance(mixture, list) else [mixture], test_size, is_streamed)
         elif obstacle := _other_form(name):
-            assert obstacle.remedy is not None
-            calls, outline = [Call(obstacle.remedy.sets["datasets"][0])], replace(outline, obstacle=obstacle)
+            assert obstacle.suggestion is not None
+            calls, outline = [Call(obstacle.suggestion.sets["datasets"][0])], replace(outline, obstacle=obstacle)
         else:
             _refuse_misread_splits(job, name)
             config = job.value("dataset_config")

@@ -25,7 +25,7 @@ class Gpu:
     free_bytes: int  # before the run
     uuid: str | None = None
     compute_capability: MajorMinor | None = None
-    is_mig: bool = False  # a slice of the card at `index`
+    is_mig: bool = False  # a slice of the GPU at `index`
     needs_uuid: bool = False  # a MIG slice that `index` may not select
 
     @property

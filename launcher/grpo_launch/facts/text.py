@@ -71,7 +71,7 @@ class Obstacle:
 
     message: str
     help: str
-    remedy: Change | None = None
+    suggestion: Change | None = None
 
 
 @dataclass(frozen=True)

@@ -311,7 +311,7 @@ FAMILIES: Mapping[str, Family] = {
     ),
     **dict.fromkeys(("gemma3n", "gemma3n_text"), Family(**_GEMMA3)),
     "gemma4": Family(norm_scales_in_fp32=True, lora_targets_since="0.19"),
-    **dict.fromkeys(("gemma4_text", "gemma4_unified", "gemma4_unified_text"), Family(norm_scales_in_fp32=True)),
+    **dict.fromkeys(("gemma4_text", "gemma4_unified"), Family(norm_scales_in_fp32=True)),
     "gpt_bigcode": Family(lora_targets=("c_attn",), lora_targets_since=_ALWAYS),
     **dict.fromkeys(("gpt_neo", "gptj"), Family(gelu_is_unfused=True, lora_targets_since=_ALWAYS)),
     **dict.fromkeys(("molmo2", "paligemma"), Family(images_attend_both_ways=True)),

@@ -2,9 +2,12 @@
 
 import json
 from dataclasses import dataclass
+from http.client import HTTPException
 from math import prod
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
 
 from grpo_launch.errors import InputError
 from grpo_launch.models.hub import TIMEOUT_SECONDS, Repository, is_offline
@@ -90,10 +93,6 @@ def _local_header(repository: Repository, path: Path) -> dict[str, Stored]:
 
 def _fetch(repository: Repository, shard: str) -> bytes | None:
     """Streamed, so that a server that ignores the range still sends no weights."""
-    from http.client import HTTPException
-    from urllib.error import HTTPError
-    from urllib.request import Request, urlopen
-
     from huggingface_hub import get_token
 
     request = Request(repository.url(shard), headers={"Range": f"bytes=0-{_LARGEST_HEADER_BYTES}"})

@@ -11,7 +11,7 @@ from grpo_launch.facts.machine import MACHINE_FILE_VERSION, Gpu, Machine, dotted
 from grpo_launch.report.json import findings_json
 from grpo_launch.report.screen import Screen
 from grpo_launch.report.terminal import print_findings
-from grpo_launch.units import gib, index_ranges, plural
+from grpo_launch.units import gib, index_ranges
 from grpo_launch.upstream.compatibility import CORE_PACKAGES, PACKAGES
 
 _UNKNOWN = "not known"
@@ -49,7 +49,7 @@ def _rows(machine: Machine) -> Iterator[tuple[str, str]]:
     indices_by_text: dict[str, list[int]] = {}
     for gpu in machine.gpus:
         indices_by_text.setdefault(_describe(gpu), []).append(gpu.index)
-    yield "GPUs", f"{plural(len(machine.gpus), 'card')} visible" if machine.gpus else "none"
+    yield "GPUs", f"{len(machine.gpus)} visible" if machine.gpus else "none"
     for text, indices in indices_by_text.items():
         yield "", f"{index_ranges(indices)}: {text}"
     if driver.version:

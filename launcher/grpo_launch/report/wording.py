@@ -40,7 +40,7 @@ _CHECKS_OF_THE_MACHINE = frozenset(
         "port-in-use",
     }
 )
-# Likewise, what is skipped while a premise is in doubt.
+# Likewise, what is skipped while the script may override what it depends on.
 _CHECKS_THAT_WAIT = {
     Dependency.SETTINGS: ("GPUs",),
     Dependency.MODEL: ("memory",),
@@ -58,7 +58,7 @@ def help_of(finding: Finding) -> str:
 
 def with_remarks(findings: Iterable[Finding]) -> Iterator[tuple[Finding, list[tuple[str, str]]]]:
     """Each finding with its labelled lines: its notes, then what was done or what to do."""
-    shown: list[Change] = []  # one change often mends several findings
+    shown: list[Change] = []  # one change often fixes several findings
     for finding in findings:
         remarks = [("note", note) for note in finding.notes]
         if finding.fixed_by:

@@ -1,4 +1,4 @@
-"""The cards that can be planned for by name."""
+"""The GPUs that can be planned for by name."""
 
 import difflib
 import re
@@ -39,7 +39,7 @@ _REPORTED = (
     GpuModel("H100", 80, 79.1, (9, 0)),
     GpuModel("H200", 141, 139.7, (9, 0)),
 )
-# Estimates with no report behind them: the card's memory as remembered, less what the driver keeps on a like card
+# Estimates with no report behind them: the GPU's memory as remembered, less what the driver keeps on a like GPU
 # above. A plan for one says so.
 _ESTIMATED = (
     GpuModel("P100", 16, 15.7, (6, 0)),
@@ -76,8 +76,8 @@ _ESTIMATED = (
     GpuModel("RTX5080", 16, 15.4, (12, 0)),
     GpuModel("RTXPRO6000", 96, 94.9, (12, 0)),
 )
-GPU_MODELS = tuple(sorted(_REPORTED + _ESTIMATED, key=lambda card: card.total_gib))
-COMMON_GPU_MODELS = tuple(card for card in GPU_MODELS if card in _REPORTED or card.name in ("A40", "B200"))
+GPU_MODELS = tuple(sorted(_REPORTED + _ESTIMATED, key=lambda model: model.total_gib))
+COMMON_GPU_MODELS = tuple(model for model in GPU_MODELS if model in _REPORTED or model.name in ("A40", "B200"))
 
 _SIZE = re.compile(r"[^a-z0-9](\d{1,3}) ?gi?b?\b")
 _DECORATION = re.compile(
@@ -86,36 +86,36 @@ _DECORATION = re.compile(
 
 
 def find_gpu_model(name: str) -> GpuModel | None:
-    """The card that a name means, in our spelling or NVML's. None if it means none, or several."""
+    """The GPU that a name means, in our spelling or NVML's. None if it means none, or several."""
     family, nominal_gb = _parts(name)
-    cards = [card for card in _family(family) if nominal_gb in (None, card.nominal_gb)]
-    return cards[0] if len(cards) == 1 else None
+    models = [model for model in _family(family) if nominal_gb in (None, model.nominal_gb)]
+    return models[0] if len(models) == 1 else None
 
 
 def estimated_totals(gpus: Iterable[Gpu]) -> Iterator[Skipped]:
-    """For the cards whose total was taken from an estimate here."""
+    """For the GPUs whose total was taken from an estimate here."""
     for name, total_bytes in dict.fromkeys((gpu.name, gpu.total_bytes) for gpu in gpus):
-        if (card := find_gpu_model(name)) and card in _ESTIMATED and card.total_bytes == total_bytes:
-            reason = f"the {card.name}'s {card.total_gib} GiB is an estimate; `grpo-launch doctor --json` measures it"
+        if (model := find_gpu_model(name)) and model in _ESTIMATED and model.total_bytes == total_bytes:
+            reason = f"the {model.name}'s {model.total_gib} GiB is an estimate; `grpo-launch doctor --json` measures it"
             yield Skipped("GPU total", reason)
 
 
 def capability_of(name: str) -> MajorMinor | None:
     """Known even where the name leaves the size open, as `A100` does."""
-    return next((card.compute_capability for card in _family(_parts(name)[0])), None)
+    return next((model.compute_capability for model in _family(_parts(name)[0])), None)
 
 
 def unknown_name_help(name: str, otherwise: str) -> str:
     family = _parts(name)[0]
-    families = dict.fromkeys(_parts(card.name)[0] for card in GPU_MODELS)
+    families = dict.fromkeys(_parts(model.name)[0] for model in GPU_MODELS)
     close = [family] if family in families else difflib.get_close_matches(family, families, n=3)
-    if names := [card.name for each in close for card in _family(each)]:
-        return f"Did you mean {' or '.join(names)}? For any other card, {otherwise}."
-    return f"Known cards include {', '.join(card.name for card in COMMON_GPU_MODELS)}. For any other, {otherwise}."
+    if names := [model.name for each in close for model in _family(each)]:
+        return f"Did you mean {' or '.join(names)}? For any other GPU, {otherwise}."
+    return f"Known GPUs include {', '.join(model.name for model in COMMON_GPU_MODELS)}. For any other, {otherwise}."
 
 
 def _family(family: str) -> list[GpuModel]:
-    return [card for card in GPU_MODELS if _parts(card.name)[0] == family]
+    return [model for model in GPU_MODELS if _parts(model.name)[0] == family]
 
 
 @cache

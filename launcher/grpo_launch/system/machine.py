@@ -54,25 +54,25 @@ def this_machine(output_dir: Path | None = None, *, dry_run: bool = False) -> Ma
 
 
 def described_machine(gpus: str) -> Machine:
-    """Idle cards, from `--gpus COUNTxNAME[:GiB]`."""
+    """Idle GPUs, from `--gpus COUNTxNAME[:GiB]`."""
     place = Place(COMMAND_LINE.source, text=f"--gpus {gpus}")
     parts = _GPUS_FLAG.fullmatch(gpus.strip())
     if parts is None:
-        example = f"1x{card.name}" if (card := find_gpu_model(gpus)) else "8xH100"
+        example = f"1x{model.name}" if (model := find_gpu_model(gpus)) else "8xH100"
         help = f"Write COUNTxNAME[:GiB], such as --gpus {example}."
-        raise InputError(f"--gpus {gpus!r} does not give a count and a card", help=help, place=place)
+        raise InputError(f"--gpus {gpus!r} does not give a count and a GPU", help=help, place=place)
     count, name = int(parts["count"]), parts["name"]
     if not 1 <= count <= MAX_GPUS:
         raise InputError(f"--gpus asks for {count:,} GPUs", help=f"Give a count from 1 to {MAX_GPUS:,}.", place=place)
-    card = find_gpu_model(name)
+    model = find_gpu_model(name)
     if parts["size"] is not None:
         total_bytes = _size_bytes(parts["size"], place)
-    elif card:
-        total_bytes = card.total_bytes
+    elif model:
+        total_bytes = model.total_bytes
     else:
         help = unknown_name_help(name, otherwise=f"give its memory in GiB, as in --gpus '{count}x{name}:48'")
         raise InputError(f"the size of the GPU {name!r} is not known", help=help, place=place)
-    first = Gpu(0, card.name if card else name, total_bytes, total_bytes, compute_capability=capability_of(name))
+    first = Gpu(0, model.name if model else name, total_bytes, total_bytes, compute_capability=capability_of(name))
     return Machine(tuple(replace(first, index=index) for index in range(count)))
 
 

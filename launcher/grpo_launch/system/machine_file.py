@@ -114,9 +114,9 @@ def _gpu(entry: _Gpu, position: int, place: Place) -> Gpu:
     where = f"gpus[{position}]"
     if entry.total_bytes is not None:
         total_bytes = entry.total_bytes
-    elif card := find_gpu_model(entry.name):
+    elif model := find_gpu_model(entry.name):
         # The catalogue has the lowest total seen, so a true reading of free memory may pass it a little.
-        total_bytes = max(card.total_bytes, min(entry.free_bytes or 0, card.nominal_gb * GIB))
+        total_bytes = max(model.total_bytes, min(entry.free_bytes or 0, model.nominal_gb * GIB))
     else:
         help = unknown_name_help(entry.name, otherwise="give its total_bytes")
         raise InputError(f"{where}: the size of the GPU {entry.name!r} is not known", help=help, place=place)
@@ -126,7 +126,7 @@ def _gpu(entry: _Gpu, position: int, place: Place) -> Gpu:
     free_bytes = total_bytes if entry.free_bytes is None else entry.free_bytes
     if free_bytes > total_bytes:
         message = f"{where}: free_bytes ({gib(free_bytes)}) is more than its total ({gib(total_bytes)})"
-        raise InputError(message, help="Correct one of them, or leave free_bytes out for an idle card.", place=place)
+        raise InputError(message, help="Correct one of them, or leave free_bytes out for an idle GPU.", place=place)
     has_slices_uuid = (entry.uuid or "").startswith("MIG-")
     return Gpu(
         index=position if entry.index is None else entry.index,

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pynvml
+
 from grpo_launch.facts.machine import Driver, Gpu, cuda_release
 
 _LIBRARY = "libnvidia-ml.so.1"
@@ -15,7 +17,7 @@ _KERNEL_DRIVER = Path("/proc/driver/nvidia/version")
 
 @dataclass(frozen=True)
 class Device:
-    card: Gpu
+    gpu: Gpu
     slices: tuple[Gpu, ...] | None = None  # None unless MIG is on
 
 
@@ -87,8 +89,6 @@ def _session() -> Iterator[Any]:
     except OSError:
         loaded = _KERNEL_DRIVER.exists()
         raise _UnavailableError(f"the NVIDIA driver is loaded, but {_LIBRARY} is missing" if loaded else "") from None
-    import pynvml
-
     try:
         pynvml.nvmlInit()
         try:
@@ -116,7 +116,7 @@ def _device(nvml: Any, index: int, host_memory_bytes: int) -> Device:
     slots = range(nvml.nvmlDeviceGetMaxMigDeviceCount(handle))
     handles = filter(None, (_optional(nvml, nvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot) for slot in slots))
     slices = tuple(gpu(each, *_total_and_free_bytes(nvml, each), is_mig=True) for each in handles)
-    return Device(gpu(handle, 0, 0), slices)  # only root may read the whole card's memory, and nobody can use it
+    return Device(gpu(handle, 0, 0), slices)  # only root may read the whole GPU's memory, and nobody can use it
 
 
 def _total_and_free_bytes(nvml: Any, handle: Any) -> tuple[int, int]:

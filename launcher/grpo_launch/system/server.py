@@ -1,11 +1,14 @@
 """Looking at a vLLM server over HTTP. Only GET requests are sent, so nothing about it changes."""
 
+import http.client
 import json
 import os
 import re
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
+
+import psutil
 
 from grpo_launch.system.ports import LOOPBACK
 from grpo_launch.units import MIB
@@ -31,8 +34,6 @@ class Reply:
 
 def get(url: str, timeout_seconds: float = 10.0) -> Reply | None:
     """None if nothing answers. No proxy is asked, and no redirect is followed."""
-    import http.client
-
     try:
         parts = urlsplit(url)
         connect = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
@@ -58,8 +59,6 @@ def answers(url: str, timeout_seconds: float = 3.0) -> bool:
 
 def is_starting(url: str) -> bool:
     """Whether one of this user's processes is a server for this port. A job script starts it just before training."""
-    import psutil
-
     try:
         port = str(urlsplit(url).port)
     except ValueError:

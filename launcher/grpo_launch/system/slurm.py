@@ -8,6 +8,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 
+import psutil
+
 from grpo_launch.config.slurm import Step
 from grpo_launch.errors import InputError
 from grpo_launch.findings import Place
@@ -42,8 +44,6 @@ def _is_interactive_shell(environ: Mapping[str, str]) -> bool:
     task = _number(environ, "SLURM_TASK_PID")
     if "SLURM_PTY_PORT" not in environ or task == os.getpid():
         return False
-    import psutil
-
     # A container may not show the task.
     return psutil.Process(task if task and psutil.pid_exists(task) else None).terminal() is not None
 

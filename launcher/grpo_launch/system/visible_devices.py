@@ -38,12 +38,12 @@ def visible_gpus(devices: Sequence[Device], variable: str | None) -> Visible:
 
 def _named(devices: Sequence[Device], entry: str) -> Device | None:
     if ordinal := _ORDINAL.match(entry):
-        matches = [device for device in devices if device.card.index == int(ordinal[1])]
+        matches = [device for device in devices if device.gpu.index == int(ordinal[1])]
     elif entry.startswith("GPU-"):
-        matches = [device for device in devices if _has_prefix(device.card, entry)]
+        matches = [device for device in devices if _has_prefix(device.gpu, entry)]
     elif entry.startswith("MIG-"):
-        slices = ((device.card, each) for device in devices for each in device.slices or ())
-        matches = [Device(card, (replace(each, needs_uuid=True),)) for card, each in slices if _has_prefix(each, entry)]
+        slices = ((device.gpu, each) for device in devices for each in device.slices or ())
+        matches = [Device(gpu, (replace(each, needs_uuid=True),)) for gpu, each in slices if _has_prefix(each, entry)]
     else:
         matches = []
     return matches[0] if len(matches) == 1 else None
@@ -54,8 +54,8 @@ def _has_prefix(gpu: Gpu, prefix: str) -> bool:
 
 
 def _usable(devices: Sequence[Device]) -> Visible:
-    """NCCL cannot join a MIG slice to anything, so a run has whole cards or else one slice."""
-    if whole := tuple(device.card for device in devices if device.slices is None):
+    """NCCL cannot join a MIG slice to anything, so a run has whole GPUs or else one slice."""
+    if whole := tuple(device.gpu for device in devices if device.slices is None):
         return Visible(whole)
     slices = tuple(each for device in devices for each in device.slices or ())
     return Visible(slices[:1], "MIG is on, but no MIG instance exists" if devices and not slices else None)

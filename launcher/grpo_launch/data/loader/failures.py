@@ -20,8 +20,8 @@ from grpo_launch.data.loader.protocol import Failure, LoadError
 _NETWORK_PACKAGES = ("aiohttp", "httpcore", "httpx", "httpx2", "huggingface_hub", "requests", "urllib3")
 _SAVE_AS_UTF8 = "Save it as UTF-8, which is all that `datasets` reads."
 _FIX_JSON = "Write one JSON object on each line, or one array of objects."
-_MEND_CSV = 'Start the file with its header, separate fields with commas, and put quotes around a field with a , or ".'
-_MEND_COLUMNS = (
+_CSV_HELP = 'Start the file with its header, separate fields with commas, and put quotes around a field with a , or ".'
+_COLUMNS_HELP = (
     "`datasets` takes the columns and their types from the first rows of the first file. "
     "Give every row the same ones, and move files that are not data out of the folder."
 )
@@ -91,7 +91,7 @@ def _in_files(variables: dict[str, Any], builders: list[Any], said: str) -> Fail
         except Exception:  # such as a cut archive, of which upstream's message says enough
             pass
         if path == last_read and re.search(r"(?i)cast|convert|failed to parse|column", said):
-            return Failure("unloadable", f"the columns of {path} do not load: {said}", _MEND_COLUMNS)
+            return Failure("unloadable", f"the columns of {path} do not load: {said}", _COLUMNS_HELP)
         if path == last_read:
             message = f"the data file {Path(path).name} cannot be read: {said}"
             return Failure("damaged", message, "Check that it is whole, and is what its name says.", path)
@@ -148,7 +148,7 @@ def _csv_rows(path: str, config: Any) -> Iterator[dict[str, Any]]:
         except pandas.errors.ParserError as error:
             place = re.search(r"(line|row) (\d+)", str(error))
             line = int(place[2]) + (place[1] == "row") if place else None
-            _refuse(path, line, f"is not valid CSV: {_summary(error).rpartition('error: ')[2]}", _MEND_CSV)
+            _refuse(path, line, f"is not valid CSV: {_summary(error).rpartition('error: ')[2]}", _CSV_HELP)
 
 
 def _check_rows(path: str, rows: Iterator[tuple[int, dict[str, Any]]], features: Any) -> None:
@@ -158,7 +158,7 @@ def _check_rows(path: str, rows: Iterator[tuple[int, dict[str, Any]]], features:
         if features and _misfit(list(batch.values()), features):
             for number, row in batch.items():
                 if problem := _misfit([row], features):
-                    raise LoadError(Failure("unloadable", f"row {number:,} of {path} {problem}", _MEND_COLUMNS))
+                    raise LoadError(Failure("unloadable", f"row {number:,} of {path} {problem}", _COLUMNS_HELP))
         not_a_number = not_a_number or next((number for number, row in batch.items() if _holds_nan(row)), None)
     if not_a_number:
         message = f"row {not_a_number:,} of {path} holds NaN or Infinity"

@@ -40,5 +40,5 @@ SECOND_RUNNER_GRAPH_LAYER_BYTES = 150 * 1024
 # show. llm-d's Qwen3-14B peaks at 5.64 GiB on 0.16, which sorts, and at 2.23 on 0.17, which does not.
 SORT_BYTES_PER_LOGIT = 32
 
-# torch's default workspace for cuBLAS on Hopper; older cards take less.
+# torch's default workspace for cuBLAS on Hopper; older GPUs take less.
 CUBLAS_WORKSPACE_BYTES = 32 * MIB
