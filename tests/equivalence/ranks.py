@@ -7,6 +7,7 @@ import sys
 import traceback
 import zlib
 from collections import Counter
+from functools import partialmethod
 from pathlib import Path
 from unittest import mock
 
@@ -41,6 +42,8 @@ def fix_vllms_completions():
     """The engine does sample, from the weights that it was sent, but each request has its own seed and length."""
     from vllm import LLM
 
+    # Left to itself it computes in 16 bits, whose rounding depends on the tensor parallel size and flips tokens.
+    LLM.__init__ = partialmethod(LLM.__init__, dtype="float32")
     generate = LLM.generate
 
     def seeded(llm, prompts, sampling_params, **options):
