@@ -23,7 +23,7 @@ from tests.planning import corrections, make_facts, problems
 from tests.ports import free_port
 from tests.reading import enter_project, read
 
-COLOCATED = "--use_vllm true --vllm_mode colocate --vllm_gpu_memory_utilization 0.6"
+COLOCATED = "--use_vllm true --vllm_mode colocate --vllm_gpu_memory_utilization 0.5"  # just fits an idle L4
 
 
 @pytest.fixture
