@@ -44,6 +44,10 @@ def test_what_looks_like_a_secret_is_redacted(text):
     assert redact(text) == text.replace(SECRET, "<redacted>")
 
 
+def test_a_password_with_a_slash_is_redacted_whole():
+    assert redact("s3://id:made/up+value@bucket/data") == "s3://id:<redacted>@bucket/data"
+
+
 def test_a_known_secret_or_a_hub_token_is_redacted_anywhere():
     assert redact(f"a {SECRET} b hf_{'x' * 34}", [SECRET]) == "a <redacted> b <redacted>"
 
@@ -64,6 +68,7 @@ def test_a_known_secret_or_a_hub_token_is_redacted_anywhere():
         "token = get_token(name); api_key = os.environ['KEY']; key = self.key_states",
         '{"key": "launch.strategy"}',
         "git@github.com:me/repo",
+        "https://git.example.org:8443/me/repo@main http://[::1]/a",
         "signal: 11 (SIGSEGV)",
         "bash -c 'API_KEY=$MY_KEY python'",
     ],
@@ -86,6 +91,7 @@ def test_ordinary_text_is_kept(text):
         ({}, f"train.py --wandb_key {SECRET}", "--wandb_key"),
         ({"env": {"ANYTHING": SECRET}}, "r.yaml", "ANYTHING"),
         ({"env": {"NCCL_PASSWORD": SECRET}}, "r.yaml", "NCCL_PASSWORD"),
+        ({"env": {"DS_ACCESS": SECRET}}, "r.yaml", "DS_ACCESS"),
         ({}, f"train.py --config r.yaml --env.ANYTHING={SECRET}", "ANYTHING"),
         ({}, f"-- env ANYTHING={SECRET} torchrun train.py", "ANYTHING"),
         ({"hub_token": SECRET, "env": {"HF_TOKEN": "for-reading"}}, "r.yaml", "--hub_token"),

@@ -15,7 +15,8 @@ REDACTED = "<redacted>"
 PLACEHOLDER = re.compile(r"\$\{(\w+)\}")  # stands for a secret that is held in the variable of that name
 
 _HARMLESS_VARIABLE = re.compile(
-    r"(ACCELERATE|CUBLAS|CUDA|CUDNN|DS|FSDP|GLOO|MKL|NCCL|OMP|PYTORCH|TORCH|TORCHDYNAMO|TORCHINDUCTOR|TRITON)_\w+"
+    r"(ACCELERATE|CUBLAS|CUDA|CUDNN|FSDP|GLOO|MKL|NCCL|OMP|PYTORCH|TORCH|TORCHDYNAMO|TORCHINDUCTOR|TRITON)_\w+"
+    r"|DS_(ACCELERATOR|BUILD_\w+|ENV_FILE)"  # DS also stands for "data source"
     r"|VLLM_(USE|ENABLE|DISABLE|ALLOW|MEMORY|LOGGING)_\w+"
     r"|VLLM_(ATTENTION_BACKEND|CACHE_ROOT|HOST_IP|PORT|TARGET_DEVICE|WORKER_MULTIPROC_METHOD)"
     r"|HF_(HOME|(HUB|DATASETS)_CACHE|HUB_\w+_TIMEOUT)|TRANSFORMERS_(CACHE|VERBOSITY)"
@@ -40,6 +41,7 @@ _SHAPES = tuple(
         r"(hf_(?<!\whf_)[A-Za-z0-9]{20,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}|AKIA[A-Z0-9]{16})",
         r"(sk-(?<![\w/.-]sk-)[\w-]{,100}?[A-Za-z0-9]{20}[\w-]*)",  # a name has no such unbroken run
         r"://[^\s/:@]{,200}:([^\s/\"']{1,400})@",
+        r"://[^\s/:@\[]{,200}:(?!\d*/|\$)([^\s@\"']{1,400})@",  # with a slash in it, unless that follows a port
         r"://([\w.~%-]{16,400})@",
         r"://(?:hooks\.slack\.com/\w+|discord(?:app)?\.com/api/webhooks)/([\w/-]+)",
         r"Bearer ([\w.~+/=-]{8,})",
