@@ -15,6 +15,8 @@ WARM_UP_IGNORES_THE_BATCH = VersionRange("vllm", before="0.35")
 WARM_UP_IS_KNOWN_TO_CRASH = VersionRange("vllm", since="0.23")  # TRL 1.20 says so of the releases that it supports
 # engine/arg_utils.py: the V0 engine, chosen by VLLM_USE_V1=0 or an old GPU, chunks prefill only for long contexts.
 HAS_V0_ENGINE = VersionRange("vllm", before="0.11")
+# v1/engine/llm_engine.py raises on VLLM_USE_V1=0. Later releases no longer read the variable.
+REJECTS_ASKING_FOR_V0 = VersionRange("vllm", since="0.11", before="0.11.1")
 V0_CHUNKS_PREFILL_ABOVE_TOKENS = 32768
 V1_NEEDS_COMPUTE_CAPABILITY = (8, 0)
 # v1/engine/processor.py holds a prompt to the tokenizer's ids, though the model can sample any row of its embedding.
