@@ -92,7 +92,6 @@ def controls(stack):
     """Changes that the planner rightly takes for unsafe."""
     yield compare(stack, "split", is_control=True, loss_type="bnpo")
     yield compare(stack, "zero1", is_control=True, optim="adafactor")
-    yield compare(stack, "zero2 offload", is_control=True, optim="sgd")
 
 
 def rope(stack):
@@ -104,8 +103,11 @@ def rope(stack):
 
 
 def short_round(stack):
-    """Every kind once, but for the engine's: each of those runs needs ranks of its own."""
-    comparisons = [compare(stack, name) for name in CORRECTIONS if not name.startswith("engine")]
+    """Each of the trainer's kinds once. An engine needs ranks of its own, and DeepSpeed's CPU Adam a compiler."""
+    comparisons = [compare(stack, name) for name in CORRECTIONS if "engine" not in name and "offload" not in name]
+    offload = compare(stack, "zero3 offload")
+    keep_adamw = Change("", {"launch.deepspeed": {"zero_force_ds_cpu_optimizer": False}})
+    comparisons.append(Comparison("offload of torch's AdamW", offload.written, offload.corrected.changed(keep_adamw)))
     return [*comparisons, *controls(stack), *rope(stack)]
 
 
@@ -126,4 +128,5 @@ def full_round(stack, *, vllm):
         comparisons += [compare(stack, name, optim=optimizer) for optimizer in sorted(optimizers)]
         comparisons += [compare(stack, name, loss_type=loss) for loss in known.losses or () if loss in losses.choices]
         comparisons.append(compare(stack, name, max_grad_norm=0.05))
+    comparisons.append(compare(stack, "zero2 offload", is_control=True, optim="sgd"))
     return [*comparisons, *controls(stack), *rope(stack)]
