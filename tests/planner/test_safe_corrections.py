@@ -92,10 +92,24 @@ def test_a_retry_splits_only_where_that_is_safe(loss, micro_batch):
     assert plan.job.batch.micro_sequences == micro_batch
 
 
-def test_an_optimizer_of_the_scripts_own_is_not_taken_for_adamw():
-    job = replace(make_job(**ONE_LARGE_BATCH), script=Script(own_optimizer="torch.optim.Muon"))
+@pytest.mark.parametrize("script", [Script(own_optimizer="torch.optim.Muon"), Script(has_own_loss=True)])
+def test_a_scripts_own_optimizer_or_loss_is_not_taken_for_the_recipes(script):
+    job = replace(make_job(**ONE_LARGE_BATCH), script=script)
 
     assert not make_plan(job, make_facts("qwen2.5-7b")).corrections
+
+
+def test_a_loss_that_is_not_known_is_not_taken_for_the_default():
+    assert not plan_of(make_facts("qwen2.5-7b"), ignore=["bad-value"], loss_type="new", **ONE_LARGE_BATCH).corrections
+
+
+@pytest.mark.parametrize(("name", "severities"), [("adamw_torch", []), ("sgd", ["error"]), ("my.Muon", ["warning"])])
+def test_offload_is_reported_where_it_replaces_a_scripts_optimizer(name, severities):
+    job = make_job(**ALONE, launch={"strategy": "zero2", "offload": "optimizer"})
+
+    plan = make_plan(replace(job, script=Script(own_optimizer=name)), make_facts())
+
+    assert [each.severity.value for each in plan.findings if each.code == "offload-replaces-optimizer"] == severities
 
 
 @pytest.mark.parametrize(("sampling", "mode"), [(None, "colocate"), ({"seed": 1}, "server")])

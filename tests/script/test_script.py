@@ -119,7 +119,7 @@ def test_keys_are_incomplete_where_the_source_cannot_be_followed(old, new):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "doubts"),
+    ("old", "new", "overrides"),
     [
         ("pass", "config.per_device_train_batch_size = 1", {Dependency.SETTINGS}),
         ("pass", "config.run_name = 'a'", set()),
@@ -242,3 +242,22 @@ def test_an_installed_release_newer_than_the_tables_is_read_but_not_imported(tmp
 def test_an_optimizer_given_to_the_trainer_is_the_scripts_own(given, is_own):
     script = examine(PLAIN.replace("args=config,", f"args=config, optimizers={given},"))
     assert bool(script.own_optimizer) == is_own
+
+
+def test_an_optimizer_set_on_the_trainer_is_the_scripts_own():
+    assert examine(PLAIN.replace("pass", "trainer.optimizer = muon")).own_optimizer
+
+
+@pytest.mark.parametrize(
+    ("method", "own"), [("create_optimizer", (True, False)), ("_compute_loss", (False, True)), ("log", (False, False))]
+)
+def test_a_subclass_may_bring_its_own_optimizer_or_loss(method, own):
+    classes = f"""
+class Base(GRPOTrainer):
+    def {method}(self): ...
+class Mine(Base): ...
+class Unused(GRPOTrainer):
+    def compute_loss(self): ...
+def main"""
+    script = examine(PLAIN.replace("GRPOTrainer(model", "Mine(model").replace("def main", classes))
+    assert (bool(script.own_optimizer), script.has_own_loss) == own

@@ -3,8 +3,12 @@
 from collections.abc import Iterator, Mapping
 
 from grpo_launch.checks.registry import CheckContext, check
+from grpo_launch.checks.safety import unlisted_choice
 from grpo_launch.config.job import Job
+from grpo_launch.estimate.memory.training.loading import uses_liger_loss
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
+from grpo_launch.spelling import did_you_mean
+from grpo_launch.upstream.compatibility import is_newer_than_tables
 from grpo_launch.upstream.constraints import CONSTRAINTS, Constraint
 from grpo_launch.upstream.key import show
 from grpo_launch.upstream.keys import classes_for
@@ -40,6 +44,27 @@ def ranges(context: CheckContext) -> Iterator[Finding]:
         if is_out_of_range(name, value):
             yield OUT_OF_RANGE.found(
                 f"{name} is {show(value)}, but must be {allowed}", help="Write a number in that range.", keys=[name]
+            )
+
+
+@check
+def choices_made_in_code(context: CheckContext) -> Iterator[Finding]:
+    """GRPOConfig takes any text for these, and the trainer raises once it has generated. A recipe's are bad values."""
+    job = context.job
+    may_know_more = (
+        job.script.has_own_loss or uses_liger_loss(job) or is_newer_than_tables("trl", job.stack.versions["trl"])
+    )
+    if not job.script.has_built_its_trainer or may_know_more:
+        return
+    for name in job.recipe:
+        is_read = job.settings.use_vllm or not name.startswith("vllm_")
+        if is_read and (written := unlisted_choice(job, name)) and job.keys[name].owner == "GRPOConfig":
+            choices = job.keys[name].choices
+            yield REJECTED_SETTINGS.found(
+                f"{job.stack.label('trl')} has no {name} {show(written)}",
+                help=did_you_mean(written, choices, f"Write one of {', '.join(choices)}."),
+                keys=[name],
+                severity=Severity.WARNING if Dependency.DATA in job.script.overrides else None,
             )
 
 

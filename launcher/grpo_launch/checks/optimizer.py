@@ -14,7 +14,8 @@ OFFLOAD_REPLACES_OPTIMIZER = Rule(
     "offload-replaces-optimizer",
     Severity.ERROR,
     cause="To offload an optimizer that DeepSpeed has no CPU version of, accelerate swaps it for Adam with coupled "
-    "weight decay. It is a warning where that is the same rule: a quantized AdamW without weight decay.",
+    "weight decay. It is a warning where that is the same rule, as for a quantized AdamW without weight decay, or "
+    "where a script's optimizer is not known.",
     fix="Set launch.offload: none, or optim: adamw_torch.",
     depends_on=(Dependency.SETTINGS,),
 )
@@ -40,9 +41,18 @@ DEPENDS_ON_MICRO_BATCH = Rule(
 def offloaded_optimizer(context: CheckContext) -> Iterator[Finding]:
     job, config = context.job, context.job.sharding.deepspeed
     is_swapped = is_offloaded(config, "optimizer") and config.get("zero_force_ds_cpu_optimizer", True)
-    if not is_swapped or "optimizer" in config or job.settings.use_cpu or job.script.own_optimizer:
+    if not is_swapped or "optimizer" in config or job.settings.use_cpu:
         return
     if (name := optimizer_name(job)) in optimizers.HAVE_A_CPU_VERSION:
+        return
+    if job.script.own_optimizer not in (None, *optimizers.NAMES_OF_TORCHS_CLASSES.values()):
+        yield OFFLOAD_REPLACES_OPTIMIZER.found(
+            f"with offload, accelerate replaces the optimizer {name} by one of DeepSpeed's, which computes another "
+            "update unless it is a 32-bit Adam, AdamW, Adagrad or Lion",
+            help='Set launch.offload: none, or "zero_force_ds_cpu_optimizer": false in the DeepSpeed JSON.',
+            keys=["launch.offload"],
+            severity=Severity.WARNING,
+        )
         return
     is_the_same_rule = name in optimizers.ADAMW_VARIANTS and not job.value("weight_decay")
     can_stay = not (is_the_same_rule or job.launcher_config.launcher_is_fixed)
@@ -79,7 +89,7 @@ def accumulation(context: CheckContext) -> Iterator[Finding]:
         message = f"{name} updates the weights after each micro-batch, not once in {steps}"
         yield DEPENDS_ON_MICRO_BATCH.found(message, keys=["optim", key])
     loss = job.settings.loss_type
-    is_ligers = loss in TOKEN_NORMALISED_LOSSES and loss_name(job) != loss
+    is_ligers = loss in TOKEN_NORMALISED_LOSSES and loss_name(job) == f"liger {loss}"
     if is_ligers and not job.stack.has(LIGER_COUNTS_THE_STEPS_TOKENS):
         yield DEPENDS_ON_MICRO_BATCH.found(
             f"on {job.stack.label('trl')}, Liger normalises {loss} by each micro-batch's tokens instead of the step's",

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from grpo_launch.config.dotted import value_at
 from grpo_launch.config.engine import EngineMode
 from grpo_launch.config.job import Job
+from grpo_launch.config.script import UNNAMED
 from grpo_launch.estimate.memory.training.loading import uses_liger_loss
 from grpo_launch.facts.model import Model
 from grpo_launch.upstream import optimizers
@@ -48,7 +49,16 @@ def optimizer_name(job: Job) -> str:
 
 
 def loss_name(job: Job) -> str:
-    return f"liger {job.settings.loss_type}" if uses_liger_loss(job) else job.settings.loss_type
+    if job.script.has_own_loss:
+        return UNNAMED
+    name = unlisted_choice(job, "loss_type") or job.settings.loss_type
+    return f"liger {name}" if uses_liger_loss(job) else name
+
+
+def unlisted_choice(job: Job, name: str) -> str | None:
+    """The written text, if the release is not known to take it. `Job.value` gives the default in its place."""
+    key, written = job.keys.get(name), job.recipe.get(name)
+    return written if key and key.choices and isinstance(written, str) and written not in key.choices else None
 
 
 def has_sampling_seed(job: Job) -> bool:

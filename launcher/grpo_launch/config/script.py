@@ -8,6 +8,10 @@ from grpo_launch.findings import Dependency
 from grpo_launch.upstream.keys import Key
 
 TRL_SCRIPT_MODULE = "trl.scripts.grpo"
+# A trainer that replaces one of these methods has a loss, or an optimizer, that the recipe does not name.
+LOSS_METHODS = frozenset({"compute_loss", "_compute_loss", "compute_liger_loss"})
+OPTIMIZER_METHODS = frozenset({"create_optimizer", "create_optimizer_and_scheduler"})
+UNNAMED = "of the script"  # in the place of such an optimizer's or loss's name
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Script:
     ignores: frozenset[str] = frozenset()  # keys of ModelConfig that it parses and, by all signs, never uses
     builds_engine: bool = False  # it constructs vLLM's `LLM` itself
     own_optimizer: str | None = None  # what it gives the trainer in the place of `optim`
+    has_own_loss: bool = False  # its trainer computes the loss, so `loss_type` may not say which
     resumes_by_itself: bool = False  # from the last checkpoint in its output folder
     may_resume: bool = False  # it gives train() a checkpoint of its own choosing, or perhaps none
     minds_its_output_folder: bool = False  # it empties it, or may refuse one with anything in it

@@ -4,7 +4,7 @@ import ast
 from dataclasses import replace
 from pathlib import Path
 
-from grpo_launch.config.script import Script
+from grpo_launch.config.script import LOSS_METHODS, OPTIMIZER_METHODS, UNNAMED, Script
 from grpo_launch.errors import InputError
 from grpo_launch.facts.checkpoint import RESUME_KEY
 from grpo_launch.findings import Dependency
@@ -45,6 +45,7 @@ def _read(script: Script, code: Code, classes: Classes) -> Script:
     interface = interface_of(code, classes)
     overrides = overrides_of(code, interface)
     sweeps = code.calls_to("iterdir", "listdir", "rmtree", "scandir")
+    methods = {name for call in code.trainer_calls for name in code.own_methods(call.callee)}
     return replace(
         script,
         keys=interface.keys,
@@ -56,7 +57,8 @@ def _read(script: Script, code: Code, classes: Classes) -> Script:
         fixed_values={} if Dependency.SETTINGS in overrides else values_fixed(code, interface),
         ignores=keys_ignored(code, interface) - ({"use_peft"} if Dependency.LORA in overrides else set()),
         builds_engine=bool(engine_constructions(code)),
-        own_optimizer="of the script" if any(map(_passes_an_optimizer, code.trainer_calls)) else None,
+        own_optimizer=UNNAMED if methods & OPTIMIZER_METHODS or _hands_over_an_optimizer(code) else None,
+        has_own_loss=bool(methods & LOSS_METHODS),
         may_choose_the_cpu=any(call.argument("use_cpu") for call in code.calls),
         resumes_by_itself=any(map(_resumes, code.calls)),
         may_resume=any(map(_may_resume, code.calls)) or RESUME_KEY in keys_assigned(code, interface),
@@ -64,8 +66,11 @@ def _read(script: Script, code: Code, classes: Classes) -> Script:
     )
 
 
-def _passes_an_optimizer(call: Call) -> bool:
-    return (given := call.argument("optimizers")) is not None and not ast.unparse(given).startswith("(None,")
+def _hands_over_an_optimizer(code: Code) -> bool:
+    """To the trainer's constructor, or as `trainer.optimizer = ...`."""
+    pairs = filter(None, (call.argument("optimizers") for call in code.trainer_calls))
+    owners = (ast.unparse(owner) for _, owner, name in code.stores if name in ("optimizer", "optimizer_cls_and_kwargs"))
+    return any(not ast.unparse(pair).startswith("(None,") for pair in pairs) or any("trainer" in one for one in owners)
 
 
 def _resumes(call: Call) -> bool:

@@ -71,11 +71,20 @@ class Code:
 
     def library_bases(self, meaning: Meaning) -> list[str]:
         """The names of the classes that it is, or derives from, whose source was not read."""
+        return [one.rpartition(".")[2] for one in self._ancestors(meaning) if isinstance(one, str)]
+
+    def own_methods(self, meaning: Meaning) -> set[str]:
+        """The names of the methods that the project's own source gives a class."""
+        classes = (one.node for one in self._ancestors(meaning) if isinstance(one, Definition))
+        members = (member for node in classes if isinstance(node, ast.ClassDef) for member in node.body)
+        return {member.name for member in members if isinstance(member, ast.FunctionDef)}
+
+    def _ancestors(self, meaning: Meaning) -> list[Meaning]:
         ancestors = [meaning]
         for one in ancestors:
             if isinstance(one, Definition) and isinstance(one.node, ast.ClassDef) and len(ancestors) < _MAX_ANCESTORS:
                 ancestors += self.bases_of(one.module, one.node)
-        return [one.rpartition(".")[2] for one in ancestors if isinstance(one, str)]
+        return ancestors
 
     def inside_subclasses_of(self, *names: str) -> set[ast.AST]:
         classes = (Definition(site.module, site.node) for site in self.sites if isinstance(site.node, ast.ClassDef))

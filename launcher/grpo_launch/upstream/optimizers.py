@@ -9,6 +9,12 @@ HAVE_A_CPU_VERSION = FLOAT32_ADAMW | {"adagrad", "lion_32bit", "paged_lion_32bit
 ADAMW_VARIANTS = frozenset(
     {"adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_4bit", "adamw_torch_8bit", "adamw_hf"}
 )
+NAMES_OF_TORCHS_CLASSES = {
+    "torch.optim.adamw.AdamW": "adamw_torch",
+    "torch.optim.sgd.SGD": "sgd",
+    "torch.optim.rmsprop.RMSprop": "rmsprop",
+    "torch.optim.adagrad.Adagrad": "adagrad",
+}
 STEP_IN_EVERY_BACKWARD_PASS = ("lomo", "adalomo")
 
 DEEPSPEED_CLIPS_BY_DEFAULT = VersionRange("deepspeed", since="0.19.3")  # runtime/constants.py
