@@ -26,7 +26,7 @@ def compile_template(source: str) -> Any:
 
         def parse(self, parser: Any) -> Any:
             next(parser.stream)
-            return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_keyword=True))
+            return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
     def raise_exception(message: str) -> NoReturn:
         raise TemplateError(message)
