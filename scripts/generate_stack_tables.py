@@ -54,8 +54,8 @@ def pip(*arguments: str | Path) -> str:
 
 
 def published(package: str) -> list[Version]:
-    listing = json.loads(pip("index", "versions", "--json", "--ignore-requires-python", package))
-    versions = {Version(Version(text).public) for text in listing["versions"]}
+    listing = pip("index", "versions", "--ignore-requires-python", package)  # older pips have no --json
+    versions = {Version(Version(text).public) for text in listing.split("versions:")[1].splitlines()[0].split(",")}
     return sorted(version for version in versions if version >= Version(OLDEST[package]))
 
 

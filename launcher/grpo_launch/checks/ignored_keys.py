@@ -168,7 +168,7 @@ def _is_set(job: Job, name: str) -> bool:
     return (
         name in job.recipe
         and key is not None
-        and key.owner in ("GRPOConfig", "ModelConfig")
+        and key.owner in (job.stack.trainer.config_name, "ModelConfig")
         and job.value(name) != key.default
     )
 

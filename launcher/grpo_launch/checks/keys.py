@@ -149,7 +149,7 @@ def _unknown(job: Job, name: str, absence: Absence | None, guess: str | None) ->
     else:
         suggestion = Change("nothing reads it", removes=(name,))
     is_safe_to_try = name in job.recipe and not (guess or "").startswith("launch.")  # launch: is validated on reading
-    reader = "TRL's GRPO script" if job.script.is_trls_own else job.script.target
+    reader = f"TRL's {job.stack.trainer.name} script" if job.script.is_trls_own else job.script.target
     return UNKNOWN_KEY.found(
         _absent(name, absence) if absence else f"{name} is not a key of {reader} on {job.stack.label('trl')}",
         help=advice,

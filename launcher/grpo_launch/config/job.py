@@ -17,7 +17,8 @@ from grpo_launch.config.settings import Settings
 from grpo_launch.config.sharding import Sharding, resolve_sharding
 from grpo_launch.findings import Change, Finding, Place
 from grpo_launch.units import ceil_div
-from grpo_launch.upstream.keys import Key, every_key_name, keys_for
+from grpo_launch.upstream.key import Key
+from grpo_launch.upstream.keys import every_key_name, keys_for
 from grpo_launch.upstream.ranges import is_out_of_range
 from grpo_launch.upstream.releases import Stack
 

@@ -8,6 +8,7 @@ from pathlib import PurePath
 
 from grpo_launch.config.flags import COMMAND_LINE, Flag, is_flag, name_of, split_flags, take_flag
 from grpo_launch.errors import InputError
+from grpo_launch.upstream.trainers import TRAINERS
 
 
 class Launcher(str, Enum):
@@ -71,7 +72,7 @@ _PROGRAMS = {
     ("torchrun",): Launcher.TORCHRUN,
     ("deepspeed",): Launcher.DEEPSPEED,
     ("ds",): Launcher.DEEPSPEED,
-    ("trl", "grpo"): Launcher.TRL,
+    **{("trl", trainer.name.lower()): Launcher.TRL for trainer in TRAINERS},
 }
 _MODULES = {
     ("accelerate.commands.launch",): Launcher.ACCELERATE,

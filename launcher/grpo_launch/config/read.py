@@ -26,7 +26,8 @@ from grpo_launch.config.yaml_file import parse_yaml
 from grpo_launch.errors import InputError, LaunchError
 from grpo_launch.findings import Dependency
 from grpo_launch.secrets import redact, redact_words, secrets_in
-from grpo_launch.upstream.keys import Key, keys_for
+from grpo_launch.upstream.key import Key
+from grpo_launch.upstream.keys import keys_for
 from grpo_launch.upstream.releases import Stack
 
 _MODULE_MARK = "-m "

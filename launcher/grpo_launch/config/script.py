@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from grpo_launch.findings import Dependency
-from grpo_launch.upstream.keys import Key
+from grpo_launch.upstream.key import Key
+from grpo_launch.upstream.trainers import GRPO, TRAINERS
 
-TRL_SCRIPT_MODULE = "trl.scripts.grpo"
 # A trainer that replaces one of these methods has a loss, or an optimizer, that the recipe does not name.
 LOSS_METHODS = frozenset({"compute_loss", "_compute_loss", "compute_liger_loss"})
 OPTIMIZER_METHODS = frozenset({"create_optimizer", "create_optimizer_and_scheduler"})
@@ -16,7 +16,7 @@ UNNAMED = "of the script"  # in the place of such an optimizer's or loss's name
 
 @dataclass(frozen=True)
 class Script:
-    target: str = TRL_SCRIPT_MODULE  # a path, or a module name
+    target: str = GRPO.script_module  # a path, or a module name
     is_module: bool = True
     # The keys that it declares, those it inherits from TRL included. None: they are those of TRL's own script.
     keys: Mapping[str, Key] | None = None
@@ -24,9 +24,7 @@ class Script:
     keys_are_complete: bool = True
     takes_config: bool = True  # it reads `--config FILE`
     takes_flags: bool = True  # it reads `--KEY VALUE`
-    overrides: Mapping[Dependency, str] = field(
-        default_factory=dict
-    )  # what it may decide for itself, and the sign of it
+    overrides: Mapping[Dependency, str] = field(default_factory=dict)  # what it may decide itself, and the sign of it
     assigns: frozenset[str] = frozenset()  # keys that it overwrites in code
     fixed_values: Mapping[str, Any] = field(default_factory=dict)  # of those, the ones whose value is certain
     ignores: frozenset[str] = frozenset()  # keys of ModelConfig that it parses and, by all signs, never uses
@@ -36,7 +34,7 @@ class Script:
     resumes_by_itself: bool = False  # from the last checkpoint in its output folder
     may_resume: bool = False  # it gives train() a checkpoint of its own choosing, or perhaps none
     minds_its_output_folder: bool = False  # it empties it, or may refuse one with anything in it
-    has_built_its_trainer: bool = False  # it has built its trainer, so no later look will settle a doubt
+    has_built_its_trainer: bool = False  # so no trainer check is left to settle what it overrides
     may_choose_the_cpu: bool = False  # it passes `use_cpu` in code
 
     @property
@@ -46,4 +44,4 @@ class Script:
 
     @property
     def is_trls_own(self) -> bool:
-        return self.is_module and self.target == TRL_SCRIPT_MODULE
+        return self.is_module and any(self.target == trainer.script_module for trainer in TRAINERS)

@@ -7,7 +7,7 @@ from grpo_launch.config.draft import Draft
 from grpo_launch.config.files import default_accelerate_file, trls_accelerate_file
 from grpo_launch.config.flags import Flag, flag_for
 from grpo_launch.config.launchers import ACCELERATE, TORCHRUN, LaunchCommand, Launcher
-from grpo_launch.upstream.keys import Key
+from grpo_launch.upstream.key import Key
 from grpo_launch.upstream.launching import CLI_PREFERS_TORCHRUN, CLI_TAKES_LAUNCHER_FLAGS
 from grpo_launch.upstream.releases import Stack
 

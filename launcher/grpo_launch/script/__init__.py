@@ -9,9 +9,9 @@ from grpo_launch.errors import InputError
 from grpo_launch.facts.checkpoint import RESUME_KEY
 from grpo_launch.findings import Dependency
 from grpo_launch.script.code import Call, Code
-from grpo_launch.script.doubts import engine_constructions, overrides_of
 from grpo_launch.script.installed_keys import installed_classes, packages_to_read
 from grpo_launch.script.keys import interface_of
+from grpo_launch.script.overrides import engine_constructions, overrides_of
 from grpo_launch.script.settings import keys_assigned, keys_ignored, values_fixed
 from grpo_launch.script.source import Project, UnreadableSourceError, find_module, search_roots
 from grpo_launch.upstream.argument_classes import Classes
@@ -31,7 +31,7 @@ def examine_script(script: Script, stack: Stack, *, installed: bool) -> Script:
         return replace(script, keys_are_complete=knows_upstream)
     classes = read or classes_for(stack)
     if script.is_trls_own:
-        return replace(script, keys=keys_of_trls_script(classes), keys_are_complete=knows_upstream)
+        return replace(script, keys=keys_of_trls_script(classes, stack.trainer), keys_are_complete=knows_upstream)
     try:
         examined = _read(script, Code(Project(_source_file(script))), classes)
     except (UnreadableSourceError, RecursionError) as error:

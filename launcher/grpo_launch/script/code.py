@@ -7,6 +7,7 @@ from functools import cached_property
 
 from grpo_launch.script.source import Definition, Meaning, Module, Project
 from grpo_launch.upstream.declarations import last_name
+from grpo_launch.upstream.trainers import TRAINERS, Trainer
 
 PARSING_METHODS = ("parse_args_and_config", "parse_args_into_dataclasses", "parse_yaml_file", "parse_json_file")
 _MAX_ANCESTORS = 32
@@ -66,8 +67,15 @@ class Code:
 
     @cached_property
     def trainer_calls(self) -> list[Call]:
-        named_like_one = [call for call in self.calls if "GRPO" in call.name.upper() and call.name.endswith("Trainer")]
-        return list(dict.fromkeys(self.constructions_of("GRPOTrainer") + named_like_one))
+        return self._calls_of(self.trainer)
+
+    @cached_property
+    def trainer(self) -> Trainer:
+        return next(filter(self._calls_of, TRAINERS), TRAINERS[0])
+
+    def _calls_of(self, trainer: Trainer) -> list[Call]:
+        named_like_it = [one for one in self.calls if trainer.name in one.name.upper() and one.name.endswith("Trainer")]
+        return list(dict.fromkeys(self.constructions_of(trainer.class_name) + named_like_it))
 
     def library_bases(self, meaning: Meaning) -> list[str]:
         """The names of the classes that it is, or derives from, whose source was not read."""

@@ -25,7 +25,7 @@ def installed_classes(stack: Stack) -> Classes | None:
             found = read_classes(package, partial(_text, folder.parent)) if folder else {}
         except (SyntaxError, ValueError):
             return None
-        if not (found.get("GRPOConfig") or found.get("TrainingArguments")):  # it has moved
+        if not (found.get(stack.trainer.config_name) or found.get("TrainingArguments")):  # it has moved
             return None
         classes |= found
     return classes

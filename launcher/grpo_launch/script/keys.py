@@ -8,10 +8,10 @@ from grpo_launch.script.code import Call, Code
 from grpo_launch.script.source import Definition, Meaning
 from grpo_launch.upstream.argument_classes import Classes
 from grpo_launch.upstream.declarations import enums_in, is_dataclass, keys_declared, last_name, literal
-from grpo_launch.upstream.keys import Key, keys_of_class, keys_of_trls_script
+from grpo_launch.upstream.key import Key
+from grpo_launch.upstream.keys import keys_of_class, keys_of_trls_script
 
 _PARSERS = ("TrlParser", "HfArgumentParser")
-_TRLS_OWN_PARSER = "trl.scripts.grpo.make_parser"
 _PLAIN_BASES = ("object", "ABC")
 _MAX_DEPTH = 16
 
@@ -22,34 +22,35 @@ class Interface:
     is_complete: bool
     takes_config: bool
     takes_flags: bool
-    parses_grpo_config: bool
+    parses_trainers_config: bool
 
 
 def interface_of(code: Code, classes: Classes) -> Interface:
+    trls_keys = keys_of_trls_script(classes, code.trainer)
     parsers = code.constructions_of(*_PARSERS)
-    borrows_trls_parser = any(call.callee == _TRLS_OWN_PARSER for call in code.calls)
+    borrows_trls_parser = any(call.callee == f"{code.trainer.script_module}.make_parser" for call in code.calls)
     added_flags = [literal(argument) for call in code.calls_to("add_argument") for argument in call.node.args]
     uses_trls_method = bool(code.calls_to("parse_args_and_config"))
     reads_config_itself = "--config" in (added_flags if uses_trls_method else code.mentions)
     if not parsers and not borrows_trls_parser:
         # Whatever it does with a recipe, TRL's meaning of each key is the best guess.
-        return Interface(keys_of_trls_script(classes), False, reads_config_itself, False, False)
+        return Interface(trls_keys, False, reads_config_itself, False, False)
 
     reader = _DataclassReader(code, classes)
-    keys = keys_of_trls_script(classes) if borrows_trls_parser else {}
+    keys = dict(trls_keys) if borrows_trls_parser else {}
     for parser in parsers:
         keys |= reader.keys_of_argument(parser)
     # A parser of its own making, flags added by hand or a second reading of the file, may give any key a use.
     is_plain = all(isinstance(parser.callee, str) for parser in parsers) and not (added_flags or reads_config_itself)
     is_complete = reader.found_all and is_plain and not _keeps_leftovers(code)
     if not reader.found_all:
-        keys = keys_of_trls_script(classes) | keys
+        keys = trls_keys | keys
     return Interface(
         keys=keys,
         is_complete=is_complete,
         takes_config=reads_config_itself or uses_trls_method,
         takes_flags=bool(code.calls_to("parse_args_and_config", "parse_args_into_dataclasses")),
-        parses_grpo_config=borrows_trls_parser or reader.found_grpo_config,
+        parses_trainers_config=borrows_trls_parser or reader.found_trainers_config,
     )
 
 
@@ -58,7 +59,7 @@ class _DataclassReader:
         self._code = code
         self._classes = classes
         self.found_all = True
-        self.found_grpo_config = False
+        self.found_trainers_config = False
 
     def keys_of_argument(self, parser: Call) -> dict[str, Key]:
         argument = parser.argument("dataclass_types", 0)
@@ -84,7 +85,7 @@ class _DataclassReader:
         package, name = dotted_name.partition(".")[0], dotted_name.rpartition(".")[2]
         # A bare name came from `from trl import *`.
         if name in self._classes and package in ("trl", "transformers", name) and ".experimental." not in dotted_name:
-            self.found_grpo_config |= name == "GRPOConfig"
+            self.found_trainers_config |= name == self._code.trainer.config_name
             return keys_of_class(name, self._classes)
         self.found_all &= name in _PLAIN_BASES
         return {}

@@ -13,7 +13,7 @@ from grpo_launch.upstream.declarations import last_name
 
 MODEL_KEY = "model_name_or_path"
 DTYPE_KEYS = ("dtype", "torch_dtype")
-# Scripts set the first two as a matter of course, and the model has doubts of its own.
+# Scripts set the first two as a matter of course, and the model is judged by signs of its own.
 _SHAPING_KEYS = (Settings.model_fields.keys() - {"model_init_kwargs", "output_dir", MODEL_KEY}) | {
     *DTYPE_KEYS, "activation_checkpointing", "cast_lm_head_to_fp32", "deepspeed", "ds3_gather_for_generation", "fsdp",
     "fsdp_config", "lora_modules_to_save", "lora_r", "lora_target_modules", "lora_target_parameters", "optim",
@@ -85,14 +85,15 @@ def values_fixed(code: Code, interface: Interface) -> dict[str, Any]:
 
 
 def settings_signs(code: Code, interface: Interface) -> Iterator[str]:
-    # A trainer's `GRPOConfig(name)`, which it falls back on when it is given none, has no keyword.
-    built = (call for call in code.constructions_of("GRPOConfig") if call.node.keywords)
-    yield from (f"{call} builds a GRPOConfig in code" for call in built)
-    if not interface.parses_grpo_config:
-        yield "it does not parse a GRPOConfig with TRL's parser"
+    config = code.trainer.config_name
+    # The config that a trainer falls back on when it is given none has no keyword.
+    built = (call for call in code.constructions_of(config) if call.node.keywords)
+    yield from (f"{call} builds a {config} in code" for call in built)
+    if not interface.parses_trainers_config:
+        yield f"it does not parse a {config} with TRL's parser"
     for call in code.trainer_calls:
         if not code.is_parsed(call.argument("args", 2)):
-            yield f"{call} may not give the trainer the GRPOConfig that was parsed"
+            yield f"{call} may not give the trainer the {config} that was parsed"
         if call.argument("optimizers"):
             yield f"{call} gives the trainer an optimizer of its own"
     yield from (f"{site} sets keys by name" for site, owner, name in code.stores if not name and code.is_parsed(owner))

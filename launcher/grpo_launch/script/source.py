@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from grpo_launch.units import MIB
+from grpo_launch.upstream.trainers import TRAINERS
 
 MAX_SOURCE_BYTES = 4 * MIB
 MAX_MODULES = 200
@@ -23,7 +24,7 @@ _LIBRARIES = frozenset(sys.stdlib_module_names) | {
     "unsloth", "vllm",
 }  # fmt: skip
 # The user's project may be installed too. Any other installed file is not worth the time that parsing takes.
-_TRAINING_WORDS = re.compile(rb"\btrl\b|GRPO")
+_MENTIONS_TRAINING = re.compile("|".join([r"\btrl\b", *(trainer.name for trainer in TRAINERS)]).encode())
 
 
 class UnreadableSourceError(Exception):
@@ -61,7 +62,7 @@ class Definition:
     node: ast.AST  # a class, a function, the value of an assignment, or the whole module
 
 
-# What a name stands for: source that was found, or else its dotted name, such as "trl.GRPOConfig".
+# What a name stands for: source that was found, or else its dotted name, such as "trl.ModelConfig".
 Meaning = Definition | str
 
 
@@ -154,7 +155,7 @@ class Project:
         path = path.resolve()
         if path not in self._modules and len(self._modules) < MAX_MODULES:
             try:
-                is_relevant = not _is_installed(path) or _TRAINING_WORDS.search(path.read_bytes())
+                is_relevant = not _is_installed(path) or _MENTIONS_TRAINING.search(path.read_bytes())
                 self._modules[path] = read_module(path) if is_relevant else None
             except (UnreadableSourceError, OSError):
                 self._modules[path] = None

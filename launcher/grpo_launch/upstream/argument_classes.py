@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from grpo_launch.upstream.declarations import enums_in, keys_declared, last_name, literal
 from grpo_launch.upstream.key import Key
+from grpo_launch.upstream.trainers import TRAINERS, file_of
 
 Classes = Mapping[str, Mapping[str, Key]]  # each dataclass's keys, without those it inherits from another of these
 Source = Callable[[str], str | None]  # a file's text by its path in the wheel; None if there is no such file
@@ -16,22 +17,15 @@ Source = Callable[[str], str | None]  # a file's text by its path in the wheel; 
 _FILES = {
     "transformers": ("transformers/trainer_utils.py", "transformers/training_args.py"),
     "trl": (
-        "trl/trainer/base_config.py",
-        "trl/trainer/grpo_config.py",
-        "trl/trainer/model_config.py",
-        "trl/scripts/utils.py",
-        "trl/scripts/grpo.py",
+        *("trl/trainer/base_config.py", "trl/trainer/model_config.py", "trl/scripts/utils.py"),
+        *(file_of(module) for trainer in TRAINERS for module in (trainer.config_module, trainer.script_module)),
     ),
 }
 _CLASSES = {
     "transformers": ("TrainingArguments",),
     "trl": (
-        "GRPOConfig",
-        "ModelConfig",
-        "ScriptArguments",
-        "GRPOScriptArguments",
-        "DatasetMixtureConfig",
-        "DatasetConfig",
+        *(name for trainer in TRAINERS for name in (trainer.config_name, trainer.script_arguments_name)),
+        *("ModelConfig", "ScriptArguments", "DatasetMixtureConfig", "DatasetConfig"),
     ),
 }
 # These declare no choices, but the trainer raises on any text that it does not compare them with.
@@ -51,15 +45,16 @@ def read_classes(package: str, source: Source) -> Classes:
 
     def keys_of(node: ast.ClassDef, owner: str) -> dict[str, Key]:
         private_bases = [nodes[name] for name in map(last_name, node.bases) if name in nodes.keys() - _CLASSES[package]]
-        launcher_config = {name: key for base in private_bases for name, key in keys_of(base, owner).items()}
-        return launcher_config | keys_declared(node, enums, owner)
+        inherited = {name: key for base in private_bases for name, key in keys_of(base, owner).items()}
+        return inherited | keys_declared(node, enums, owner)
 
     classes = {name: keys_of(nodes[name], name) for name in _CLASSES[package] if name in nodes}
-    if "GRPOConfig" in classes and (trainer := source("trl/trainer/grpo_trainer.py")):
-        config = classes["GRPOConfig"]
-        comparisons = [node for node in ast.walk(ast.parse(trainer)) if isinstance(node, ast.Compare)]
-        for name in config.keys() & _CHOSEN_BY_COMPARISON:
-            config[name] = replace(config[name], choices=tuple(sorted(set(_texts_compared(name, comparisons)))))
+    for trainer in TRAINERS:
+        config = classes.get(trainer.config_name, {})
+        if (names := config.keys() & _CHOSEN_BY_COMPARISON) and (text := source(file_of(trainer.module))):
+            comparisons = [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Compare)]
+            for name in names:
+                config[name] = replace(config[name], choices=tuple(sorted(set(_texts_compared(name, comparisons)))))
     return classes
 
 

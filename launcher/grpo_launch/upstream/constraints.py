@@ -1,6 +1,6 @@
 """What upstream's constructors reject, by release.
 
-Sources: GRPOConfig, ModelConfig and GRPOTrainer in TRL; TrainingArguments and optimization.py in transformers; torch's
+Sources: the trainers and their configs in TRL; TrainingArguments and optimization.py in transformers; torch's
 DataLoader.
 """
 
@@ -347,7 +347,7 @@ CONSTRAINTS = (
     Constraint(
         ("liger_kernel_config", "use_liger_kernel"),
         lambda v: v("use_liger_kernel") and mapping_of(v, "liger_kernel_config").get("fused_linear_cross_entropy"),
-        "Liger's fused_linear_cross_entropy would replace the fused head of GRPOTrainer",
+        "Liger's fused_linear_cross_entropy would replace the trainer's fused head",
         "Remove it from liger_kernel_config.",
         VersionRange("trl", since="1.15"),
     ),

@@ -16,7 +16,7 @@ _HELP_CHARACTERS = 160
 
 
 def last_name(node: ast.AST | None) -> str:
-    """`GRPOConfig` for `trl.GRPOConfig`, `GRPOConfig(...)` and `GRPOConfig[...]`; empty if there is no name."""
+    """`Config` for `trl.Config`, `Config(...)` and `Config[...]`; empty if there is no name."""
     match node:
         case ast.Name(id=name) | ast.Attribute(attr=name):
             return name

@@ -12,23 +12,14 @@ from grpo_launch.upstream.argument_classes import Classes
 from grpo_launch.upstream.key import Key
 from grpo_launch.upstream.releases import Stack
 from grpo_launch.upstream.tables import changes_in, entries_at, releases_in
-
-__all__ = [
-    "KEYED_PACKAGES",
-    "Absence",
-    "Key",
-    "absence_of",
-    "classes_for",
-    "every_key_name",
-    "keys_for",
-    "keys_of_class",
-    "keys_of_trls_script",
-]
+from grpo_launch.upstream.trainers import TRAINERS, Trainer
 
 KEYED_PACKAGES = ("transformers", "trl")
 
-_BASES = {"GRPOConfig": "TrainingArguments", "GRPOScriptArguments": "ScriptArguments"}
-_PARSED_BY_TRLS_SCRIPT = ("GRPOScriptArguments", "GRPOConfig", "ModelConfig", "DatasetMixtureConfig")
+_BASES = {
+    **{trainer.config_name: "TrainingArguments" for trainer in TRAINERS},
+    **{trainer.script_arguments_name: "ScriptArguments" for trainer in TRAINERS},
+}
 
 _LOG_LEVELS = ("debug", "detail", "info", "warning", "error", "critical", "passive")
 _DTYPES = ("auto", "bfloat16", "float16", "float32", "half", "float")  # TRL looks the name up in torch
@@ -52,7 +43,10 @@ _CHOICES = {
     "vllm_mode": ("colocate", "server"),
 }
 # Decided in code rather than in the declaration, which says None.
-_DEFAULTS = {("GRPOConfig", "gradient_checkpointing"): True, ("TrainingArguments", "optim"): "adamw_torch"}
+_DEFAULTS = {
+    **{(trainer.config_name, "gradient_checkpointing"): True for trainer in TRAINERS},
+    ("TrainingArguments", "optim"): "adamw_torch",
+}
 
 
 @dataclass(frozen=True)
@@ -67,8 +61,8 @@ class Absence:
 
 
 def keys_for(stack: Stack) -> Mapping[str, Key]:
-    """Every key that TRL's own GRPO script declares on this stack."""
-    return _script_keys(stack.versions["transformers"], stack.versions["trl"])
+    """Every key that TRL's own script declares, for this stack's trainer."""
+    return _script_keys(stack.versions["transformers"], stack.versions["trl"], stack.trainer)
 
 
 def classes_for(stack: Stack) -> Classes:
@@ -78,19 +72,19 @@ def classes_for(stack: Stack) -> Classes:
 
 def keys_of_class(name: str, classes: Classes) -> dict[str, Key]:
     """The keys of one of upstream's dataclasses, those that it inherits included."""
-    launcher_config = keys_of_class(_BASES[name], classes) if name in _BASES else {}
-    return launcher_config | {key.name: _as_used(key) for key in classes.get(name, {}).values()}
+    inherited = keys_of_class(_BASES[name], classes) if name in _BASES else {}
+    return inherited | {key.name: _as_used(key) for key in classes.get(name, {}).values()}
 
 
-def keys_of_trls_script(classes: Classes) -> dict[str, Key]:
-    return {key.name: key for name in _PARSED_BY_TRLS_SCRIPT for key in keys_of_class(name, classes).values()}
+def keys_of_trls_script(classes: Classes, trainer: Trainer) -> dict[str, Key]:
+    return {key.name: key for name in _parsed_for(trainer) for key in keys_of_class(name, classes).values()}
 
 
 def absence_of(name: str, stack: Stack) -> Absence | None:
     """Why this stack lacks a key that another known release declares for TRL's own script."""
     for package in KEYED_PACKAGES:
         table = f"{package}-keys"
-        declared, version = _declarations(table).get(name), stack.versions[package]
+        declared, version = _declarations(table, stack.trainer).get(name), stack.versions[package]
         if not declared or name in keys_for(stack):
             continue
         first, last = min(declared), max(declared)
@@ -108,9 +102,13 @@ def every_key_name() -> frozenset[str]:
     return frozenset(dotted_name.partition(".")[2] for each in changes for dotted_name in each)
 
 
+def _parsed_for(trainer: Trainer) -> tuple[str, ...]:
+    return trainer.script_arguments_name, trainer.config_name, "ModelConfig", "DatasetMixtureConfig"
+
+
 @cache
-def _declarations(table: str) -> Mapping[str, Mapping[Version, Key]]:
-    owners = {*_PARSED_BY_TRLS_SCRIPT, *_BASES.values()}
+def _declarations(table: str, trainer: Trainer) -> Mapping[str, Mapping[Version, Key]]:
+    owners = {*_parsed_for(trainer), *_BASES.values()}
     found: dict[str, dict[Version, Key]] = {}
     latest: dict[str, Key] = {}
     for release, changes in changes_in(table):
@@ -126,8 +124,8 @@ def _declarations(table: str) -> Mapping[str, Mapping[Version, Key]]:
 
 
 @cache
-def _script_keys(transformers: Version, trl: Version) -> Mapping[str, Key]:
-    return MappingProxyType(keys_of_trls_script(_classes(transformers, trl)))
+def _script_keys(transformers: Version, trl: Version, trainer: Trainer) -> Mapping[str, Key]:
+    return MappingProxyType(keys_of_trls_script(_classes(transformers, trl), trainer))
 
 
 @cache

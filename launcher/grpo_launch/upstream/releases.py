@@ -1,4 +1,4 @@
-"""The releases that a job runs on, and spans of releases that behave alike."""
+"""The releases that a job runs on, and ranges of releases that behave alike."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,6 +6,8 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from packaging.version import Version
+
+from grpo_launch.upstream.trainers import GRPO, Trainer
 
 _parsed = cache(Version)
 
@@ -29,9 +31,10 @@ class Stack:
 
     versions: Mapping[str, Version]
     stated: frozenset[str] = frozenset()  # named or installed; the others are assumed, and never cause a refusal
+    trainer: Trainer = GRPO
 
     def has(self, *ranges: VersionRange) -> bool:
-        """Whether every one of the spans covers this stack's release of its package."""
+        """Whether every one of the ranges covers this stack's release of its package."""
         if (answer := self._answers.get(ranges)) is None:
             answer = self._answers[ranges] = all(map(self._is_in, ranges))
         return answer

@@ -4,6 +4,7 @@ from grpo_launch.findings import Workaround
 from grpo_launch.upstream.bugs.bug import Bug, Effect, Run, Trace, trl
 from grpo_launch.upstream.constraints import corrects_sampling, mapping_of
 from grpo_launch.upstream.releases import VersionRange
+from grpo_launch.upstream.trainers import TRAINER_FILE
 from grpo_launch.upstream.trl_text import COLOCATED_ENGINE_MISSES_TEMPLATE_KWARGS
 
 _SLEEP = "vllm_enable_sleep_mode"
@@ -91,7 +92,7 @@ BUGS = (
         Effect.CRASH,
         "a colocated engine in a lone process",
         "starts vLLM without RANK and the other variables that it reads",
-        "GRPOTrainer.__init__",
+        "__init__",
         when=lambda run: run.engine == "colocate" and not run.has_rank_variables,
         keys=("vllm_mode",),
         trace=Trace("KeyError: 'RANK'", "/vllm/"),
@@ -106,7 +107,7 @@ BUGS = (
         "#3634",
         when=lambda run: run.engine == "colocate" and run.value("generation_kwargs") is None,
         keys=("generation_kwargs", "vllm_mode"),
-        trace=Trace("'NoneType' object is not iterable", r"grpo_trainer\.py _generate_and_score_completions$"),
+        trace=Trace("'NoneType' object is not iterable", rf"{TRAINER_FILE} _generate_and_score_completions$"),
         avoid={"generation_kwargs": {}},
         avoiding_is_safe=True,
     ),
@@ -205,7 +206,7 @@ BUGS = (
         "a log-probability from vLLM that is NaN",
         "turns it into None, and fails to make a tensor of that",
         "_generate_and_score_completions",
-        trace=Trace("Could not infer dtype of NoneType", r"grpo_trainer\.py (?:_generate_and_score_\w+|<listcomp>)$"),
+        trace=Trace("Could not infer dtype of NoneType", rf"{TRAINER_FILE} (?:_generate_and_score_\w+|<listcomp>)$"),
     ),
     Bug(
         "colocate-distrusts-remote-code",

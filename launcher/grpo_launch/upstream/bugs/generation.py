@@ -4,6 +4,7 @@ from packaging.version import InvalidVersion, Version
 
 from grpo_launch.upstream.bugs.bug import Bug, Effect, Run, Trace, trl
 from grpo_launch.upstream.releases import VersionRange
+from grpo_launch.upstream.trainers import TRAINER_FILE
 
 _MODEL_DEFAULTS_WIN = VersionRange("transformers", since="4.50", before="5.0")
 
@@ -46,7 +47,7 @@ BUGS = (
         "reads its __name__, which it lacks",
         "#6313",
         keys=("reward_funcs",),
-        trace=Trace("object has no attribute '__name__'", r"grpo_trainer\.py \w+$"),
+        trace=Trace("object has no attribute '__name__'", rf"{TRAINER_FILE} \w+$"),
     ),
     Bug(
         "overlong-punishment-is-a-factory",
@@ -102,7 +103,7 @@ BUGS = (
         Effect.CRASH,
         "a completion in which the model samples its image token",
         "finds more image tokens than images",
-        "suppress_tokens in GRPOTrainer.__init__",
+        "suppress_tokens in __init__",
     ),
     Bug(
         "paged-generation-in-inference-mode",
@@ -148,7 +149,7 @@ BUGS = (
         Effect.WRONG,
         "tools and max_tool_calling_iterations: 0",
         "sets no limit",
-        "GRPOTrainer.__init__",
+        "__init__",
         when=lambda run: not run.is_trls_script and run.value("max_tool_calling_iterations") == 0,
         surely=lambda run: False,  # the script may have no tools
         keys=("max_tool_calling_iterations",),

@@ -135,7 +135,7 @@ BUGS = (
         Effect.WRONG,
         "the cispo loss and no epsilon_high",
         "caps the importance weight at epsilon, so nearly every token gets that same small weight",
-        "GRPOConfig.__post_init__",
+        "__post_init__",
         when=lambda run: run.value("loss_type") == "cispo" and run.value("epsilon_high") is None,
         surely=lambda run: run.number("epsilon", 0) < 1,
         keys=("loss_type", "epsilon_high"),

@@ -3,6 +3,7 @@
 from grpo_launch.upstream import faults
 from grpo_launch.upstream.bugs.bug import Bug, Effect, Run, Trace, trl
 from grpo_launch.upstream.releases import VersionRange
+from grpo_launch.upstream.trainers import TRAINER_FILE
 
 _TRAINERS_OWN_METRICS = ("loss", "runtime", "samples_per_second", "steps_per_second", "model_preparation_time")
 
@@ -40,8 +41,8 @@ BUGS = (
         Effect.CRASH,
         "a model whose config has no use_cache, given by name",
         "passes use_cache to its constructor",
-        "GRPOTrainer.__init__",
-        trace=Trace("unexpected keyword argument 'use_cache'", r"grpo_trainer\.py __init__ .* from_pretrained"),
+        "__init__",
+        trace=Trace("unexpected keyword argument 'use_cache'", rf"{TRAINER_FILE} __init__ .* from_pretrained"),
     ),
     Bug(
         "seed-worker-takes-more",
@@ -63,7 +64,7 @@ BUGS = (
         "has a collator that cannot be pickled",
         "identity",
         keys=("dataloader_num_workers",),
-        trace=Trace("GRPOTrainer.__init__.<locals>.data_collator"),
+        trace=Trace("Trainer.__init__.<locals>.data_collator"),
         avoid={"dataloader_num_workers": 0},
     ),
     Bug(
@@ -72,10 +73,10 @@ BUGS = (
         Effect.CRASH,
         "both datasets and dataset_name in TRL's script",
         "loads neither",
-        "scripts/grpo.py",
+        "main",
         when=lambda run: run.is_trls_script and run.value("datasets") and run.value("dataset_name"),
         keys=("dataset_name", "datasets"),
-        trace=Trace("local variable 'dataset'", r"/trl/scripts/grpo\.py main$"),
+        trace=Trace("local variable 'dataset'", r"/trl/scripts/\w+\.py main$"),
     ),
     Bug(
         "tokenizer-ignores-the-revision",
@@ -83,7 +84,7 @@ BUGS = (
         Effect.BIAS,
         "a model_revision in TRL's script",
         "loads the tokenizer and its chat template from the main branch",
-        "GRPOTrainer.__init__",
+        "__init__",
         when=_pins_a_revision,
         keys=("model_revision",),
     ),
@@ -93,7 +94,7 @@ BUGS = (
         Effect.CRASH,
         "a model_revision and a reward model in TRL's script",
         "looks for the policy's revision in the reward model's repository",
-        "GRPOTrainer.__init__",
+        "__init__",
         when=lambda run: _pins_a_revision(run) and run.value("reward_model_name_or_path"),
         surely=lambda run: False,  # a folder has no revisions
         keys=("model_revision", "reward_model_name_or_path"),
@@ -166,7 +167,7 @@ BUGS = (
         "#3148",
         when=lambda run: run.resumed_step % run.num_iterations,
         keys=("num_iterations", "resume_from_checkpoint"),
-        trace=Trace("'NoneType' object is not subscriptable", r"grpo_trainer\.py compute_loss$"),
+        trace=Trace("'NoneType' object is not subscriptable", rf"{TRAINER_FILE} compute_loss$"),
     ),
     Bug(
         "resume-shifts-the-generations",

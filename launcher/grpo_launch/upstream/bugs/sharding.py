@@ -221,7 +221,7 @@ BUGS = (
         Effect.CRASH,
         "a reference model and several ranks on a machine without DeepSpeed",
         "loads that model with device_map auto, so every rank spreads it over all the GPUs",
-        "GRPOTrainer.__init__",
+        "__init__",
         when=lambda run: (
             _sees_other_ranks_gpus(run)
             and not run.is_trls_script  # whose model_init_kwargs keep the policy's device_map for the others
@@ -237,7 +237,7 @@ BUGS = (
         Effect.CRASH,
         "adapters on a quantized model in fp16",
         "casts the adapters to bfloat16, whose gradients the loss scaler may refuse",
-        "GRPOTrainer.__init__",
+        "__init__",
         when=lambda run: run.uses_peft and run.is_quantized and run.value("fp16") and run.is_plain_ddp,
         surely=lambda run: False,
         keys=("fp16", "load_in_4bit", "load_in_8bit"),
@@ -250,7 +250,7 @@ BUGS = (
         Effect.BIAS,
         "DoRA on a quantized model",
         "keeps the magnitudes in bfloat16, where small updates are lost to rounding",
-        "GRPOTrainer.__init__",
+        "__init__",
         when=lambda run: run.uses_peft and run.is_quantized and run.value("use_dora"),
         keys=("use_dora",),
     ),

@@ -21,7 +21,7 @@ _QUANTIZING_KEYS = ("load_in_4bit", "load_in_8bit")
 def overrides_of(code: Code, interface: Interface) -> dict[Dependency, str]:
     trainers = code.trainer_calls
     if not trainers:
-        return dict.fromkeys(Dependency, "no construction of a GRPOTrainer was found in its source")
+        return dict.fromkeys(Dependency, f"no construction of a {code.trainer.class_name} was found in its source")
     model = list(_model_signs(code, interface, trainers))
     signs: Mapping[Dependency, Iterator[str]] = {
         Dependency.SETTINGS: settings_signs(code, interface),
@@ -71,7 +71,7 @@ def _tokenizer_signs(code: Code, model_signs: list[str]) -> Iterator[str]:
 
 
 def _lora_signs(code: Code, trainers: list[Call]) -> Iterator[str]:
-    in_trainers = code.inside_subclasses_of("GRPOTrainer", "Trainer")
+    in_trainers = code.inside_subclasses_of(code.trainer.class_name, "Trainer")
     for call in code.calls_to(*_MAKES_ADAPTERS) + _loads_of(code, "Peft"):
         if call.name == "LoraConfig" or call.node not in in_trainers:
             yield f"{call} makes its own adapters"
@@ -87,21 +87,21 @@ def _lora_signs(code: Code, trainers: list[Call]) -> Iterator[str]:
 def _engine_signs(code: Code, trainers: list[Call]) -> Iterator[str]:
     yield from (f"{call} builds its own vLLM engine" for call in engine_constructions(code))
     for call in trainers:
-        if "GRPOTrainer" not in code.library_bases(call.callee):
+        if code.trainer.class_name not in code.library_bases(call.callee):
             yield f"{call} uses a trainer of its own, {call.name}"
         if call.argument("rollout_func"):
             yield f"{call} generates with its own rollout_func"
     yield from (f"{call} leaves vLLM to Unsloth" for call in code.calls if call.argument("fast_inference"))
 
 
-def _loads_of(code: Code, word: str) -> list[Call]:
-    """Calls to `from_pretrained` of a class with this word in its name."""
+def _loads_of(code: Code, name_part: str) -> list[Call]:
+    """Calls to `from_pretrained` of a class with this in its name."""
     loads = [(call, call.node.func) for call in code.calls_to("from_pretrained")]
-    in_trainers = code.inside_subclasses_of("GRPOTrainer", "Trainer")  # a copy of TRL's loads what it is given
+    in_trainers = code.inside_subclasses_of(code.trainer.class_name, "Trainer")  # a fork loads what it is given
     return [
         call
         for call, method in loads
-        if isinstance(method, ast.Attribute) and word in last_name(method.value) and call.node not in in_trainers
+        if isinstance(method, ast.Attribute) and name_part in last_name(method.value) and call.node not in in_trainers
     ]
 
 

@@ -1,0 +1,50 @@
+"""The trainers of TRL's that are planned and checked. Their classes and modules are named here and nowhere else."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+# The phase that each method stands for. What a release does not have is passed over.
+_PHASES = {
+    "_generate_and_score_completions": "score",
+    "_generate": "generate",
+    "_calculate_rewards": "reward",
+    "_move_model_to_vllm": "weight_sync",
+}
+_DATA_METHODS = ("get_train_dataloader", "_prepare_inputs", "_generate_and_score_completions", "_calculate_rewards")
+
+
+@dataclass(frozen=True)
+class Trainer:
+    name: str  # in lower case, it is the subcommand of `trl`
+    since: str  # the first release of TRL that has it
+    class_name: str
+    module: str
+    config_name: str  # its keys are those of this dataclass and of `script_arguments_name`, in tables/
+    config_module: str
+    script_arguments_name: str
+    script_module: str
+    phases: Mapping[str, str] = field(default_factory=_PHASES.copy, compare=False)
+    # A subclass that replaces one of these may make its prompts, or call its rewards, in a way of its own.
+    data_methods: tuple[str, ...] = _DATA_METHODS
+
+
+GRPO = Trainer(
+    "GRPO",
+    since="0.14",
+    class_name="GRPOTrainer",
+    module="trl.trainer.grpo_trainer",
+    config_name="GRPOConfig",
+    config_module="trl.trainer.grpo_config",
+    script_arguments_name="GRPOScriptArguments",
+    script_module="trl.scripts.grpo",
+)
+TRAINERS = (GRPO,)
+
+# Patterns for the frames of a traceback.
+TRAINER_FILE = rf"(?:{'|'.join(each.module.rpartition('.')[2] for each in TRAINERS)})\.py"
+CONFIG_FILE = rf"(?:{'|'.join(each.config_module.rpartition('.')[2] for each in TRAINERS)})\.py"
+
+
+def file_of(module: str) -> str:
+    """Its path in the wheel."""
+    return f"{module.replace('.', '/')}.py"
