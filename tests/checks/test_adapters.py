@@ -93,7 +93,7 @@ def test_float32_adapters_under_zero3(trl, deepspeed, fails):
 
 def test_adapters_under_ddp_cannot_have_reentrant_checkpointing():
     recipe = {"use_peft": True, "launch": {"num_processes": 2}}
-    mended = corrected(job_on("0.23", **recipe, **COLOCATED), "adapter-checkpointing")
-    assert mended["gradient_checkpointing_kwargs"] == {"use_reentrant": False}
+    fixed = corrected(job_on("0.23", **recipe, **COLOCATED), "adapter-checkpointing")
+    assert fixed["gradient_checkpointing_kwargs"] == {"use_reentrant": False}
     assert findings_for(job_on("0.23", **recipe, ddp_find_unused_parameters=False)) == []
     assert findings_for(job_on("0.23", use_peft=True)) == findings_for(job_on(**recipe)) == []

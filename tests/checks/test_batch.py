@@ -38,7 +38,7 @@ def test_one_generation_is_refused():
     assert problems(plan_of(num_generations=1))["too-few-generations"].blocks
 
 
-def test_both_generation_keys_are_mended_only_when_they_agree():
+def test_both_generation_keys_are_fixed_only_when_they_agree():
     assert corrections(plan_of(generation_batch_size=16, steps_per_generation=4)) == {"steps_per_generation": None}
     assert problems(plan_of(generation_batch_size=32, steps_per_generation=4))["generation-batch-conflict"].blocks
 

@@ -154,7 +154,7 @@ def stack_with(bug):
     )
 
 
-def situation_of(stack, *, script=None, text=None, checkpoint=None, model=None, fsdp_version=None, **keys):
+def context_of(stack, *, script=None, text=None, checkpoint=None, model=None, fsdp_version=None, **keys):
     facts = make_facts(checkpoint=checkpoint)
     facts = replace(facts, text=text or Text(), model=replace(facts.model, **{"config": {}, **(model or {})}))
     job = Job({**SMALLEST_RECIPE, **keys}, stack, script or Script())
@@ -171,11 +171,11 @@ def found(context):
 @pytest.mark.parametrize("bug", [bug for bug in BUGS if bug.when], ids=lambda bug: bug.name)
 def test_a_bug_is_found_in_its_case_and_not_without_it(bug):
     stack, case = stack_with(bug), CASES[bug.name]
-    context = situation_of(stack, **case)
+    context = context_of(stack, **case)
     assert bug in found(context)
     assert any(bug.symptom in finding.message for finding in known_bugs(context))
     if case:
-        assert bug not in found(situation_of(stack))
+        assert bug not in found(context_of(stack))
     if bug.avoid:
         assert bug not in found(replace(context, job=context.job.changed(Change("", bug.avoid))))
 
@@ -195,14 +195,14 @@ def test_the_page_is_up_to_date():
 def test_the_advice_passes_over_a_release_with_another_of_the_jobs_bugs():
     recipe = {"top_entropy_quantile": 0.2, "eval_on_start": True, "loss_type": "grpo", **EVALUATES, **on_two()}
     stack = stack_of(trl="0.21.0", transformers="4.57.1")
-    (finding,) = known_bugs(situation_of(stack, **recipe))
+    (finding,) = known_bugs(context_of(stack, **recipe))
     assert finding.blocks
     assert finding.help.endswith("pip install trl==0.27.1")
 
 
-def test_the_advice_moves_vllm_too_where_no_mended_release_takes_it():
+def test_the_advice_moves_vllm_too_where_no_fixed_release_takes_it():
     stack = stack_of(trl="0.24.0", vllm="0.10.2", transformers="4.57.1")
-    (finding,) = known_bugs(situation_of(stack, **COLOCATED, generation_batch_size=16))
+    (finding,) = known_bugs(context_of(stack, **COLOCATED, generation_batch_size=16))
     assert "pip install trl==1.9.1 vllm==" in finding.help
 
 
@@ -216,13 +216,13 @@ def test_the_advice_moves_vllm_too_where_no_mended_release_takes_it():
 )
 def test_only_releases_that_are_known_refuse_a_run(versions, severity):
     stack = replace(make_stack(**{"transformers": "4.52.4", **versions}), stated=frozenset(versions))
-    (finding,) = known_bugs(situation_of(stack, dataloader_num_workers=2))
+    (finding,) = known_bugs(context_of(stack, dataloader_num_workers=2))
     assert finding.severity is severity
 
 
 def test_a_trainer_of_the_users_own_is_not_refused():
     script = Script("train.py", False, overrides={Dependency.ENGINE: "it uses a trainer of its own"})
-    job = situation_of(stack_of(trl="0.22.1"), script=script).job
+    job = context_of(stack_of(trl="0.22.1"), script=script).job
     assert not problems(make_plan(job, make_facts()))["known-wrong-result"].blocks
 
 
@@ -291,6 +291,6 @@ def log_of(exception, *frames):
         ),
     ],
 )
-def test_explain_knows_a_bug_by_its_words_and_its_place(exception, frame, advice):
+def test_explain_knows_a_bug_by_its_message_and_its_place(exception, frame, advice):
     assert advice in explained(log_of(exception, frame))[0].help
     assert advice not in explained(log_of(exception, "rewards.py score"))[0].help

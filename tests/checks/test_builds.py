@@ -33,11 +33,11 @@ def test_the_driver_must_run_torchs_major_release_of_cuda():
 
 
 @pytest.mark.parametrize(
-    ("card", "cuda", "runs"),
+    ("gpu", "cuda", "runs"),
     [("B200", (12, 6), False), ("RTX5090", (12, 8), True), ("V100-32GB", (13, 0), False), ("V100-32GB", (12, 6), True)],
 )
-def test_the_build_must_hold_kernels_for_the_card(card, cuda, runs):
-    assert (found("gpu-not-in-build", facts_on(f"1x{card}", builds=Builds("cuda", cuda))) is None) == runs
+def test_the_build_must_hold_kernels_for_the_gpu(gpu, cuda, runs):
+    assert (found("gpu-not-in-build", facts_on(f"1x{gpu}", builds=Builds("cuda", cuda))) is None) == runs
 
 
 def test_releases_from_before_blackwell_warn_on_a_described_one():

@@ -29,7 +29,7 @@ def test_a_key_that_is_not_read_has_no_range():
 
 
 @pytest.mark.parametrize(
-    ("release", "recipe", "mend"),
+    ("release", "recipe", "fix"),
     [
         ("1.20", {"fp16": True, "bf16": True}, {"bf16": None}),
         ("1.20", {"use_vllm": True, "top_p": 0.9}, {"top_k": 50}),
@@ -43,9 +43,9 @@ def test_a_key_that_is_not_read_has_no_range():
         ("1.6", {"use_liger_kernel": True, "off_policy_mask_threshold": 0.5}, {"use_liger_kernel": False}),
     ],
 )
-def test_settings_that_are_rejected_together(release, recipe, mend):
+def test_settings_that_are_rejected_together(release, recipe, fix):
     only_finding(job_on(release, **recipe), "rejected-settings")
-    assert findings_for(job_on(release, **recipe | mend)) == []
+    assert findings_for(job_on(release, **recipe | fix)) == []
 
 
 def test_a_rule_holds_only_on_its_releases():

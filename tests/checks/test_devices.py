@@ -115,6 +115,6 @@ def test_a_limit_that_names_no_gpu_is_given_as_the_cause():
     assert "'5'" in limited_to("5")["not-enough-gpus"].message
 
 
-def test_described_cards_stand_for_the_uuids_that_are_named():
+def test_described_gpus_stand_for_the_uuids_that_are_named():
     assert not limited_to("GPU-5c89")
     assert "mig-slice" in limited_to("MIG-5c89", stack=stack_of(trl="0.26.2", vllm="0.10.2"))

@@ -13,12 +13,12 @@ FP16 = {"bf16": False, "fp16": True}
 SERVER = {"vllm_mode": "server", **FP16}
 
 
-def cards(*names):
+def gpus_named(*names):
     return tuple(replace(described_machine(f"1x{name}").gpus[0], index=index) for index, name in enumerate(names))
 
 
 def mig_slice(**fields):
-    return (replace(cards("H100")[0], is_mig=True, uuid="MIG-1", **fields),)
+    return (replace(gpus_named("H100")[0], is_mig=True, uuid="MIG-1", **fields),)
 
 
 @pytest.mark.parametrize(
@@ -52,14 +52,14 @@ def test_fp8_needs_turing():
     assert not found("gpu-too-old", facts_on("2xT4"), launch=launch, **SERVER)
 
 
-def test_the_generation_of_an_unknown_card_is_skipped():
+def test_the_generation_of_an_unknown_gpu_is_skipped():
     assert "GPU generation" in skipped(facts_on("1xNovel:80"))
 
 
-def test_unlike_cards_warn_unless_the_odd_one_only_serves():
-    assert found("mixed-gpus", facts_on(cards("H100", "RTX4090")))
-    assert not found("mixed-gpus", facts_on(cards("H100", "H800")))
-    assert not found("mixed-gpus", facts_on(cards("H100", "H100", "RTX4090")), vllm_mode="server")
+def test_unlike_gpus_warn_unless_the_odd_one_only_serves():
+    assert found("mixed-gpus", facts_on(gpus_named("H100", "RTX4090")))
+    assert not found("mixed-gpus", facts_on(gpus_named("H100", "H800")))
+    assert not found("mixed-gpus", facts_on(gpus_named("H100", "H100", "RTX4090")), vllm_mode="server")
 
 
 def test_a_mig_slice_serves_one_process():
@@ -82,7 +82,7 @@ def test_older_vllm_cannot_be_given_a_slice_by_its_uuid():
         ("2xL4", "535.1", False),
     ],
 )
-def test_consumer_cards_on_an_old_driver_go_without_direct_links(gpus, driver, is_broken):
+def test_consumer_gpus_on_an_old_driver_go_without_direct_links(gpus, driver, is_broken):
     findings = list(broken_peer_to_peer(facts_on(gpus, driver=Driver(driver)).machine))
     assert [finding.workaround.env["NCCL_P2P_DISABLE"] for finding in findings] == ["1"] * is_broken
     assert [finding.code for finding in findings] == ["peer-to-peer-broken"] * is_broken

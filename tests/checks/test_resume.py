@@ -24,7 +24,7 @@ def outcomes(checkpoint, job=None, *, is_here=True, **launch):
 
 
 @pytest.mark.parametrize(("checkpoint", "strategy"), [(None, "ddp"), (ZERO2, "zero2"), (ZERO2, "zero1")])
-def test_a_run_that_can_load_its_checkpoint_gets_no_word(checkpoint, strategy):
+def test_a_run_that_can_load_its_checkpoint_gets_no_finding(checkpoint, strategy):
     assert outcomes(checkpoint, strategy=strategy) == []
 
 

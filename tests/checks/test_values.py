@@ -41,5 +41,5 @@ def test_names_that_fail_only_as_the_model_loads():
 
 
 def test_token_ids_that_came_through_json_are_numbers_again():
-    mended = corrected(job_on(use_vllm=True, generation_kwargs={"logit_bias": {"7": -100}}), "misread-value")
-    assert mended["generation_kwargs"] == {"logit_bias": {7: -100}}
+    fixed = corrected(job_on(use_vllm=True, generation_kwargs={"logit_bias": {"7": -100}}), "misread-value")
+    assert fixed["generation_kwargs"] == {"logit_bias": {7: -100}}

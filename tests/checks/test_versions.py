@@ -25,7 +25,7 @@ def job_with(named, **recipe):
         ({"trl": "1.20.0", "accelerate": "1.3.0"}, "accelerate==1.16.0"),
     ],
 )
-def test_a_bad_set_is_refused_with_a_line_that_mends_it(named, pin):
+def test_a_bad_set_is_refused_with_a_line_that_fixes_it(named, pin):
     finding = only_finding(job_with(named), "unsupported-versions")
     pins = shlex.split(finding.help)[2:]
     assert finding.blocks

@@ -123,7 +123,7 @@ def test_a_launchers_flags_are_read(command, ranks, machines, gpu_ids, port):
     assert job.launcher_config.launcher_is_fixed == ("accelerate" not in command)
 
 
-def test_an_opaque_command_puts_everything_in_doubt():
+def test_an_opaque_command_may_override_everything():
     job = read("-- bash run.sh --config r.yaml")
     assert set(job.script.overrides) == set(Dependency)
     assert job.recipe == {}

@@ -56,7 +56,7 @@ def examine(text, name="train.py", **versions):
     return examine_script(Script(name, is_module=False), make_stack(**versions), installed=False)
 
 
-def test_a_plain_script_leaves_only_its_data_in_doubt():
+def test_a_plain_script_overrides_only_its_data():
     script = examine(PLAIN)
     assert set(script.overrides) == {Dependency.DATA}
     assert script.keys_are_complete
@@ -158,7 +158,7 @@ def test_keys_are_incomplete_where_the_source_cannot_be_followed(old, new):
         ("    GRPOTrainer(", "    SFTTrainer(", set(Dependency)),
     ],
 )
-def test_each_doubt_rests_on_a_sign(old, new, overrides):
+def test_each_override_rests_on_a_sign(old, new, overrides):
     assert set(examine(PLAIN.replace(old, new)).overrides) == overrides | {Dependency.DATA}
 
 
@@ -168,7 +168,7 @@ def test_each_doubt_rests_on_a_sign(old, new, overrides):
         ("config.gradient_checkpointing = True; config.beta = 0.5", True),
         ("if large: config.beta = 0.5", False),
         ("config.beta = 0.5; config.beta *= 2", False),
-        ("config.beta = 0.5; config.gradient_checkpointing = False", False),  # the door may yet turn it on
+        ("config.beta = 0.5; config.gradient_checkpointing = False", False),  # the trainer check may yet turn it on
     ],
 )
 def test_a_constant_that_is_sure_to_be_set_is_planned_with(line, is_certain):
@@ -204,7 +204,7 @@ def test_a_script_that_builds_its_config_in_code_takes_no_recipe():
 
 
 @pytest.mark.parametrize("text", ["#!/bin/bash\nexec python a.py $@ )", "\0", "x = " + "1 + " * 20_000 + "1"], ids=len)
-def test_source_that_cannot_be_parsed_leaves_everything_in_doubt(text):
+def test_source_that_cannot_be_parsed_may_override_everything(text):
     assert set(examine(text).overrides) == set(Dependency)
 
 

@@ -43,7 +43,7 @@ def adapter_checkpointing(context: CheckContext) -> Iterator[Finding]:
     severity = Severity.ERROR
     if is_reentrant and lacks_input_gradients:
         message = f"on {stack.label('trl')}, reentrant checkpointing gives the adapters no gradient"
-        severity = Severity.ERROR if job.script.is_trls_own else Severity.WARNING  # a script can mend this in a line
+        severity = Severity.ERROR if job.script.is_trls_own else Severity.WARNING  # a script can fix this in a line
     elif (
         is_reentrant
         and job.ranks > 1

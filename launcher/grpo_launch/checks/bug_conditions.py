@@ -1,4 +1,4 @@
-"""A situation in the terms of the table of bugs, and the rows that hold for it."""
+"""A job in the terms of the table of bugs, and the rows that hold for it."""
 
 from collections.abc import Iterator
 

@@ -27,7 +27,7 @@ GPU_NOT_IN_BUILD = Rule(
     "gpu-not-in-build",
     Severity.ERROR,
     cause="torch or one of its extensions holds no kernels for this generation of GPU.",
-    fix="Install a build for it: Blackwell needs torch 2.7 and CUDA 12.8, and cards before Turing need CUDA 12.",
+    fix="Install a build for it: Blackwell needs torch 2.7 and CUDA 12.8, and GPUs before Turing need CUDA 12.",
 )
 OFFLOAD_COMPILER = Rule(
     "offload-compiler",
@@ -136,10 +136,12 @@ def _builds_cpu_adam(job: Job) -> bool:
 
 
 def _wheels_before_blackwell(gpus: Sequence[Gpu], stack: Stack) -> Iterator[Finding]:
-    card = next((gpu for gpu in gpus if gpu.compute_capability and gpu.compute_capability >= hardware.BLACKWELL), None)
-    if card and stack.has(hardware.TORCH_WHEELS_LACK_BLACKWELL):
+    blackwell = next(
+        (gpu for gpu in gpus if gpu.compute_capability and gpu.compute_capability >= hardware.BLACKWELL), None
+    )
+    if blackwell and stack.has(hardware.TORCH_WHEELS_LACK_BLACKWELL):
         yield GPU_NOT_IN_BUILD.found(
-            f"these releases go with {stack.label('torch')}, whose wheels have no kernels for the {card.name}",
+            f"these releases go with {stack.label('torch')}, whose wheels have no kernels for the {blackwell.name}",
             help="Use torch 2.7 or later, built for CUDA 12.8, and a vLLM that goes with it.",
             severity=Severity.WARNING,  # it may have been built from source
         )

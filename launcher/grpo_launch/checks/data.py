@@ -56,7 +56,7 @@ UNUSABLE_PROMPTS = Rule(
     "unusable-prompts",
     Severity.ERROR,
     cause="Some rows have no prompt that can be generated from. The run ends when it draws the first of them.",
-    fix="Mend or remove those rows. A prompt is text, or a list of messages that each have a role and content.",
+    fix="Fix or remove those rows. A prompt is text, or a list of messages that each have a role and content.",
     depends_on=(Dependency.DATA,),
 )
 MISSPELT_ROLE = Rule(

@@ -93,10 +93,10 @@ def _no_gpu_for_engine(context: CheckContext, present: int) -> Finding:
     assert job.engine is not None
     needed = present + context.placement.missing_gpus - job.ranks_per_machine
     is_server = job.engine.mode is EngineMode.SERVER
-    remedy = _fewer_ranks(job, present - needed) if present > needed else {"help": "Add a GPU, or set use_vllm: false."}
+    advice = _fewer_ranks(job, present - needed) if present > needed else {"help": "Add a GPU, or set use_vllm: false."}
     can_colocate = is_server and "vllm_mode" in job.keys
     if can_colocate:
-        remedy["help"] += " Or share the GPUs, with vllm_mode: colocate."
+        advice["help"] += " Or share the GPUs, with vllm_mode: colocate."
     is_by_default = can_colocate and "vllm_mode" not in job.recipe
     return NO_GPU_FOR_ENGINE.found(
         f"vLLM needs {plural(needed, 'GPU')} of its own, but with {plural(job.ranks_per_machine, 'rank')} on "
@@ -104,7 +104,7 @@ def _no_gpu_for_engine(context: CheckContext, present: int) -> Finding:
         notes=[f"vllm_mode is unset, which means server on {job.stack.label('trl')}"] * is_by_default,
         keys=["vllm_mode" if is_server else "vllm_device", "launch.num_processes"],
         correction=colocation(job) if can_colocate else None,
-        **remedy,
+        **advice,
     )
 
 

@@ -37,7 +37,7 @@ def _limits(machine: Machine) -> Iterator[Finding]:
         )
     elif problem:
         yield NOT_ENOUGH_GPUS.found(problem, help="Compare CUDA_VISIBLE_DEVICES with what `nvidia-smi -L` lists.")
-    if (card := hardware.oldest(machine.gpus)) and card[1] < AMPERE:
-        yield hardware.GPU_TOO_OLD.found(f"bf16, tf32 and FlashAttention need compute capability 8.0, and {card[0]}")
+    if (oldest := hardware.oldest(machine.gpus)) and oldest[1] < AMPERE:
+        yield hardware.GPU_TOO_OLD.found(f"bf16, tf32 and FlashAttention need compute capability 8.0, and {oldest[0]}")
     if piece := next((gpu for gpu in machine.gpus if gpu.is_mig), None):
         yield hardware.MIG_SLICE.found(f"MIG is on, so a run can use only one slice: {piece.name}")

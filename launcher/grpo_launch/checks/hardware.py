@@ -22,8 +22,8 @@ GPU_TOO_OLD = Rule(
 MIXED_GPUS = Rule(
     "mixed-gpus",
     Severity.WARNING,
-    cause="Ranks wait for each other at every step, so unlike cards all work at the pace and size of the weakest.",
-    fix="Pick like cards with CUDA_VISIBLE_DEVICES.",
+    cause="Ranks wait for each other at every step, so unlike GPUs all work at the pace and size of the weakest.",
+    fix="Pick like GPUs with CUDA_VISIBLE_DEVICES.",
 )
 MIG_SLICE = Rule(
     "mig-slice",
@@ -34,7 +34,7 @@ MIG_SLICE = Rule(
 PEER_TO_PEER_BROKEN = Rule(
     "peer-to-peer-broken",
     Severity.WARNING,
-    cause="The GPUs claim a direct link that does not work, so NCCL hangs or accelerate refuses to start.",
+    cause="The GPUs report a direct link that does not work, so NCCL hangs or accelerate refuses to start.",
     fix="Set NCCL_P2P_DISABLE=1 and NCCL_IB_DISABLE=1, or update the driver.",
 )
 
@@ -53,12 +53,12 @@ def gpus_in_use(context: CheckContext, *roles: GpuRole) -> list[Gpu]:
 
 
 def runs_v0_engine(context: CheckContext) -> bool:
-    job, card = context.job, oldest(gpus_in_use(context, GpuRole.ENGINE, GpuRole.COLOCATED))
-    return is_v0(job.stack, card[1] if card else None, use_v1_of(job, context.env))
+    job, oldest_gpu = context.job, oldest(gpus_in_use(context, GpuRole.ENGINE, GpuRole.COLOCATED))
+    return is_v0(job.stack, oldest_gpu[1] if oldest_gpu else None, use_v1_of(job, context.env))
 
 
 def oldest(gpus: Sequence[Gpu]) -> tuple[str, MajorMinor] | None:
-    """The oldest card whose generation is known: how to speak of it, and its compute capability."""
+    """The oldest GPU whose generation is known: how to speak of it, and its compute capability."""
     known = [(gpu.compute_capability, gpu.name) for gpu in gpus if gpu.compute_capability]
     if not known:
         return None
@@ -71,9 +71,9 @@ def check_trainer_generation(context: CheckContext) -> Iterator[Outcome]:
     job, gpus = context.job, gpus_in_use(context, GpuRole.TRAINER, GpuRole.COLOCATED)
     if unknown := next((gpu for gpu in gpus if gpu.compute_capability is None), None):
         yield Skipped("GPU generation", f"the compute capability of {unknown.name} is not known")
-    if not (card := oldest(gpus)):
+    if not (oldest_gpu := oldest(gpus)):
         return
-    has, capability = card
+    has, capability = oldest_gpu
     key, attention = requested_attention(job)
     if capability < (needed := hardware.FLASH_ATTENTION_NEEDS.get(attention, capability)):
         yield GPU_TOO_OLD.found(
@@ -104,10 +104,10 @@ def check_trainer_generation(context: CheckContext) -> Iterator[Outcome]:
 @check
 def check_engine_generation(context: CheckContext) -> Iterator[Outcome]:
     job, model = context.job, context.facts.model
-    card = oldest(gpus_in_use(context, GpuRole.ENGINE, GpuRole.COLOCATED))
-    if not job.engine or not model or not card or card[1] >= hardware.AMPERE:
+    oldest_gpu = oldest(gpus_in_use(context, GpuRole.ENGINE, GpuRole.COLOCATED))
+    if not job.engine or not model or not oldest_gpu or oldest_gpu[1] >= hardware.AMPERE:
         return
-    has, capability = card
+    has, capability = oldest_gpu
     arguments = job.engine.arguments
     keeps_bf16 = model.checkpoint_dtype == "bfloat16" and job.stack.has(hardware.AUTO_DTYPE_KEEPS_UNSUPPORTED_BF16)
     if arguments.dtype == "bfloat16" or (arguments.dtype == "auto" and keeps_bf16):
@@ -130,7 +130,7 @@ def check_engine_generation(context: CheckContext) -> Iterator[Outcome]:
 
 
 @check
-def check_like_cards(context: CheckContext) -> Iterator[Outcome]:
+def check_like_gpus(context: CheckContext) -> Iterator[Outcome]:
     yield from mixed_gpus(gpus_in_use(context, GpuRole.TRAINER, GpuRole.COLOCATED))
 
 
@@ -148,7 +148,7 @@ def check_mig(context: CheckContext) -> Iterator[Outcome]:
     elif job.engine and piece.needs_uuid and job.stack.has(hardware.DEVICE_IDS_MUST_BE_INTEGERS):
         yield MIG_SLICE.found(
             f"{job.stack.label('vllm')} reads CUDA_VISIBLE_DEVICES as numbers, and fails on {piece.uuid}",
-            help=f"Set CUDA_VISIBLE_DEVICES={piece.index} if it is that card's first slice, or use vllm 0.32 or later.",
+            help=f"Set CUDA_VISIBLE_DEVICES={piece.index} if it is that GPU's first slice, or use vllm 0.32 or later.",
             keys=["use_vllm"],
         )
 
@@ -161,7 +161,7 @@ def check_peer_to_peer(context: CheckContext) -> Iterator[Outcome]:
 
 
 def mixed_gpus(gpus: Sequence[Gpu]) -> Iterator[Finding]:
-    """Cards of one name may differ by what ECC takes, and cards of one kind by their name, so both must differ."""
+    """GPUs of one name may differ by what ECC takes, and GPUs of one kind by their name, so both must differ."""
     kinds = {(gpu.compute_capability, round(gpu.total_bytes / gpus[0].total_bytes, 1)) for gpu in gpus}
     if len(kinds) > 1 and len(names := dict.fromkeys(gpu.name for gpu in gpus)) > 1:
         yield MIXED_GPUS.found(f"the GPUs are unlike ({', '.join(names)}), so every rank waits for the slowest")
@@ -171,10 +171,10 @@ def broken_peer_to_peer(machine: Machine) -> Iterator[Finding]:
     driver = tuple(map(int, re.findall(r"[0-9]{1,9}", machine.driver.version or "")))
     if not driver or driver >= hardware.FIRST_DRIVER_THAT_KNOWS_IT or _NO_DIRECT_LINKS.keys() <= machine.env.keys():
         return
-    cards = (gpu.name for gpu in machine.gpus if hardware.GPUS_WITHOUT_PEER_TO_PEER in gpu.name.replace(" ", ""))
-    if len(machine.gpus) > 1 and (name := next(cards, None)):
+    names = (gpu.name for gpu in machine.gpus if hardware.GPUS_WITHOUT_PEER_TO_PEER in gpu.name.replace(" ", ""))
+    if len(machine.gpus) > 1 and (name := next(names, None)):
         yield PEER_TO_PEER_BROKEN.found(
-            f"driver {machine.driver.version} claims a peer-to-peer link that the {name} does not have",
+            f"driver {machine.driver.version} reports a peer-to-peer link that the {name} does not have",
             workaround=Workaround("NCCL goes through host memory", env=_NO_DIRECT_LINKS),
         )
 

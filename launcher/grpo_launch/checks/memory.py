@@ -141,7 +141,7 @@ def last_attempt(context: CheckContext) -> Iterator[Finding]:
     job, overrun = context.job, context.facts.overrun
     if not (overrun and overrun.while_training and job.batch.micro_sequences >= overrun.micro_sequences):
         return
-    if Dependency.SETTINGS in job.script.overrides:  # the trainer's door will know the micro-batch
+    if Dependency.SETTINGS in job.script.overrides:  # the trainer check will know the micro-batch
         return
     splits = micro_batch_splits(job)
     splits = [split for split in splits if not why_unsafe(job, job.changed(split), context.facts.model)]

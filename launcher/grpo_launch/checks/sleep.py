@@ -44,10 +44,10 @@ def sleep_mode(context: CheckContext) -> Iterator[Finding]:
     for variable, affected in vllm_faults.SLEEP_BREAKS_ON_EXPANDABLE_SEGMENTS.items():
         setting = context.env.get(variable, "")
         if _EXPANDABLE in setting and job.stack.has(affected):
-            mended = setting.replace(_EXPANDABLE, "expandable_segments:False")
+            corrected = setting.replace(_EXPANDABLE, "expandable_segments:False")
             yield SLEEP_EXPANDABLE_SEGMENTS.found(
                 f"sleep mode crashes on {job.stack.label('vllm')} while {variable} has {_EXPANDABLE}",
                 help=f"Take expandable_segments out of {variable}, or turn sleep mode off.",
                 keys=[f"env.{variable}", SLEEP_KEY],
-                correction=Change("sleep mode needs a pool of its own", {f"env.{variable}": mended}),
+                correction=Change("sleep mode needs a pool of its own", {f"env.{variable}": corrected}),
             )

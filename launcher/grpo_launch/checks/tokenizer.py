@@ -75,7 +75,7 @@ CHAT_TEMPLATE_FAILS = Rule(
     "chat-template-fails",
     Severity.ERROR,
     cause="The chat template raises an error on some prompts, or does not finish. The run ends at the first of them.",
-    fix="Give the messages the roles and the order that the template asks for, or mend the template.",
+    fix="Give the messages the roles and the order that the template asks for, or fix the template.",
     depends_on=(Dependency.TOKENIZER, Dependency.DATA),
 )
 

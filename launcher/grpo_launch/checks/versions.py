@@ -75,27 +75,27 @@ def _judge(stated: _Releases, unused: frozenset[str], *, has_own_trainer: bool) 
         for one in conflicts_in(stack.versions)
         if (one.package, one.dependency) not in broken_pairs and not _needs_no_kernels(stack, one)
     ]
-    remedy = _pip_line(stack, conflicts) if breaks or conflicts else ""
+    pip_line = _pip_line(stack, conflicts) if breaks or conflicts else ""
     findings = [
         UNSUPPORTED_VERSIONS.found(
             f"{stack.label(one.packages[0])} does not work with {stack.label(one.packages[1])}: {one.cause}",
-            help=remedy,
+            help=pip_line,
             # A trainer of the user's own may have replaced the code of TRL's that fails.
             severity=Severity.WARNING if has_own_trainer and "trl" in one.packages and not one.on_import else None,
         )
         for one in breaks
     ]
-    findings += [_conflict(stack, one, remedy) for one in conflicts]
+    findings += [_conflict(stack, one, pip_line) for one in conflicts]
     return (*findings, *_too_new(stack))
 
 
-def _conflict(stack: Stack, conflict: Conflict, remedy: str) -> Finding:
+def _conflict(stack: Stack, conflict: Conflict, pip_line: str) -> Finding:
     bounds = ",".join(sorted(map(str, conflict.allowed), reverse=True))
     is_fatal = _is_fatal(stack, conflict)
     return UNSUPPORTED_VERSIONS.found(
         f"{stack.label(conflict.package)} {'needs' if is_fatal else 'asks for'} {conflict.dependency}{bounds}, "
         f"not {stack.versions[conflict.dependency]}",
-        help=remedy,
+        help=pip_line,
         notes=[] if is_fatal else ["no fault of this pair is known, but upstream does not test it"],
         severity=None if is_fatal else Severity.WARNING,
     )

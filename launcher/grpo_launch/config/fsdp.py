@@ -10,7 +10,7 @@ from grpo_launch.findings import Place
 from grpo_launch.upstream.launching import FSDP_KEY_MEANS_FSDP2
 from grpo_launch.upstream.releases import Stack
 
-_SHARDING_WORDS = ("full_shard", "shard_grad_op", "no_shard", "hybrid_shard", "hybrid_shard_zero2")
+_SHARDING_OPTIONS = ("full_shard", "shard_grad_op", "no_shard", "hybrid_shard", "hybrid_shard_zero2")
 
 
 def fsdp_sharding(fsdp_config: Mapping[str, Any]) -> Sharding:
@@ -25,14 +25,14 @@ def fsdp_of_recipe(fsdp: Any, fsdp_config: Any, stack: Stack, named_at: Place | 
         inline = guess_value(fsdp_config)
         fsdp_config = inline if isinstance(inline, dict) else read_document(fsdp_config, "FSDP file", named_at).values
     config = _prefixed(fsdp_config if isinstance(fsdp_config, Mapping) else {})
-    words = " ".join(map(str, fsdp) if isinstance(fsdp, list) else [str(fsdp)]).lower().split()
+    options = " ".join(map(str, fsdp) if isinstance(fsdp, list) else [str(fsdp)]).lower().split()
     config.setdefault("fsdp_version", 2 if stack.has(FSDP_KEY_MEANS_FSDP2) else 1)
-    config["fsdp_offload_params"] = is_true(config.pop("fsdp_cpu_offload", False)) or "offload" in words
-    for word in (word for word in _SHARDING_WORDS if word in words):
+    config["fsdp_offload_params"] = is_true(config.pop("fsdp_cpu_offload", False)) or "offload" in options
+    for option in (option for option in _SHARDING_OPTIONS if option in options):
         if str(config["fsdp_version"]) == "2":
-            config.setdefault("fsdp_reshard_after_forward", word == "full_shard")
+            config.setdefault("fsdp_reshard_after_forward", option == "full_shard")
         else:
-            config["fsdp_sharding_strategy"] = word.upper()
+            config["fsdp_sharding_strategy"] = option.upper()
     return fsdp_sharding(config)
 
 

@@ -83,7 +83,7 @@ _MODULES = {
 }
 _PYTHON = re.compile(r"python[\d.]*")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
-# Programs that run the rest of their words in this directory, with the environment that they were given.
+# Programs that run the rest of their arguments in this directory, with the environment that they were given.
 _RUNNERS = (("uv", "run"), ("poetry", "run"), ("pdm", "run"), ("pixi", "run"), ("env",), ("nohup",), ("time",))
 _RUNNER_OPTIONS = _names("""
     u unset p python with with_editable with_requirements extra group no_group only_group package project env_file
@@ -96,7 +96,7 @@ class LaunchCommand:
     """The default is the first form's: this interpreter's accelerate, with the script left to the recipe."""
 
     launcher: Launcher = Launcher.ACCELERATE
-    program: tuple[str, ...] = ()  # the user's words up to the launcher's flags; none if the launcher is ours
+    program: tuple[str, ...] = ()  # the user's arguments up to the launcher's flags; none if the launcher is ours
     env: Mapping[str, str] = field(default_factory=dict)  # from `env NAME=VALUE`
     flags: tuple[Flag, ...] = ()  # the launcher's
     target: str | None = None
@@ -104,87 +104,87 @@ class LaunchCommand:
     arguments: tuple[Flag, ...] = ()  # the script's
 
 
-def parse_command(words: Sequence[str]) -> LaunchCommand:
+def parse_command(argv: Sequence[str]) -> LaunchCommand:
     """What follows `--`."""
-    runners, env, rest = _without_runners(words)
-    command = _recognise(rest, under_uv=any(PurePath(word).name == "uv" for word in runners)) if rest else None
+    runners, env, rest = _without_runners(argv)
+    command = _recognise(rest, under_uv=any(PurePath(argument).name == "uv" for argument in runners)) if rest else None
     if command is None:
-        program, *arguments = rest or words
+        program, *arguments = rest or argv
         return LaunchCommand(Launcher.OPAQUE, (*runners, program), env, arguments=split_flags(arguments))
     return replace(command, program=(*runners, *command.program), env=env)
 
 
-def parse_launcher(launcher: Launcher, program: Sequence[str], words: Sequence[str]) -> LaunchCommand:
+def parse_launcher(launcher: Launcher, program: Sequence[str], argv: Sequence[str]) -> LaunchCommand:
     """A launcher's flags, then its script, then the script's arguments."""
     grammar = _GRAMMARS[launcher]
     flags = []
-    while words and is_flag(words[0]):
-        flags.append(take_flag(words, is_switch=name_of(words[0]) in grammar.switches))
-        words = words[len(flags[-1].words) :]
-    if not words:
+    while argv and is_flag(argv[0]):
+        flags.append(take_flag(argv, is_switch=name_of(argv[0]) in grammar.switches))
+        argv = argv[len(flags[-1].words) :]
+    if not argv:
         help = "Name the training script after the launcher's flags."
         raise InputError(f"the {launcher.value} command names no script", help=help, place=COMMAND_LINE)
     is_module = any(flag.name in ("m", "module") for flag in flags)
-    return LaunchCommand(launcher, tuple(program), {}, tuple(flags), words[0], is_module, split_flags(words[1:]))
+    return LaunchCommand(launcher, tuple(program), {}, tuple(flags), argv[0], is_module, split_flags(argv[1:]))
 
 
-def _without_runners(words: Sequence[str]) -> tuple[list[str], dict[str, str], Sequence[str]]:
+def _without_runners(argv: Sequence[str]) -> tuple[list[str], dict[str, str], Sequence[str]]:
     runners: list[str] = []
     env = {}
-    while words:
-        if assignment := _ASSIGNMENT.fullmatch(words[0]):
+    while argv:
+        if assignment := _ASSIGNMENT.fullmatch(argv[0]):
             env[assignment[1]] = assignment[2]
-            words = words[1:]
-        elif length := _runner_length(words):
-            if length > 1 or PurePath(words[0]).name != "env":  # its variables are set along with ours
-                runners += words[:length]
-            words = words[length:]
+            argv = argv[1:]
+        elif length := _runner_length(argv):
+            if length > 1 or PurePath(argv[0]).name != "env":  # its variables are set along with ours
+                runners += argv[:length]
+            argv = argv[length:]
         else:
-            return runners, env, words
+            return runners, env, argv
     raise InputError("no command follows --", help="Write it as in: -- torchrun train.py", place=COMMAND_LINE)
 
 
-def _runner_length(words: Sequence[str]) -> int:
-    named = (PurePath(words[0]).name, *words[1:2])
+def _runner_length(argv: Sequence[str]) -> int:
+    named = (PurePath(argv[0]).name, *argv[1:2])
     length = next((len(runner) for runner in _RUNNERS if named[: len(runner)] == runner), 0)
-    while 0 < length < len(words) and words[length].startswith("-") and words[length] not in ("-m", "--module"):
-        name = name_of(words[length])
+    while 0 < length < len(argv) and argv[length].startswith("-") and argv[length] not in ("-m", "--module"):
+        name = name_of(argv[length])
         if name in _RUNNER_ESCAPES:
             return 0
-        length += 2 if name in _RUNNER_OPTIONS and "=" not in words[length] else 1
+        length += 2 if name in _RUNNER_OPTIONS and "=" not in argv[length] else 1
     return length
 
 
-def _recognise(words: Sequence[str], *, under_uv: bool) -> LaunchCommand | None:
-    name = PurePath(words[0]).name
+def _recognise(argv: Sequence[str], *, under_uv: bool) -> LaunchCommand | None:
+    name = PurePath(argv[0]).name
     if _PYTHON.fullmatch(name):
-        return _python(words, 1)
+        return _python(argv, 1)
     if name.endswith(".py") or (under_uv and name in ("-m", "--module")):
-        return _python(words, 0)
-    return _known_launcher(_PROGRAMS, (name, *words[1:2]), words, 0)
+        return _python(argv, 0)
+    return _known_launcher(_PROGRAMS, (name, *argv[1:2]), argv, 0)
 
 
-def _python(words: Sequence[str], start: int) -> LaunchCommand | None:
-    while start < len(words) and words[start].startswith("-") and words[start] not in ("-m", "--module"):
-        if words[start] in ("-c", "-"):
+def _python(argv: Sequence[str], start: int) -> LaunchCommand | None:
+    while start < len(argv) and argv[start].startswith("-") and argv[start] not in ("-m", "--module"):
+        if argv[start] in ("-c", "-"):
             return None
-        start += 2 if words[start] in ("-X", "-W") else 1
-    is_module = start < len(words) and words[start] in ("-m", "--module")
+        start += 2 if argv[start] in ("-X", "-W") else 1
+    is_module = start < len(argv) and argv[start] in ("-m", "--module")
     start += is_module
-    if start >= len(words):
+    if start >= len(argv):
         return None
-    if is_module and (command := _known_launcher(_MODULES, tuple(words[start : start + 2]), words, start)):
+    if is_module and (command := _known_launcher(_MODULES, tuple(argv[start : start + 2]), argv, start)):
         return command
-    arguments = split_flags(words[start + 1 :])
-    return LaunchCommand(Launcher.PYTHON, tuple(words[:start]), {}, (), words[start], is_module, arguments)
+    arguments = split_flags(argv[start + 1 :])
+    return LaunchCommand(Launcher.PYTHON, tuple(argv[:start]), {}, (), argv[start], is_module, arguments)
 
 
 def _known_launcher(
-    table: Mapping[tuple[str, ...], Launcher], named: tuple[str, ...], words: Sequence[str], start: int
+    table: Mapping[tuple[str, ...], Launcher], named: tuple[str, ...], argv: Sequence[str], start: int
 ) -> LaunchCommand | None:
     for name, launcher in table.items():
         if named[: len(name)] == name:
-            program, rest = words[: start + len(name)], words[start + len(name) :]
+            program, rest = argv[: start + len(name)], argv[start + len(name) :]
             if launcher is Launcher.TRL:  # it mixes both kinds of flag, and only the script's keys tell them apart
                 return LaunchCommand(launcher, tuple(program), arguments=split_flags(rest))
             return parse_launcher(launcher, program, rest)

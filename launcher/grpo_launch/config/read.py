@@ -193,7 +193,7 @@ def _inherit_from_accelerate(
 def _with_recipes_own(
     launcher_config: LauncherConfig, draft: Draft, keys: Mapping[str, Key], stack: Stack
 ) -> LauncherConfig:
-    """What the recipe itself says of sharding and devices. In the ranks it beats whatever a launcher set."""
+    """What the recipe itself says of sharding and devices. In the ranks it overrides whatever a launcher set."""
     if "deepspeed" in keys and draft.get("deepspeed"):
         named_at = draft.places.get("deepspeed")
         document = read_deepspeed(draft.get("deepspeed"), named_at)

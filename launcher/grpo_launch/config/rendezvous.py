@@ -1,4 +1,4 @@
-"""Where the machines of a job find each other, in the words of accelerate and of torchrun."""
+"""Where the machines of a job find each other, in the terms of accelerate and of torchrun."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace

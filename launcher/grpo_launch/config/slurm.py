@@ -87,7 +87,7 @@ def _spread_over(job: Job, nodes: int) -> Job:
 def _rendezvous_at_the_first_node(job: Job, step: Step) -> Job:
     names = FLAG_NAMES[job.launcher_config.command.launcher]
     if flag_value(job, names.host) or flag_value(job, "rdzv_endpoint"):
-        # The address may be any node's, so the user's numbering stands. If it repeats, the meeting settles it.
+        # The address may be any node's, so the user's numbering stands. If it repeats, the rendezvous settles it.
         return job
     port = job.launcher_config.port or step.port
     flags: dict[str, Any] = {names.rank: step.node_rank}

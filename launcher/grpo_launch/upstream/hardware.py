@@ -30,6 +30,6 @@ HUB_KERNELS_REPLACE_FLASH_ATTN = VersionRange("transformers", since="4.56")
 # Neither does by 0.19.9.
 DEEPSPEED_NEEDS_CUDA_TOOLKIT = VersionRange("deepspeed", before="0.19.1")
 
-# accelerate's utils/environment.py: on older drivers these cards claim a peer-to-peer link that hangs.
+# accelerate's utils/environment.py: on older drivers these GPUs report a peer-to-peer link that hangs.
 GPUS_WITHOUT_PEER_TO_PEER = "RTX40"
 FIRST_DRIVER_THAT_KNOWS_IT = (550, 40, 7)

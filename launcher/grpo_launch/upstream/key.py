@@ -60,10 +60,10 @@ class Key:
                 return self._checked(_convert(kind, value))
         raise ValueError(f"expected {self._expected()}, got {show(value)}")
 
-    def from_flag(self, words: Sequence[str]) -> Any:
-        """The recipe value that `--KEY WORDS...` stands for. What is not valid stays text, for the checks to report."""
+    def from_flag(self, texts: Sequence[str]) -> Any:
+        """The recipe value that `--KEY VALUES...` stands for. What is invalid stays text, for the checks to report."""
         takes_several = self.is_list and "str" not in self.types
-        value = True if not words else list(words) if takes_several or len(words) > 1 else words[0]
+        value = True if not texts else list(texts) if takes_several or len(texts) > 1 else texts[0]
         try:
             return self.parse(value)
         except ValueError:
@@ -199,7 +199,7 @@ def _unquoted(mapping: Mapping[Any, Any], *, numbers: bool) -> dict[Any, Any]:
     for name, value in mapping.items():
         if name == "logit_bias" and isinstance(value, Mapping):  # JSON can only write its token ids as text
             result[name] = {int(id_) if _TOKEN_ID.fullmatch(str(id_)) else id_: bias for id_, bias in value.items()}
-        is_text = any(_NESTED_TEXT.fullmatch(word) for word in str(name).split("_")[-1:])
+        is_text = any(_NESTED_TEXT.fullmatch(part) for part in str(name).split("_")[-1:])
         if not isinstance(value, str) or is_text:
             continue
         if value.lower() in ("true", "false"):

@@ -9,7 +9,7 @@ _ALWAYS = (
     *("skip_special_tokens", "spaces_between_special_tokens", "stop", "stop_token_ids", "temperature", "top_k"),
     "top_p",
 )
-# Where a release between two that were read may have made the change, the span takes it in.
+# Where a release between two that were read may have made the change, the range takes it in.
 _BY_RELEASE = {
     VersionRange("vllm"): _ALWAYS,
     VersionRange("vllm", before="0.12"): ("best_of", "guided_decoding"),

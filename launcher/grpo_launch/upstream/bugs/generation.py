@@ -34,7 +34,7 @@ BUGS = (
         (trl("0.20", "0.22"),),
         Effect.CRASH,
         "a completion for which every reward is None",
-        "fails as it words its warning",
+        "fails as it writes its warning",
         "#3936",
         keys=("reward_funcs",),
         trace=Trace("'TrainerState' object is not subscriptable", "/trl/"),
