@@ -31,6 +31,7 @@ def about_resuming(plan):
     ("before", "now"),
     [
         (LORA, {}),
+        ({"optim": "adamw_torch"}, {"optim": "adamw_torch_fused"}),
         (BATCH, {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 2}),
         ({"dataset_name": "data"}, {"dataset_name": "/home/me/data/", "run_name": "again", "lora_r": 4}),
     ],
@@ -71,6 +72,12 @@ def test_what_can_be_applied_is_listed(now, strategies):
     plan = resumed({}, now, strategies)
     assert set(about_resuming(plan)["resume-changes-settings"].keys) == set(now)
     assert plan.verdict is not Verdict.REFUSED
+
+
+def test_a_link_to_the_same_model_is_no_other_model(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "model")
+    before, now = ({"model_name_or_path": str(tmp_path / name)} for name in ("model", "link"))
+    assert not about_resuming(resumed(before, now))
 
 
 def test_a_scripts_own_text_is_compared_but_not_kept():

@@ -10,6 +10,7 @@ from grpo_launch.config.experiment import COMPLETIONS_PER_GENERATION, COMPLETION
 from grpo_launch.config.job import Job
 from grpo_launch.facts.checkpoint import RESUME_KEY, Checkpoint
 from grpo_launch.findings import Rule, Severity, Skipped
+from grpo_launch.upstream.safe_corrections import TORCH_ADAMW
 
 RESUMING = Rule(
     "resuming",
@@ -88,6 +89,8 @@ def _differences(before: dict[str, Any], now: dict[str, Any]) -> Iterator[tuple[
             continue
         if key in _PATH_KEYS and _is_one_path(str(old), str(new)):
             continue
+        if key == "optim" and TORCH_ADAMW.issuperset((old, new)):
+            continue  # one rule, with one state
         if key == COMPLETIONS_PER_GENERATION and (old, new) == (
             before[COMPLETIONS_PER_STEP],
             now[COMPLETIONS_PER_STEP],
@@ -97,9 +100,9 @@ def _differences(before: dict[str, Any], now: dict[str, Any]) -> Iterator[tuple[
 
 
 def _is_one_path(one: str, other: str) -> bool:
-    """`data`, `./data/` and `/home/me/data` are taken as one."""
+    """`data`, `./data/` and `/home/me/data` are taken as one, and so is a link to it."""
     short, long = sorted(map(os.path.normpath, (one, other)), key=len)
-    return short == long or (long.startswith("/") and long.endswith(f"/{short}"))
+    return os.path.realpath(short) == os.path.realpath(long) or (long.startswith("/") and long.endswith(f"/{short}"))
 
 
 def _why_it_is_fixed(key: str, before: dict[str, Any], job: Job, checkpoint: Checkpoint) -> str | None:
