@@ -28,13 +28,6 @@ ROPE_LOSES_PRECISION = Rule(
     fix="A workaround keeps them in float32, as later releases do.",
 )
 
-_OPTIMIZER_PARAMETERS = {
-    "lr": ("learning_rate",),
-    "weight_decay": ("weight_decay",),
-    "eps": ("adam_epsilon",),
-    "betas": ("adam_beta1", "adam_beta2"),
-}
-
 
 @check
 def overruled_settings(context: CheckContext) -> Iterator[Finding]:
@@ -87,15 +80,11 @@ def _optimizer(job: Job) -> Iterator[Finding]:
             place=place_in_json(job, "optimizer.type"),
             severity=Severity.WARNING if is_adam and optim in optimizers.ADAMW_VARIANTS else None,
         )
-    for name, keys in _OPTIMIZER_PARAMETERS.items() if is_adam else ():
-        written = [key for key in keys if _is_written(job, key) and (job.value(key) or name == "lr")]
-        if written and value_at(config, dotted_key := f"optimizer.params.{name}") is None:
-            yield DEEPSPEED_OVERRULES.found(
-                f"the DeepSpeed JSON's optimizer has no {name}, so it takes its own default instead of {written[0]}",
-                help=f'Add "{name}": "auto" to its params.',
-                keys=written,
-                correction=follow_the_recipe(dotted_key),
-            )
+    yield from _left_out(job, "optimizer", "lr", "learning_rate")
+    yield from _left_out(job, "optimizer", "weight_decay", "weight_decay")
+    if is_adam:
+        yield from _left_out(job, "optimizer", "eps", "adam_epsilon")
+        yield from _left_out(job, "optimizer", "betas", "adam_beta1", "adam_beta2")
 
 
 def _scheduler(job: Job) -> Iterator[Finding]:
@@ -106,6 +95,22 @@ def _scheduler(job: Job) -> Iterator[Finding]:
             help=f"Delete scheduler from the DeepSpeed JSON, or {key} from the recipe.",
             keys=[key],
             place=place_in_json(job, "scheduler.type"),
+        )
+    if (versions := optimizers.SCHEDULERS_WITH_A_DEFAULT_RATE.get(str(kind))) and job.stack.has(versions):
+        yield from _left_out(job, "scheduler", "warmup_max_lr", "learning_rate")
+    if str(kind) in optimizers.DEEPSPEED_SCHEDULERS:
+        yield from _left_out(job, "scheduler", "warmup_num_steps", "warmup_steps", "warmup_ratio")
+
+
+def _left_out(job: Job, section: str, name: str, *keys: str) -> Iterator[Finding]:
+    """A parameter that the JSON lacks, and for which the recipe has written one of `keys`."""
+    written = [key for key in keys if _is_written(job, key) and (job.value(key) or key == "learning_rate")]
+    if written and value_at(job.sharding.deepspeed, dotted_key := f"{section}.params.{name}") is None:
+        yield DEEPSPEED_OVERRULES.found(
+            f"the DeepSpeed JSON's {section} has no {name}, so it takes its own default instead of {written[0]}",
+            help=f'Add "{name}": "auto" to its params.',
+            keys=written,
+            correction=follow_the_recipe(dotted_key),
         )
 
 

@@ -25,6 +25,11 @@ DEEPSPEED_SCHEDULERS = {
     "WarmupDecayLR": ("linear",),
     "WarmupCosineLR": ("cosine",),
 }
+# runtime/lr_schedules.py: without warmup_max_lr these rise to 0.001, whatever the optimizer's rate is.
+SCHEDULERS_WITH_A_DEFAULT_RATE = {
+    "WarmupLR": VersionRange("deepspeed", before="0.17.2"),
+    "WarmupDecayLR": VersionRange("deepspeed"),
+}
 DEEPSPEED_CASTS_BUFFERS = VersionRange("deepspeed", before="0.19.2")  # runtime/engine.py calls module.bfloat16()
 # With fsdp_cpu_ram_efficient_loading, from_pretrained leaves every model empty on ranks above 0. Only the policy's
 # weights are broadcast to them.
