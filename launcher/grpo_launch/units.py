@@ -19,6 +19,18 @@ def gib(size_bytes: float) -> str:
     return f"{size_bytes / GIB:,.1f} GiB"
 
 
+def rough(number: float) -> str:
+    """To two digits, which is all that an estimate is good for."""
+    return f"{float(f'{number:.2g}'):,f}".rstrip("0").rstrip(".")
+
+
+def duration(seconds: float) -> str:
+    for unit, unit_seconds in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * unit_seconds:
+            return f"{rough(seconds / unit_seconds)} {unit}"
+    return f"{rough(seconds)} s"
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

@@ -23,6 +23,8 @@ class Launch(BaseModel):
     margin_gib: float | None = Field(None, ge=0, description="Memory kept free on each GPU.")
     reserve_gib: float | None = Field(None, ge=0, description="What your own code takes on each training GPU.")
     max_prompt_tokens: int | None = Field(None, ge=1, description="The longest prompt, where it cannot be measured.")
+    mean_completion_tokens: int | None = Field(None, ge=1, description="For the time alone. Unset: half of the limit.")
+    gpu_hour_price: float | None = Field(None, gt=0, description="What one GPU costs for an hour, in any currency.")
     script: str | None = Field(None, description="The training script, or `-m MODULE`. Unset: TRL's own.")
     server: dict[str, Any] | None = Field(None, description="Server mode: vLLM's own argument names.")
     deepspeed: dict[str, Any] | None = Field(None, description="Values laid over the DeepSpeed JSON that runs.")

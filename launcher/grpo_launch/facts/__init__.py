@@ -1,11 +1,12 @@
 """What is there, as frozen values. `probe` finds it out; `memory` and `checks` reason from it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from grpo_launch.facts.checkpoint import Checkpoint, OutputFolder
 from grpo_launch.facts.machine import Machine
 from grpo_launch.facts.model import Model
 from grpo_launch.facts.text import Text
+from grpo_launch.facts.timings import Timings
 from grpo_launch.findings import Skipped
 
 
@@ -29,4 +30,5 @@ class Facts:
     server_answers: bool = False  # a vLLM server already listens at the recipe's loopback address
     locked_gpus: frozenset[int] = frozenset()  # held by other launches, which may not have filled them yet
     overrun: Overrun | None = None
+    timings: Timings = field(default_factory=Timings)
     skipped: tuple[Skipped, ...] = ()  # what could not be read, and why

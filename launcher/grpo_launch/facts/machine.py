@@ -18,6 +18,17 @@ def cuda_release(number: int) -> MajorMinor:
 
 
 @dataclass(frozen=True)
+class GpuSpeed:
+    """As on its data sheet."""
+
+    half_tflops: float  # dense 16-bit products that accumulate in float32, which halves a GeForce's figure
+    float32_tflops: float
+    memory_gb_per_second: float
+    pcie_gb_per_second: float  # links are in one direction
+    nvlink_gb_per_second: float = 0  # none where it takes a bridge, which joins only a few GPUs
+
+
+@dataclass(frozen=True)
 class Gpu:
     index: int  # NVML's, which is PCI bus order
     name: str
@@ -27,6 +38,7 @@ class Gpu:
     compute_capability: MajorMinor | None = None
     is_mig: bool = False  # a slice of the GPU at `index`
     needs_uuid: bool = False  # a MIG slice that `index` may not select
+    speed: GpuSpeed | None = None
 
     @property
     def cuda_id(self) -> str:

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from typing import Any, Literal
 
 from grpo_launch.config.job import Job
 from grpo_launch.estimate.memory.budget import Budget
 from grpo_launch.estimate.memory.placement import Placement
+from grpo_launch.estimate.time.run_time import RunTime, run_time
 from grpo_launch.facts import Facts
 from grpo_launch.findings import Finding, Skipped, Workaround
 from grpo_launch.planner.basis import Assumption, Basis, assumptions_about_the_job, overruled_errors
@@ -58,6 +60,10 @@ class Plan:
     @property
     def basis(self) -> Basis:
         return Basis.ASSUMED if self.assumptions else Basis.ESTIMATED
+
+    @cached_property
+    def time(self) -> RunTime:
+        return run_time(self.job, self.facts, self.placement, self.budget)
 
     @property
     def workarounds(self) -> tuple[Workaround, ...]:

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from grpo_launch.estimate.memory.budget import Budget
+from grpo_launch.estimate.time.run_time import Range, RunTime
 from grpo_launch.findings import Finding
 from grpo_launch.planner.fit import Fit
 from grpo_launch.planner.plan import Plan, Verdict
@@ -36,6 +37,7 @@ def plan_json(plan: Plan, invocation: Invocation | None = None) -> Json:
         "recipe": without_secrets(plan.job.recipe),
         "gpus": _gpus(plan.budget) if plan.budget else [],
         "engine": _engine(plan.budget) if plan.budget else None,
+        "time": _time(plan.time),
         "commands": [
             {"role": each.role, "argv": [redact(word) for word in each.argv], "env": dict(each.env)}
             for each in commands
@@ -81,6 +83,7 @@ def _frame(verdict: Verdict, findings: Iterable[Finding]) -> Json:
         "recipe": {},
         "gpus": [],
         "engine": None,
+        "time": None,
         "commands": [],
     }
 
@@ -102,6 +105,26 @@ def _finding(finding: Finding) -> Json:
         "place": place and {"source": place.source, "line": place.line},
         "corrected": bool(finding.fixed_by),
     }
+
+
+def _time(time: RunTime) -> Json:
+    return {
+        "steps": time.steps,
+        "seconds_per_step": _range(time.seconds_per_step),
+        "phases": dict(time.phases),
+        "hours": _range(time.hours),
+        "gpu_hours": _range(time.gpu_hours),
+        "cost": _range(time.cost),
+        "mean_completion_tokens": time.mean_completion_tokens,
+        "completion_is_assumed": time.completion_is_assumed,
+        "counts_rewards": time.counts_rewards,
+        "is_measured": time.is_measured,
+        "unknown_because": time.unknown_because,
+    }
+
+
+def _range(figures: Range | None) -> Json | None:
+    return asdict(figures) if figures else None
 
 
 def _gpus(budget: Budget) -> list[Json]:

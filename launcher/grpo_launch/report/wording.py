@@ -12,6 +12,7 @@ from grpo_launch.facts.machine import Gpu
 from grpo_launch.findings import COMMAND_MARK, Change, Dependency, Finding
 from grpo_launch.planner.basis import Basis
 from grpo_launch.planner.plan import Correction, Plan, Verdict
+from grpo_launch.report.time import time_rows
 from grpo_launch.units import gib, index_ranges, plural
 
 TRUST = "Memory is worked out from upstream's source. No plan has been checked on a GPU."
@@ -128,6 +129,7 @@ def summary(plan: Plan) -> list[tuple[str, str]]:
         )
         rows += [("batch", _batch(job, budget)), *_engine(job, budget)]
         rows.append(("host", f"{gib(sum(budget.host.values()))} of RAM"))
+        rows += time_rows(plan.time) if plan.verdict is not Verdict.REFUSED else []
     if overrides := job.script.overrides:
         signs = dict.fromkeys(sign for dependency, sign in overrides.items() if dependency is not Dependency.DATA)
         *others, last = (dependency.value for dependency in overrides)

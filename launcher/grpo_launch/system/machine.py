@@ -11,6 +11,7 @@ from grpo_launch.facts.machine import Gpu, Machine
 from grpo_launch.findings import Place
 from grpo_launch.system.builds import installed_builds
 from grpo_launch.system.gpu_catalog import capability_of, find_gpu_model, unknown_name_help
+from grpo_launch.system.gpu_speeds import speed_of
 from grpo_launch.system.host import this_host
 from grpo_launch.system.nvml import read_inventory
 from grpo_launch.system.packages import installed_packages
@@ -72,7 +73,14 @@ def described_machine(gpus: str) -> Machine:
     else:
         help = unknown_name_help(name, otherwise=f"give its memory in GiB, as in --gpus '{count}x{name}:48'")
         raise InputError(f"the size of the GPU {name!r} is not known", help=help, place=place)
-    first = Gpu(0, model.name if model else name, total_bytes, total_bytes, compute_capability=capability_of(name))
+    first = Gpu(
+        0,
+        model.name if model else name,
+        total_bytes,
+        total_bytes,
+        compute_capability=capability_of(name),
+        speed=speed_of(name),
+    )
     return Machine(tuple(replace(first, index=index) for index in range(count)))
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
@@ -12,10 +12,21 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from grpo_launch.config.json_file import parse_json
 from grpo_launch.config.text import read_source
 from grpo_launch.errors import InputError
-from grpo_launch.facts.machine import MACHINE_FILE_VERSION, Builds, Driver, Gpu, Host, Machine, MajorMinor, Toolchain
+from grpo_launch.facts.machine import (
+    MACHINE_FILE_VERSION,
+    Builds,
+    Driver,
+    Gpu,
+    GpuSpeed,
+    Host,
+    Machine,
+    MajorMinor,
+    Toolchain,
+)
 from grpo_launch.findings import Place
 from grpo_launch.system.builds import builds_from_versions
 from grpo_launch.system.gpu_catalog import capability_of, find_gpu_model, unknown_name_help
+from grpo_launch.system.gpu_speeds import speed_of
 from grpo_launch.units import GIB, gib
 from grpo_launch.upstream.compatibility import PACKAGES
 
@@ -34,6 +45,15 @@ def _not_boolean(value: Any) -> Any:
 
 _MajorMinor = Annotated[MajorMinor, BeforeValidator(_major_minor)]  # "9.0" or [9, 0]
 _Count = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0, lt=2**63)]
+_Rate = Annotated[float, BeforeValidator(_not_boolean), Field(ge=1e-3, lt=1e9)]
+
+
+class _Speed(BaseModel):
+    half_tflops: _Rate
+    float32_tflops: _Rate
+    memory_gb_per_second: _Rate
+    pcie_gb_per_second: _Rate
+    nvlink_gb_per_second: _Rate | Literal[0] = 0
 
 
 class _Gpu(BaseModel):
@@ -47,6 +67,7 @@ class _Gpu(BaseModel):
     compute_capability: _MajorMinor | None = None
     is_mig: bool = False
     needs_uuid: bool | None = None
+    speed: _Speed | None = None
 
 
 class _Host(BaseModel):
@@ -128,6 +149,7 @@ def _gpu(entry: _Gpu, position: int, place: Place) -> Gpu:
         message = f"{where}: free_bytes ({gib(free_bytes)}) is more than its total ({gib(total_bytes)})"
         raise InputError(message, help="Correct one of them, or leave free_bytes out for an idle GPU.", place=place)
     has_slices_uuid = (entry.uuid or "").startswith("MIG-")
+    is_mig = entry.is_mig or has_slices_uuid
     return Gpu(
         index=position if entry.index is None else entry.index,
         name=entry.name,
@@ -135,8 +157,9 @@ def _gpu(entry: _Gpu, position: int, place: Place) -> Gpu:
         free_bytes=free_bytes,
         uuid=entry.uuid,
         compute_capability=entry.compute_capability or capability_of(entry.name),
-        is_mig=entry.is_mig or has_slices_uuid,
+        is_mig=is_mig,
         needs_uuid=has_slices_uuid if entry.needs_uuid is None else entry.needs_uuid,
+        speed=GpuSpeed(**dict(entry.speed)) if entry.speed else speed_of(entry.name, is_mig=is_mig),
     )
 
 

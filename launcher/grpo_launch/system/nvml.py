@@ -10,6 +10,7 @@ from typing import Any
 import pynvml
 
 from grpo_launch.facts.machine import Driver, Gpu, cuda_release
+from grpo_launch.system.gpu_speeds import speed_of
 
 _LIBRARY = "libnvidia-ml.so.1"
 _KERNEL_DRIVER = Path("/proc/driver/nvidia/version")
@@ -106,7 +107,7 @@ def _device(nvml: Any, index: int, host_memory_bytes: int) -> Device:
 
     def gpu(handle: Any, total_bytes: int, free_bytes: int, is_mig: bool = False) -> Gpu:
         name, uuid = _text(nvml.nvmlDeviceGetName(handle)), _text(nvml.nvmlDeviceGetUUID(handle))
-        return Gpu(index, name, total_bytes, free_bytes, uuid, capability, is_mig)
+        return Gpu(index, name, total_bytes, free_bytes, uuid, capability, is_mig, speed=speed_of(name, is_mig=is_mig))
 
     if not mig_mode or mig_mode[0] != nvml.NVML_DEVICE_MIG_ENABLE:
         try:

@@ -1,0 +1,1 @@
+"""How long a run takes, from its work and its hardware: (Job, Facts) -> seconds by phase."""
