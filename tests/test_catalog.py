@@ -4,10 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from grpo_launch.catalog import every_rule
+from grpo_launch.catalog import every_rule, require_known_codes
 from grpo_launch.checks.registry import all_rules
 from grpo_launch.errors import InputError
-from grpo_launch.planning import require_known_codes
 from grpo_launch.run.supervise.hang import HANG
 from scripts import generate_findings_page
 from tests.builders import make_job

@@ -8,7 +8,7 @@ import yaml
 
 from grpo_launch.config.request import Request
 from grpo_launch.errors import UNREADABLE_INPUT, LaunchError
-from grpo_launch.run.trainer_check import CHECK_REPORT_NAME, CheckReport, read_answer
+from grpo_launch.run.trainer_check import CHECK_REPORT_NAME, CheckReport, read_check_report
 from grpo_launch.secrets import redact, secrets_in
 from tests.builders import make_recipe
 from tests.reading import enter_project, invoke, read, read_request, write
@@ -157,7 +157,7 @@ def test_a_variable_that_is_written_oddly_is_not_shown(env):
 def test_a_refusal_by_the_trainer_check_is_saved_without_secrets():
     error = UNREADABLE_INPUT.found(f"nothing answers at http://me:{SECRET}@localhost", keys=["hub_token"])
     Path(CHECK_REPORT_NAME).write_text(CheckReport("refused", errors=(error,)).as_json())
-    assert read_answer(Path()).errors == (replace(error, message=error.message.replace(SECRET, "<redacted>")),)
+    assert read_check_report(Path()).errors == (replace(error, message=error.message.replace(SECRET, "<redacted>")),)
 
 
 def test_an_exported_secret_is_found_under_any_key(monkeypatch):

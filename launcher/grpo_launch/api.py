@@ -9,22 +9,26 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, Generic, TypeVar, get_args
 
+from grpo_launch.catalog import require_known_codes
 from grpo_launch.config.draft import Draft, document_of
 from grpo_launch.config.request import Request
 from grpo_launch.errors import ExitStatus, InputError, LaunchError
 from grpo_launch.facts.machine import Machine
 from grpo_launch.gather import Target
+from grpo_launch.launch import Launch
 from grpo_launch.planner import plan as planner
 from grpo_launch.planner.basis import Basis as Basis  # `grpo_launch.Basis` is looked up here
 from grpo_launch.planner.plan import Fix, Verdict
-from grpo_launch.planning import Planning, require_known_codes
+from grpo_launch.report.html import plan_fragment
 from grpo_launch.report.json import plan_json
 from grpo_launch.report.terminal import print_plan
 from grpo_launch.run.trainer_check import CheckRequest
-from grpo_launch.script.live.arguments import TrainerArguments
 from grpo_launch.secrets import without_secrets
 from grpo_launch.system.machine import this_machine
 from grpo_launch.system.nvml import used_bytes_by_process
+from grpo_launch.worker.trainer_check.arguments import TrainerArguments
+from grpo_launch.worker.trainer_check.observe import observe
+from grpo_launch.worker.trainer_check.reconfigure import config_values, reconfigure
 
 Config = TypeVar("Config")
 FilePath = str | os.PathLike[str]
@@ -49,8 +53,6 @@ class Plan(planner.Plan):
         return text.getvalue()
 
     def _repr_html_(self) -> str:
-        from grpo_launch.report.html import plan_fragment
-
         return plan_fragment(self)
 
 
@@ -85,7 +87,7 @@ def plan(
     A refusal is a plan like any other, so that a sweep goes on. Input that cannot be read raises `LaunchError`.
     """
     target = Target(gpus, None if machine is None else os.fspath(machine), stack or {})
-    return Plan(**_fields(Planning(Request(recipe), target, _checked(fix), _codes(ignore)).plan()))
+    return Plan(**_fields(Launch(Request(recipe), target, _checked(fix), _codes(ignore)).plan()))
 
 
 def preflight(
@@ -103,9 +105,6 @@ def preflight(
     With `gpus`, the plan is for one rank on each of those instead of for this process. `launch` takes the keys of a
     recipe's `launch:`. Raises `RefusedError` if the run cannot work.
     """
-    from grpo_launch.worker.live_plan import plan_for_live_objects
-    from grpo_launch.worker.reconfigure import config_values, reconfigure
-
     _require_the_trainers_names(trainer_arguments)
     _require_the_trainers_types(model, args, trainer_arguments.get("train_dataset"))
     described = Target(gpus).described()
@@ -121,7 +120,7 @@ def preflight(
     if described:  # where there is no GPU, transformers may build a config only with this set
         seen.use_cpu = False
     given = TrainerArguments.among({**trainer_arguments, "model": model, "args": seen})
-    planned = plan_for_live_objects(given, request, {})
+    planned = observe(given, request, {}).plan(request.fix, request.ignored_codes)
     require_known_codes(request.ignored_codes, planned.job)
     if planned.verdict is Verdict.REFUSED:
         raise RefusedError(Plan(**_fields(planned)))

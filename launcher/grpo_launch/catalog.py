@@ -1,15 +1,19 @@
-"""Every kind of finding, wherever it is declared. Importing all of those places is too slow for a plain plan."""
+"""Every rule, wherever it is declared. Those places are imported only on demand: a plain plan needs few of them."""
 
 import importlib
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cache
 from types import ModuleType
 
-from grpo_launch.checks.registry import rules_in
+from grpo_launch.checks.registry import all_rules, rules_in
+from grpo_launch.config.flags import COMMAND_LINE
+from grpo_launch.config.job import Job
+from grpo_launch.errors import InputError
 from grpo_launch.findings import Rule
+from grpo_launch.spelling import did_you_mean
 
-# By when a kind first shows, earliest first: the later ones import the kinds of the earlier.
+# By when a rule first shows, earliest first: the later ones import the rules of the earlier.
 STAGES = {
     "reading": ("errors", "config"),
     "planning": ("checks",),
@@ -31,6 +35,16 @@ def rules_by_stage() -> dict[str, list[Rule]]:
 
 def every_rule() -> list[Rule]:
     return sorted((rule for rules in rules_by_stage().values() for rule in rules), key=lambda rule: rule.code)
+
+
+def require_known_codes(codes: Collection[str], job: Job) -> None:
+    known = {rule.code for rule in all_rules()} | {finding.code for finding in job.reading_findings}
+    if not known.issuperset(codes):
+        known |= {rule.code for rule in every_rule()}
+    for code in codes:
+        if code not in known:
+            help = did_you_mean(code, sorted(known), "A finding's code stands in brackets, as in error[out-of-memory].")
+            raise InputError(f"--ignore {code} names no finding", help=help, place=COMMAND_LINE)
 
 
 def _modules(name: str) -> Iterator[ModuleType]:

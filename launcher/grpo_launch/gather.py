@@ -11,11 +11,13 @@ from grpo_launch.config.read import read_job
 from grpo_launch.config.request import Request
 from grpo_launch.config.server import server_is_local, server_url
 from grpo_launch.config.slurm import Step, in_step
+from grpo_launch.data import probe_text
 from grpo_launch.errors import InputError
 from grpo_launch.facts import Facts
 from grpo_launch.facts.machine import Machine
 from grpo_launch.facts.model import Model
 from grpo_launch.findings import Dependency, Skipped
+from grpo_launch.log import log
 from grpo_launch.models import probe_model
 from grpo_launch.script import examine_script
 from grpo_launch.system.checkpoints import checkpoint_to_resume
@@ -24,6 +26,7 @@ from grpo_launch.system.machine import described_machine, read_machine_file, thi
 from grpo_launch.system.output_folder import output_folder_of
 from grpo_launch.system.packages import installed_packages
 from grpo_launch.system.server import answers, is_starting
+from grpo_launch.units import gib
 from grpo_launch.upstream.compatibility import PACKAGES, resolve_stack
 from grpo_launch.upstream.releases import Stack
 
@@ -51,6 +54,12 @@ def gather_job(request: Request, target: Target) -> Job:
     named = target.versions or _of_the_stack(described.packages if described else {})
     stack = resolve_stack(named) if named else installed_stack()
     job = read_job(request, stack, partial(examine_script, stack=stack, installed=not named))
+    origin = "named" if named else "installed"
+    for package in stack.versions:
+        log.debug("%s: %s", stack.label(package), origin if package in stack.stated else "assumed")
+    for key, place in {**job.launcher_config.places, **job.places}.items():
+        log.debug("%s: read from %s", key, place)
+    log.debug("script: %s, which may override %s", job.script.target, [*job.script.overrides.values()] or "nothing")
     return in_step(job, target.step) if target.step else job
 
 
@@ -74,6 +83,9 @@ def gather_machine(job: Job, target: Target) -> Facts:
     output_dir = Path(job.settings.output_dir) if job.settings.output_dir else None
     machine = target.described() or this_machine(output_dir, dry_run=target.is_dry_run)
     machine = _one_of_several(machine, job) if target.gpus else machine
+    origin = target.machine_file or ("--gpus" if target.gpus else "NVML")
+    for gpu in machine.gpus:
+        log.debug("GPU %d: %s with %s free, from %s", gpu.index, gpu.name, gib(gpu.free_bytes), origin)
     return Facts(
         machine,
         checkpoint=checkpoint_to_resume(job),
@@ -87,6 +99,8 @@ def with_models(facts: Facts, job: Job) -> Facts:
     revision = (job.settings.model_init_kwargs or {}).get("revision") or job.settings.model_revision
     policy, skipped = _model(job, "model_name_or_path", revision)
     reward, reward_skipped = _model(job, "reward_model_name_or_path", None)
+    for model in filter(None, (policy, reward)):
+        log.debug("model: %s is a %s of %d parameters", model.name, model.architecture, model.parameters)
     return replace(
         facts,
         model=policy,
@@ -96,9 +110,10 @@ def with_models(facts: Facts, job: Job) -> Facts:
 
 
 def with_text(facts: Facts, job: Job, progress: Callable[[int], None] | None = None) -> Facts:
-    from grpo_launch.data import probe_text  # a launch may be refused without it
-
     text, skipped = probe_text(job, is_here=facts.machine.is_here, progress=progress)
+    for split in text.data.splits if text.data else ():
+        longest = max(split.prompts_by_tokens, default="an unknown number of")
+        log.debug("data: %d rows of %s were read; the longest has %s tokens", split.rows, split.name, longest)
     return replace(facts, text=text, skipped=(*facts.skipped, *skipped))
 
 

@@ -1,169 +1,182 @@
-"""The only loop: plan, run, and plan again after running out of memory."""
+"""The stages of a launch, in the order in which they happen: read, plan, lock, agree, run, plan again."""
 
-import io
 import sys
 import time
-from collections.abc import Callable, Collection
-from contextlib import nullcontext
+from collections.abc import Collection
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TextIO
+from tempfile import TemporaryDirectory
 
 from grpo_launch import retry
-from grpo_launch.checks.memory import OUT_OF_MEMORY
-from grpo_launch.config.job import Job
+from grpo_launch.attempt import Attempt
+from grpo_launch.catalog import require_known_codes
+from grpo_launch.config.request import Request
+from grpo_launch.data.prompts import Progress
 from grpo_launch.errors import ExitStatus
-from grpo_launch.facts.machine import Gpu
-from grpo_launch.findings import Finding, Severity
+from grpo_launch.gather import Target, gather_job, gather_machine, with_models, with_text
+from grpo_launch.outputs import Outputs
 from grpo_launch.planner.options import PlanOptions
-from grpo_launch.planner.plan import Plan, Verdict
+from grpo_launch.planner.plan import Fix, Plan, Verdict
+from grpo_launch.planner.planning import make_plan
 from grpo_launch.protocol.environment import LAST
 from grpo_launch.run.commands import invocation_for
-from grpo_launch.run.commands.command import Invocation, Ports
+from grpo_launch.run.commands.command import Ports
 from grpo_launch.run.console import Console
 from grpo_launch.run.folders import create_folder, next_folder
 from grpo_launch.run.locks import Locks, locked_by_others
+from grpo_launch.run.multinode.agreement import Agreement
+from grpo_launch.run.multinode.node_group import NodeGroup
+from grpo_launch.run.multinode.rendezvous import meet
+from grpo_launch.run.outcome import Report
 from grpo_launch.run.output_folder import with_folder_locked, with_output_rules
-from grpo_launch.run.record import Record
-from grpo_launch.system.checkpoint_files import last_complete
-from grpo_launch.system.output_folder import is_of_this_requeued_job, known_output_dir, requeued_job
-
-if TYPE_CHECKING:
-    from grpo_launch.run.multinode.node_group import NodeGroup
-
-Replan = Callable[[PlanOptions], Plan]
-Show = Callable[[Plan, Invocation | None], None]
+from grpo_launch.run.record import Ending
+from grpo_launch.run.stop_points import StopPoint
 
 
-def preview(plan: Plan) -> Invocation:
-    """What a launch would start. Nothing is written or claimed."""
-    return invocation_for(plan, next_folder(plan.job), Ports())
+class Launch:
+    """`plan` only plans. `dry_run` also shows the commands, and `run` starts them. Both return the exit status."""
 
+    def __init__(
+        self,
+        request: Request,
+        target: Target,
+        fix: Fix = "safe",
+        ignore: Collection[str] = (),
+        progress: Progress | None = None,
+    ) -> None:
+        self.job = gather_job(request, target)
+        require_known_codes(ignore, self.job)
+        self._target, self._fix, self._ignore, self._progress = target, fix, ignore, progress
+        self._options = PlanOptions()  # what the stages have learned so far
+        self._resume_from: str | None = None
+        self._started_at = time.time()
+        self._reports: list[Report] = []  # one for each attempt
 
-def plan_to_run(replan: Replan, *, resume: bool) -> Plan:
-    """The plan that a launch would start with now."""
-    return _first_plan(replan, resume)[0]
+    def dry_run(self, outputs: Outputs, *, resume: bool) -> int:
+        return _show_verdict(self._first_plan(resume), outputs)
 
+    def run(self, outputs: Outputs, *, resume: bool, stop_point: StopPoint | None = None) -> int:
+        """Without a `stop_point`, a real run. With one, nothing is kept, and the plan is shown afterwards."""
+        console = Console(sys.stderr if stop_point or outputs.as_json else sys.stdout, sys.stderr)
+        uses_devices = stop_point is None or stop_point.uses_devices
+        with ExitStack() as stack:
+            # Before anything is probed, so that the other machines hear of whatever stops this one.
+            nodes = meet(self.job, self._ignore, console.say) if uses_devices and self.job.num_machines > 1 else None
+            if nodes:
+                stack.enter_context(nodes)
+            plan = self._first_plan(resume)
+            while True:
+                with Locks() as locks:
+                    if uses_devices:
+                        plan = self._agree(self._lock(plan, locks, keeps_output=not stop_point), nodes)
+                    if plan.verdict is Verdict.REFUSED:
+                        return _show_verdict(plan, outputs)
+                    if stop_point:
+                        folder = Path(stack.enter_context(TemporaryDirectory(prefix="grpo-launch-")))
+                        attempt = Attempt(plan, stop_point.invocation(plan, folder, _ports(plan, locks)), locks, nodes)
+                    else:
+                        attempt = self._real_attempt(plan, locks, nodes, outputs)
+                        self._say_where_it_starts(console, resume)
+                    report = attempt.run(console)
+                self._reports.append(report)
+                if not (uses_devices and (next_plan := self._plan_again(plan, console))):
+                    break
+                plan = next_plan
+            if stop_point and report.record.ending is not Ending.SIGNALLED:
+                return _show_verdict(stop_point.plan_after(plan, report), outputs)
+        outputs.add_measurements(report.record)
+        return report.exit_status
 
-def launch(job: Job, replan: Replan, show: Show, *, resume: bool, output: TextIO, ignored: Collection[str] = ()) -> int:
-    """Returns the exit status. The run's standard output goes to `output`, and everything else to standard error."""
-    console = Console(output, sys.stderr, _rendered)
-    if job.num_machines == 1:
-        return _attempts(replan, show, resume, console, None)
-    from grpo_launch.run.multinode.rendezvous import meet
+    def plan(self) -> Plan:
+        """Looks at the machine afresh each time."""
+        options, job = self._options, self.job.changed(*self._options.changes)
+        fix = "safe" if options.is_retry and self._fix == "all" else self._fix  # a retry keeps the experiment
+        facts = with_models(gather_machine(job, self._target), job)
+        facts = replace(facts, checkpoint=options.checkpoint or facts.checkpoint)
+        if not self._target.is_dry_run:
+            # Reading the data can take minutes, and no answer from it would lift this refusal.
+            early = make_plan(self.job, facts, fix=fix, ignore=self._ignore, options=options)
+            if any(finding.blocks and not finding.rule.estimated for finding in early.findings):
+                return early
+        return make_plan(self.job, with_text(facts, job, self._progress), fix=fix, ignore=self._ignore, options=options)
 
-    # Before anything is probed, so that the other machines hear of whatever stops this one.
-    with meet(job, ignored, console.say) or nullcontext() as nodes:
-        return _attempts(replan, show, resume, console, nodes)
+    def _first_plan(self, resume: bool) -> Plan:
+        plan = self._plan_around_other_launches()
+        checkpoint = retry.checkpoint_to_start_from(plan.job, resume=resume)
+        if checkpoint == LAST:
+            self._resume_from = LAST
+        elif checkpoint:
+            self._resume_from = str(checkpoint.path.absolute())
+            changes = (retry.resuming(plan.written, checkpoint),)
+            self._options = replace(self._options, changes=changes, checkpoint=checkpoint)
+            return self.plan()
+        return plan
 
+    def _plan_around_other_launches(self, just_taken: Collection[int] = ()) -> Plan:
+        """Locks that were seen earlier are forgotten: their launch may have ended, or made way."""
+        plan = self.plan()
+        locked = locked_by_others(plan.facts.machine.gpus if plan.facts.machine.is_here else ()).union(just_taken)
+        if locked == self._options.locked_gpus:
+            return plan
+        self._options = replace(self._options, locked_gpus=locked)
+        return self.plan()
 
-def _attempts(replan: Replan, show: Show, resume: bool, console: Console, nodes: "NodeGroup | None") -> int:
-    plan, options, resume_from = _first_plan(replan, resume)
-    started_at = time.time()
-    failures: list[Record] = []
-    while True:
-        with Locks() as locks:
-            while plan.verdict is not Verdict.REFUSED and (taken := locks.take_gpus(_gpus(plan))):
-                plan, options = _around_other_launches(replan, options, just_taken={taken.index})
-            plan = with_folder_locked(plan, locks)
-            plan = _agreed(plan, replan, options, nodes) if nodes else plan
-            if plan.verdict is Verdict.REFUSED:
-                show(plan, None)
-                return ExitStatus.REFUSED
+    def _lock(self, plan: Plan, locks: Locks, *, keeps_output: bool) -> Plan:
+        while plan.verdict is not Verdict.REFUSED and (
+            taken := locks.take_gpus((*plan.placement.trainer_gpus, *plan.placement.engine_gpus))
+        ):
+            plan = self._plan_around_other_launches(just_taken={taken.index})
+        return with_folder_locked(plan, locks) if keeps_output else plan
 
-            # Only now, so that a refusal does not wait for them.
-            from grpo_launch.report.json import dumps, plan_json
-            from grpo_launch.run.attempt import Attempt
+    def _agree(self, plan: Plan, nodes: NodeGroup | None) -> Plan:
+        if nodes is None:
+            return plan
+        agreement = Agreement(plan, nodes)
+        self._options = replace(self._options, machine=agreement.tightest_machine)
+        return agreement.confirm(self.plan() if agreement.tightest_machine else plan)
 
-            invocation = invocation_for(plan, create_folder(plan.job), _ports(plan, locks))
-            invocation = with_output_rules(invocation, plan, started_at)
-            show(plan, invocation)
-            if resume_from:
-                console.say(f"resuming from {'the last complete checkpoint' if resume_from == LAST else resume_from}")
-            elif resume or failures:
-                console.say("there is no complete checkpoint to resume from, so training starts from the beginning")
-            text = dumps(plan_json(plan, invocation)) + "\n"
-            record = Attempt(plan, invocation, text, resume_from, locks, nodes).run(console, _explain)
+    def _real_attempt(self, plan: Plan, locks: Locks, nodes: NodeGroup | None, outputs: Outputs) -> Attempt:
+        invocation = invocation_for(plan, create_folder(plan.job), _ports(plan, locks))
+        invocation = with_output_rules(invocation, plan, self._started_at)
+        outputs.show(plan, invocation)
+        return Attempt(plan, invocation, locks, nodes, self._resume_from)
 
-        assert record.exit_status is not None
-        failures.append(record)
-        if not _may_retry(plan, failures, console):
-            return record.exit_status
-        checkpoint = retry.checkpoint_since(record.output_dir, failures[0].started_at)
-        resume_from = str(checkpoint.path.absolute()) if checkpoint else resume_from
-        failed = plan
-        options = retry.after_running_out(failed, record, invocation.folder, options, checkpoint)
-        plan, options = _around_other_launches(replan, options)
-        remedy = retry.remedy(plan, failed, record, invocation.folder)
-        if remedy is None:
+    def _say_where_it_starts(self, console: Console, resume: bool) -> None:
+        if start := self._resume_from:
+            console.say(f"resuming from {'the last complete checkpoint' if start == LAST else start}")
+        elif resume or self._reports:
+            console.say("there is no complete checkpoint to resume from, so training starts from the beginning")
+
+    def _plan_again(self, failed: Plan, console: Console) -> Plan | None:
+        """After running out of memory. None if there is no new attempt."""
+        report, retries = self._reports[-1], failed.job.launch.retries or 0
+        if not report.ran_out_of_memory or len(self._reports) > retries:
+            return None
+        if failed.job.num_machines > 1:
+            console.say("launch.retries holds on one machine only, since each would plan from its own measurements")
+            return None
+        checkpoint = retry.checkpoint_since(report.record.output_dir, self._reports[0].record.started_at)
+        self._resume_from = str(checkpoint.path.absolute()) if checkpoint else self._resume_from
+        self._options = retry.after_running_out(failed, report, self._options, checkpoint)
+        plan = self._plan_around_other_launches()
+        if (difference := retry.difference(plan, failed, report)) is None:
             console.say("no safe change would take less memory, so there is no new attempt")
             for finding in filter(lambda finding: finding.blocks, plan.findings):
                 console.report(finding)
-            return record.exit_status
-        console.say(f"out of memory: retry {len(failures)} of {failed.job.launch.retries}, with {remedy}")
+            return None
+        console.say(f"out of memory: retry {len(self._reports)} of {retries}, with {difference}")
+        return plan
 
 
-def _agreed(own: Plan, replan: Replan, options: PlanOptions, nodes: "NodeGroup") -> Plan:
-    from grpo_launch.run.multinode.agreement import agree
-
-    return agree(own, lambda machine: replan(replace(options, machine=machine)), nodes)
-
-
-def _first_plan(replan: Replan, resume: bool) -> tuple[Plan, PlanOptions, str | None]:
-    plan, options = _around_other_launches(replan, PlanOptions())
-    if (output_dir := known_output_dir(plan.job)) is None:
-        return plan, options, LAST if resume else None
-    if not (resume or requeued_job()):
-        return plan, options, None
-    checkpoint = last_complete(output_dir, several_machines=plan.job.num_machines > 1)
-    if checkpoint is None or not (resume or is_of_this_requeued_job(checkpoint)):
-        return plan, options, None
-    changes = (retry.resuming(plan.written, checkpoint),)
-    options = replace(options, changes=changes, checkpoint=checkpoint)
-    return replan(options), options, str(checkpoint.path.absolute())
-
-
-def _around_other_launches(
-    replan: Replan, options: PlanOptions, just_taken: Collection[int] = ()
-) -> tuple[Plan, PlanOptions]:
-    """Locks that were seen earlier are forgotten: their launch may have ended, or made way."""
-    plan = replan(options)
-    locked = locked_by_others(plan.facts.machine.gpus if plan.facts.machine.is_here else ()).union(just_taken)
-    if locked == options.locked_gpus:
-        return plan, options
-    options = replace(options, locked_gpus=locked)
-    return replan(options), options
-
-
-def _gpus(plan: Plan) -> tuple[Gpu, ...]:
-    return (*plan.placement.trainer_gpus, *plan.placement.engine_gpus)
+def _show_verdict(plan: Plan, outputs: Outputs) -> int:
+    """With the commands that a launch would start. Nothing is created or locked for them."""
+    is_refused = plan.verdict is Verdict.REFUSED
+    outputs.show(plan, None if is_refused else invocation_for(plan, next_folder(plan.job), Ports()))
+    return ExitStatus.REFUSED if is_refused else ExitStatus.OK
 
 
 def _ports(plan: Plan, locks: Locks) -> Ports:
     if plan.job.num_machines > 1:  # the other machines must know them
         return Ports()
     return Ports(rendezvous=locks.take_port(), server=locks.take_port(), weight_sync=locks.take_port())
-
-
-def _rendered(finding: Finding) -> str:
-    from grpo_launch.report.terminal import print_findings
-
-    text = io.StringIO()
-    print_findings([finding], text)
-    return text.getvalue()
-
-
-def _explain(log: Path) -> list[Finding]:
-    from grpo_launch.explain import explain_log
-
-    return list(explain_log(str(log)))
-
-
-def _may_retry(plan: Plan, failures: list[Record], console: Console) -> bool:
-    last = failures[-1]
-    errors = [finding.code for finding in last.findings if finding.severity == Severity.ERROR]
-    if errors[:1] != [OUT_OF_MEMORY.code] or len(failures) > (plan.job.launch.retries or 0):
-        return False
-    if plan.job.num_machines > 1:
-        console.say("launch.retries holds on one machine only, since each would plan from its own measurements")
-    return plan.job.num_machines == 1

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
+from typing import Literal
 
 from grpo_launch.checks.output_folder import OUTPUT_DIR_USED
 from grpo_launch.config.dotted import leaves
@@ -14,13 +15,25 @@ from grpo_launch.facts.checkpoint import RESUME_KEY, Checkpoint
 from grpo_launch.findings import Change
 from grpo_launch.planner.options import PlanOptions, footprint_of
 from grpo_launch.planner.plan import Plan, Verdict
+from grpo_launch.protocol.environment import LAST
 from grpo_launch.run.folders import log_path
-from grpo_launch.run.record import Ending, Record
-from grpo_launch.run.trainer_check import read_answer
+from grpo_launch.run.outcome import Report
+from grpo_launch.run.record import Ending
 from grpo_launch.system.checkpoint_files import last_complete
+from grpo_launch.system.output_folder import is_of_this_requeued_job, known_output_dir, requeued_job
 from grpo_launch.upstream.launching import SERVER_DEFAULT_SHARE
 
 _SHARE_KEPT = 0.9  # by a server that ran out of memory. Its error tells only of one allocation, so this is a step
+
+
+def checkpoint_to_start_from(job: Job, *, resume: bool) -> Checkpoint | Literal["last"] | None:
+    """Under --resume, or in a job that Slurm has requeued. LAST where only the script knows its output folder."""
+    if (output_dir := known_output_dir(job)) is None:
+        return LAST if resume else None
+    if not (resume or requeued_job()):
+        return None
+    checkpoint = last_complete(output_dir, several_machines=job.num_machines > 1)
+    return checkpoint if checkpoint and (resume or is_of_this_requeued_job(checkpoint)) else None
 
 
 def checkpoint_since(output_dir: str | None, start: datetime) -> Checkpoint | None:
@@ -40,9 +53,7 @@ def resuming(job: Job, checkpoint: Checkpoint) -> Change:
     return Change("as the checkpoint was saved", sets)
 
 
-def after_running_out(
-    plan: Plan, record: Record, folder: Path, before: PlanOptions, checkpoint: Checkpoint | None
-) -> PlanOptions:
+def after_running_out(plan: Plan, report: Report, before: PlanOptions, checkpoint: Checkpoint | None) -> PlanOptions:
     """The next attempt starts from the job that failed, so that it keeps its corrections and its ranks."""
     sets = {correction.key: correction.after for correction in plan.corrections if correction.after is not None}
     removes = tuple(correction.key for correction in plan.corrections if correction.after is None)
@@ -59,11 +70,10 @@ def after_running_out(
         checkpoint=checkpoint or before.checkpoint,
         is_retry=True,
     )
-    if record.ending is Ending.SERVER_DIED:
+    if report.record.ending is Ending.SERVER_DIED:
         return replace(after, changes=(*changes, *_smaller_server(plan)))
-    checked = read_answer(folder)
-    footprint = (checked and checked.footprint) or footprint_of(plan)
-    phase, needed_bytes = _what_ran_out(record, folder)
+    footprint = (report.check and report.check.footprint) or footprint_of(plan)
+    phase, needed_bytes = _what_ran_out(report)
     return replace(after, failed=footprint, failed_phase=phase, needed_bytes_at_least=needed_bytes)
 
 
@@ -74,11 +84,11 @@ def _smaller_server(plan: Plan) -> Iterator[Change]:
         yield Change("the server ran out of memory", {plan.job.engine.share_key: round(share * _SHARE_KEPT, 2)})
 
 
-def _what_ran_out(record: Record, folder: Path) -> tuple[Phase | None, int]:
-    """The phase, and the least that a training GPU needed. The error's own words come before our samples."""
-    from grpo_launch.explain import gpu_overflow
+def _what_ran_out(report: Report) -> tuple[Phase | None, int]:
+    """The phase, and the least that a training GPU needed. The error's own figures come before our samples."""
+    from grpo_launch.explain import gpu_overflow  # slow to import, and only a failed run needs it
 
-    overflow = gpu_overflow(log_path(folder, "trainer"))
+    record, overflow = report.record, gpu_overflow(log_path(report.folder, "trainer"))
     reported = {rank.phase for rank in record.ranks}
     phase = next((phase for phase in Phase if reported == {phase.value}), None)
     sampled = [gpu.measured_peak_bytes or 0 for gpu in record.gpus if gpu.role != GpuRole.ENGINE]
@@ -87,13 +97,13 @@ def _what_ran_out(record: Record, folder: Path) -> tuple[Phase | None, int]:
     return overflow.phase or phase, max([overflow.needed_bytes or 0, *sampled])
 
 
-def remedy(plan: Plan, failed: Plan, record: Record, folder: Path) -> str | None:
-    """In words, what the new plan does otherwise. None if it would only fail again."""
+def difference(plan: Plan, failed: Plan, report: Report) -> str | None:
+    """What the new plan does otherwise. None if it would only fail again."""
     if plan.verdict is Verdict.REFUSED:
         return None
     new, old = dict(leaves(plan.job.recipe)), dict(leaves(failed.job.recipe))
     changed = [key for key in {**new, **old} if key != RESUME_KEY and new.get(key) != old.get(key)]
     if changed:
         return ", ".join(f"{key}: {new.get(key, 'unset')}" for key in changed)
-    is_left_to_the_trainer_check = plan.job.script.overrides and record.ending is Ending.FAILED and read_answer(folder)
-    return "a new plan at the trainer's door" if is_left_to_the_trainer_check else None
+    is_left_to_the_trainer_check = plan.job.script.overrides and report.record.ending is Ending.FAILED and report.check
+    return "a new plan at the trainer check" if is_left_to_the_trainer_check else None

@@ -109,11 +109,19 @@ def test_planning_imports_none_of_the_training_stack(project):
 def test_a_token_never_reaches_the_plan(project):
     token = "hf_" + "x" * 30
     write_project(project, hub_token=token, env={"WANDB_API_KEY": "0123456789abcdef"})
-    for extra in (["--json"], []):
+    for extra in (["--json"], ["-v"]):
         done = run_cli(project, "recipe.yaml", *ELSEWHERE, *extra)
         assert done.returncode == 0
         assert token not in done.stdout + done.stderr
         assert "0123456789abcdef" not in done.stdout + done.stderr
+
+
+def test_verbose_says_what_was_read_and_why_each_candidate_was_rejected(project):
+    write_project(project, "qwen3-8b")
+    said = run_cli(project, "-v", "recipe.yaml", "--gpus", "8xH100", "--stack", "trl=1.20.0").stderr
+    assert "model_name_or_path: read from recipe.yaml:1" in said
+    assert "trl 1.20.0: named" in said
+    assert said.index("(the trainer alone does not fit)") < said.index("accepted launch.strategy: zero")
 
 
 def test_a_closed_pipe_is_no_traceback(project):

@@ -48,8 +48,8 @@ def seen(workspace, folder, rank=0):
     return json.loads((workspace.folder / folder / f"seen-{rank}.json").read_text())
 
 
-def door_plan(workspace):
-    [path] = workspace.folder.rglob("door.json")
+def checked_plan(workspace):
+    [path] = workspace.folder.rglob("trainer-check.json")
     return json.loads(path.read_text())["plan"]
 
 
@@ -60,8 +60,8 @@ def test_a_healthy_script_trains_to_the_same_weights_as_under_plain_python(make_
     workspace.run("python", "train.py", "plain").check()
     run = workspace.launch("--", "python", "train.py", "out").check()
 
-    assert door_plan(workspace)["verdict"] == "ready"
-    assert door_plan(workspace)["recipe"]["run_name"] == "<redacted> at http://me:<redacted>@localhost"
+    assert checked_plan(workspace)["verdict"] == "ready"
+    assert checked_plan(workspace)["recipe"]["run_name"] == "<redacted> at http://me:<redacted>@localhost"
     assert set(re.findall(r"warning\[(.*?)\]", run.output)) == {"cpu-build"}  # which the stand-ins overrule
     assert run.output.count("warning[cpu-build]") == 1
     assert workspace.weight_change("out", "model") > 0
@@ -74,7 +74,7 @@ def test_a_cap_that_would_cut_completions_is_corrected_on_two_ranks(make_workspa
     write_script(workspace, vllm_max_model_length=44, generation_kwargs={"ignore_eos": True}, **COLOCATED)
     run = workspace.launch("--launch.strategy", "zero3", "train.py", "out").check()
 
-    plan = door_plan(workspace)
+    plan = checked_plan(workspace)
     assert [correction["key"] for correction in plan["corrections"]] == ["vllm_max_model_length"]
     assert {"completions-cut-short", "zero3-engine-init"} <= {finding["code"] for finding in plan["findings"]}
     assert [step["completions/min_length"] for step in run.steps] == [16, 16]
@@ -84,13 +84,13 @@ def test_a_cap_that_would_cut_completions_is_corrected_on_two_ranks(make_workspa
 def test_less_data_than_one_batch_is_refused_on_every_rank(workspace):
     write_script(workspace, rows=1)
     run = workspace.launch("--", "torchrun", "--nproc_per_node", "2", "train.py", "out").check(3)
-    assert door_plan(workspace)["verdict"] == "refused"
+    assert checked_plan(workspace)["verdict"] == "refused"
     assert run.stderr.rindex("error[dataset-smaller-than-batch]") > run.stderr.rindex("ChildFailedError")
     assert not run.steps
     assert not (workspace.folder / "out" / "model.safetensors").exists()
 
 
-def test_after_running_out_the_door_splits_the_batch_that_deepspeed_derived_on_a_2025_release(
+def test_after_running_out_the_trainer_check_splits_the_batch_that_deepspeed_derived_on_a_2025_release(
     make_workspace, stack_2025
 ):
     workspace = make_workspace(overlay=stack_2025)
@@ -163,13 +163,13 @@ def test_a_plain_dry_run_never_runs_the_script(workspace):
     assert not (workspace.folder / "ran").exists()
 
 
-def test_a_fault_of_ours_at_the_door_warns_and_the_run_goes_on(make_workspace):
+def test_a_fault_of_ours_at_the_trainer_check_warns_and_the_run_goes_on(make_workspace):
     workspace = make_workspace(gpus=1)
     write_script(workspace)
-    sabotage = "import os\nopen(os.environ['GRPO_LAUNCH_ATTEMPT'] + '/door-request.json', 'w').write('{')\n"
+    sabotage = "import os\nopen(os.environ['GRPO_LAUNCH_ATTEMPT'] + '/trainer-check-request.json', 'w').write('{')\n"
     workspace.write("train.py", sabotage + (workspace.folder / "train.py").read_text())
     run = workspace.launch("--", "python", "train.py", "out").check()
-    assert "trainer's door failed, and the run goes on" in run.stderr
+    assert "trainer check failed, and the run goes on" in run.stderr
     assert len(run.steps) == 2
 
 

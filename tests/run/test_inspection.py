@@ -1,4 +1,4 @@
-"""What `--inspect` does with a script that never comes to the door. None of it needs the training stack."""
+"""What `--inspect` does with a script that never comes to the trainer check. None of it needs the training stack."""
 
 import os
 
@@ -20,7 +20,7 @@ def test_a_batch_that_the_config_rejects_is_a_refusal(tmp_path):
     assert "error[batch-not-divisible]" in done.stdout + done.stderr
 
 
-def test_a_trainer_that_the_door_does_not_know_never_trains(tmp_path):
+def test_a_trainer_that_the_trainer_check_does_not_know_never_trains(tmp_path):
     (tmp_path / "trl.py").write_text("")
     (tmp_path / "transformers").mkdir()
     (tmp_path / "transformers/__init__.py").write_text("")

@@ -46,12 +46,13 @@ def test_the_measured_peak_stands_beside_the_planned_one(mock_run):
     assert f"measured peak 20.0 GiB, planned {gpus[0].planned_peak_bytes / 2**30:.1f} GiB" in run.output
 
 
-def test_the_doors_plan_replaces_the_first_in_the_record(mock_run):
+def test_the_trainer_checks_plan_replaces_the_first_in_the_record(mock_run):
     run = mock_run()
     gpu = {"index": 1, "name": "H100", "role": "trainer", "total_bytes": 9, "free_bytes": 8, "peak_bytes": 7}
     answer = json.dumps({"verdict": "ready", "plan": {"gpus": [gpu]}})
     run.tell(
-        "in-each-step", f"import os\nopen(os.environ['GRPO_LAUNCH_ATTEMPT'] + '/door.json', 'w').write({answer!r})"
+        "in-each-step",
+        f"import os\nopen(os.environ['GRPO_LAUNCH_ATTEMPT'] + '/trainer-check.json', 'w').write({answer!r})",
     )
     first, second = run.start(recipe=SHORT).check(0).record().gpus
     assert first.planned_peak_bytes > MIB
@@ -70,19 +71,19 @@ def test_a_refused_plan_writes_nothing_and_starts_nothing(mock_run):
     assert not list(run.stage.iterdir())
 
 
-def test_a_refusal_at_the_door_is_status_3_whatever_the_ranks_launcher_returns(mock_run):
+def test_a_refusal_at_the_trainer_check_is_status_3_whatever_the_ranks_launcher_returns(mock_run):
     run = mock_run()
-    door = "os.environ['GRPO_LAUNCH_ATTEMPT'] + '/door.json'"
+    report = "os.environ['GRPO_LAUNCH_ATTEMPT'] + '/trainer-check.json'"
     run.tell(
-        "in-each-step", f"""import os\nif rank == 0: open({door}, 'w').write('{{"verdict": "refused"}}'); exit(3)"""
+        "in-each-step", f"""import os\nif rank == 0: open({report}, 'w').write('{{"verdict": "refused"}}'); exit(3)"""
     )
     assert run.start().check(3).record().ending == "refused"
 
 
-def test_a_script_that_never_came_to_the_door_is_said_to_be_unchecked(mock_run):
+def test_a_script_that_never_came_to_the_trainer_check_is_said_to_be_unchecked(mock_run):
     run = mock_run()
     (run.folder / "train.py").write_text("print('trained somehow')")
-    assert "nothing was checked" in run.start(recipe={"launch": {"script": "train.py"}}).check(0).output
+    assert "there was no trainer check" in run.start(recipe={"launch": {"script": "train.py"}}).check(0).output
 
 
 @pytest.mark.parametrize(("end", "status"), [("exit(7)", 7), ("import os; os.kill(os.getpid(), 11)", 139)])

@@ -1,4 +1,4 @@
-"""The plan at the door, from TRL's real config in this process."""
+"""The plan at the trainer check, from TRL's real config in this process."""
 
 import inspect
 from dataclasses import replace
@@ -12,7 +12,9 @@ from grpo_launch.findings import Dependency
 from grpo_launch.protocol.environment import LAST, RESUME_VARIABLE
 from grpo_launch.report.wording import verdict_sentence
 from grpo_launch.run.trainer_check import CheckRequest
-from grpo_launch.worker.trainer_check import _overrides_of
+from grpo_launch.worker.trainer_check.arguments import TrainerArguments
+from grpo_launch.worker.trainer_check.hook import _overrides_of
+from grpo_launch.worker.trainer_check.observe import observe
 from tests.checkpoints import write_checkpoint
 from tests.planning import corrections, make_facts, problems
 
@@ -30,14 +32,11 @@ def config(tmp_path):
 def look(tiny_model, config):
     from datasets import Dataset
 
-    from grpo_launch.script.live.arguments import TrainerArguments
-    from grpo_launch.worker.live_plan import plan_for_live_objects
-
     def plan(column="prompt", overrides=None, machine=None, trainers=(), **fields):
         data = Dataset.from_dict({column: ["two"] * 8})
         given = TrainerArguments(**{"model": str(tiny_model), "args": config, "train_dataset": data, **dict(trainers)})
         request = CheckRequest(machine or make_facts(gpus="2xL4").machine, {}, "safe", (), **fields)
-        return plan_for_live_objects(given, request, overrides or {})
+        return observe(given, request, overrides or {}).plan("safe", ())
 
     return plan
 
@@ -116,7 +115,7 @@ def test_prompts_that_tools_will_lengthen_are_not_taken_as_measured(look):
     assert look(trainers={"tools": [print]}).facts.text.longest_prompt_tokens is None
 
 
-def test_a_budget_for_a_model_that_is_mostly_frozen_is_in_doubt(look, tiny_model):
+def test_a_budget_for_a_model_that_is_mostly_frozen_is_overridden_by_the_script(look, tiny_model):
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(tiny_model)

@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from importlib.metadata import version
 from typing import Any, Literal, NoReturn
 
 from grpo_launch.config.flags import COMMAND_LINE, Flag, is_flag, name_of, take_flag
@@ -24,7 +25,7 @@ _BESIDE_A_RECIPE = frozenset(
 )
 # Those of our flags that each subcommand honours. A launch honours them all.
 _FLAGS_OF: dict[Subcommand, tuple[str, ...]] = {
-    "fit": ("--json", "--dry-run", "--fix", "--ignore", "--gpus", "--machine", "--stack"),
+    "fit": ("--json", "-v", "--verbose", "--dry-run", "--fix", "--ignore", "--gpus", "--machine", "--stack"),
     "explain": ("--json",),
     "doctor": ("--json", "--gpus", "--machine"),
     "schema": ("--json", "--machine", "--stack"),
@@ -71,6 +72,7 @@ class Arguments:
     dry_run: bool = False  # also when --gpus or --machine implies it
     inspect: bool = False
     json: bool = False
+    verbose: bool = False
     fix: Literal["none", "safe", "all"] = "safe"
     ignore: tuple[str, ...] = ()
     gpus: str | None = None
@@ -90,8 +92,6 @@ class _Parser(argparse.ArgumentParser):
 
 class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        from importlib.metadata import version
-
         print(f"grpo-launch {version('grpo-launch')}")
         parser.exit()
 
@@ -105,6 +105,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--dry-run", action="store_true", help="show the plan and start nothing")
     add("--inspect", action="store_true", help="with --dry-run: run the script until it builds its trainer")
     add("--json", action="store_true", help="print one JSON object; a run's own output goes to standard error")
+    add("-v", "--verbose", action="store_true", help="say what was read, and each change that was tried")
     fix_help = "none: judge the recipe as written\nsafe: keep what is learned (default)\nall: take suggestions too"
     add("--fix", choices=("none", "safe", "all"), default="safe", help=fix_help)
     add("--ignore", action="append", default=[], metavar="CODE", help="turn this error into a warning; repeatable")

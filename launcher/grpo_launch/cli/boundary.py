@@ -7,9 +7,8 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from grpo_launch.cli import subcommands
 from grpo_launch.cli.arguments import parse_arguments, wants_json
-from grpo_launch.errors import SIGNAL_BASE, ExitStatus, LaunchError
+from grpo_launch.errors import SIGNAL_BASE, LaunchError
 
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
@@ -18,10 +17,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     _collect_garbage_seldom()
     argv = sys.argv[1:] if argv is None else argv
     try:
+        from grpo_launch.cli import subcommands  # most of a plan's time, so Ctrl-C and the collector are seen to first
+
         try:
             status = subcommands.run(parse_arguments(argv))
         except LaunchError as error:
-            status = _report(error, as_json=wants_json(argv))
+            status = subcommands.report_error(error, as_json=wants_json(argv))
         sys.stdout.flush()
     except KeyboardInterrupt:
         return SIGNAL_BASE + signal.SIGINT
@@ -35,15 +36,3 @@ def _collect_garbage_seldom() -> None:
     """A plan's objects are mostly modules and classes, which never die. Searching them took a tenth of its time."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)  # spares the last search, as Python exits
-
-
-def _report(error: LaunchError, *, as_json: bool) -> int:
-    from grpo_launch.planner.plan import Verdict
-    from grpo_launch.report.json import dumps, failure_json
-    from grpo_launch.report.terminal import print_findings
-
-    print_findings([error.finding], sys.stderr)
-    if as_json:
-        verdict = Verdict.REFUSED if error.exit_status is ExitStatus.REFUSED else Verdict.INVALID
-        print(dumps(failure_json(verdict, error.finding)))
-    return error.exit_status

@@ -6,10 +6,11 @@ from dataclasses import replace
 from grpo_launch.checks.kv_cache import KV_CACHE_CRAWLS
 from grpo_launch.checks.memory import TIGHT_MEMORY
 from grpo_launch.findings import Finding, Severity
-from grpo_launch.planner.evaluation import Evaluation
+from grpo_launch.log import log
+from grpo_launch.planner.evaluation import Evaluation, describe_edits
 from grpo_launch.planner.fixing import MOST_STEPS, SHORTAGES, Fixer, Step, shortages
 from grpo_launch.planner.share import fit_engine
-from grpo_launch.planner.suggestions import describe_edits, what_would_work
+from grpo_launch.planner.suggestions import what_would_work
 
 
 def correcting_steps(fixer: Fixer, evaluation: Evaluation, *, takes_suggestions: bool) -> Iterator[Step]:
@@ -21,6 +22,8 @@ def correcting_steps(fixer: Fixer, evaluation: Evaluation, *, takes_suggestions:
         step = step or (_suggested(fixer, evaluation) if takes_suggestions else None)
         if step is None:
             return
+        for change in step.changes:
+            log.debug("accepted %s (%s)", describe_edits([change]) or f"dropping {change.removes}", change.reason)
         yield step
         evaluation = step.after
 

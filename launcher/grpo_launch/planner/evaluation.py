@@ -1,5 +1,6 @@
 """One look at one job: its devices, its budget and its findings."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from grpo_launch.checks.registry import CheckContext, run_checks
@@ -9,6 +10,7 @@ from grpo_launch.config.script import Script
 from grpo_launch.estimate.memory.budget import budget_for
 from grpo_launch.facts import Facts
 from grpo_launch.findings import Change, Finding, Severity, Skipped
+from grpo_launch.log import log
 from grpo_launch.planner.devices import place
 
 Identity = tuple[str, tuple[str, ...]]
@@ -17,6 +19,10 @@ Identity = tuple[str, tuple[str, ...]]
 def identity(finding: Finding) -> Identity:
     """What stays the same about a finding while the figures in its message change."""
     return finding.code, finding.keys[:1]
+
+
+def describe_edits(changes: Iterable[Change]) -> str:
+    return ", ".join(f"{key}: {str(value).lower()}" for change in changes for key, value in change.sets.items())
 
 
 @dataclass(frozen=True)
@@ -66,7 +72,10 @@ class Evaluator:
         return why_unsafe(before, after, self.facts.model) if self.only_safe else None
 
     def may_correct(self, change: Change, job: Job) -> bool:
-        return self.allows(change, job) and not self.why_unsafe(job, job.changed(change))
+        reason = self.why_unsafe(job, job.changed(change)) if self.allows(change, job) else "it cannot be changed here"
+        if reason:
+            log.debug("rejected %s (%s)", describe_edits([change]), reason)
+        return not reason
 
     def stands_by(self, finding: Finding, job: Job) -> bool:
         return finding.code not in self.ignored_codes and not _override(finding, job.script)
@@ -82,12 +91,12 @@ class Evaluator:
         """A finding that the user overruled, or that rests on a guess, neither refuses nor corrects."""
         if finding.code in self.ignored_codes:
             remark = "overruled by --ignore"
-        elif doubt := _override(finding, script):
-            remark = f"this may not apply: {doubt}"
+        elif override := _override(finding, script):
+            remark = f"this may not apply: {override}"
         else:
             return finding
         severity = Severity.WARNING if finding.severity is Severity.ERROR else finding.severity
-        # A workaround is harmless where it is not needed, so only the user's word removes it.
+        # A workaround is harmless where it is not needed, so only --ignore removes it.
         workaround = None if finding.code in self.ignored_codes else finding.workaround
         notes = (*finding.notes, remark)
         return replace(finding, severity=severity, notes=notes, correction=None, suggestion=None, workaround=workaround)

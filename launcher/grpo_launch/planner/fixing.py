@@ -1,4 +1,4 @@
-"""Safe changes to a job. Each is assessed again before it is accepted."""
+"""Safe changes to a job. Each is evaluated again before it is accepted."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -8,8 +8,9 @@ from grpo_launch.checks.kv_cache import KV_CACHE_TOO_SMALL, shorter_length
 from grpo_launch.checks.memory import ENGINE_SHARE_NOT_FREE, OUT_OF_MEMORY
 from grpo_launch.config.job import Job
 from grpo_launch.findings import Dependency, Finding, Severity
+from grpo_launch.log import log
 from grpo_launch.planner.dimensions import engine_moves
-from grpo_launch.planner.evaluation import Evaluation, Evaluator, identity
+from grpo_launch.planner.evaluation import Evaluation, Evaluator, describe_edits, identity
 from grpo_launch.planner.search import Changes, Search
 
 SHORTAGES = (OUT_OF_MEMORY, ENGINE_SHARE_NOT_FREE, KV_CACHE_TOO_SMALL, HOST_MEMORY)
@@ -40,7 +41,7 @@ class Fixer:
         return None
 
     def make_fit(self, evaluation: Evaluation) -> Step | None:
-        """The remedy that trains fastest, if memory is short."""
+        """The fix that trains fastest, if memory is short."""
         return self._first_accepted(evaluation, Search.candidates) if self._is_short(evaluation) else None
 
     def free_the_margin(self, evaluation: Evaluation) -> Step | None:
@@ -50,7 +51,7 @@ class Fixer:
         return step if changed.isdisjoint(("launch.offload", "vllm_mode")) else None
 
     def unproven_fit(self, evaluation: Evaluation) -> Step | None:
-        """The remedy that would be chosen if every kind of correction were known to be safe for this job."""
+        """The fix that would be chosen if every kind of correction were known to be safe for this job."""
         return Fixer(replace(self.evaluator, only_safe=False)).make_fit(evaluation)
 
     def could_fit(self, job: Job) -> Evaluation | None:
@@ -69,9 +70,13 @@ class Fixer:
     def attempt(self, evaluation: Evaluation, changes: Changes, *, is_suggested: bool = False) -> Step | None:
         """Every change to a job comes through here."""
         if not all(self.evaluator.allows(change, evaluation.job) for change in changes):
+            log.debug("rejected %s (it cannot be changed here)", describe_edits(changes))
             return None
         job = evaluation.job.changed(*changes)
-        if job.recipe == evaluation.job.recipe or (not is_suggested and self.evaluator.why_unsafe(evaluation.job, job)):
+        if job.recipe == evaluation.job.recipe:
+            return None
+        if not is_suggested and (reason := self.evaluator.why_unsafe(evaluation.job, job)):
+            log.debug("rejected %s (%s)", describe_edits(changes), reason)
             return None
         return Step(evaluation, changes, self.evaluator.evaluate(job))
 
@@ -82,6 +87,9 @@ class Fixer:
             step = self._attempt_with_consequences(evaluation, changes)
             if step and not self._is_short(step.after) and step.after.errors <= evaluation.errors:
                 return step
+            if step:
+                codes = ", ".join(sorted(code for code, _ in step.after.errors)) or OUT_OF_MEMORY.code
+                log.debug("rejected %s (it leaves %s)", describe_edits(step.changes), codes)
         return None
 
     def _attempt_with_consequences(self, evaluation: Evaluation, changes: Changes) -> Step | None:
@@ -96,7 +104,7 @@ class Fixer:
     def _is_short(self, evaluation: Evaluation) -> bool:
         """An overflow that rests on assumed prompts is too unsure to refuse a run, but not to correct it.
 
-        A script's own prompts are the exception: the trainer's door will measure them.
+        A script's own prompts are the exception: the trainer check will measure them.
         """
         if Dependency.DATA in evaluation.job.script.overrides:
             return bool(shortages(evaluation))

@@ -8,6 +8,7 @@ from grpo_launch.config.sharding import Strategy
 from grpo_launch.estimate.memory.lengths import implied_prompt_tokens
 from grpo_launch.facts import Facts
 from grpo_launch.findings import Change, Finding, Severity, Skipped, gravest_first
+from grpo_launch.log import log
 from grpo_launch.planner.correcting import correcting_steps, with_advice
 from grpo_launch.planner.devices import default_ranks
 from grpo_launch.planner.evaluation import Evaluator, Identity, identity
@@ -43,6 +44,7 @@ def make_plan(
     job = job.changed(Change("", {"launch.num_processes": job.stated_ranks or default_ranks(job, facts)}))
 
     fixer, first = Fixer(evaluator), evaluator.evaluate(job)
+    log.debug("planning for %d ranks; errors: %s", job.ranks, sorted(code for code, _ in first.errors) or "none")
     steps = [] if fix == "none" else list(correcting_steps(fixer, first, takes_suggestions=fix == "all"))
     last = steps[-1].after if steps else first
     remaining = with_advice(fixer, last)

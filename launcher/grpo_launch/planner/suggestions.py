@@ -1,16 +1,17 @@
 """What would work when no safe change does. These change the experiment, so only `--fix all` takes one."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from grpo_launch.checks.registry import CheckContext
 from grpo_launch.config.job import Job
 from grpo_launch.config.sharding import Sharding
 from grpo_launch.findings import COMMAND_MARK, Change
+from grpo_launch.log import log
 from grpo_launch.planner.devices import default_ranks, is_busy
 from grpo_launch.planner.dimensions import wider_servers
-from grpo_launch.planner.evaluation import Evaluation, Evaluator
+from grpo_launch.planner.evaluation import Evaluation, Evaluator, describe_edits
 from grpo_launch.planner.fit import fewest_gpus
 from grpo_launch.planner.fixing import Fixer
 from grpo_launch.units import plural
@@ -22,6 +23,7 @@ _SHARDING_FLAG = re.compile(r"--launch\.(strategy|offload)[= ]\w+ ?")
 def what_would_work(evaluator: Evaluator, evaluation: Evaluation) -> tuple[str, Change | None]:
     """Advice for a job that does not fit, and the best change in it. Each option has been budgeted and checked."""
     context, job = evaluation.context, evaluation.job
+    log.debug("no safe change fits, so what follows is tried only for advice")
     options, command = [], ""
     if job.launcher_config.launcher_is_fixed:
         relaunched = replace(job, launcher_config=replace(job.launcher_config, launcher_is_fixed=False))
@@ -60,10 +62,6 @@ def _relaunch_command(job: Job, sharding: Sharding) -> str:
     offload = f" --launch.offload {sharding.offload}" if {sharding.offload, job.sharding.offload} != {"none"} else ""
     others = _SHARDING_FLAG.sub("", job.launcher_config.typed_line).strip()
     return f"{COMMAND_MARK}grpo-launch --launch.strategy {sharding.strategy.value}{offload} {others}"
-
-
-def describe_edits(changes: Iterable[Change]) -> str:
-    return ", ".join(f"{key}: {str(value).lower()}" for change in changes for key, value in change.sets.items())
 
 
 def _unsafe_changes(context: CheckContext) -> Iterator[Change]:

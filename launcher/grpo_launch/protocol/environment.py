@@ -3,14 +3,16 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Final
 
 ATTEMPT_VARIABLE = "GRPO_LAUNCH_ATTEMPT"
 INTERVAL_VARIABLE = "GRPO_LAUNCH_HEARTBEAT_SECONDS"  # set only for processes that the watchdog watches
 PATCHES_VARIABLE = "GRPO_LAUNCH_PATCHES"
-INSPECT_VARIABLE = "GRPO_LAUNCH_INSPECT_RANKS"
+STOP_POINT_VARIABLE = "GRPO_LAUNCH_STOP_POINT"  # unset in a real run, and otherwise one of these:
+INSPECT = "inspect"
 RESUME_VARIABLE = "GRPO_LAUNCH_RESUME"  # a checkpoint's path, or LAST where only the script knows its output folder
-LAST = "last"
-CHECK_REQUEST_NAME = "door-request.json"  # in the attempt's folder, if the trainer's door is to be kept
+LAST: Final = "last"
+CHECK_REQUEST_NAME = "trainer-check-request.json"  # in the attempt's folder, if the trainer is to be checked
 BOOTSTRAP_FOLDER = Path(__file__).parents[1] / "worker" / "bootstrap"
 
 

@@ -2,15 +2,16 @@
 
 import codecs
 import errno
+import io
 import os
 import select
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
 from grpo_launch.findings import Finding
+from grpo_launch.report.terminal import print_findings
 from grpo_launch.secrets import redact
 
 _TIMEOUT_SECONDS = 2.0
@@ -62,15 +63,16 @@ class Stream:
 
 
 class Console:
-    def __init__(self, output: TextIO, errors: TextIO, render: Callable[[Finding], str]) -> None:
-        self._render = render
+    def __init__(self, output: TextIO, errors: TextIO) -> None:
         self.output, self.errors = Stream(output), Stream(errors)
 
     def say(self, message: str) -> None:
         self._write(f"grpo-launch: {message}\n")
 
     def report(self, finding: Finding) -> None:
-        self._write(f"\n{self._render(finding)}")
+        text = io.StringIO()
+        print_findings([finding], text)
+        self._write(f"\n{text.getvalue()}")
 
     def _write(self, text: str) -> None:
         # From a thread, so that a stalled reader cannot keep the launcher from supervising.

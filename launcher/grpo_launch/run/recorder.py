@@ -15,7 +15,7 @@ from grpo_launch.planner.plan import Plan
 from grpo_launch.protocol.heartbeat import of_ranks, read_heartbeats
 from grpo_launch.run.meter import Meter
 from grpo_launch.run.record import RECORD_NAME, Ending, FindingRecord, GpuRecord, RankRecord, Record
-from grpo_launch.run.trainer_check import read_answer
+from grpo_launch.run.trainer_check import read_check_report
 from grpo_launch.secrets import redact
 from grpo_launch.units import gib
 
@@ -63,8 +63,8 @@ class Recorder:
 
     def _planned_by_the_trainer_check(self) -> Iterator[GpuRecord]:
         """That plan is made from the script's real model and data, so it replaces the first."""
-        answer = read_answer(self._folder)
-        for gpu in answer.plan.get("gpus", ()) if answer else ():
+        check = read_check_report(self._folder)
+        for gpu in check.plan.get("gpus", ()) if check else ():
             yield GpuRecord.model_validate({**gpu, "planned_peak_bytes": gpu["peak_bytes"]})
 
     def _write(self) -> None:

@@ -1,6 +1,10 @@
-"""What the launcher and the ranks tell each other about the trainer's door, through the attempt's folder."""
+"""The launcher's side of the trainer check, which plans again as the script constructs its trainer.
+
+The launcher leaves a `CheckRequest` in the attempt's folder, and `worker.trainer_check` answers with a `CheckReport`.
+"""
 
 import json
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -10,16 +14,23 @@ from pydantic import TypeAdapter
 from grpo_launch.checks import ignored_keys, keys, values
 from grpo_launch.checks.devices import NOT_ENOUGH_GPUS
 from grpo_launch.checks.registry import rules_in
+from grpo_launch.config.job import Job
+from grpo_launch.config.launcher_config import LauncherConfig
+from grpo_launch.config.script import Script
 from grpo_launch.config.sharding import Sharding
-from grpo_launch.facts import Overrun
+from grpo_launch.disk import write_atomically
+from grpo_launch.facts import Facts, Overrun
 from grpo_launch.facts.machine import Gpu, Machine
 from grpo_launch.findings import Finding
-from grpo_launch.planner.options import Footprint
+from grpo_launch.planner.options import Footprint, PlanOptions
 from grpo_launch.planner.plan import Fix, Plan
+from grpo_launch.planner.planning import make_plan
 from grpo_launch.protocol.environment import CHECK_REQUEST_NAME
 from grpo_launch.secrets import without_secrets
+from grpo_launch.upstream.compatibility import resolve_stack
+from grpo_launch.upstream.releases import Stack
 
-CHECK_REPORT_NAME = "door.json"
+CHECK_REPORT_NAME = "trainer-check.json"
 
 
 @dataclass(frozen=True)
@@ -51,7 +62,9 @@ def needs_trainer_check(plan: Plan) -> bool:
     return not plan.job.script.is_trls_own or plan.facts.text.longest_prompt_tokens is None
 
 
-def check_request(plan: Plan, trainer_gpus: tuple[Gpu, ...], starts_server: bool) -> CheckRequest:
+def check_request(
+    plan: Plan, trainer_gpus: tuple[Gpu, ...], starts_server: bool, in_one_process: bool = False
+) -> CheckRequest:
     machine, job = plan.facts.machine, plan.job
     host = replace(machine.host, listening_ports=None)  # by then the run itself holds its ports
     still_applies = {"margin_gib", "reserve_gib", "max_prompt_tokens", *(["server"] if starts_server else [])}
@@ -70,7 +83,13 @@ def check_request(plan: Plan, trainer_gpus: tuple[Gpu, ...], starts_server: bool
         typed_line=job.launcher_config.typed_line,
         overrun=plan.facts.overrun,
         num_machines=job.num_machines,
+        ranks=job.ranks if in_one_process else None,
+        versions=stated_versions(job.stack) if in_one_process else {},
     )
+
+
+def stated_versions(stack: Stack) -> dict[str, str]:
+    return {package: str(version) for package, version in stack.versions.items() if package in stack.stated}
 
 
 def withheld_gpus(plan: Plan) -> frozenset[int]:
@@ -78,7 +97,7 @@ def withheld_gpus(plan: Plan) -> frozenset[int]:
     return frozenset() if NOT_ENOUGH_GPUS.code in plan.ignored_codes else plan.facts.locked_gpus
 
 
-def settled_codes() -> frozenset[str]:
+def _settled_codes() -> frozenset[str]:
     """How keys are spelt and typed no longer matters once TRL has built a config from them."""
     return frozenset(rule.code for module in (keys, values, ignored_keys) for rule in rules_in(module))
 
@@ -88,20 +107,52 @@ def read_request(folder: Path) -> CheckRequest:
 
 
 @dataclass(frozen=True)
+class Observed:
+    """What a script handed to its trainer, as plain values. Either side makes the same plan from them."""
+
+    recipe: Mapping[str, Any]
+    versions: dict[str, str]
+    script: Script
+    launcher_config: LauncherConfig
+    facts: Facts
+    locked_keys: frozenset[str]
+
+    def plan(self, fix: Fix, ignore: Collection[str]) -> Plan:
+        job = Job(self.recipe, resolve_stack(self.versions), self.script, self.launcher_config)
+        options = PlanOptions(locked_keys=self.locked_keys, settled_codes=_settled_codes())
+        return make_plan(job, self.facts, fix=fix, ignore=ignore, options=options)
+
+    def plan_after(self, first: Plan) -> Plan:
+        """With what the first plan corrected, of which the script knows nothing: it was given the result."""
+        second, settled = self.plan(first.fix, first.ignored_codes), _settled_codes()
+        earlier = tuple(each for each in first.findings if each.fixed_by or each.code in settled)
+        return replace(second, findings=earlier + second.findings, corrections=first.corrections + second.corrections)
+
+
+@dataclass(frozen=True)
 class CheckReport:
     verdict: str
     plan: dict[str, Any] = field(default_factory=dict)  # the JSON of the contract
     footprint: Footprint | None = None
     errors: tuple[Finding, ...] = ()  # the reasons for a refusal
+    observed: Observed | None = None  # only at a stop point, whose folder is private and temporary: it is not redacted
 
-    def as_json(self) -> str:
+    def write(self, folder: Path) -> None:
         """Its errors may quote the script's own config, from which no secret has been taken out."""
-        answer = TypeAdapter(CheckReport).dump_python(self, mode="json")
-        return json.dumps({**answer, "errors": without_secrets(answer["errors"])}, indent=2) + "\n"
+        report = TypeAdapter(CheckReport).dump_python(self)
+        report["errors"] = without_secrets(TypeAdapter(tuple[Finding, ...]).dump_python(self.errors, mode="json"))
+        write_atomically(folder / CHECK_REPORT_NAME, json.dumps(report, indent=2, default=_plain) + "\n")
 
 
-def read_answer(folder: Path) -> CheckReport | None:
-    """None if no rank came to the door."""
+def _plain(value: object) -> object:
+    """A model's config may hold anything, such as a torch dtype."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    return list(value) if isinstance(value, set | frozenset) else str(value)
+
+
+def read_check_report(folder: Path) -> CheckReport | None:
+    """None if no rank came to the trainer check."""
     try:
         return TypeAdapter(CheckReport).validate_json((folder / CHECK_REPORT_NAME).read_bytes())
     except (OSError, ValueError):

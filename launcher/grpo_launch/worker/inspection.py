@@ -1,28 +1,37 @@
 """For `--inspect`: lets one process, with no GPU, build the config that many ranks on GPUs would."""
 
 import functools
+import json
 import os
 import sys
+from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
+from grpo_launch.protocol.environment import CHECK_REQUEST_NAME
 from grpo_launch.worker.hooks import after_import, warn
 
 
-def install(ranks: int) -> None:
+def install(folder: Path) -> None:
+    ranks = json.loads((folder / CHECK_REQUEST_NAME).read_bytes())["ranks"]
     after_import("transformers.training_args", functools.partial(_stand_for, ranks))
     after_import("transformers.trainer", _forbid_training)
 
 
+def stop() -> NoReturn:
+    """Not by an exception: a script's `finally` might save or upload a model."""
+    sys.stdout.flush()
+    os._exit(0)
+
+
 def _forbid_training(module: ModuleType) -> None:
-    """A trainer that the door does not know, or one that comes before it, must not train in a dry run."""
+    """A trainer that the trainer check does not know, or one that comes before it, must not train in a dry run."""
 
-    def stop(trainer: Any, *_args: Any, **_kwargs: Any) -> None:
+    def refuse(trainer: Any, *_args: Any, **_kwargs: Any) -> None:
         warn(f"{type(trainer).__name__} is about to train, and is no GRPOTrainer of TRL's. A dry run stops here.")
-        sys.stdout.flush()
-        os._exit(0)
+        stop()
 
-    module.Trainer.train = stop
+    module.Trainer.train = refuse
 
 
 def _stand_for(ranks: int, module: ModuleType) -> None:

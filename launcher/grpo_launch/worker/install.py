@@ -1,6 +1,6 @@
-"""The one place where the launcher attaches to a rank.
+"""The first thing that the launcher does in each process of a run.
 
-Every Python process of a run imports this module as it starts, so whatever is heavier waits for TRL to be imported.
+Every Python process of a run imports this module as it starts, so it imports the rest only where that is needed.
 """
 
 import os
@@ -8,7 +8,7 @@ import sys
 from types import ModuleType
 
 from grpo_launch.protocol import stacks
-from grpo_launch.worker.hooks import Harmless, after_import
+from grpo_launch.worker.hooks import after_import
 
 # As a program or as a module.
 _RANK_LAUNCHERS = ("accelerate", "torchrun", "trl", "deepspeed", "ds")
@@ -35,26 +35,6 @@ def _starts_ranks() -> bool:
 
 
 def _attach(_trl: ModuleType) -> None:
-    from pathlib import Path
+    from grpo_launch.worker.attach import attach
 
-    from grpo_launch.protocol.environment import (
-        ATTEMPT_VARIABLE,
-        CHECK_REQUEST_NAME,
-        INSPECT_VARIABLE,
-        PATCHES_VARIABLE,
-    )
-    from grpo_launch.worker import heartbeat, inspection, resume, stopping, trainer_check
-    from grpo_launch.worker.workarounds import WORKAROUNDS
-
-    for name in filter(None, os.environ.get(PATCHES_VARIABLE, "").split(",")):
-        with Harmless(f"the workaround {name}"):
-            WORKAROUNDS[name]()
-    with Harmless("the heartbeat"):
-        heartbeat.start()
-    resume.install()
-    stopping.install()
-    folder = Path(os.environ[ATTEMPT_VARIABLE])
-    if (folder / CHECK_REQUEST_NAME).exists():
-        trainer_check.install(folder)
-    if ranks := os.environ.get(INSPECT_VARIABLE):
-        inspection.install(int(ranks))
+    attach()

@@ -9,16 +9,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn
+from typing import Any, BinaryIO, NoReturn
 from unittest.mock import patch
 
 from grpo_launch.errors import ExitStatus
+from grpo_launch.facts.checkpoint import ORIGIN_NAME, Origin
+from grpo_launch.findings import Finding
 from grpo_launch.protocol.output_lock import LockedError, launch_root, take_lock
 from grpo_launch.protocol.output_rules import OutputRules
 from grpo_launch.worker.hooks import Harmless
-
-if TYPE_CHECKING:
-    from grpo_launch.findings import Finding
 
 _locks: dict[Path, BinaryIO | None] = {}  # held until the process ends, since the model is saved after train()
 trainer_experiment: dict[str, Any] = {}  # filled in by the trainer check
@@ -26,6 +25,7 @@ trainer_experiment: dict[str, Any] = {}  # filled in by the trainer check
 
 def guard(attempt: Path, rules: OutputRules, arguments: Any, checkpoint: Any) -> None:
     """Ends a rank that saves, rather than let it overwrite another run. The others cannot train without it."""
+    # Only the rank that saves waits for these: they bring much of the planner.
     from grpo_launch.checks.output_folder import folder_is_busy, folder_is_used, lies_in
     from grpo_launch.system.output_folder import weights_in
 
@@ -44,16 +44,13 @@ def guard(attempt: Path, rules: OutputRules, arguments: Any, checkpoint: Any) ->
             _refuse(attempt, finding)
 
 
-def _refuse(attempt: Path, finding: "Finding") -> NoReturn:
+def _refuse(attempt: Path, finding: Finding) -> NoReturn:
     """Not by an exception: a script's `finally` might save its model."""
     with Harmless("reporting the refusal"):
-        from grpo_launch.disk import write_atomically
-        from grpo_launch.planner.plan import Verdict
-        from grpo_launch.run.trainer_check import CHECK_REPORT_NAME, CheckReport, read_answer
+        from grpo_launch.run.trainer_check import CheckReport, read_check_report  # it brings the whole planner
 
-        refused = Verdict.REFUSED.value
-        answer = replace(read_answer(attempt) or CheckReport(refused), verdict=refused, errors=(finding,))
-        write_atomically(attempt / CHECK_REPORT_NAME, answer.as_json())
+        report = read_check_report(attempt) or CheckReport("refused")
+        replace(report, verdict="refused", errors=(finding,)).write(attempt)
     with suppress(OSError):
         sys.stdout.flush()
     os._exit(ExitStatus.REFUSED)
@@ -75,8 +72,6 @@ def noting_the_origin(trainer: Any, rules: OutputRules) -> Iterator[None]:
 
 
 def _write_origin(arguments: Any, step: int, rules: OutputRules) -> None:
-    from grpo_launch.facts.checkpoint import ORIGIN_NAME, Origin
-
     origin = Origin(
         saved_at=time.time(),
         ranks=arguments.world_size,

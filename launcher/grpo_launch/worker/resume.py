@@ -15,6 +15,8 @@ from unittest.mock import patch
 
 from grpo_launch.protocol.environment import ATTEMPT_VARIABLE, LAST, RESUME_VARIABLE
 from grpo_launch.protocol.output_rules import read_output_rules
+from grpo_launch.system.checkpoint_files import checkpoint_folders, last_complete, read_checkpoint, saved_at
+from grpo_launch.system.output_folder import is_of_this_requeued_job, requeued_job
 from grpo_launch.worker import output_folder
 from grpo_launch.worker.hooks import Harmless, after_import, warn
 
@@ -56,8 +58,6 @@ def _trains_by_grpo(trainer: Any) -> bool:
 
 def _checkpoint(arguments: Any, passed: Any) -> Any:
     """What `train` should be given, where the script gave it `passed`."""
-    from grpo_launch.system.checkpoint_files import checkpoint_folders, last_complete, read_checkpoint
-
     ordered = os.environ.pop(RESUME_VARIABLE, None)  # it holds for the first training only
     if ordered and ordered != LAST:
         return ordered
@@ -86,9 +86,6 @@ def _checkpoint(arguments: Any, passed: Any) -> Any:
 
 
 def _saved_before_the_requeue(arguments: Any) -> str | None:
-    from grpo_launch.system.checkpoint_files import last_complete, saved_at
-    from grpo_launch.system.output_folder import is_of_this_requeued_job, requeued_job
-
     if not requeued_job():
         return None
     checkpoint = last_complete(Path(arguments.output_dir))
@@ -104,8 +101,6 @@ def _say(arguments: Any, message: str) -> None:
 
 
 def _half_written(arguments: Any) -> set[str]:
-    from grpo_launch.system.checkpoint_files import checkpoint_folders, read_checkpoint
-
     folders = checkpoint_folders(Path(arguments.output_dir))
     return {folder.name for folder in folders if read_checkpoint(folder, arguments.save_on_each_node).defect}
 
@@ -113,8 +108,6 @@ def _half_written(arguments: Any) -> set[str]:
 @contextmanager
 def _rotation_without(trainer: Any, half_written: set[str]) -> Iterator[None]:
     """`save_total_limit` counts half-written checkpoints too, and would delete a complete one to keep them."""
-    from grpo_launch.system.checkpoint_files import read_checkpoint
-
     if not half_written:
         yield
         return

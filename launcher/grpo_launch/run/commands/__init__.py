@@ -2,7 +2,9 @@
 
 import json
 import os
+import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +13,12 @@ import yaml
 from grpo_launch.config.engine import EngineMode
 from grpo_launch.config.job import Job
 from grpo_launch.config.launchers import Launcher
+from grpo_launch.errors import InputError
 from grpo_launch.facts.machine import Gpu
 from grpo_launch.findings import Dependency
 from grpo_launch.planner.devices import named_gpus
 from grpo_launch.planner.plan import Plan
-from grpo_launch.protocol.environment import CHECK_REQUEST_NAME, worker_environment
+from grpo_launch.protocol.environment import CHECK_REQUEST_NAME, STOP_POINT_VARIABLE, worker_environment
 from grpo_launch.run.commands.command import Command, Invocation, Ports
 from grpo_launch.run.commands.launcher import DEEPSPEED_FILE, launcher_for
 from grpo_launch.run.commands.script import RECIPE_FILE, delivery_of, holds_a_secret
@@ -24,8 +27,10 @@ from grpo_launch.run.trainer_check import check_request, needs_trainer_check, wi
 from grpo_launch.secrets import PLACEHOLDER
 from grpo_launch.upstream import trl
 
+_JOINS_OTHER_RANKS = ("ACCELERATE_", "FSDP_", "MASTER_", "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
-def invocation_for(plan: Plan, folder: Path, ports: Ports, *, always_checks_trainer: bool = False) -> Invocation:
+
+def invocation_for(plan: Plan, folder: Path, ports: Ports, stop_point: str | None = None) -> Invocation:
     """Reads nothing but the environment, and writes nothing."""
     job = plan.job
     folder = folder.absolute()  # a script may change directory
@@ -59,21 +64,40 @@ def invocation_for(plan: Plan, folder: Path, ports: Ports, *, always_checks_trai
 
     patches = [workaround.patch for workaround in plan.workarounds if workaround.patch]
     env |= launcher.env | _trainer_devices(plan)
-    if _is_one_process(job) and "MASTER_PORT" not in {*os.environ, *env, *recipe_env}:
+    if _has_one_rank(job) and "MASTER_PORT" not in {*os.environ, *env, *recipe_env}:
         env["MASTER_PORT"] = str(ports.rendezvous)  # for colocated vLLM: left to TRL, two runs pick the same one
     env |= worker_environment(folder, patches, env.get("PYTHONPATH", os.environ.get("PYTHONPATH")))
+    env |= {STOP_POINT_VARIABLE: stop_point} if stop_point else {}
     argv = (*launcher.argv, *delivery.arguments)
     secret_recipe = (str(folder / RECIPE_FILE), files[RECIPE_FILE]) if holds_a_secret(job, delivery.recipe) else None
     commands.append(
         Command("trainer", argv, env, secret_env=job.launcher_config.secret_env, secret_recipe=secret_recipe)
     )
-    if always_checks_trainer or needs_trainer_check(plan):
+    if stop_point or needs_trainer_check(plan):
         request = check_request(plan, tuple(_trainer_gpus(plan)), starts_server=len(commands) > 1)
         files[CHECK_REQUEST_NAME] = request.as_json()
-    return Invocation(folder, files, tuple(commands), delivery.arguments)
+    return Invocation(folder, files, tuple(commands), delivery.arguments, stop_point)
 
 
-def _is_one_process(job: Job) -> bool:
+def invocation_in_one_process(plan: Plan, folder: Path, ports: Ports, stop_point: str) -> Invocation:
+    """The script without its launcher or a server."""
+    job = plan.job
+    if job.launcher_config.command.launcher is Launcher.OPAQUE:
+        message = f"--{stop_point} cannot tell which script this command runs"
+        raise InputError(message, help="Name it: grpo-launch train.py")
+    invocation = invocation_for(plan, folder, ports, stop_point)
+    *servers, command = invocation.commands
+    env = {name: value for name, value in command.env.items() if not name.startswith(_JOINS_OTHER_RANKS)}
+    if not plan.facts.machine.is_here:  # the plan's indices are those of another machine
+        env["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+    target = ("-m", job.script.target) if job.script.is_module else (job.script.target,)
+    command = replace(command, argv=(sys.executable, *target, *invocation.script_arguments), env=env)
+    request = check_request(plan, tuple(_trainer_gpus(plan)), starts_server=bool(servers), in_one_process=True)
+    files = {**invocation.files, CHECK_REQUEST_NAME: request.as_json()}
+    return replace(invocation, files=files, commands=(command,), is_one_process=True)
+
+
+def _has_one_rank(job: Job) -> bool:
     return job.ranks == 1 and job.launcher_config.command.launcher is not Launcher.OPAQUE
 
 

@@ -74,11 +74,13 @@ class Invocation:
     files: Mapping[str, str]  # text by file name, to be written into `folder`
     commands: tuple[Command, ...]  # in the order they start: a server first
     script_arguments: tuple[str, ...] = ()  # the end of the trainer's command
+    stop_point: str | None = None  # a value of STOP_POINT_VARIABLE
+    is_one_process: bool = False  # it stands for all the ranks, and has no server and no other machines
 
 
 @dataclass(frozen=True)
 class Ports:
-    """Used wherever the user named none. The defaults are upstream's; a launch on one machine claims free ones."""
+    """Used wherever the user named none. The defaults are upstream's; a launch on one machine locks free ones."""
 
     rendezvous: int = 29500
     server: int = 8000

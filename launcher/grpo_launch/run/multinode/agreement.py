@@ -6,7 +6,7 @@ check the result against their own, and compare digests. Nothing that another ma
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePath
 from typing import Annotated, Any
@@ -58,7 +58,7 @@ class GpuModel(BaseModel):
 
 
 class Offer(BaseModel):
-    cards: list[GpuModel]  # those that it would use if it had the choice, the freest first
+    gpus: list[GpuModel]  # those that it would use if it had the choice, the freest first
     busy_gpus: int
     memory_bytes: Size | None
 
@@ -67,48 +67,54 @@ class Digests(BaseModel):
     by_name: dict[Text, str]
 
 
-def agree(plan: Plan, plan_for: Callable[[Machine], Plan], nodes: NodeGroup) -> Plan:
-    """From this machine's own plan to the job's. If that is refused here, the others are told why."""
-    plan = _common_plan(plan, plan_for, nodes)
-    if refusal := next((finding for finding in plan.findings if finding.blocks), None):
-        nodes.leave(ExitStatus.REFUSED, f"{refusal.message} [{refusal.code}]")
-    skipped = tuple(each for each in plan.skipped if each.check != OTHER_MACHINES)
-    return replace(plan, job=as_machine(plan.job, nodes.rank), skipped=skipped)
+class Agreement:
+    def __init__(self, own: Plan, nodes: NodeGroup) -> None:
+        """Exchanges offers. The caller then plans for `tightest_machine`, if there is one, and has that confirmed."""
+        self._nodes, self._machine, self._ranks_are_open = nodes, own.facts.machine, own.written.stated_ranks is None
+        gpus = sorted(own.placement.visible_gpus, key=lambda gpu: -gpu.free_bytes)
+        offer = Offer(
+            gpus=[GpuModel.model_validate(gpu, from_attributes=True) for gpu in gpus],
+            busy_gpus=len(own.placement.busy_gpus),
+            memory_bytes=self._machine.host.memory_bytes,
+        )
+        self._offers = offers = dict(zip(nodes.names, nodes.exchange(offer), strict=True))
+        fewest = min((len(each.gpus) for each in offers.values() if each.gpus), default=0)
+        self._count = count = fewest if self._ranks_are_open else len(gpus)
+        fullest = [(name, each.gpus[:count][-1]) for name, each in offers.items() if each.gpus[:count]]
+        self._tightest = min(fullest, key=lambda pair: pair[1].free_bytes, default=None)
+        tightest = _as_the_tightest(self._machine, gpus[:count], self._tightest[1] if self._tightest else None, offers)
+        # A machine that lacks GPUs for the stated ranks refuses by itself, with its own message.
+        self.tightest_machine = None if own.placement.missing_gpus else tightest
 
+    def confirm(self, plan: Plan) -> Plan:
+        """The job's plan. If that is refused here, the others are told why."""
+        nodes = self._nodes
+        if self.tightest_machine:
+            plan = _with(_checked_here(plan, self._machine), list(self._remarks(plan)))
+        if self.tightest_machine and plan.verdict is not Verdict.REFUSED:
+            digests = nodes.exchange(Digests(by_name={name: _digest(value) for name, value in _shared(plan).items()}))
+            plan = _with(plan, list(_disagreement(plan, dict(zip(nodes.names, digests, strict=True)))))
+        if refusal := next((finding for finding in plan.findings if finding.blocks), None):
+            nodes.leave(ExitStatus.REFUSED, f"{refusal.message} [{refusal.code}]")
+        skipped = tuple(each for each in plan.skipped if each.check != OTHER_MACHINES)
+        return replace(plan, job=as_machine(plan.job, nodes.rank), skipped=skipped)
 
-def _common_plan(plan: Plan, plan_for: Callable[[Machine], Plan], nodes: NodeGroup) -> Plan:
-    gpus = sorted(plan.placement.visible_gpus, key=lambda gpu: -gpu.free_bytes)
-    machine, ranks_are_open = plan.facts.machine, plan.written.stated_ranks is None
-    cards = [GpuModel.model_validate(gpu, from_attributes=True) for gpu in gpus]
-    own = Offer(cards=cards, busy_gpus=len(plan.placement.busy_gpus), memory_bytes=machine.host.memory_bytes)
-    offers = dict(zip(nodes.names, nodes.exchange(own), strict=True))
-    if plan.placement.missing_gpus:
-        return plan
-
-    # A machine that lacks GPUs for the stated ranks refuses by itself, and in its own words.
-    count = min((len(each.cards) for each in offers.values() if each.cards), default=0) if ranks_are_open else len(gpus)
-    fullest = {name: each.cards[:count][-1] for name, each in offers.items() if each.cards[:count]}
-    tightest = min(fullest, key=lambda name: fullest[name].free_bytes, default=None)
-    plan = plan_for(_as_the_tightest(machine, gpus[:count], fullest[tightest] if tightest else None, offers))
-    remarks = [*(_fewer_ranks(plan, offers, count) if ranks_are_open else ())]
-    most_free_bytes = max((card.free_bytes for each in offers.values() for card in each.cards[:count]), default=0)
-    if tightest and most_free_bytes - fullest[tightest].free_bytes > _WORTH_A_NOTE_BYTES:
-        card = fullest[tightest]
-        message = f"every GPU is planned as GPU {card.index} of {tightest}, which has {gib(card.free_bytes)} free"
-        remarks.append(TIGHTEST_MACHINE.found(message))
-    plan = _with(_checked_here(plan, machine), remarks)
-    if plan.verdict is Verdict.REFUSED:
-        return plan
-
-    digests = nodes.exchange(Digests(by_name={name: _digest(value) for name, value in _shared(plan).items()}))
-    return _with(plan, list(_disagreement(plan, dict(zip(nodes.names, digests, strict=True)))))
+    def _remarks(self, plan: Plan) -> Iterator[Finding]:
+        if self._ranks_are_open:
+            yield from _fewer_ranks(plan, self._offers, self._count)
+        if self._tightest:
+            name, gpu = self._tightest
+            most_bytes = max(each.free_bytes for offer in self._offers.values() for each in offer.gpus[: self._count])
+            if most_bytes - gpu.free_bytes > _WORTH_A_NOTE_BYTES:
+                message = f"every GPU is planned as GPU {gpu.index} of {name}, which has {gib(gpu.free_bytes)} free"
+                yield TIGHTEST_MACHINE.found(message)
 
 
 def _as_the_tightest(
-    machine: Machine, gpus: Sequence[Gpu], card: GpuModel | None, offers: Mapping[str, Offer]
+    machine: Machine, gpus: Sequence[Gpu], fullest: GpuModel | None, offers: Mapping[str, Offer]
 ) -> Machine:
     """Its own GPUs, all with the same figures: then no order or tie can make two machines' plans differ."""
-    figures = card.model_dump(exclude={"index"}) if card else {}
+    figures = fullest.model_dump(exclude={"index"}) if fullest else {}
     memory_bytes = min((each.memory_bytes for each in offers.values() if each.memory_bytes), default=None)
     return replace(
         machine,
@@ -118,9 +124,9 @@ def _as_the_tightest(
 
 
 def _checked_here(plan: Plan, machine: Machine) -> Plan:
-    """vLLM's share is of a card's total, so what fits the fullest card need not fit a card of another size.
+    """vLLM's share is of a GPU's total, so what fits the fullest GPU need not fit a GPU of another size.
 
-    The budget becomes that of the real GPUs. The placement keeps the tightest figures, for the trainer's door.
+    The budget becomes that of the real GPUs. The placement keeps the tightest figures, for the trainer check.
     """
     if plan.verdict is Verdict.REFUSED:
         return plan
@@ -133,8 +139,8 @@ def _checked_here(plan: Plan, machine: Machine) -> Plan:
 
 
 def _fewer_ranks(plan: Plan, offers: Mapping[str, Offer], count: int) -> Iterator[Finding]:
-    fewest = next((name for name, each in offers.items() if len(each.cards) == count), None)
-    if fewest and any(len(each.cards) > count or each.busy_gpus for each in offers.values()):
+    fewest = next((name for name, each in offers.items() if len(each.gpus) == count), None)
+    if fewest and any(len(each.gpus) > count or each.busy_gpus for each in offers.values()):
         yield GPU_LEFT_OUT.found(
             f"{fewest} has {plural(count, 'usable GPU')}, and every machine uses as many. With "
             f"{plural(plan.job.ranks, 'rank')}, a step has {plan.job.batch.completions_per_step:,} completions",
@@ -147,7 +153,7 @@ def _shared(plan: Plan) -> dict[str, Any]:
     job, checkpoint = plan.job, plan.facts.checkpoint
     keys = {name: job.value(name) if name in job.keys else value for name, value in job.recipe.items()}
     keys |= {f"launch.{name}": value for name, value in (keys.pop("launch", None) or {}).items()}
-    keys.pop("launch.num_machines", None)  # the meeting has compared it, wherever it was written
+    keys.pop("launch.num_machines", None)  # the rendezvous has compared it, wherever it was written
     return {
         **{
             name: value
@@ -157,7 +163,7 @@ def _shared(plan: Plan) -> dict[str, Any]:
         **{f"the release of {name}": str(version) for name, version in job.stack.versions.items()},
         "the strategy": (job.sharding.strategy.value, job.sharding.offload),
         "the step to resume from": checkpoint.step if checkpoint else None,
-        "whether the data can be read": needs_trainer_check(plan),  # ranks wait for each other at the door
+        "whether the data can be read": needs_trainer_check(plan),  # ranks wait for each other at the trainer check
     }
 
 

@@ -4,10 +4,8 @@ import re
 import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    import psutil
+import psutil
 
 # Above what logging and metrics collectors cause in a run that is stuck.
 _BUSY_BYTES_PER_SECOND = 100_000
@@ -26,10 +24,8 @@ class Activity:
     def forget(self) -> None:
         self._looked_at = None
 
-    def is_working(self, processes: "Iterable[psutil.Process]", *, starting: bool, ranks: Collection[int]) -> bool:
+    def is_working(self, processes: Iterable[psutil.Process], *, starting: bool, ranks: Collection[int]) -> bool:
         """CPU time counts for compilers, and while `starting` for all but the `ranks`, which speak for themselves."""
-        import psutil
-
         now, counters, working = time.monotonic(), {}, False
         for process in processes:
             with suppress(psutil.Error):
@@ -45,9 +41,7 @@ class Activity:
         return working
 
 
-def _counters(process: "psutil.Process") -> tuple[int, float]:
-    import psutil
-
+def _counters(process: psutil.Process) -> tuple[int, float]:
     cpu, moved_bytes = process.cpu_times(), 0
     with suppress(AttributeError, ValueError, OSError, psutil.AccessDenied):  # some kernels keep no such account
         io = process.io_counters()

@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
+
 from grpo_launch.disk import write_atomically
 from grpo_launch.findings import Finding, Rule, Severity
 from grpo_launch.protocol.heartbeat import Heartbeat, of_ranks
@@ -96,8 +98,6 @@ def _innermost(heartbeat: Heartbeat) -> str:
 
 
 def stopped_processes(trees: Sequence[Tree]) -> dict[int, str]:
-    import psutil
-
     stopped = {}
     for process in (process for tree in trees for process in tree.processes()):
         with suppress(psutil.Error):
@@ -109,8 +109,6 @@ def stopped_processes(trees: Sequence[Tree]) -> dict[int, str]:
 
 def _unreported(tree: Tree, reported: Sequence[Heartbeat]) -> list[Heartbeat]:
     """The ranks that have not imported TRL: the topmost Python process of each number, or else the lone script."""
-    import psutil
-
     pids: dict[int | None, int] = {}
     for process in tree.processes():  # a parent comes before its children
         with suppress(psutil.Error):

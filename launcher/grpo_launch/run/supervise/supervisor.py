@@ -64,8 +64,8 @@ class Supervisor:
         self._chores = [recorder.measure, self._watch, self._listen_to_other_machines, self._save_before_the_time_limit]
         self._nodes = nodes
 
-        self._server_url = _server_url(job, self._commands.get("server"))
-        peers = self._folder.with_name("progress") if job.num_machines > 1 else None
+        self._server_url = None if invocation.is_one_process else _server_url(job, self._commands.get("server"))
+        peers = self._folder.with_name("progress") if job.num_machines > 1 and not invocation.stop_point else None
         self._watchdog = Watchdog(
             self._folder, job.launch.hang_timeout or DEFAULT_HANG_SECONDS, self._server_url, peers
         )
@@ -82,7 +82,7 @@ class Supervisor:
         if stopped := self._stopping.outcome_if_stopped():
             return stopped
         if processes.signal is not None and outcome.ending is not Ending.FINISHED:
-            # What kept it from saving is still worth a word.
+            # What kept it from saving is still worth reporting.
             return replace(
                 outcome if processes.may_save else signalled(processes.signal),
                 ending=Ending.SIGNALLED,
@@ -234,8 +234,8 @@ class Supervisor:
             raise _EndedError(Outcome(Ending.NO_SERVER, ExitStatus.STOPPED, (silence,)))
         finding = hang.diagnose(self._folder, trees, watchdog.heartbeats, watchdog.silent_seconds)
         if watchdog.may_be_generating and not hang.stopped_processes(trees):
-            doubt = "the vLLM server does not tell whether it is still generating, so the run is left to go on"
-            finding = replace(finding, notes=(*finding.notes, doubt))
+            note = "the vLLM server does not tell whether it is still generating, so the run is left to go on"
+            finding = replace(finding, notes=(*finding.notes, note))
         elif self._job.launch.on_hang == "stop":
             raise _EndedError(Outcome(Ending.HUNG, ExitStatus.STOPPED, (replace(finding, severity=Severity.ERROR),)))
         self._warn(finding)

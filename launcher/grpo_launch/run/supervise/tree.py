@@ -10,13 +10,11 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+import psutil
 
 from grpo_launch.errors import SIGNAL_BASE
 from grpo_launch.run.supervise import reaper
-
-if TYPE_CHECKING:
-    import psutil
 
 
 class Tree:
@@ -82,9 +80,7 @@ class Tree:
         with suppress(OSError):
             self._socket.send(bytes([number]))
 
-    def processes(self) -> "list[psutil.Process]":
-        import psutil
-
+    def processes(self) -> list[psutil.Process]:
         try:
             return [] if self.is_gone else psutil.Process(self._reaper.pid).children(recursive=True)
         except psutil.Error:
@@ -92,8 +88,6 @@ class Tree:
 
     def signal_members(self, pids: Sequence[int], number: int) -> None:
         """Signal those of `pids` that belong to this tree. psutil refuses an id that has been reused meanwhile."""
-        import psutil
-
         for process in self.processes():
             if process.pid in pids:
                 with suppress(psutil.Error):

@@ -15,10 +15,10 @@ from grpo_launch.config.launcher_config import LauncherConfig
 from grpo_launch.config.script import Script
 from grpo_launch.config.sharding import Sharding
 from grpo_launch.findings import Dependency
-from grpo_launch.script.live.arguments import TrainerArguments
 from grpo_launch.secrets import is_secret_key
 from grpo_launch.upstream.keys import keys_for
 from grpo_launch.upstream.releases import Stack
+from grpo_launch.worker.trainer_check.arguments import TrainerArguments
 
 # Read from the objects that they were turned into, or of no concern to a plan.
 _NOT_TAKEN = ("deepspeed", "fsdp", "fsdp_config", "accelerator_config", "model_init_kwargs", "generation_batch_size")
@@ -33,7 +33,7 @@ def live_job(
     launcher_config: LauncherConfig,
     overrides: Mapping[Dependency, str],
 ) -> Job:
-    """A value that equals its default counts as unset. `launch` and `inherited` say how the ranks were started."""
+    """A value that equals its default counts as unset. `launch` and `launcher_config` say how the ranks began."""
     keys = keys_for(stack)
     recipe = {}
     for name in config_keys(given.args):

@@ -1,4 +1,4 @@
-"""The files that --html and --save-recipe ask for."""
+"""Where a plan goes: to the terminal or as JSON, and to the files that --html and --save-recipe ask for."""
 
 import json
 import os
@@ -7,13 +7,17 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from grpo_launch.cli.arguments import Arguments
 from grpo_launch.config.flags import COMMAND_LINE, last_flag
 from grpo_launch.config.job import Job
+from grpo_launch.config.request import Request
 from grpo_launch.disk import write_atomically
 from grpo_launch.errors import InputError
 from grpo_launch.planner.plan import Plan, Verdict
+from grpo_launch.report.json import dumps, plan_json
+from grpo_launch.report.saved_recipe import saved_recipe
+from grpo_launch.report.terminal import print_plan
 from grpo_launch.run.commands.command import Invocation
+from grpo_launch.run.record import Record
 
 _HTML, _SAVE_RECIPE = "--html", "--save-recipe"
 # What each may replace: a file with such a suffix, or one that reads as its own earlier output does.
@@ -25,12 +29,22 @@ _LONGEST_RECIPE_BYTES = 2**16
 
 
 class Outputs:
-    def __init__(self, arguments: Arguments, job: Job) -> None:
+    def __init__(
+        self,
+        job: Job,
+        request: Request,
+        *,
+        as_json: bool,
+        page: str | None,
+        recipe: str | None,
+        machine_file: str | None,
+    ) -> None:
         """Raises InputError for a file that cannot or must not be written, before any time is spent on the plan."""
-        self._page, self._recipe = arguments.html, arguments.save_recipe
+        self.as_json, self._page, self._recipe = as_json, page, recipe
+        self._has_shown = False
         self._last: tuple[Plan, Invocation] | None = None
-        source = _recipe_file(arguments, job)
-        inputs = [arguments.machine, *(name for name in _inputs(job) if not _is_same_file(name, source))]
+        source = _recipe_file(request, job)
+        inputs = [machine_file, *(name for name in _inputs(job) if not _is_same_file(name, source))]
         if self._page is not None:
             _require_writable(_HTML, self._page, [source, self._recipe, *inputs])
             _require_replaceable(_HTML, self._page)
@@ -41,34 +55,31 @@ class Outputs:
         self._original = _text_of(source) if source and self._recipe else ""
         self._replaces_original = _is_same_file(source, self._recipe)
 
-    def write(self, plan: Plan, invocation: Invocation | None) -> None:
-        if plan.job.launcher_config.machine_rank:
-            return  # the machines of one job would race for the same files
-        self._last = (plan, invocation) if invocation else self._last
-        if self._recipe:
-            self._save_recipe(self._recipe, plan)
-        if self._page:
-            from grpo_launch.report.html import plan_page
+    def show(self, plan: Plan, invocation: Invocation | None) -> None:
+        """Standard output gets one JSON object, so a later attempt's plan goes with the log."""
+        # The files come first, so that a failure is that one object. The machines of one job would race for them.
+        if not plan.job.launcher_config.machine_rank:
+            self._last = (plan, invocation) if invocation else self._last
+            if self._recipe:
+                self._save_recipe(self._recipe, plan)
+            if self._page:
+                _write_page(self._page, plan, invocation)
+                _say(f"the plan's page is in {self._page}")
+        if self.as_json and not self._has_shown:
+            print(dumps(plan_json(plan, invocation)), flush=True)
+        else:
+            print_plan(plan, invocation, sys.stderr if self.as_json else sys.stdout)
+        self._has_shown = True
 
-            _write(_HTML, self._page, plan_page(plan, invocation))
-            _say(f"the plan's page is in {self._page}")
-
-    def add_measurements(self) -> None:
+    def add_measurements(self, record: Record) -> None:
         """Once the run has ended. Its exit status stands, whatever happens to the page."""
-        if not (self._page and self._last):
-            return
-        from grpo_launch.report.html import plan_page
-        from grpo_launch.run.record import read_record
-
-        plan, invocation = self._last
         try:
-            _write(_HTML, self._page, plan_page(plan, invocation, read_record(invocation.folder)))
+            if self._page and self._last:
+                _write_page(self._page, *self._last, record)
         except InputError as error:
             _say(f"the run could not be added to {self._page}: {error.finding.message}")
 
     def _save_recipe(self, name: str, plan: Plan) -> None:
-        from grpo_launch.report.saved_recipe import saved_recipe
-
         if plan.verdict is Verdict.REFUSED:
             _say(f"no recipe would run, so {name} was not written")
             return
@@ -82,9 +93,9 @@ class Outputs:
             _say("read it before you share it: a secret is found only under env:, or by its name or shape")
 
 
-def _recipe_file(arguments: Arguments, job: Job) -> str | None:
-    recipe = arguments.request.recipe
-    flag = last_flag(arguments.request.command.arguments, "config") if job.script.takes_config else None
+def _recipe_file(request: Request, job: Job) -> str | None:
+    recipe = request.recipe
+    flag = last_flag(request.command.arguments, "config") if job.script.takes_config else None
     name = recipe if isinstance(recipe, str) else flag.value if flag else None
     return name if name and Path(name).is_file() else None  # a pipe cannot be read twice
 
@@ -145,6 +156,12 @@ def _require_replaceable(flag: str, name: str) -> None:
         raise _cannot_write(flag, name, error.strerror) from error
     if start and not own_output.search(start):
         raise _cannot_write(flag, name, f"it exists and is not {kind}")
+
+
+def _write_page(name: str, plan: Plan, invocation: Invocation | None, record: Record | None = None) -> None:
+    from grpo_launch.report.html import plan_page  # Jinja is slow to import
+
+    _write(_HTML, name, plan_page(plan, invocation, record))
 
 
 def _write(flag: str, name: str, text: str) -> None:

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from grpo_launch.planner.plan import Plan
-from grpo_launch.script.live.job import CHECKPOINTING_ALIASES, deepspeed_batch
+from grpo_launch.worker.trainer_check.job import CHECKPOINTING_ALIASES, deepspeed_batch
 
 _ACCUMULATION_VARIABLE = "ACCELERATE_GRADIENT_ACCUMULATION_STEPS"
 

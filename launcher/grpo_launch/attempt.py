@@ -1,7 +1,7 @@
 """One attempt at a plan: its files, its processes and its record."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,18 +10,19 @@ from grpo_launch.errors import ExitStatus
 from grpo_launch.findings import Finding
 from grpo_launch.planner.plan import Plan, Verdict
 from grpo_launch.protocol.environment import RESUME_VARIABLE
+from grpo_launch.report.json import dumps, plan_json
 from grpo_launch.run.commands.command import Invocation
 from grpo_launch.run.console import Console
 from grpo_launch.run.folders import cannot_write
 from grpo_launch.run.locks import Locks
 from grpo_launch.run.meter import Meter
 from grpo_launch.run.multinode.node_group import NodeGroup
-from grpo_launch.run.outcome import Outcome
+from grpo_launch.run.outcome import Outcome, Report
 from grpo_launch.run.record import PLAN_NAME, Ending, Record
 from grpo_launch.run.recorder import Recorder, peaks_beside_the_plan
 from grpo_launch.run.supervise.stopping import checkpoint_to_resume
 from grpo_launch.run.supervise.supervisor import Supervisor
-from grpo_launch.run.trainer_check import read_answer
+from grpo_launch.run.trainer_check import CheckReport, read_check_report
 from grpo_launch.system import nvml
 
 
@@ -29,25 +30,28 @@ from grpo_launch.system import nvml
 class Attempt:
     plan: Plan
     invocation: Invocation
-    plan_text: str  # as JSON
-    resume_from: str | None  # a value of RESUME_VARIABLE
     locks: Locks
-    nodes: NodeGroup | None = None
+    nodes: NodeGroup | None
+    resume_from: str | None = None  # a value of RESUME_VARIABLE
 
-    def run(self, console: Console, explain: Callable[[Path], Sequence[Finding]]) -> Record:
+    def run(self, console: Console) -> Report:
         placement = self.plan.placement
         with nvml.held_open():
             meter = Meter(gpu.index for gpu in (*placement.trainer_gpus, *placement.engine_gpus))
             recorder = self._write_files(meter)
             supervisor = Supervisor(self.plan, self.invocation, console, recorder, self.locks, self.nodes)
             env = {RESUME_VARIABLE: self.resume_from} if self.resume_from else {}
-            outcome = self._apply_trainer_check(supervisor.run(env), console)
+            outcome = supervisor.run(env)
+        check = read_check_report(self.invocation.folder)
+        outcome = self._apply_trainer_check(outcome, check, console)
 
         # Reading a long log takes time and may be interrupted, so the outcome is on record before.
         self._record(recorder, outcome, supervisor.warnings)
         if outcome.failed_log:
+            from grpo_launch.explain import explain_log  # slow to import, and only a failed run needs it
+
             try:
-                outcome = replace(outcome, findings=(*explain(outcome.failed_log), *outcome.findings))
+                outcome = replace(outcome, findings=(*explain_log(str(outcome.failed_log)), *outcome.findings))
             except Exception as error:  # a full disk may have left no log; the run's own status must stand
                 console.say(f"{outcome.failed_log} could not be explained: {error}")
         if failure := self._record(recorder, outcome, supervisor.warnings):
@@ -56,27 +60,27 @@ class Attempt:
             reason = outcome.findings[0].message if outcome.findings else _ENDINGS[outcome.ending]
             # A rank's own 2 or 3 would read as a refusal.
             self.nodes.leave(ExitStatus.STOPPED if outcome.ending is Ending.FAILED else outcome.exit_status, reason)
-        self._sum_up(console, outcome, recorder.record)
-        return recorder.record
+        if not self.invocation.stop_point:
+            self._sum_up(console, outcome, recorder.record)
+        return Report(self.invocation.folder, outcome.exit_status, recorder.record, outcome.findings, check)
 
     def _write_files(self, meter: Meter) -> Recorder:
+        plan_text = dumps(plan_json(self.plan, self.invocation)) + "\n"
         try:
-            for name, text in {**self.invocation.files, PLAN_NAME: self.plan_text}.items():
+            for name, text in {**self.invocation.files, PLAN_NAME: plan_text}.items():
                 write_atomically(self.invocation.folder / name, text)
             return Recorder(self.plan, self.invocation.folder, meter, self.resume_from)
         except OSError as error:
             raise cannot_write(self.plan.job, error) from error
 
-    def _apply_trainer_check(self, outcome: Outcome, console: Console) -> Outcome:
-        answer = read_answer(self.invocation.folder)
-        verdict = answer.verdict if answer else None
-        if answer and verdict == Verdict.REFUSED and outcome.ending is not Ending.SIGNALLED:
-            if not answer.plan:
-                console.say("rank 0 refused the run at the trainer's door, and its machine's output says why")
+    def _apply_trainer_check(self, outcome: Outcome, check: CheckReport | None, console: Console) -> Outcome:
+        if check and check.verdict == Verdict.REFUSED and outcome.ending is not Ending.SIGNALLED:
+            if not (check.plan or check.errors):
+                console.say("rank 0 refused the run at the trainer check, and its machine's output says why")
             # Another rank may have ended first, and torchrun buries the cause under a report of its own.
-            return Outcome(Ending.REFUSED, ExitStatus.REFUSED, findings=answer.errors)
-        if verdict is None and outcome.ending is Ending.FINISHED and not self.plan.job.script.is_trls_own:
-            console.say("no GRPOTrainer was seen, so nothing was checked at the trainer's door")
+            return Outcome(Ending.REFUSED, ExitStatus.REFUSED, findings=check.errors)
+        if check is None and outcome.ending is Ending.FINISHED and not self.plan.job.script.is_trls_own:
+            console.say("no GRPOTrainer was seen, so there was no trainer check")
         return outcome
 
     @staticmethod

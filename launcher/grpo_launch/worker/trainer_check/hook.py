@@ -1,4 +1,4 @@
-"""The trainer's door: the moment when a script constructs `GRPOTrainer`, and vLLM has not yet started.
+"""Catching the moment when a script constructs `GRPOTrainer`, and vLLM has not yet started.
 
 The first rank plans, and every rank follows its decision, so that they cannot come to differ.
 """
@@ -11,18 +11,26 @@ import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any
 
+from grpo_launch.config.experiment import experiment_of
 from grpo_launch.errors import ExitStatus
 from grpo_launch.findings import Dependency, Severity
-from grpo_launch.protocol.environment import INSPECT_VARIABLE, PATCHES_VARIABLE
-from grpo_launch.worker.hooks import Harmless, after_import, warn
+from grpo_launch.planner.options import footprint_of
+from grpo_launch.planner.plan import Plan, Verdict
+from grpo_launch.protocol.environment import INSPECT, PATCHES_VARIABLE, STOP_POINT_VARIABLE
+from grpo_launch.report.json import plan_json
+from grpo_launch.report.terminal import print_plan
+from grpo_launch.run.trainer_check import CheckReport, CheckRequest, read_request
+from grpo_launch.worker import inspection
+from grpo_launch.worker.hooks import Harmless, after_import
+from grpo_launch.worker.output_folder import trainer_experiment
+from grpo_launch.worker.trainer_check.arguments import TrainerArguments
+from grpo_launch.worker.trainer_check.observe import observe
+from grpo_launch.worker.trainer_check.reconfigure import config_values, reconfigure
+from grpo_launch.worker.workarounds import WORKAROUNDS
 
-if TYPE_CHECKING:
-    from grpo_launch.planner.plan import Plan
-    from grpo_launch.run.trainer_check import CheckRequest
-
-_PASSED = "_grpo_launch_passed_the_door"
+_CHECKED = "_grpo_launch_checked"
 _WAITING = "_grpo_launch_waits_for_a_config"
 _IS_A_FORK = "the trainer does not run TRL's constructor"
 # A subclass that replaces one of these may make its prompts, or call its rewards, in a way of its own.
@@ -46,7 +54,7 @@ def install(folder: Path) -> None:
 
 
 def _guard(folder: Path, module: ModuleType) -> None:
-    from transformers import Trainer
+    from transformers import Trainer  # the script has imported it by now, and torch too
 
     def enter(trainer: Any, arguments: dict[str, Any]) -> None:
         if arguments.get("args") is None:  # TRL is about to make a config, and hands it to its base
@@ -83,7 +91,7 @@ def _before_init(cls: Any, callback: Callable[[Any, dict[str, Any]], None]) -> N
         except TypeError:  # the constructor's own message is the one to show
             pass
         else:
-            with Harmless("the check at the trainer's door"):
+            with Harmless("the trainer check"):
                 callback(self, arguments)
         construct(self, *args, **kwargs)
 
@@ -92,58 +100,37 @@ def _before_init(cls: Any, callback: Callable[[Any, dict[str, Any]], None]) -> N
 
 def _enter(folder: Path, trainer: Any, arguments: dict[str, Any], overrides: Overrides) -> None:
     config = arguments["args"]
-    if vars(trainer).get(_PASSED):
+    if vars(trainer).get(_CHECKED):
         return
-    setattr(trainer, _PASSED, True)
-    if INSPECT_VARIABLE in os.environ:
-        _inspect(folder, arguments, overrides)
+    setattr(trainer, _CHECKED, True)
     decision = _Decision()
     if config.process_index == 0:
-        with Harmless("the check at the trainer's door"):  # the other ranks are waiting for an answer either way
+        with Harmless("the trainer check"):  # the other ranks are waiting for an answer either way
             decision = _decide(folder, arguments, overrides)
+    if os.environ.get(STOP_POINT_VARIABLE) == INSPECT:
+        inspection.stop()
     decision = _from_the_first_rank(decision)
     if config.local_process_index == 0 and config.process_index != 0:
-        with Harmless("reporting from the trainer's door"):
+        with Harmless("reporting the trainer check"):
             _tell_this_machines_launcher(folder, decision)
     if decision.is_refused:
         raise SystemExit(ExitStatus.REFUSED.value)
     _follow(decision, config)
 
 
-def _look(folder: Path, arguments: dict[str, Any], overrides: Overrides) -> tuple["Plan", "CheckRequest"]:
-    from grpo_launch.run.trainer_check import read_request
-    from grpo_launch.script.live.arguments import TrainerArguments
-    from grpo_launch.worker.live_plan import plan_for_live_objects
-
-    request = read_request(folder)
-    return plan_for_live_objects(TrainerArguments.among(arguments), request, overrides), request
-
-
-def _inspect(folder: Path, arguments: dict[str, Any], overrides: Overrides) -> NoReturn:
-    """Ends the process, whatever happens. Not by an exception: a script's `finally` might save or upload a model."""
-    from grpo_launch.run.inspection import hand_back
-
-    status = 1
-    try:
-        hand_back(folder, _look(folder, arguments, overrides)[0])
-        status = 0
-    except Exception as error:
-        warn(f"the check at the trainer's door failed ({type(error).__name__}: {error})")
-    finally:
-        sys.stdout.flush()
-        os._exit(status)
-
-
 def _decide(folder: Path, arguments: dict[str, Any], overrides: Overrides) -> _Decision:
-    from grpo_launch.config.experiment import experiment_of
-    from grpo_launch.planner.plan import Verdict
-    from grpo_launch.worker.output_folder import trainer_experiment
-    from grpo_launch.worker.reconfigure import config_values
-
-    plan, request = _look(folder, arguments, overrides)
+    request = read_request(folder)
+    observed = observe(TrainerArguments.among(arguments), request, overrides)
+    plan = observed.plan(request.fix, request.ignored_codes)
     trainer_experiment.update(experiment_of(plan.job))
-    with Harmless("reporting from the trainer's door"):
-        _report(folder, plan, request)
+    with Harmless("reporting the trainer check"):
+        errors = tuple(each for each in plan.findings if each.blocks)
+        report = CheckReport(plan.verdict.value, plan_json(plan), footprint_of(plan), errors)
+        if STOP_POINT_VARIABLE in os.environ:  # the launcher shows the plan afterwards
+            dataclasses.replace(report, observed=observed).write(folder)
+        else:
+            _print_what_is_new(plan, request)
+            report.write(folder)
     return _Decision(
         is_refused=plan.verdict is Verdict.REFUSED,
         values=config_values(plan),
@@ -152,35 +139,22 @@ def _decide(folder: Path, arguments: dict[str, Any], overrides: Overrides) -> _D
     )
 
 
-def _report(folder: Path, plan: "Plan", request: "CheckRequest") -> None:
-    from grpo_launch.disk import write_atomically
-    from grpo_launch.planner.options import footprint_of
-    from grpo_launch.report.json import plan_json
-    from grpo_launch.report.terminal import print_plan
-    from grpo_launch.run.trainer_check import CHECK_REPORT_NAME, CheckReport
-
+def _print_what_is_new(plan: Plan, request: CheckRequest) -> None:
     news = tuple(
         each
         for each in plan.findings
         if each.code not in request.shown_codes or each.severity is Severity.ERROR or each.fixed_by
     )
     if news or not request.has_shown_a_budget:
-        print("grpo-launch: the plan at the trainer's door\n", file=sys.stderr)
+        print("grpo-launch: the plan at the trainer check\n", file=sys.stderr)
         print_plan(dataclasses.replace(plan, findings=news), None, sys.stderr)
     else:
-        print("grpo-launch: the plan holds at the trainer's door", file=sys.stderr, flush=True)
-    errors = tuple(each for each in plan.findings if each.blocks)
-    answer = CheckReport(plan.verdict.value, plan_json(plan), footprint_of(plan), errors)
-    write_atomically(folder / CHECK_REPORT_NAME, answer.as_json())
+        print("grpo-launch: the plan holds at the trainer check", file=sys.stderr, flush=True)
 
 
 def _tell_this_machines_launcher(folder: Path, decision: _Decision) -> None:
-    from grpo_launch.disk import write_atomically
-    from grpo_launch.planner.plan import Verdict
-    from grpo_launch.run.trainer_check import CHECK_REPORT_NAME, CheckReport
-
     verdict = Verdict.REFUSED if decision.is_refused else Verdict.CORRECTED if decision.values else Verdict.READY
-    write_atomically(folder / CHECK_REPORT_NAME, CheckReport(verdict.value).as_json())
+    CheckReport(verdict.value).write(folder)
 
 
 def _from_the_first_rank(decision: _Decision) -> _Decision:
@@ -193,12 +167,7 @@ def _from_the_first_rank(decision: _Decision) -> _Decision:
 
 
 def _follow(decision: _Decision, config: Any) -> None:
-    from grpo_launch.worker.workarounds import WORKAROUNDS
-
-    if decision.values:
-        from grpo_launch.worker.reconfigure import reconfigure
-
-        reconfigure(config, decision.values)
+    reconfigure(config, decision.values)
     os.environ.update(decision.env)
     for patch in set(decision.patches).difference(os.environ.get(PATCHES_VARIABLE, "").split(",")):
         WORKAROUNDS[patch]()

@@ -1,4 +1,4 @@
-"""The plan for what a script hands to `GRPOTrainer`, by the same planner as before the launch."""
+"""What a script hands to `GRPOTrainer`, as values that the planner can work on."""
 
 import os
 import random
@@ -18,24 +18,21 @@ from grpo_launch.facts.checkpoint import Checkpoint
 from grpo_launch.facts.machine import Gpu, Machine
 from grpo_launch.findings import Dependency, Skipped
 from grpo_launch.gather import installed_stack, server_is_there
-from grpo_launch.planner.options import PlanOptions
-from grpo_launch.planner.plan import Plan
-from grpo_launch.planner.planning import make_plan
 from grpo_launch.protocol.environment import LAST, RESUME_VARIABLE
-from grpo_launch.run.trainer_check import CheckRequest, settled_codes
-from grpo_launch.script.live.arguments import TrainerArguments
-from grpo_launch.script.live.facts import with_live_objects
-from grpo_launch.script.live.job import config_keys, live_job, live_sharding
+from grpo_launch.run.trainer_check import CheckRequest, Observed, stated_versions
 from grpo_launch.system.checkpoint_files import last_complete, read_checkpoint
 from grpo_launch.system.host import this_host
 from grpo_launch.upstream.compatibility import resolve_stack
 from grpo_launch.upstream.releases import Stack
+from grpo_launch.worker.trainer_check.arguments import TrainerArguments
+from grpo_launch.worker.trainer_check.facts import with_live_objects
+from grpo_launch.worker.trainer_check.job import config_keys, live_job, live_sharding
 
 _LOCAL_RANKS_VARIABLES = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")  # torchrun, deepspeed, mpirun
 
 
-def plan_for_live_objects(given: TrainerArguments, request: CheckRequest, overrides: Mapping[Dependency, str]) -> Plan:
-    """`doubts` are those that the trainer's class gives rise to."""
+def observe(given: TrainerArguments, request: CheckRequest, overrides: Mapping[Dependency, str]) -> Observed:
+    """`overrides` are those that the trainer's class gives rise to."""
     installed = installed_stack()
     stack = resolve_stack(request.versions) if request.versions else installed
     job = live_job(given, stack, request.launch, _how_it_was_started(given.args, request, installed), overrides)
@@ -58,8 +55,7 @@ def plan_for_live_objects(given: TrainerArguments, request: CheckRequest, overri
 
     # Only the config can still be changed: the model is loaded, and the ranks and any server are running.
     locked_keys = {"launch", "env", *job.keys} - set(config_keys(given.args)) | {"model_init_kwargs"}
-    options = PlanOptions(locked_keys=frozenset(locked_keys), settled_codes=settled_codes())
-    return make_plan(job, facts, fix=request.fix, ignore=request.ignored_codes, options=options)
+    return Observed(job.recipe, stated_versions(stack), job.script, job.launcher_config, facts, frozenset(locked_keys))
 
 
 def _checkpoint(ordered: str, config: Any) -> Checkpoint | None:
@@ -104,7 +100,7 @@ def _visible_gpus(request: CheckRequest, ranks: int) -> tuple[Gpu, ...]:
 
 
 def _default_processing_class(given: TrainerArguments) -> Any:
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer  # the launcher imports this module too
 
     with suppress(Exception):  # TRL is about to try the same, and its error is the one to show
         revision = given.loading_arguments.get("revision")

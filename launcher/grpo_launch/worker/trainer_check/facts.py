@@ -11,7 +11,7 @@ from grpo_launch.facts.model import Model
 from grpo_launch.facts.text import Text
 from grpo_launch.findings import Skipped
 from grpo_launch.models import model_from_config, probe_model
-from grpo_launch.script.live.arguments import TrainerArguments
+from grpo_launch.worker.trainer_check.arguments import TrainerArguments
 
 
 def with_live_objects(facts: Facts, job: Job, given: TrainerArguments, processing_class: Any) -> Facts:

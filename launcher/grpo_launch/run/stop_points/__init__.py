@@ -1,0 +1,20 @@
+"""Attempts that stop early and keep nothing. Each is supervised as a real run is, in a temporary folder."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from grpo_launch.planner.plan import Plan
+from grpo_launch.run.commands.command import Invocation, Ports
+from grpo_launch.run.outcome import Report
+
+
+class StopPoint(ABC):
+    uses_devices = False  # then it locks GPUs, agrees across nodes and plans again, as a real run does
+
+    @abstractmethod
+    def invocation(self, plan: Plan, folder: Path, ports: Ports) -> Invocation:
+        """What to start. `worker.install` acts on the `stop_point` that it names."""
+
+    @abstractmethod
+    def plan_after(self, plan: Plan, report: Report) -> Plan:
+        """The plan as it stands after the attempt, whose folder is still there."""
