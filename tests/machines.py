@@ -21,10 +21,10 @@ SOUND = {
 
 
 def facts_on(gpus="1xH100", model="qwen3-0.6b", **fields):
-    """`gpus` is as for --gpus, or the cards themselves."""
+    """`gpus` is as for --gpus, or the GPUs themselves."""
     facts = make_facts(model, gpus) if isinstance(gpus, str) else make_facts(model)
-    cards = facts.machine.gpus if isinstance(gpus, str) else gpus
-    return replace(facts, machine=replace(facts.machine, gpus=cards, **{**SOUND, **fields}))
+    chosen = facts.machine.gpus if isinstance(gpus, str) else gpus
+    return replace(facts, machine=replace(facts.machine, gpus=chosen, **{**SOUND, **fields}))
 
 
 def with_host(gpus="1xH100", model="qwen3-0.6b", **fields):

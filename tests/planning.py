@@ -22,8 +22,8 @@ def make_facts(model="qwen3-0.6b", gpus="1xH100", prompt_tokens=100, free_gib=No
     """`free_gib` maps a GPU's index to what is free on it."""
     machine = described_machine(gpus)
     free = {index: int(size * GIB) for index, size in (free_gib or {}).items()}
-    cards = tuple(replace(gpu, free_bytes=free.get(gpu.index, gpu.free_bytes)) for gpu in machine.gpus)
-    return Facts(replace(machine, gpus=cards), make_model(model), text=Text(prompt_tokens, prompt_tokens), **fields)
+    with_free = tuple(replace(gpu, free_bytes=free.get(gpu.index, gpu.free_bytes)) for gpu in machine.gpus)
+    return Facts(replace(machine, gpus=with_free), make_model(model), text=Text(prompt_tokens, prompt_tokens), **fields)
 
 
 def stack_of(**versions):

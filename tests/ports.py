@@ -4,10 +4,10 @@ import atexit
 
 from grpo_launch.run.locks import Locks
 
-_CLAIMS = Locks()
-atexit.register(_CLAIMS.release)
+_LOCKS = Locks()
+atexit.register(_LOCKS.release)
 
 
 def free_port():
-    """Claimed for as long as the tests run, so that no test or launch beside this one takes it."""
-    return _CLAIMS.take_port()
+    """Locked for as long as the tests run, so that no test or launch beside this one takes it."""
+    return _LOCKS.take_port()

@@ -35,8 +35,8 @@ def blocks(language):
 def commands(program):
     lines = (line for block in blocks("sh") for line in block.replace("\\\n", " ").splitlines())
     pipelines = (part for line in lines for part in line.split(" | "))
-    words = (shlex.split(part.partition(" > ")[0], comments=True) for part in pipelines)
-    return [command[1:] for command in words if command[:1] == [program]]
+    argv = (shlex.split(part.partition(" > ")[0], comments=True) for part in pipelines)
+    return [command[1:] for command in argv if command[:1] == [program]]
 
 
 @pytest.fixture
@@ -62,20 +62,20 @@ def project(tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.parametrize("words", commands("grpo-launch"), ids=" ".join)
-def test_a_command_is_accepted(project, words):
+@pytest.mark.parametrize("argv", commands("grpo-launch"), ids=" ".join)
+def test_a_command_is_accepted(project, argv):
     """What would train is only planned here, on GPUs that are described; tests/real trains in each form."""
-    if words[0] == "explain":
-        words = ["explain", "train.py", *words[2:]]
-    elif words[0] not in NO_PLAN:
-        hardware = [] if {"--gpus", "--machine"} & set(words) else ["--gpus", "8xH100"]
-        words = [*hardware, "--stack", "trl=1.20.0", *(word for word in words if word != "--inspect")]
-    assert main(words) == 0
+    if argv[0] == "explain":
+        argv = ["explain", "train.py", *argv[2:]]
+    elif argv[0] not in NO_PLAN:
+        hardware = [] if {"--gpus", "--machine"} & set(argv) else ["--gpus", "8xH100"]
+        argv = [*hardware, "--stack", "trl=1.20.0", *(argument for argument in argv if argument != "--inspect")]
+    assert main(argv) == 0
 
 
-@pytest.mark.parametrize("words", commands("make"), ids=" ".join)
-def test_a_make_target_exists(words):
-    assert subprocess.run(["make", "--dry-run", *words], cwd=ROOT, capture_output=True).returncode == 0
+@pytest.mark.parametrize("argv", commands("make"), ids=" ".join)
+def test_a_make_target_exists(argv):
+    assert subprocess.run(["make", "--dry-run", *argv], cwd=ROOT, capture_output=True).returncode == 0
 
 
 def test_the_examples_of_files_are_valid(project):

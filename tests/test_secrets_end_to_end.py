@@ -57,8 +57,8 @@ raise ConnectionError(f"{os.environ['ALERTS']} refused {got['wandb_key']}")
 """
 
 
-def command(run, *words, **env):
-    argv = [sys.executable, "-m", "grpo_launch", *words]
+def command(run, *arguments, **env):
+    argv = [sys.executable, "-m", "grpo_launch", *arguments]
     done = subprocess.run(argv, cwd=run.folder, env=run.env | env, capture_output=True, timeout=PATIENCE_SECONDS)
     return done.stdout + done.stderr
 

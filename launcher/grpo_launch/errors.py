@@ -25,7 +25,7 @@ UNREADABLE_INPUT = Rule(
 
 
 class LaunchError(Exception):
-    """Base of every error that is the user's to mend. It is shown as a finding, never as a traceback."""
+    """Base of every error that is the user's to fix. It is shown as a finding, never as a traceback."""
 
     exit_status = ExitStatus.INVALID
 

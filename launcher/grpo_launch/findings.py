@@ -86,7 +86,7 @@ class Rule:
     severity: Severity
     cause: str
     fix: str
-    depends_on: tuple[Dependency, ...] = ()  # while one of these is in doubt, the finding neither refuses nor corrects
+    depends_on: tuple[Dependency, ...] = ()  # if the script overrides one, the finding only warns
     estimated: bool = False  # rests on the memory model, so a refusal mentions `--ignore`
 
     def found(

@@ -11,8 +11,8 @@ def parse(line):
     return parse_arguments(shlex.split(line))
 
 
-def words(flags):
-    return " ".join(word for flag in flags for word in flag.words)
+def typed(flags):
+    return " ".join(argument for flag in flags for argument in flag.words)
 
 
 @pytest.mark.parametrize(
@@ -27,8 +27,8 @@ def test_flags_stand_anywhere_beside_a_recipe(line):
     arguments = parse(line)
     assert arguments.json
     assert arguments.request.recipe == "r.yaml"
-    assert words(arguments.request.overrides) == "--reward_funcs a b --top_k -1 --use_vllm"
-    assert words(arguments.request.command.flags) == "--config_file z.yaml"
+    assert typed(arguments.request.overrides) == "--reward_funcs a b --top_k -1 --use_vllm"
+    assert typed(arguments.request.command.flags) == "--config_file z.yaml"
 
 
 def test_our_flags():
@@ -44,7 +44,7 @@ def test_ours_are_never_abbreviated():
     arguments = parse("r.yaml --dry --resume_from_checkpoint x")
     assert not arguments.dry_run
     assert not arguments.resume
-    assert words(arguments.request.overrides) == "--dry --resume_from_checkpoint x"
+    assert typed(arguments.request.overrides) == "--dry --resume_from_checkpoint x"
 
 
 def test_flags_after_a_script_are_the_scripts():
@@ -52,8 +52,8 @@ def test_flags_after_a_script_are_the_scripts():
     command = arguments.request.command
     assert arguments.dry_run
     assert not arguments.json
-    assert (words(command.flags), command.target) == ("--multi_gpu --num-processes 3", "train.py")
-    assert words(command.arguments) == "--json --config r.yaml -h"
+    assert (typed(command.flags), command.target) == ("--multi_gpu --num-processes 3", "train.py")
+    assert typed(command.arguments) == "--json --config r.yaml -h"
 
 
 def test_a_module_is_a_script():
@@ -92,7 +92,7 @@ def test_a_command_is_taken_apart(line, launcher, program, target):
     assert (command.launcher, " ".join(command.program), command.target) == (launcher, program, target)
 
 
-def test_verbs():
+def test_subcommands():
     assert parse("explain run.log --json").log == "run.log"
     assert parse("explain -").log == "-"
     assert parse("--json doctor").subcommand == "doctor"

@@ -34,11 +34,11 @@ def complete(request, tmp_path):
     (tmp_path / "my recipe.yaml").touch()
 
     def complete(line):
-        words = ["grpo-launch", *line.split()]
+        argv = ["grpo-launch", *line.split()]
         argv = {
-            "bash": [BASH, "bash", *words],
-            "zsh": [ZSH, "zsh", *words],
-            "fish": [f"source ./script; complete -C {shlex.quote(' '.join(words))}"],
+            "bash": [BASH, "bash", *argv],
+            "zsh": [ZSH, "zsh", *argv],
+            "fish": [f"source ./script; complete -C {shlex.quote(' '.join(argv))}"],
         }[shell]
         env = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "TERM": "xterm"}
         done = subprocess.run([shell, "-c", *argv], cwd=tmp_path, env=env, capture_output=True, text=True, timeout=60)
@@ -49,7 +49,7 @@ def complete(request, tmp_path):
     return complete
 
 
-def test_verbs_files_flags_and_values_are_completed(complete):
+def test_subcommands_files_flags_and_values_are_completed(complete):
     expected = {
         "doc": "doctor",
         "my": "my recipe.yaml",

@@ -56,7 +56,7 @@ def plan(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(("line_end", "encoding"), [("\n", "utf-8"), ("\r\n", "utf-16")])
-def test_the_saved_recipe_is_the_plans_in_the_users_words(plan, line_end, encoding):
+def test_the_saved_recipe_is_the_plans_in_the_users_layout(plan, line_end, encoding):
     Path("recipe.yaml").write_text(RECIPE, encoding=encoding, newline=line_end)
     planned = plan("recipe.yaml", "--save-recipe", "saved.yaml")["recipe"]
     saved = Path("saved.yaml").read_bytes().decode()

@@ -104,7 +104,7 @@ def test_a_stated_length_raises_an_engine_that_is_too_short():
 
 
 @pytest.mark.parametrize(
-    ("make", "remedy"),
+    ("make", "advice"),
     [
         (lambda: plan_of(make_facts(prompt_tokens=None)), "launch.max_prompt_tokens"),
         (lambda: plan_of(with_images(make_facts(), 9), launch={"max_prompt_tokens": 700}), "launch.reserve_gib"),
@@ -114,12 +114,12 @@ def test_a_stated_length_raises_an_engine_that_is_too_short():
         (lambda: script_plan(make_facts(), Dependency.SETTINGS, has_built_its_trainer=True), "although train.py:3"),
     ],
 )
-def test_no_output_says_that_a_guess_runs(make, remedy):
+def test_no_output_says_that_a_guess_runs(make, advice):
     plan = make()
     document = plan_json(plan)
     assert (document["verdict"], document["basis"]) == ("ready", "assumed")
     for shown in (printed(plan), plan_page(plan), str(document["assumptions"])):
-        assert remedy in shown
+        assert advice in shown
         assert "it runs" not in shown.lower()
 
 

@@ -47,7 +47,7 @@ def test_the_largest_micro_batch_runs_as_it_is_written(keys):
     assert not problems(plan_of(FACTS, fix="none", **{**keys, "per_device_train_batch_size": size}))
 
 
-def test_nothing_fits_a_card_that_cannot_hold_the_model():
+def test_nothing_fits_a_gpu_that_cannot_hold_the_model():
     plan = plan_of(make_facts("qwen2.5-32b", "1xL4"))
     assert (longest_completion(plan), largest_micro_batch(plan)) == (None, None)
 
@@ -65,7 +65,7 @@ def test_the_fewest_gpus_plan_without_offload_and_one_fewer_do_not():
 
 
 def test_the_fewest_gpus_do_not_depend_on_the_gpus_that_were_planned_for():
-    """On the small cards the plan takes ZeRO, whose master weights one large card could not hold."""
+    """On the small GPUs the plan takes ZeRO, whose master weights one large GPU could not hold."""
     large = make_facts("qwen2.5-7b", "1xB200")
     answers = [
         fit(plan_of(facts), large.machine.gpus).fewest_gpus["B200"].count
@@ -99,8 +99,8 @@ def test_the_fewest_gpus_are_the_fewest_that_the_planner_accepts(model, trl, key
         plan = planned(gpus)
         return plan.verdict is not Verdict.REFUSED and plan.job.sharding.offload == "none"
 
-    cards = {name: make_facts(gpus=f"1x{name}").machine.gpus[0] for name in ("T4", "RTX4090", "H100")}
-    answers = fit(planned("1xH100"), cards.values()).fewest_gpus
-    for name, needed in zip(cards, answers.values(), strict=True):
+    gpus = {name: make_facts(gpus=f"1x{name}").machine.gpus[0] for name in ("T4", "RTX4090", "H100")}
+    answers = fit(planned("1xH100"), gpus.values()).fewest_gpus
+    for name, needed in zip(gpus, answers.values(), strict=True):
         counts = (count for count in (*range(1, 9), 16, 32, 64, 128, 256) if accepts(f"{count}x{name}"))
         assert (needed and needed.count) == next(counts, None)

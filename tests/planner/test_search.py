@@ -107,7 +107,7 @@ def test_ignore_turns_an_error_into_a_warning_and_leaves_it_uncorrected():
         Script("train.py", False, assigns=frozenset({"vllm_gpu_memory_utilization"})),
     ],
 )
-def test_a_doubt_neither_refuses_nor_corrects(script):
+def test_what_the_script_overrides_neither_refuses_nor_corrects(script):
     plan = make_plan(replace(make_job(vllm_gpu_memory_utilization=0.95), script=script), make_facts())
     assert plan.verdict is Verdict.READY
     assert "may not apply" in problems(plan)["out-of-memory"].notes[-1]
@@ -182,7 +182,7 @@ def test_two_changes_are_suggested_together_where_neither_is_enough():
     assert "use_peft: true, max_completion_length: " in problems(plan)["out-of-memory"].help
 
 
-def test_a_remedy_is_taken_with_the_correction_that_it_makes_necessary():
+def test_a_fix_is_taken_with_the_correction_that_it_makes_necessary():
     stack = stack_of(trl="0.26.2", transformers="4.57.6")
     keys = {"use_peft": True, "gradient_checkpointing": False, "max_completion_length": 4096}
     keys |= {"vllm_max_model_length": None, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}

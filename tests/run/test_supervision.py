@@ -115,7 +115,7 @@ def test_nohup_keeps_working(mock_run):
 
 
 @pytest.mark.parametrize("generation", [0, 1])
-def test_nothing_survives_a_killed_guardian(mock_run, generation):
+def test_nothing_survives_a_killed_reaper(mock_run, generation):
     run = mock_run(habits=["leaves-a-daemon"]).start()
     run.told("saved-3")
     reaper = psutil.Process(run.launcher.pid).children()[0]

@@ -123,13 +123,13 @@ def test_another_machines_progress_counts(tmp_path, clock):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "hangs", "is_in_doubt"),
+    ("tokens", "hangs", "may_be_generating"),
     [(lambda now: now, 0, False), (lambda _: 7, 1, False), (lambda _: None, 1, True)],
 )
 def test_a_long_generation_on_a_server_is_judged_by_its_token_count(
-    tmp_path, clock, monkeypatch, tokens, hangs, is_in_doubt
+    tmp_path, clock, monkeypatch, tokens, hangs, may_be_generating
 ):
     monkeypatch.setattr(watchdog, "tokens_processed", lambda _: tokens(clock.now))
     dog = Watchdog(tmp_path, 100, "the server", None)
     dog.heartbeats[1] = Heartbeat(pid=1, phase="generate")
-    assert (clock.hangs_in(300, dog), dog.may_be_generating) == (hangs, is_in_doubt)
+    assert (clock.hangs_in(300, dog), dog.may_be_generating) == (hangs, may_be_generating)

@@ -42,8 +42,8 @@ def test_each_phase_is_timed_without_the_phases_within_it(tmp_path, monkeypatch)
     clock.now += 5
     Trainer().step()
     Trainer().step()
-    [beat] = read_heartbeats(tmp_path).values()
-    assert RankRecord.model_validate(vars(beat)).phase_seconds == {"load": 5, "backward": 6, "generate": 20}
+    [reported] = read_heartbeats(tmp_path).values()
+    assert RankRecord.model_validate(vars(reported)).phase_seconds == {"load": 5, "backward": 6, "generate": 20}
 
 
 def test_a_rank_recorded_without_durations_still_opens():

@@ -1,4 +1,4 @@
-"""The command line: which form it has, which words are ours, and which are the recipe's or another program's."""
+"""The command line: which form it has, which arguments are ours, and which are the recipe's or another program's."""
 
 import argparse
 from collections.abc import Mapping, Sequence
@@ -59,7 +59,7 @@ Plan a GRPO run, correct what is safe to correct, then launch it and stay with i
 _EPILOG = """\
 These options go before a script or `--`: whatever follows a script is the script's, --dry-run included.
 --config_file, --num_processes and accelerate's flags for several machines also work beside a recipe.
-A flag beats the recipe's `launch:` key, which beats the accelerate file. The planner fills in the rest.
+A flag overrides the recipe's `launch:` key, which overrides the accelerate file. The planner fills in the rest.
 
 exit status: 0 planned or trained, 1 a run that was stopped, 2 unreadable input, 3 refused,
 128+N ended by signal N, otherwise the run's own."""
@@ -97,7 +97,7 @@ class _Version(argparse.Action):
 
 
 def build_parser() -> argparse.ArgumentParser:
-    """The parser of our own flags. It is given no other words."""
+    """The parser of our own flags. It is given no other arguments."""
     parser = _Parser(
         "grpo-launch", _USAGE, _DESCRIPTION, _EPILOG, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
@@ -127,30 +127,30 @@ def own_flags() -> dict[str, argparse.Action]:
 
 def parse_arguments(argv: Sequence[str]) -> Arguments:
     """Raises InputError for a bad command line, and SystemExit once it has answered --help or --version."""
-    words = _Words(argv)
-    options = vars(build_parser().parse_args(words.ours))
-    _require_honoured(words.subcommand, words.ours)
+    line = _CommandLine(argv)
+    options = vars(build_parser().parse_args(line.ours))
+    _require_honoured(line.subcommand, line.ours)
     options["ignore"] = tuple(code for codes in options["ignore"] for code in codes.split(",") if code)
     options["stack"] = _parse_stack(options["stack"])
     options["dry_run"] |= options["gpus"] is not None or options["machine"] is not None
-    arguments = Arguments(words.subcommand, **options)
+    arguments = Arguments(line.subcommand, **options)
     if arguments.inspect and not arguments.dry_run:
         raise _bad_usage("--inspect stops before training, so it needs --dry-run", "Write --dry-run --inspect.")
-    if words.subcommand in ("launch", "fit"):
-        return replace(arguments, request=replace(words.request(), words=tuple(argv)))
-    if words.subcommand == "explain":
-        return replace(arguments, log=words.operands("LOG")[0])
-    if words.subcommand == "completion":
-        (shell,) = words.operands("SHELL")
+    if line.subcommand in ("launch", "fit"):
+        return replace(arguments, request=replace(line.request(), words=tuple(argv)))
+    if line.subcommand == "explain":
+        return replace(arguments, log=line.operands("LOG")[0])
+    if line.subcommand == "completion":
+        (shell,) = line.operands("SHELL")
         if shell not in SHELLS:
             raise _bad_usage(f"there is no completion for {shell}", f"Choose one of {', '.join(SHELLS)}.")
         return replace(arguments, shell=shell)
-    words.operands()
+    line.operands()
     return arguments
 
 
-def _require_honoured(subcommand: Subcommand, words: Sequence[str]) -> None:
-    for spelling in (word.partition("=")[0] for word in words):
+def _require_honoured(subcommand: Subcommand, argv: Sequence[str]) -> None:
+    for spelling in (argument.partition("=")[0] for argument in argv):
         if subcommand != "launch" and spelling not in _FLAGS_OF[subcommand]:
             raise _bad_usage(f"{subcommand} does not take {spelling}", f"It takes {', '.join(_FLAGS_OF[subcommand])}.")
 
@@ -160,8 +160,8 @@ def wants_json(argv: Sequence[str]) -> bool:
     return "--json" in (argv[: argv.index("--")] if "--" in argv else argv)
 
 
-class _Words:
-    """Sorts the words of a command line by whom they are for."""
+class _CommandLine:
+    """Sorts the arguments of a command line by whom they are for."""
 
     def __init__(self, argv: Sequence[str]) -> None:
         self.subcommand: Subcommand = "launch"
@@ -175,48 +175,48 @@ class _Words:
         while rest:
             rest = rest[self._take(rest) :]
 
-    def _take(self, words: Sequence[str]) -> int:
-        """Sort the first of the words, and say how many went with it."""
-        word = words[0]
-        if word == "--":
-            self._command = words[1:]
-            return len(words)
-        if is_flag(word):
-            return self._take_ours(words) if name_of(word) in self._own else self._take_other(words)
-        if self.subcommand == "launch" and not self._operands and word in SUBCOMMANDS:
-            self.subcommand = SUBCOMMANDS[SUBCOMMANDS.index(word)]
-        elif self.subcommand not in ("launch", "fit") or self._operands or _is_recipe(word):
-            self._operands.append(word)
+    def _take(self, argv: Sequence[str]) -> int:
+        """Sort the first argument, and say how many went with it."""
+        argument = argv[0]
+        if argument == "--":
+            self._command = argv[1:]
+            return len(argv)
+        if is_flag(argument):
+            return self._take_ours(argv) if name_of(argument) in self._own else self._take_other(argv)
+        if self.subcommand == "launch" and not self._operands and argument in SUBCOMMANDS:
+            self.subcommand = SUBCOMMANDS[SUBCOMMANDS.index(argument)]
+        elif self.subcommand not in ("launch", "fit") or self._operands or _is_recipe(argument):
+            self._operands.append(argument)
         else:
-            self._script = words
-            return len(words)
+            self._script = argv
+            return len(argv)
         return 1
 
-    def _take_ours(self, words: Sequence[str]) -> int:
-        spelling, is_switch = self._own[name_of(words[0])]
-        flag = take_flag(words, is_switch=is_switch)
+    def _take_ours(self, argv: Sequence[str]) -> int:
+        spelling, is_switch = self._own[name_of(argv[0])]
+        flag = take_flag(argv, is_switch=is_switch)
         self.ours.append(spelling if flag.value is None else f"{spelling}={flag.value}")
         return len(flag.words)
 
-    def _take_other(self, words: Sequence[str]) -> int:
-        name = name_of(words[0])
+    def _take_other(self, argv: Sequence[str]) -> int:
+        name = name_of(argv[0])
         for own, (spelling, _) in self._own.items():
             if name.replace("_", "").lower() == own.replace("_", "") and len(own) > 1:  # --dryrun must not launch
-                raise _bad_usage(f"unknown flag {words[0]}", f"Did you mean {spelling}?")
+                raise _bad_usage(f"unknown flag {argv[0]}", f"Did you mean {spelling}?")
         is_accelerates = name in _BESIDE_A_RECIPE or (not self._operands and ACCELERATE.knows(name))
-        if is_accelerates or "=" in words[0] or "." in name or name == "accelerate_config":
-            flag = take_flag(words, is_switch=name in ACCELERATE.switches)
+        if is_accelerates or "=" in argv[0] or "." in name or name == "accelerate_config":
+            flag = take_flag(argv, is_switch=name in ACCELERATE.switches)
         else:
             length = 1
-            while length < len(words) and not self._ends_values(words[length]):
+            while length < len(argv) and not self._ends_values(argv[length]):
                 length += 1
-            flag = Flag(tuple(words[:length]))
+            flag = Flag(tuple(argv[:length]))
         self._others.append(flag)
         return len(flag.words)
 
-    def _ends_values(self, word: str) -> bool:
-        names_the_job = not self._operands and (_is_recipe(word) or word.endswith(".py"))
-        return word == "--" or is_flag(word) or names_the_job
+    def _ends_values(self, argument: str) -> bool:
+        names_the_job = not self._operands and (_is_recipe(argument) or argument.endswith(".py"))
+        return argument == "--" or is_flag(argument) or names_the_job
 
     def operands(self, *names: str) -> list[str]:
         if self._others:
@@ -240,8 +240,8 @@ class _Words:
             raise _bad_usage(
                 "there is no recipe, script or command to launch", f"Try grpo-launch recipe.yaml. {_SEE_HELP}"
             )
-        words = [*(word for flag in flags for word in flag.words), *self._script]
-        return Request(None, overrides, parse_launcher(Launcher.ACCELERATE, (), words))
+        argv = [*(argument for flag in flags for argument in flag.words), *self._script]
+        return Request(None, overrides, parse_launcher(Launcher.ACCELERATE, (), argv))
 
     def _recipe_request(self) -> Request:
         recipe, *extra = self._operands
@@ -266,8 +266,8 @@ class _Words:
         return _bad_usage(f"unknown flag {spelling}", did_you_mean(spelling, known, otherwise))
 
 
-def _is_recipe(word: str) -> bool:
-    return word.lower().endswith(_RECIPE_SUFFIXES)
+def _is_recipe(argument: str) -> bool:
+    return argument.lower().endswith(_RECIPE_SUFFIXES)
 
 
 def _parse_stack(texts: Sequence[str]) -> dict[str, str]:

@@ -61,7 +61,7 @@ def completion_script(shell: str, keys: Mapping[str, Key]) -> str:
 
 def _options(keys: Mapping[str, Key]) -> list[_Option]:
     values: dict[str, Iterable[str]] = {
-        "--gpus": [f"{count}x{card.name}" for count in _GPU_COUNTS for card in GPU_MODELS],
+        "--gpus": [f"{count}x{gpu.name}" for count in _GPU_COUNTS for gpu in GPU_MODELS],
         "--ignore": [rule.code for rule in every_rule()],
         "--launch.strategy": get_args(StrategyName),
         "--launch.offload": get_args(Offload),

@@ -56,7 +56,7 @@ def named_gpus(job: Job, facts: Facts) -> Sequence[Gpu]:
         return gpus
     names = dict.fromkeys(job.launcher_config.gpu_ids)
     if not any(gpu.uuid for gpu in gpus) and all(name.startswith(("GPU-", "MIG-")) for name in names):
-        # Cards that are only described have no UUID, so any of them can stand for the one that is meant.
+        # GPUs that are only described have no UUID, so any of them can stand for the one that is meant.
         named = ((gpu, name, name.startswith("MIG-")) for gpu, name in zip(gpus, names, strict=False))
         return [replace(gpu, uuid=name, is_mig=is_slice, needs_uuid=is_slice) for gpu, name, is_slice in named]
     matches = (

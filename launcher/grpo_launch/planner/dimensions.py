@@ -1,4 +1,4 @@
-"""The safe changes that save memory. Each lever lists its positions from the fastest to the most frugal."""
+"""The safe changes that save memory. Each dimension lists its options from the fastest to the lowest memory."""
 
 from dataclasses import replace
 

@@ -40,29 +40,29 @@ class Fit:
     fewest_gpus: dict[str, GpusNeeded | None]
 
 
-def fit(plan: Plan, cards: Iterable[Gpu]) -> Fit:
+def fit(plan: Plan, gpu_models: Iterable[Gpu]) -> Fit:
     return Fit(
         plan,
         longest_completion_tokens=longest_completion(plan),
         largest_micro_batch=largest_micro_batch(plan),
-        fewest_gpus=_fewest_of_each(plan, list(cards)),
+        fewest_gpus=_fewest_of_each(plan, list(gpu_models)),
     )
 
 
-def _fewest_of_each(plan: Plan, cards: Sequence[Gpu]) -> dict[str, GpusNeeded | None]:
-    """The best cards first: a count that is too few of those need not be tried for the others."""
+def _fewest_of_each(plan: Plan, gpu_models: Sequence[Gpu]) -> dict[str, GpusNeeded | None]:
+    """The best GPUs first: a count that is too few of those need not be tried for the others."""
     answers: dict[Gpu, GpusNeeded | None] = {}
-    for card in sorted(cards, key=lambda card: -card.total_bytes):
-        of_better = [needed for other, needed in answers.items() if _is_clearly_better(other, card)]
+    for gpu in sorted(gpu_models, key=lambda gpu: -gpu.total_bytes):
+        of_better = [needed for other, needed in answers.items() if _is_clearly_better(other, gpu)]
         at_least = max((needed.count if needed else _GPU_COUNTS[-1] + 1 for needed in of_better), default=1)
-        answers[card] = fewest_gpus(plan.written, plan.facts, card, at_least)
-    return {card.name: answers[card] for card in cards}
+        answers[gpu] = fewest_gpus(plan.written, plan.facts, gpu, at_least)
+    return {gpu.name: answers[gpu] for gpu in gpu_models}
 
 
-def _is_clearly_better(card: Gpu, other: Gpu) -> bool:
-    """Cards of nearly one size are not ranked, since vLLM's defaults differ by a card's name."""
-    is_as_new = (card.compute_capability or (0, 0)) >= (other.compute_capability or (0, 0))
-    return is_as_new and card.total_bytes >= _CLEARLY_LARGER * other.total_bytes
+def _is_clearly_better(gpu: Gpu, other: Gpu) -> bool:
+    """GPUs of nearly one size are not ranked, since vLLM's defaults differ by a GPU's name."""
+    is_as_new = (gpu.compute_capability or (0, 0)) >= (other.compute_capability or (0, 0))
+    return is_as_new and gpu.total_bytes >= _CLEARLY_LARGER * other.total_bytes
 
 
 def longest_completion(plan: Plan) -> int | None:
@@ -99,8 +99,8 @@ def largest_micro_batch(plan: Plan) -> int | None:
     )
 
 
-def fewest_gpus(job: Job, facts: Facts, card: Gpu, at_least: int = 1) -> GpusNeeded | None:
-    """The smallest number of idle `card`s on which safe corrections make the job fit, and that bring no new error."""
+def fewest_gpus(job: Job, facts: Facts, gpu: Gpu, at_least: int = 1) -> GpusNeeded | None:
+    """The smallest number of idle `gpu`s on which safe corrections make the job fit, and that bring no new error."""
     known_errors = Evaluator(facts).evaluate(job).errors
     job = replace(
         job,
@@ -110,7 +110,7 @@ def fewest_gpus(job: Job, facts: Facts, card: Gpu, at_least: int = 1) -> GpusNee
     )
     job = job.changed(Change("", removes=("launch.num_processes", "launch.num_machines")))
     for count in (count for count in _GPU_COUNTS if count >= at_least):
-        gpus = tuple(replace(card, index=index, free_bytes=card.total_bytes) for index in range(count))
+        gpus = tuple(replace(gpu, index=index, free_bytes=gpu.total_bytes) for index in range(count))
         idle = replace(facts, machine=Machine(gpus), locked_gpus=frozenset(), overrun=None)
         ranked = job.changed(Change("", {"launch.num_processes": default_ranks(job, idle)}))
         if not _batch_is_valid(CheckContext(ranked, idle)):

@@ -1,4 +1,4 @@
-"""What an attempt knows beyond the user's words."""
+"""What an attempt knows beyond what the user wrote."""
 
 from dataclasses import dataclass
 

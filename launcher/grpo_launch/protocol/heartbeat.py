@@ -51,7 +51,7 @@ def read_heartbeats(attempt: Path) -> dict[int, Heartbeat]:
 
 
 def of_ranks(heartbeats: dict[int, Heartbeat]) -> list[Heartbeat]:
-    """The beats of the processes that train, by rank."""
+    """The heartbeats of the processes that train, by rank."""
     ranked = [heartbeat for heartbeat in heartbeats.values() if heartbeat.rank is not None]
     if ranked or not heartbeats:
         return sorted(ranked, key=lambda heartbeat: (heartbeat.rank, heartbeat.pid))

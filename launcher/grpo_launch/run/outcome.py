@@ -29,5 +29,5 @@ class Report:
 
     @property
     def ran_out_of_memory(self) -> bool:
-        errors = [finding.rule for finding in self.findings if finding.severity is Severity.ERROR]
-        return errors[:1] == [OUT_OF_MEMORY]
+        errors = [finding.code for finding in self.findings if finding.severity is Severity.ERROR]
+        return errors[:1] == [OUT_OF_MEMORY.code]

@@ -46,7 +46,7 @@ def with_output_rules(invocation: Invocation, plan: Plan, started_at: float) -> 
 
 
 def _folder_to_lock(plan: Plan) -> Path | None:
-    """Rank 0 takes the lock where the folder is in doubt, or where one job may have several launchers."""
+    """Rank 0 takes the lock where the script may choose the folder, or where one job may have several launchers."""
     job = plan.job
     is_alone = job.num_machines == 1 and job.launcher_config.command.launcher is not Launcher.OPAQUE
     is_certain = Dependency.SETTINGS not in job.script.overrides

@@ -30,7 +30,7 @@ def install() -> None:
 
 
 def _starts_ranks() -> bool:
-    program = next((word for word in sys.orig_argv[1:] if not word.startswith("-")), "")
+    program = next((argument for argument in sys.orig_argv[1:] if not argument.startswith("-")), "")
     return program.rpartition(os.sep)[2] in _RANK_LAUNCHERS or program.startswith(_RANK_LAUNCHER_MODULES)
 
 

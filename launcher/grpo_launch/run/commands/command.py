@@ -56,14 +56,14 @@ class Command:
             return list(map(self._filled, value))
         return self._with_secrets(value) if isinstance(value, str) else value
 
-    def _with_secrets(self, word: str) -> str:
-        is_json = word.startswith(('{"', '["'))
-        for variable in self.secret_env.keys() & PLACEHOLDER.findall(word):
+    def _with_secrets(self, argument: str) -> str:
+        is_json = argument.startswith(('{"', '["'))
+        for variable in self.secret_env.keys() & PLACEHOLDER.findall(argument):
             # In a line for a shell, the user's own `${NAME}` is that shell's to expand.
-            if variable.startswith(VARIABLE_PREFIX) or is_json or len(word.split()) == 1:
+            if variable.startswith(VARIABLE_PREFIX) or is_json or len(argument.split()) == 1:
                 secret = self.secret_env[variable]
-                word = word.replace(f"${{{variable}}}", json.dumps(secret)[1:-1] if is_json else secret)
-        return word
+                argument = argument.replace(f"${{{variable}}}", json.dumps(secret)[1:-1] if is_json else secret)
+        return argument
 
 
 @dataclass(frozen=True)

@@ -93,7 +93,7 @@ def _accelerate(job: Job, sharding: Sharding, folder: Path, port: int | None) ->
     script = () if names_its_script else ("-m",) * job.script.is_module + (job.script.target,)
     program = command.program or (sys.executable, "-m", "accelerate.commands.launch")
     env = {"ACCELERATE_USE_CPU": "true"} if job.settings.use_cpu else {}
-    return LauncherPart((*program, *_words(flags), *script), env, {ACCELERATE_FILE: file})
+    return LauncherPart((*program, *_argv(flags), *script), env, {ACCELERATE_FILE: file})
 
 
 def _users_launcher(job: Job, sharding: Sharding, folder: Path, ports: Ports) -> LauncherPart:
@@ -116,7 +116,7 @@ def _users_launcher(job: Job, sharding: Sharding, folder: Path, ports: Ports) ->
         # Without a launcher's variables, DeepSpeed looks for MPI.
         env |= {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
         env["MASTER_ADDR"] = LOOPBACK  # the port is every lone process's
-    return LauncherPart((*command.program, *_words(flags), *([command.target] if command.target else [])), env)
+    return LauncherPart((*command.program, *_argv(flags), *([command.target] if command.target else [])), env)
 
 
 def _mixed_precision(job: Job, sharding: Sharding) -> str | None:
@@ -141,5 +141,5 @@ def _sharding_variables(sharding: Sharding, folder: Path) -> dict[str, str]:
     return variables
 
 
-def _words(flags: list[Flag]) -> list[str]:
-    return [word for flag in flags for word in flag.words]
+def _argv(flags: list[Flag]) -> list[str]:
+    return [argument for flag in flags for argument in flag.words]

@@ -50,7 +50,7 @@ def delivery_of(plan: Plan, recipe: Mapping[str, Any], folder: Path) -> Delivery
         elif script.takes_flags and name not in given and value not in (None, []):
             flag = flag_for(name, value)
             flags.append(Flag(("=".join(flag.words),)) if _hides_a_dash(job, flag) else flag)
-    return Delivery(tuple(word for flag in flags for word in flag.words), file if has_file else None)
+    return Delivery(tuple(argument for flag in flags for argument in flag.words), file if has_file else None)
 
 
 def _rewritten(flag: Flag, plan: Plan, recipe: Mapping[str, Any]) -> list[Flag]:

@@ -39,12 +39,12 @@ def server_command(job: Job, port: int, env: Mapping[str, str]) -> Command:
     model = str(job.settings.model_name_or_path)
     if job.stack.has(launching.SERVER_IS_VLLMS_OWN):
         flags = _vllms_flags({**_trls_demands(job), **arguments})
-        words = ("vllm.entrypoints.cli.main", "serve", model, *address, *flags)
+        argv = ("vllm.entrypoints.cli.main", "serve", model, *address, *flags)
         env = {**env, "VLLM_SERVER_DEV_MODE": "1"}  # the endpoints that take new weights
     else:
-        words = ("trl.scripts.vllm_serve", "--model", model, *address, *_trls_flags(job, arguments))
+        argv = ("trl.scripts.vllm_serve", "--model", model, *address, *_trls_flags(job, arguments))
     return Command(
-        "server", (sys.executable, "-m", *words), env, f"http://{LOOPBACK}:{port}", job.launcher_config.secret_env
+        "server", (sys.executable, "-m", *argv), env, f"http://{LOOPBACK}:{port}", job.launcher_config.secret_env
     )
 
 
@@ -72,22 +72,22 @@ def _trls_demands(job: Job) -> dict[str, Any]:
 
 
 def _vllms_flags(arguments: Mapping[str, Any]) -> list[str]:
-    words = []
+    argv = []
     for name, value in arguments.items():
         spelling = name.replace("_", "-")
         if isinstance(value, bool):
-            words.append(f"--{spelling}" if value else f"--no-{spelling}")
+            argv.append(f"--{spelling}" if value else f"--no-{spelling}")
         elif isinstance(value, Mapping):
-            words += [f"--{spelling}", json.dumps(value)]
+            argv += [f"--{spelling}", json.dumps(value)]
         else:
-            words += flag_for(spelling, value).words
-    return words
+            argv += flag_for(spelling, value).words
+    return argv
 
 
 def _trls_flags(job: Job, arguments: Mapping[str, Any]) -> list[str]:
-    words: list[str] = []
+    argv: list[str] = []
     for name, versions in launching.TRL_SERVER_ARGUMENTS.items():
         value = arguments.get(launching.VLLM_SPELLINGS.get(name, name))
         if value is not None and job.stack.has(versions):
-            words += flag_for(name, value).words
-    return words
+            argv += flag_for(name, value).words
+    return argv

@@ -46,7 +46,7 @@ class Reports(BaseModel):
 
 
 class Abort(BaseModel):
-    kind: Literal["farewell"] = "farewell"
+    kind: Literal["abort"] = "abort"
     name: Text
     exit_status: int
     reason: Text
@@ -74,7 +74,7 @@ class Link:
         self._connection.close()
 
     def send(self, message: Message | None) -> None:
-        """None is an empty line. A link that is lost shows on receiving, after the other end's last words."""
+        """None is an empty line. A link that is lost shows on receiving, after the other end's last message."""
         with suppress(OSError):
             self._connection.sendall((message.model_dump_json().encode() if message else b"") + b"\n")
 

@@ -1,4 +1,4 @@
-"""The launchers of one job, once they have met. Machine 0 has a link to each of the others, and passes words on."""
+"""The launchers of one job, once they have met. Machine 0 has a link to each of the others, and passes messages on."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -107,7 +107,7 @@ class NodeGroup:
             self._links.popitem()[1].close()
 
     def _collect(self) -> dict[int, Reports]:
-        patience, expected = Deadline(_PLANNING_SECONDS, self._say), list(self._links)
+        deadline, expected = Deadline(_PLANNING_SECONDS, self._say), list(self._links)
         collected: dict[int, Reports] = {}
         while True:
             for rank in list(self._links):
@@ -118,7 +118,7 @@ class NodeGroup:
             if not (late := [self.names[rank] for rank in expected if rank not in collected]):
                 return collected
             whom = "the other machines" if self.rank else ", ".join(late)
-            if not patience.lasts(f"{whom} to finish planning"):
+            if not deadline.lasts(f"{whom} to finish planning"):
                 raise StoppedError(OTHER_MACHINE_ENDED.found(f"{whom} did not finish planning in an hour"))
             wait_for_any(self._links.values(), TICK_SECONDS)
 

@@ -36,10 +36,10 @@ class RankStatus:
         return launchers_status if was_killed_itself else self._reported or launchers_status
 
 
-def last_words(role: str, status: int) -> str:
+def exit_line(role: str, status: int) -> str:
     """The line that ends a failed command's log, as a process that is killed says nothing itself."""
     number = _signal_in(status)
-    cause = f", that of Signal {number.value} ({number.name})" if number else ""  # as torchrun words it
+    cause = f", that of Signal {number.value} ({number.name})" if number else ""  # as torchrun puts it
     return f"grpo-launch: the {role} ended with status {status}{cause}\n"
 
 

@@ -26,7 +26,7 @@ from grpo_launch.run.record import Ending
 from grpo_launch.run.recorder import Recorder
 from grpo_launch.run.supervise import hang, server
 from grpo_launch.run.supervise.processes import Processes
-from grpo_launch.run.supervise.rank_status import RankStatus, last_words
+from grpo_launch.run.supervise.rank_status import RankStatus, exit_line
 from grpo_launch.run.supervise.stopping import DEFAULT_STOP_SECONDS, STOP_TIMEOUT, SaveAndStop, signalled
 from grpo_launch.run.supervise.time_limit import TimeLimit
 from grpo_launch.run.supervise.watchdog import DEFAULT_HANG_SECONDS, Watchdog, heartbeat_seconds
@@ -90,9 +90,9 @@ class Supervisor:
             )
         if outcome.ending is Ending.FAILED:
             outcome = replace(outcome, exit_status=self._rank_status.instead_of(outcome.exit_status))
-            processes.relays["trainer"].add(last_words("trainer", outcome.exit_status))
+            processes.relays["trainer"].add(exit_line("trainer", outcome.exit_status))
         elif outcome.ending is Ending.SERVER_DIED:
-            processes.relays["server"].add(last_words("server", processes.status_of("server") or 0))
+            processes.relays["server"].add(exit_line("server", processes.status_of("server") or 0))
         return outcome
 
     def _provide_the_server(self, url: str) -> None:

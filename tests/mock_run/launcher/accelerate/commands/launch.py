@@ -1,4 +1,4 @@
-"""Starts and ends ranks as torchrun does: each in a session of its own, and with half a minute's patience."""
+"""Starts and ends ranks as torchrun does: each in a session of its own, and with half a minute's grace."""
 
 import argparse
 import os

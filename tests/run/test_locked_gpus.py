@@ -29,13 +29,13 @@ def visible(plan, folder):
     return invocation_for(plan, folder, Ports()).commands[-1].env.get("CUDA_VISIBLE_DEVICES")
 
 
-@pytest.mark.parametrize(("claimed", "ranks"), [({0, 1}, None), ({0}, 2)])
-def test_too_few_unclaimed_gpus_refuse_it(locked, ranks):
+@pytest.mark.parametrize(("locked", "ranks"), [({0, 1}, None), ({0}, 2)])
+def test_too_few_unlocked_gpus_refuse_it(locked, ranks):
     assert problems(plan_beside(locked, launch={"num_processes": ranks}))["not-enough-gpus"].blocks
 
 
 @pytest.mark.parametrize(
-    ("claimed", "how", "devices"),
+    ("locked", "how", "devices"),
     [
         ({0, 1}, {"may_choose_the_cpu": True}, ""),
         ({0, 1}, {"is_opaque": True}, ""),
