@@ -8,7 +8,7 @@ import yaml
 
 from grpo_launch.config.request import Request
 from grpo_launch.errors import UNREADABLE_INPUT, LaunchError
-from grpo_launch.run.trainer_check import CHECK_REPORT_NAME, CheckReport, read_check_report
+from grpo_launch.run.trainer_check import CheckReport, read_check_report
 from grpo_launch.secrets import redact, secrets_in
 from tests.builders import make_recipe
 from tests.reading import enter_project, invoke, read, read_request, write
@@ -106,8 +106,8 @@ def test_a_secret_reaches_the_run_and_nothing_that_is_shown_or_saved(keys, line,
     invocation = invoke(job)
     assert SECRET not in f"{job!r} {invocation!r}"
     command = invocation.commands[0]
-    following_words = dict(zip(command.real_argv, command.real_argv[1:], strict=False))
-    assert (command.real_env | following_words)[arrives_as] == SECRET
+    following = dict(zip(command.real_argv, command.real_argv[1:], strict=False))
+    assert (command.real_env | following)[arrives_as] == SECRET
 
 
 def test_a_saved_recipe_takes_its_secret_from_the_environment(monkeypatch):
@@ -156,7 +156,7 @@ def test_a_variable_that_is_written_oddly_is_not_shown(env):
 
 def test_a_refusal_by_the_trainer_check_is_saved_without_secrets():
     error = UNREADABLE_INPUT.found(f"nothing answers at http://me:{SECRET}@localhost", keys=["hub_token"])
-    Path(CHECK_REPORT_NAME).write_text(CheckReport("refused", errors=(error,)).as_json())
+    CheckReport("refused", errors=(error,)).write(Path())
     assert read_check_report(Path()).errors == (replace(error, message=error.message.replace(SECRET, "<redacted>")),)
 
 
@@ -181,7 +181,7 @@ def test_short_and_common_values_leave_a_log_as_it_is(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "words",
+    "argv",
     [
         ["run.sh", f"--api-key={SECRET}"],
         ["run.sh", "--judge", json.dumps({"api_key": SECRET, "url": f"http://me:p@{SECRET}@localhost"})],
@@ -189,10 +189,10 @@ def test_short_and_common_values_leave_a_log_as_it_is(tmp_path):
         ["uv", "run", "--index-url", f"https://me:{SECRET}@localhost", "run.sh"],
     ],
 )
-def test_a_command_runs_word_for_word(words):
-    job = read(shlex.join(["--", "env", "ANYTHING=a; b", *words]))
+def test_a_command_runs_as_typed(argv):
+    job = read(shlex.join(["--", "env", "ANYTHING=a; b", *argv]))
     [command] = invoke(job).commands
-    assert list(command.real_argv) == words
+    assert list(command.real_argv) == argv
     assert SECRET not in f"{job!r} {command!r}"
 
 

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 import grpo_launch
-from tests.mock_run import PATIENCE_SECONDS, RECIPE, MockRun
+from tests.mock_run import RECIPE, WAIT_SECONDS, MockRun
 
 MARK = "q7Zx"  # in every secret, so that one search finds any of them, however it is quoted
 ENV = {
@@ -59,7 +59,7 @@ raise ConnectionError(f"{os.environ['ALERTS']} refused {got['wandb_key']}")
 
 def command(run, *arguments, **env):
     argv = [sys.executable, "-m", "grpo_launch", *arguments]
-    done = subprocess.run(argv, cwd=run.folder, env=run.env | env, capture_output=True, timeout=PATIENCE_SECONDS)
+    done = subprocess.run(argv, cwd=run.folder, env=run.env | env, capture_output=True, timeout=WAIT_SECONDS)
     return done.stdout + done.stderr
 
 

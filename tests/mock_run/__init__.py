@@ -22,7 +22,7 @@ from tests.model_configs import write_model
 from tests.processes import kill_all, processes_with
 
 HERE = Path(__file__).parent
-PATIENCE_SECONDS = 120  # only ever reached by a failure
+WAIT_SECONDS = 120  # only ever reached by a failure
 RECIPE = {
     "model_name_or_path": "model",
     "dtype": "bfloat16",
@@ -38,7 +38,7 @@ VERSIONS = {**NEWEST, "datasets": "5.2.0"}
 SERVER_MODE = {"use_vllm": True, "vllm_mode": "server"}
 
 
-def wait_for(condition, seconds=PATIENCE_SECONDS):
+def wait_for(condition, seconds=WAIT_SECONDS):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still waiting after {seconds} s"
@@ -113,7 +113,7 @@ class MockRun:
         """`grpo-launch -- COMMAND 2>&1`, to its end."""
         argv = [sys.executable, "-m", "grpo_launch", "--ignore", "cpu-build", "--", *command]
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        return subprocess.run(argv, cwd=self.folder, env=self.env, text=True, timeout=PATIENCE_SECONDS, **pipes)
+        return subprocess.run(argv, cwd=self.folder, env=self.env, text=True, timeout=WAIT_SECONDS, **pipes)
 
     def tell(self, name, value):
         (self.stage / f".{name}").write_text(json.dumps(value))
@@ -143,7 +143,7 @@ class MockRun:
         return unwatched(self.launcher, self.attempt())
 
     def check(self, status):
-        actual = self.launcher.wait(PATIENCE_SECONDS)
+        actual = self.launcher.wait(WAIT_SECONDS)
         assert actual == status, f"exit status {actual}, not {status}\n{self.output[-4000:]}"
         return self
 

@@ -15,10 +15,10 @@ from grpo_launch.planner.options import PlanOptions
 from grpo_launch.planner.plan import Verdict
 from grpo_launch.planner.planning import make_plan
 from grpo_launch.run.multinode import rendezvous
-from grpo_launch.run.multinode.agreement import agree
+from grpo_launch.run.multinode.agreement import Agreement
 from grpo_launch.run.multinode.rendezvous import meet
 from grpo_launch.system.ports import is_free
-from tests.mock_run import PATIENCE_SECONDS, wait_for
+from tests.mock_run import WAIT_SECONDS, wait_for
 from tests.planning import corrections, make_facts, problems
 from tests.ports import free_port
 from tests.reading import enter_project, read
@@ -47,7 +47,8 @@ def launcher(job, facts=None, ignore=(), say=print):
         with meet(job, ignore, say) as nodes:
             if isinstance(facts, Exception):
                 raise facts
-            plan = agree(plan_for(None), plan_for, nodes)
+            agreement = Agreement(plan_for(None), nodes)
+            plan = agreement.confirm(plan_for(agreement.tightest_machine))
             nodes.leave(0, "finished")
             return plan
     except LaunchError as error:
@@ -90,7 +91,7 @@ def test_every_machine_starts_as_many_ranks_as_the_one_with_the_fewest_usable_gp
     assert all("has 2 usable GPUs" in problems(plan)["gpu-left-out"].message for plan in plans)
 
 
-def test_a_share_that_fits_the_fullest_card_is_checked_on_a_larger_one(port):
+def test_a_share_that_fits_the_fullest_gpu_is_checked_on_a_larger_one(port):
     job = job_at(port, COLOCATED)
     small, large = together((job, make_facts(gpus="1xL4")), (job, make_facts(gpus="1xH100", free_gib={0: 30})))
     assert large.verdict is Verdict.REFUSED
@@ -159,14 +160,14 @@ def test_a_machine_that_is_left_alone_says_so_and_gives_up(port, rank):
     assert all(f"127.0.0.1:{port}" in text for text in (*said, error.finding.message))
 
 
-def test_a_health_check_at_the_rendezvous_does_not_disturb_the_meeting(port):
+def test_a_health_check_at_the_rendezvous_does_not_disturb_it(port):
     with ThreadPoolExecutor() as pool:
         host = pool.submit(launcher, job_at(port))
         wait_for(lambda: not is_free(port))
         with socket.create_connection(("127.0.0.1", port)), socket.create_connection(("127.0.0.1", port)) as asking:
             asking.sendall(b"GET /health HTTP/1.1\r\n\r\n")
             guest = launcher(job_at(port))
-        assert host.result(PATIENCE_SECONDS).verdict is guest.verdict is Verdict.READY
+        assert host.result(WAIT_SECONDS).verdict is guest.verdict is Verdict.READY
 
 
 def test_a_port_that_another_program_has_is_refused(port, monkeypatch):
