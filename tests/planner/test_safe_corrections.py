@@ -25,6 +25,7 @@ ONE_LARGE_BATCH = {
     "max_completion_length": 2048,
 }
 BATCH_IS_AUTO = {"train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": "auto"}
+SIZES = {"vocab_size": 1024, "intermediate_size": 1024, "num_experts_per_tok": 2}
 ADAM = {"type": "AdamW", "params": {"lr": "auto"}}
 
 
@@ -165,6 +166,9 @@ def test_a_written_pair_that_changes_the_update_is_reported(trl, keys, code):
     [
         ({"model_type": "deepseek_v3"}, "1.20.0", True),
         ({"model_type": "glm4_moe"}, "1.20.0", True),
+        ({"model_type": "minimax_m2", "num_local_experts": 8, **SIZES}, "1.20.0", True),
+        ({"model_type": "nemotron_h", "n_routed_experts": 8, **SIZES}, "1.20.0", True),
+        ({"model_type": "nemotron_h", **SIZES}, "1.20.0", False),
         ({"model_type": "deepseek_v3"}, "0.24.0", False),
         ({"model_type": "qwen3_moe"}, "1.20.0", False),
     ],

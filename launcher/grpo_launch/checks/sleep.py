@@ -13,8 +13,8 @@ _EXPANDABLE = "expandable_segments:True"
 SLEEP_LOSES_BUFFERS = Rule(
     "sleep-loses-buffers",
     Severity.ERROR,
-    cause="Sleep mode discards vLLM's weights, and TRL sends only parameters again. The router's "
-    "e_score_correction_bias is a buffer in transformers, so rollouts are routed to other experts.",
+    cause="Sleep mode discards vLLM's weights, and TRL sends only parameters again. The router's bias, "
+    "such as e_score_correction_bias, is a buffer in transformers, so rollouts are routed to other experts.",
     fix="Sleep mode is turned off.",
     depends_on=(Dependency.SETTINGS, Dependency.ENGINE, Dependency.MODEL),
 )
@@ -36,7 +36,7 @@ def sleep_mode(context: CheckContext) -> Iterator[Finding]:
     is_trls_sleep = job.settings.vllm_enable_sleep_mode and job.stack.has(SLEEP_DISCARDS_THE_WEIGHTS)
     if is_trls_sleep and model and model.has_weights_in_buffers:
         yield SLEEP_LOSES_BUFFERS.found(
-            f"with sleep mode, vLLM wakes without the e_score_correction_bias of {model.name}'s routers",
+            f"with sleep mode, vLLM wakes without the trained bias of {model.name}'s routers",
             help=f"Set {SLEEP_KEY}: false.",
             keys=[SLEEP_KEY, "model_name_or_path"],
             correction=Change("vLLM keeps the routers' bias", {SLEEP_KEY: False}),

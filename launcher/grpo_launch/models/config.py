@@ -5,7 +5,7 @@ from typing import Any
 
 from grpo_launch.facts.model import Mixer, Model, Tensor
 from grpo_launch.models.decoder import Decoder, decoder_tensors
-from grpo_launch.models.families import family_of
+from grpo_launch.models.families import ROUTER_BIAS_IS_A_BUFFER, family_of
 from grpo_launch.models.fields import Fields
 from grpo_launch.models.layers import layers_of, window_tokens
 from grpo_launch.models.quantization import method_of, packing_of
@@ -82,8 +82,11 @@ def model_from_config(name: str, config: Mapping[str, Any]) -> Model:
 
 
 def _has_weights_in_buffers(text: Fields, family: Decoder | None) -> bool | None:
+    is_listed = str(text.values.get("model_type")).removesuffix("_text") in ROUTER_BIAS_IS_A_BUFFER
+    if is_listed and text.optional_size("num_experts"):
+        return True
     if family:
-        return family.router_bias_is_a_buffer
+        return False
     return True if text.values.get("topk_method") == "noaux_tc" else None  # DeepSeek-V3's routing, under another name
 
 

@@ -43,7 +43,6 @@ class Decoder(Family):
     router: str = "mlp.gate"
     mlp: str = "mlp"
     expert_bias: bool = False
-    router_bias_is_a_buffer: bool = False  # e_score_correction_bias
     classic: Classic | None = None
 
 

@@ -210,7 +210,6 @@ FAMILIES: Mapping[str, Family] = {
         | _experts(128, 8, 1408, n_shared_experts=1, first_k_dense_replace=1),
         output_bias=False,
         qk_norm="optional",
-        router_bias_is_a_buffer=True,
         lora_converts_expert_targets=True,
     ),
     "gpt_oss": Decoder(
@@ -231,7 +230,6 @@ FAMILIES: Mapping[str, Family] = {
     "deepseek_v3": Decoder(
         _defaults(129280, 7168, 18432, 61, 128, 128, 4096, **_LATENT)
         | _experts(256, 8, 2048, n_shared_experts=1, first_k_dense_replace=3),
-        router_bias_is_a_buffer=True,
         lora_converts_expert_targets=True,
     ),
     "llama4": Wrapper(
@@ -318,6 +316,16 @@ FAMILIES: Mapping[str, Family] = {
     "nemotron_h": Family(lora_targets=("q_proj", "k_proj", "v_proj", "o_proj"), lora_targets_since="0.20"),
     **dict.fromkeys(("rwkv", "rwkv7"), Family(lora_targets_since="0.18")),
 }
+
+# transformers keeps the trained bias of their experts' routers in a buffer, not among the parameters.
+ROUTER_BIAS_IS_A_BUFFER = frozenset(
+    """
+    axk1 axk2 bailing_hybrid beam deepseek_v3 deepseek_v32 deepseek_v4 dots1 dots3_note ergo exaone_moe glm4_moe
+    glm4_moe_lite glm4v_moe glm5_next glm_moe_dsa hy_v3 hy_v4 hy_v4_vl inkling inkling2 inkling2_loop kimi_linear
+    kolibri1 kolibri1_1 lfm2_moe longcat_flash mimo_v2_flash minicpm5_moe minimax_m2 minimax_m3_vl muse_spark
+    nemotron_h solar_open step3p5 step3p7
+    """.split()  # noqa: SIM905
+)
 
 
 def family_of(model_type: str) -> Family:
