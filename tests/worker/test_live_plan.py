@@ -135,11 +135,35 @@ def test_resuming_in_a_folder_that_only_the_script_knows_needs_the_checkpoints_r
 
 @pytest.mark.parametrize(
     ("values", "code"),
-    [({"temperature": 0.0}, "out-of-range"), ({"sync_ref_model": True, "beta": 0.0}, "rejected-settings")],
+    [
+        ({"temperature": 0.0}, "out-of-range"),
+        ({"sync_ref_model": True, "beta": 0.0}, "rejected-settings"),
+        ({"loss_type": "dr-grpo"}, "rejected-settings"),
+        ({"importance_sampling_level": "seq"}, "rejected-settings"),
+    ],
 )
 def test_values_that_the_config_let_through_are_refused(look, config, values, code):
     vars(config).update(values)
     assert problems(look())[code].blocks
+
+
+@pytest.mark.parametrize(("method", "is_split"), [("log", True), ("_compute_loss", False), ("create_optimizer", False)])
+def test_a_subclass_with_its_own_loss_or_optimizer_is_not_split(look, method, is_split):
+    from trl import GRPOTrainer
+
+    subclass = type("Own", (GRPOTrainer,), {method: lambda self: None})
+    plan = look(trainers={"trainer_class": subclass}, overrun=Overrun(0, 8, True))
+    assert ("gradient_accumulation_steps" in corrections(plan)) == is_split
+
+
+def test_a_choice_that_only_a_subclass_knows_or_nothing_reads_is_not_refused(look, config):
+    from trl import GRPOTrainer
+
+    config.vllm_mode = "unused"
+    assert look().verdict == "ready"
+    config.loss_type = "mine"
+    subclass = type("Own", (GRPOTrainer,), {"_compute_loss": lambda self: None})
+    assert look(trainers={"trainer_class": subclass}).verdict == "ready"
 
 
 def test_gpus_that_other_launches_hold_are_not_planned_on(look):

@@ -4,6 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from grpo_launch.config.script import LOSS_METHODS, OPTIMIZER_METHODS, UNNAMED
+from grpo_launch.upstream.optimizers import NAMES_OF_TORCHS_CLASSES
+
+_UPSTREAMS_TRAINERS = ("trl.trainer.", "transformers.")  # not trl.experimental, whose trainers have other losses
+
 
 @dataclass(frozen=True)
 class TrainerArguments:
@@ -21,14 +26,26 @@ class TrainerArguments:
     rollout_func: Any = None
     environment_factory: Any = None
     optimizers: Any = None  # an optimizer and a scheduler, either of which may be None
+    trainer_class: type | None = None
 
     @property
     def own_optimizer(self) -> str | None:
-        """By the name that `optim` has for torch's AdamW, and any other by its class."""
+        """By the name that `optim` has for it, or else by its class."""
+        if self._replaces_any(OPTIMIZER_METHODS):
+            return UNNAMED
         if not self.optimizers or self.optimizers[0] is None:
             return None
         name = f"{type(self.optimizers[0]).__module__}.{type(self.optimizers[0]).__name__}"
-        return "adamw_torch" if name == "torch.optim.adamw.AdamW" else name
+        return NAMES_OF_TORCHS_CLASSES.get(name, name)
+
+    @property
+    def has_own_loss(self) -> bool:
+        return self._replaces_any(LOSS_METHODS)
+
+    def _replaces_any(self, names: frozenset[str]) -> bool:
+        """In a subclass, or by patching TRL's class."""
+        methods = filter(None, (getattr(self.trainer_class, name, None) for name in names))
+        return any(not str(method.__module__).startswith(_UPSTREAMS_TRAINERS) for method in methods)
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> "TrainerArguments":

@@ -106,7 +106,7 @@ def _enter(folder: Path, trainer: Any, arguments: dict[str, Any], overrides: Ove
     decision = _Decision()
     if config.process_index == 0:
         with Harmless("the trainer check"):  # the other ranks are waiting for an answer either way
-            decision = _decide(folder, arguments, overrides)
+            decision = _decide(folder, {**arguments, "trainer_class": type(trainer)}, overrides)
     if os.environ.get(STOP_POINT_VARIABLE) == INSPECT:
         inspection.stop()
     decision = _from_the_first_rank(decision)

@@ -16,6 +16,7 @@ from grpo_launch.config.script import Script
 from grpo_launch.config.sharding import Sharding
 from grpo_launch.findings import Dependency
 from grpo_launch.secrets import is_secret_key
+from grpo_launch.upstream.key import Key
 from grpo_launch.upstream.keys import keys_for
 from grpo_launch.upstream.releases import Stack
 from grpo_launch.worker.trainer_check.arguments import TrainerArguments
@@ -43,7 +44,7 @@ def live_job(
             if (
                 is_taken
                 and (value != keys[name].default or name in CHECKPOINTING_ALIASES)
-                and keys[name].parse(value) == value
+                and _is_as_a_recipe_has_it(keys[name], value)
             ):
                 recipe[name] = value
     if recipe.get("steps_per_generation") == given.args.gradient_accumulation_steps:
@@ -67,9 +68,16 @@ def live_job(
         overrides=overrides,
         has_built_its_trainer=True,
         own_optimizer=given.own_optimizer,
+        has_own_loss=given.has_own_loss,
     )
     launcher_config = dataclasses.replace(launcher_config, launcher_is_fixed=True)
     return Job({**recipe, "launch": dict(launch)}, stack, script, launcher_config)
+
+
+def _is_as_a_recipe_has_it(key: Key, value: Any) -> bool:
+    """A choice that is not listed counts too, or it would be planned as the default."""
+    is_a_choice = isinstance(value, str) and key.choices
+    return bool(is_a_choice or key.parse(value) == value)
 
 
 def config_keys(config: Any) -> list[str]:
