@@ -74,7 +74,7 @@ def test_trls_own_script_is_counted_as_it_is_planned(tmp_path):
 @on_both
 def test_each_faulty_reward_is_named_and_the_healthy_one_is_not(request, release):
     run = request.getfixturevalue(release)["faulty"]
-    assert {each.function: (each.rule, each.is_fatal) for each in run.report.problems} == {
+    assert {each.function: (each.kind, each.is_fatal) for each in run.report.problems} == {
         "no_return": (ProblemKind.NOT_NUMBERS, True),
         "lowers_messages": (ProblemKind.TEXT_FOR_MESSAGES, True),
         "searches_messages": (ProblemKind.TEXT_FOR_MESSAGES, True),
@@ -153,7 +153,7 @@ def test_images_reach_the_vision_tower(newest):
 def test_tools_and_environments_are_called(newest):
     run = newest["tools"]
     assert [
-        (each.rule, each.is_fatal, each.place.code.split()[-1], each.input.row_index) for each in run.report.problems
+        (each.kind, each.is_fatal, each.place.code.split()[-1], each.input.row_index) for each in run.report.problems
     ] == [
         (ProblemKind.TOOL_EXCEPTION, False, "misspelt", 0),
         (ProblemKind.EXCEPTION, True, "resets", 200),

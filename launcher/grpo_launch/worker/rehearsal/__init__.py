@@ -6,7 +6,7 @@ import os
 from grpo_launch.protocol.rehearsal import Request
 from grpo_launch.worker.rehearsal import ranks, vllm_stand_in
 from grpo_launch.worker.rehearsal.completions import Writer
-from grpo_launch.worker.rehearsal.journal import Journal
+from grpo_launch.worker.rehearsal.reporter import Reporter
 
 ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",
@@ -24,14 +24,14 @@ ENVIRONMENT = {
 
 def install(request: Request) -> None:
     """Call it in the script's own process, before the script's first line, and in none that the script starts."""
-    journal = Journal(request.folder)
+    reporter = Reporter(request.folder)
     os.environ.update(ENVIRONMENT | ranks.environment(request))
-    writer = Writer(journal)
-    vllm_stand_in.install(journal, writer)
-    journal.patch("torch", lambda _: _install_with_torch(request, journal, writer))
+    writer = Writer(reporter)
+    vllm_stand_in.install(reporter, writer)
+    reporter.patch("torch", lambda _: _install_with_torch(request, reporter, writer))
 
 
-def _install_with_torch(request: Request, journal: Journal, writer: Writer) -> None:
+def _install_with_torch(request: Request, reporter: Reporter, writer: Writer) -> None:
     importlib.import_module("torch._dynamo")  # it lists torch's functions, and fails on replaced ones
     from grpo_launch.worker.rehearsal import as_on_cuda, generation, no_gpu, weights
     from grpo_launch.worker.rehearsal.hollow_tensors import HollowTensors
@@ -39,14 +39,14 @@ def _install_with_torch(request: Request, journal: Journal, writer: Writer) -> N
     tensors = HollowTensors()
     tensors.start(hollows_everything=False)
     for module, patch in [*as_on_cuda.PATCHES.items(), *ranks.PATCHES.items()]:
-        journal.patch(module, patch)
-    no_gpu.install(journal, request.ranks)
-    weights.install(journal, tensors)
-    generation.install(journal, writer)
+        reporter.patch(module, patch)
+    no_gpu.install(reporter, request.ranks)
+    weights.install(reporter, tensors)
+    generation.install(reporter, writer)
 
     def attach_to_trainers(module: object) -> None:
         from grpo_launch.worker.rehearsal import trainers
 
-        trainers.install(module, request, journal, tensors, writer)
+        trainers.install(module, request, reporter, tensors, writer)
 
-    journal.patch("transformers.trainer", attach_to_trainers)
+    reporter.patch("transformers.trainer", attach_to_trainers)

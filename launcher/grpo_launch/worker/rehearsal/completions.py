@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from grpo_launch.worker.rehearsal.journal import Journal
+from grpo_launch.worker.rehearsal.reporter import Reporter
 
 _PROSE = "Let me think about this. First, I read the question again, and then I work through it step by step. "
 _ANSWER_COLUMNS = ("answer", "final_answer", "ground_truth", "solution", "target", "label", "reference", "output")
@@ -60,11 +60,11 @@ def _answer_in(row: Mapping[str, Any]) -> str:
 class Writer:
     """What every stand-in for generation answers with."""
 
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, reporter: Reporter) -> None:
         self.processor: Any = None
         self.max_tokens = 1
         self.is_for_the_policy = False  # otherwise a judge is asked, or the script is trying its model out
-        self._journal = journal
+        self._reporter = reporter
         self.prepare(LONGEST_BATCH)
 
     @property
@@ -77,7 +77,7 @@ class Writer:
 
     def write(self, count: int, max_tokens: int | None) -> list[list[int]]:
         if not self.is_for_the_policy:
-            self._journal.note_made_up_values()
+            self._reporter.note_made_up_values()
             return [[0] for _ in range(count)]
         completions = list(itertools.islice(self._upcoming, count))
         if not self._is_first_turn:  # or it would call its tool for ever

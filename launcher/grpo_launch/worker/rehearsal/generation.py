@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from grpo_launch.worker.rehearsal.blame import NotRehearsedError
+from grpo_launch.worker.rehearsal.attribution import NotRehearsedError
 from grpo_launch.worker.rehearsal.completions import Writer
-from grpo_launch.worker.rehearsal.journal import Journal
+from grpo_launch.worker.rehearsal.reporter import Reporter
 
 
-def install(journal: Journal, writer: Writer) -> None:
+def install(reporter: Reporter, writer: Writer) -> None:
     def generate(_model: Any, inputs: Any = None, generation_config: Any = None, *_args: Any, **options: Any) -> Any:
         def option(name: str) -> Any:
             return options.get(name) or getattr(generation_config, name, None)
@@ -30,4 +30,4 @@ def install(journal: Journal, writer: Writer) -> None:
     def patch(module: Any) -> None:
         module.GenerationMixin.generate, module.GenerationMixin.generate_batch = generate, generate_batch
 
-    journal.patch("transformers.generation.utils", patch)
+    reporter.patch("transformers.generation.utils", patch)

@@ -7,30 +7,30 @@ from typing import Any
 
 import torch
 
-from grpo_launch.worker.rehearsal import blame
-from grpo_launch.worker.rehearsal.journal import Journal
+from grpo_launch.worker.rehearsal import attribution
+from grpo_launch.worker.rehearsal.reporter import Reporter
 from grpo_launch.worker.rehearsal.wrapping import around, do_nothing
 
 _PLAIN_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "adafactor", "adagrad", "rmsprop", "sgd")
 
 
-def install(journal: Journal, ranks: int) -> None:
+def install(reporter: Reporter, ranks: int) -> None:
     if os.environ.pop("FSDP_OFFLOAD_PARAMS", "").lower() == "true":
-        journal.skip("FSDP's offload", "the states stayed with the model", changes_memory=True)
+        reporter.skip("FSDP's offload", "the states stayed with the model", changes_memory=True)
     _stay_on_the_cpu()
-    _answer_the_script(journal, ranks)
-    journal.patch("transformers.training_args", _allow_a_gpus_number_formats)
-    journal.patch("accelerate.utils.deepspeed", functools.partial(_compile_no_optimizer, journal))
+    _answer_the_script(reporter, ranks)
+    reporter.patch("transformers.training_args", _allow_a_gpus_number_formats)
+    reporter.patch("accelerate.utils.deepspeed", functools.partial(_compile_no_optimizer, reporter))
 
 
-def replace_kernels(journal: Journal, trainer: Any, config: Any) -> None:
+def replace_kernels(reporter: Reporter, trainer: Any, config: Any) -> None:
     if config.optim not in _PLAIN_OPTIMIZERS:
         name = getattr(config.optim, "value", config.optim)
-        journal.skip(f"the optimizer {name}", "AdamW stood in for it", changes_memory=True)
+        reporter.skip(f"the optimizer {name}", "AdamW stood in for it", changes_memory=True)
         config.optim, config.optim_args = "adamw_torch", None
     for key in ("use_liger_kernel", "use_liger_loss", "torch_compile"):
         if getattr(config, key, False):
-            journal.skip(key, "its kernels need a GPU", changes_memory=True)
+            reporter.skip(key, "its kernels need a GPU", changes_memory=True)
             vars(config)[key] = vars(trainer)[key] = False  # TRL may have copied it already
 
 
@@ -48,16 +48,16 @@ def _stay_on_the_cpu() -> None:
     torch.cuda.set_device = torch.cuda.synchronize = do_nothing
 
 
-def _answer_the_script(journal: Journal, ranks: int) -> None:
+def _answer_the_script(reporter: Reporter, ranks: int) -> None:
     """Libraries still hear that there is no GPU."""
 
     def answer(name: str, value: object) -> None:
         @around(torch.cuda, name)
         def _(ask: Any, *args: Any, **kwargs: Any) -> Any:
-            if not blame.is_users(sys._getframe(2).f_code.co_filename):
+            if not attribution.is_users(sys._getframe(2).f_code.co_filename):
                 return ask(*args, **kwargs)
             if name == "is_available":
-                journal.skip("what the script does only on a GPU", "torch.cuda.is_available() was False")
+                reporter.skip("what the script does only on a GPU", "torch.cuda.is_available() was False")
             return value
 
     for name, value in {"is_available": False, "device_count": ranks, "is_bf16_supported": True}.items():
@@ -68,7 +68,7 @@ def _allow_a_gpus_number_formats(training_args: Any) -> None:
     training_args.is_torch_bf16_gpu_available = training_args.is_torch_tf32_available = lambda: True
 
 
-def _compile_no_optimizer(journal: Journal, module: Any) -> None:
+def _compile_no_optimizer(reporter: Reporter, module: Any) -> None:
     """DeepSpeed builds its own Adam on first use. And here the host's memory cannot be told from the GPU's."""
 
     @around(module.HfDeepSpeedConfig, "__init__")
@@ -76,7 +76,7 @@ def _compile_no_optimizer(journal: Journal, module: Any) -> None:
         construct(self, *args, **kwargs)
         for key in ("offload_optimizer", "offload_param"):
             if self.get_value(f"zero_optimization.{key}.device") in ("cpu", "nvme"):
-                journal.skip("DeepSpeed's offload", "the states stayed with the model", changes_memory=True)
+                reporter.skip("DeepSpeed's offload", "the states stayed with the model", changes_memory=True)
                 self.config["zero_optimization"][key] = {"device": "none"}
         if self.get_value("optimizer.type", "").lower() in ("adam", "adamw"):
             self.config["optimizer"].setdefault("params", {})["torch_adam"] = True

@@ -11,10 +11,10 @@ from typing import Any
 from unittest import mock
 
 from grpo_launch.protocol.rehearsal import Input, Limit, Phase, Problem, Request
-from grpo_launch.worker.rehearsal import blame, rows, tools
-from grpo_launch.worker.rehearsal.blame import Doubt
+from grpo_launch.worker.rehearsal import attribution, rows, tools
+from grpo_launch.worker.rehearsal.attribution import MadeUp
 from grpo_launch.worker.rehearsal.completions import Completion, Writer, written_for
-from grpo_launch.worker.rehearsal.journal import Journal
+from grpo_launch.worker.rehearsal.reporter import Reporter
 from grpo_launch.worker.rehearsal.rewards import Call, Rewards
 from grpo_launch.worker.rehearsal.rows import Row, Selection
 from grpo_launch.worker.rehearsal.scores import ScoreTable
@@ -24,8 +24,8 @@ SHOWN_CHARACTERS = 300
 
 
 class Probes:
-    def __init__(self, trainer: Any, request: Request, journal: Journal, writer: Writer, rewards: Rewards) -> None:
-        self._trainer, self._request, self._journal = trainer, request, journal
+    def __init__(self, trainer: Any, request: Request, reporter: Reporter, writer: Writer, rewards: Rewards) -> None:
+        self._trainer, self._request, self._reporter = trainer, request, reporter
         self._writer, self._rewards = writer, rewards
         self._table = ScoreTable()
 
@@ -33,50 +33,50 @@ class Probes:
         """Returns the longest row."""
         self._generate_and_score = generate_and_score
         selection = self._select(first_batch)
-        calls = tools.written_calls(self._trainer, self._journal)
+        calls = tools.written_calls(self._trainer, self._reporter)
         planned = [(row, [*written_for(row.values, self._request.completions), *calls]) for row in selection.rows]
-        self._journal.report.probes_planned = sum(len(completions) for _, completions in planned)
+        self._reporter.report.probes_planned = sum(len(completions) for _, completions in planned)
         deadline = time.monotonic() + self._request.probe_seconds
         with mock.patch.object(self._rewards, "on_call"):
             for done, (row, completions) in enumerate(planned):
                 if done and time.monotonic() > deadline:
-                    self._journal.skip(f"{len(planned) - done} of the chosen rows", "the time for them ran out")
+                    self._reporter.skip(f"{len(planned) - done} of the chosen rows", "the time for them ran out")
                     break
                 for completion in completions:
                     self._probe(row, completion, first_batch)
             self._try_as_it_comes(first_batch)
         for problem in self._table.silent_problems():
-            self._journal.add(problem)
+            self._reporter.add(problem)
         return selection.longest
 
     def _select(self, first_batch: Batch) -> Selection:
         trainer = self._trainer
         makers = (trainer.get_train_dataloader, trainer._prepare_inputs, trainer.data_collator)
-        if all(place and blame.is_in("trl", place.file) for place in map(blame.definition_of, makers)):
+        if all(place and attribution.is_in("trl", place.file) for place in map(attribution.definition_of, makers)):
             with suppress(Exception):  # a dataset may be any object
                 selection = rows.select(trainer.train_dataset)
                 if all(set(first_batch[0]) <= set(row.values) for row in selection.rows):
                     if not selection.is_whole:
-                        self._journal.skip(f"the rows after the first {selection.scanned:,}", "they were not read")
+                        self._reporter.skip(f"the rows after the first {selection.scanned:,}", "they were not read")
                     return selection
         why = "the trainer or its dataset makes batches in a way of its own"
-        self._journal.skip("the rows beyond the first batch", why, changes_memory=True)
+        self._reporter.skip("the rows beyond the first batch", why, changes_memory=True)
         first = Row(None, "the first batch", first_batch[0])
         return Selection([first], first, scanned=1, is_whole=False)
 
     def _probe(self, row: Row, completion: Completion, first_batch: Batch) -> None:
-        self._journal.input = describe(row, completion)
+        self._reporter.input = describe(row, completion)
         group = first_batch[: self._trainer.num_generations]
-        calls, troubles = self._try(filled_with(row, group), [completion])
-        if len(group) < len(first_batch) and not all(map(self._journal.knows, troubles)):
+        calls, failures = self._try(filled_with(row, group), [completion])
+        if len(group) < len(first_batch) and not all(map(self._reporter.knows, failures)):
             # The user's code may count on a batch of the real size.
-            calls, troubles = self._try(filled_with(row, first_batch), [completion])
-        self._journal.report.probes_done += 1
-        self._note(calls, troubles, completion.kind)
+            calls, failures = self._try(filled_with(row, first_batch), [completion])
+        self._reporter.report.probes_done += 1
+        self._note(calls, failures, completion.kind)
 
     def _try_as_it_comes(self, batch: Batch) -> None:
         """Different rows and completions side by side, which a reward may compare."""
-        self._journal.input = Input(chosen_for="the first batch")
+        self._reporter.input = Input(chosen_for="the first batch")
         kinds = [written_for(row, self._request.completions) for row in batch]
         self._note(*self._try(copy.deepcopy(batch), [each[i % len(each)] for i, each in enumerate(kinds)]), None)
 
@@ -84,21 +84,23 @@ class Probes:
         calls: list[Call] = []
         self._rewards.on_call = calls.append
         self._writer.prepare(completions)
-        self._journal.enter(Phase.GENERATE)
-        made_up_before, troubles = self._journal.made_up_values, []
+        self._reporter.enter(Phase.GENERATE)
+        made_up_before, failures = self._reporter.made_up_values, []
         try:
             self._generate_and_score(batch)
         except Exception as error:
-            has_model_run = self._journal.made_up_values > made_up_before
-            troubles.append(self._journal.judge(error, Doubt.TENSORS if has_model_run else Doubt.NONE, "some probes"))
-        return calls, [*troubles, *(call.trouble for call in calls if call.trouble)]
+            has_model_run = self._reporter.made_up_values > made_up_before
+            failures.append(
+                self._reporter.classify(error, MadeUp.TENSOR_VALUES if has_model_run else MadeUp.NOTHING, "some probes")
+            )
+        return calls, [*failures, *(call.failure for call in calls if call.failure)]
 
-    def _note(self, calls: list[Call], troubles: list[Problem | Limit], completion_kind: str | None) -> None:
+    def _note(self, calls: list[Call], failures: list[Problem | Limit], completion_kind: str | None) -> None:
         for call in calls:
             self._table.add(call, completion_kind)
-        self._journal.report.scores = self._table.scores()
-        for trouble in troubles:
-            self._journal.add(trouble)
+        self._reporter.report.scores = self._table.scores()
+        for failure in failures:
+            self._reporter.add(failure)
 
 
 def filled_with(row: Row, batch: Batch) -> Batch:

@@ -25,7 +25,7 @@ def environment(request: Request) -> dict[str, str]:
     return variables
 
 
-def _join_no_one(distributed: Any) -> None:
+def _use_a_fake_process_group(distributed: Any) -> None:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     @around(distributed, "init_process_group")
@@ -66,7 +66,7 @@ def _compile_no_collectives(comm: Any) -> None:
 
 
 PATCHES: Mapping[str, Callable[[Any], None]] = {
-    "torch.distributed": _join_no_one,
+    "torch.distributed": _use_a_fake_process_group,
     "torch.nn.parallel": _leave_out_ddp_messages,
     "accelerate.state": _treat_ranks_as_gpus,
     "deepspeed.comm.torch": _compile_no_collectives,

@@ -16,11 +16,11 @@ from typing import Any
 import torch
 
 from grpo_launch.protocol.rehearsal import Limit, Phase, Problem, ProblemKind
-from grpo_launch.worker.rehearsal import blame
-from grpo_launch.worker.rehearsal.blame import Doubt
+from grpo_launch.worker.rehearsal import attribution
+from grpo_launch.worker.rehearsal.attribution import MadeUp
 from grpo_launch.worker.rehearsal.completions import Writer
 from grpo_launch.worker.rehearsal.hollow_tensors import HollowTensors
-from grpo_launch.worker.rehearsal.journal import Journal
+from grpo_launch.worker.rehearsal.reporter import Reporter
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Call:
     arguments: dict[str, Any]
     returned: Any = None
     values: list[float | None] = field(default_factory=list)  # none if it failed, or if they mean nothing
-    trouble: Problem | Limit | None = None
+    failure: Problem | Limit | None = None
     seconds: float = 0.0
 
 
@@ -43,7 +43,7 @@ class Reward:
         return any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
 
     def problem(self, kind: ProblemKind, message: str, *, is_fatal: bool = True) -> Problem:
-        return Problem(kind, message, is_fatal, Phase.REWARD, self.name, blame.definition_of(self.function))
+        return Problem(kind, message, is_fatal, Phase.REWARD, self.name, attribution.definition_of(self.function))
 
 
 class _Proxy:
@@ -53,7 +53,7 @@ class _Proxy:
         self.__wrapped__, self._call = function, call
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        is_trls = blame.is_in("trl", sys._getframe(1).f_code.co_filename)  # another caller has rules of its own
+        is_trls = attribution.is_in("trl", sys._getframe(1).f_code.co_filename)  # another caller has rules of its own
         return self._call(**kwargs) if is_trls else self.__wrapped__(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -61,22 +61,22 @@ class _Proxy:
 
 
 class Rewards:
-    def __init__(self, trainer: Any, journal: Journal, tensors: HollowTensors, writer: Writer) -> None:
-        self.on_call: Callable[[Call], None] = self.note_trouble
-        self._journal, self._tensors, self._writer = journal, tensors, writer
+    def __init__(self, trainer: Any, reporter: Reporter, tensors: HollowTensors, writer: Writer) -> None:
+        self.on_call: Callable[[Call], None] = self.note_failure
+        self._reporter, self._tensors, self._writer = reporter, tensors, writer
         settings = {**vars(trainer.args), **(getattr(trainer.args, "generation_kwargs", None) or {})}
         constraints = re.compile("guided_decoding|structured_outputs|min_(new_)?tokens")
         self._are_completions_possible = not any(constraints.search(key) and settings[key] for key in settings)
         functions = trainer.reward_funcs = list(trainer.reward_funcs)
         for index, (name, function) in enumerate(zip(trainer.reward_func_names, functions, strict=False)):
             if isinstance(function, torch.nn.Module):
-                journal.skip(f"the scores of {name}", "it is a model, and has no weights here")
+                reporter.skip(f"the scores of {name}", "it is a model, and has no weights here")
             else:
                 functions[index] = self._watched(Reward(name, function))
 
-    def note_trouble(self, call: Call) -> None:
-        if call.trouble:
-            self._journal.add(call.trouble)
+    def note_failure(self, call: Call) -> None:
+        if call.failure:
+            self._reporter.add(call.failure)
 
     def _watched(self, reward: Reward) -> Any:
         def call_and_watch(**arguments: Any) -> Any:
@@ -97,40 +97,40 @@ class Rewards:
 
     @contextmanager
     def _watching(self, reward: Reward, arguments: dict[str, Any]) -> Iterator[Call]:
-        journal, call = self._journal, Call(reward, arguments)
-        phase, made_up_before = journal.report.phase, journal.made_up_values
-        journal.enter(Phase.REWARD, reward.name)
+        reporter, call = self._reporter, Call(reward, arguments)
+        phase, made_up_before = reporter.report.phase, reporter.made_up_values
+        reporter.enter(Phase.REWARD, reward.name)
         began, error = time.perf_counter(), None
         try:
             yield call
         except Exception as raised:
             error = raised
         call.seconds = time.perf_counter() - began
-        if journal.made_up_values > made_up_before:
-            call.trouble = Limit(f"the scores of {reward.name}", "it runs a model, which has no weights here")
+        if reporter.made_up_values > made_up_before:
+            call.failure = Limit(f"the scores of {reward.name}", "it runs a model, which has no weights here")
         elif error:
-            call.trouble = self._judge(call, error)
+            call.failure = self._classify(call, error)
         else:
-            call.values, call.trouble = _checked(reward, call.returned, len(arguments["prompts"]))
-        if isinstance(call.trouble, Problem):
-            call.trouble = dataclasses.replace(call.trouble, input=journal.input)
+            call.values, call.failure = _checked(reward, call.returned, len(arguments["prompts"]))
+        if isinstance(call.failure, Problem):
+            call.failure = dataclasses.replace(call.failure, input=reporter.input)
         self.on_call(call)
-        journal.report.function = None
-        journal.report.phase = Phase.SCORE if phase is Phase.REWARD else phase
+        reporter.report.function = None
+        reporter.report.phase = Phase.SCORE if phase is Phase.REWARD else phase
 
-    def _judge(self, call: Call, error: Exception) -> Problem | Limit:
+    def _classify(self, call: Call, error: Exception) -> Problem | Limit:
         reward = call.reward
-        doubt = Doubt.NONE if self._are_completions_possible else Doubt.ALL
-        trouble = self._journal.judge(error, doubt, what=f"the reward {reward.name}")
-        if isinstance(trouble, Limit):
-            return trouble
+        made_up = MadeUp.NOTHING if self._are_completions_possible else MadeUp.ANYTHING
+        failure = self._reporter.classify(error, made_up, what=f"the reward {reward.name}")
+        if isinstance(failure, Limit):
+            return failure
         has_messages = isinstance(call.arguments["completions"][0], list)
         return dataclasses.replace(
-            trouble,
-            kind=blame.mistake_in_reward(str(error), has_messages),
+            failure,
+            kind=attribution.mistake_in_reward(str(error), has_messages),
             phase=Phase.REWARD,
             function=reward.name,
-            place=trouble.place or blame.definition_of(reward.function),
+            place=failure.place or attribution.definition_of(reward.function),
         )
 
 
@@ -158,6 +158,6 @@ def _checked(reward: Reward, returned: Any, expected: int) -> tuple[list[float |
 def _means_nan(function: Any) -> bool:
     """TRL takes NaN for None: this reward does not apply."""
     with suppress(OSError):
-        place = blame.definition_of(function)
+        place = attribution.definition_of(function)
         return place is None or bool(re.search(r"\bnan\b", Path(place.file).read_text(), re.IGNORECASE))
     return True

@@ -23,7 +23,7 @@ class ScoreTable:
                 reward.name,
                 kind,
                 values=tuple(call.values[0] for call in calls if call.values),
-                failures=sum(isinstance(call.trouble, Problem) for call in calls),
+                failures=sum(isinstance(call.failure, Problem) for call in calls),
                 seconds_per_completion=sum(call.seconds / len(call.arguments["prompts"]) for call in calls)
                 / len(calls),
             )
@@ -36,7 +36,7 @@ class ScoreTable:
         for reward, by_kind in self._calls.items():
             calls = [call for each in by_kind.values() for call in each]
             values = {value for call in calls for value in call.values}
-            if any(call.trouble for call in calls) or len(values - {None}) > 1:
+            if any(call.failure for call in calls) or len(values - {None}) > 1:
                 continue
             if values == {None}:
                 yield reward.problem(ProblemKind.ALWAYS_NONE, "it gave None for every completion", is_fatal=False)

@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 
-from grpo_launch.worker.rehearsal.journal import Journal
+from grpo_launch.worker.rehearsal.reporter import Reporter
 from grpo_launch.worker.rehearsal.wrapping import around
 
 # The method that gives each token's log-probability, under its two names.
@@ -50,11 +50,11 @@ def score_one_evaluation_batch(trainer: Any) -> None:
 
 
 @contextmanager
-def without_the_model(trainer: Any, journal: Journal) -> Iterator[None]:
+def without_the_model(trainer: Any, reporter: Reporter) -> Iterator[None]:
     """Every log-probability is 0."""
 
     def zeros(results: int, _model: Any, input_ids: Any, _mask: Any, logits_to_keep: int, *_: Any, **__: Any) -> Any:
-        journal.note_made_up_values()
+        reporter.note_made_up_values()
         blank = torch.zeros(len(input_ids), logits_to_keep)
         return (blank,) * results if results > 1 else blank
 

@@ -9,9 +9,9 @@ from grpo_launch.worker.rehearsal import shortcuts, tools
 from grpo_launch.worker.rehearsal.completions import FULL_LENGTH, LONGEST_BATCH, Writer
 from grpo_launch.worker.rehearsal.gradients import GradientWatch
 from grpo_launch.worker.rehearsal.hollow_tensors import HollowTensors
-from grpo_launch.worker.rehearsal.journal import Journal
 from grpo_launch.worker.rehearsal.peaks import PhasePeaks
 from grpo_launch.worker.rehearsal.probes import Batch, Probes, describe, filled_with
+from grpo_launch.worker.rehearsal.reporter import Reporter
 from grpo_launch.worker.rehearsal.rewards import Rewards
 from grpo_launch.worker.rehearsal.rows import Row
 from grpo_launch.worker.rehearsal.wrapping import around, do_nothing
@@ -22,17 +22,17 @@ TOKENS_WHERE_UNLIMITED = 1024
 
 class Steps(TrainerCallback):  # type: ignore[misc]
     def __init__(
-        self, trainer: Any, request: Request, journal: Journal, tensors: HollowTensors, writer: Writer
+        self, trainer: Any, request: Request, reporter: Reporter, tensors: HollowTensors, writer: Writer
     ) -> None:
-        self._trainer, self._journal, self._tensors, self._writer = trainer, journal, tensors, writer
+        self._trainer, self._reporter, self._tensors, self._writer = trainer, reporter, tensors, writer
         self._peaks = PhasePeaks(tensors)
-        self._probes = Probes(trainer, request, journal, writer, Rewards(trainer, journal, tensors, writer))
+        self._probes = Probes(trainer, request, reporter, writer, Rewards(trainer, reporter, tensors, writer))
         self._longest: Row | None = None
         writer.processor = trainer.processing_class
         writer.max_tokens = trainer.args.max_completion_length or TOKENS_WHERE_UNLIMITED
         if not trainer.args.max_completion_length:
-            journal.skip("completions of full length", "max_completion_length is not set", changes_memory=True)
-        tools.watch(trainer, journal)
+            reporter.skip("completions of full length", "max_completion_length is not set", changes_memory=True)
+        tools.watch(trainer, reporter)
         shortcuts.skip_repeated_scoring(trainer)
         shortcuts.score_one_evaluation_batch(trainer)
         around(trainer, "_generate_and_score_completions")(self._generate_and_score)
@@ -48,16 +48,16 @@ class Steps(TrainerCallback):  # type: ignore[misc]
         self._gradients = GradientWatch(self._trainer)
 
     def on_pre_optimizer_step(self, *_args: Any, **_kwargs: Any) -> None:
-        self._journal.enter(Phase.OPTIMIZER_STEP)
-        gradients = self._journal.report.gradients = self._gradients.before_the_optimizer_steps()
+        self._reporter.enter(Phase.OPTIMIZER_STEP)
+        gradients = self._reporter.report.gradients = self._gradients.before_the_optimizer_steps()
         if len(gradients.without_gradient) == gradients.parameters:
             message = f"the optimizer has {gradients.parameters} parameters, and none gets a gradient"
-            self._journal.end_with(Problem(ProblemKind.NO_GRADIENT, message, True, Phase.BACKWARD))
+            self._reporter.end_with(Problem(ProblemKind.NO_GRADIENT, message, True, Phase.BACKWARD))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_kwargs: Any) -> None:
-        self._journal.report.steps_done = state.global_step
-        self._journal.input = None
-        self._journal.enter(Phase.LOG)
+        self._reporter.report.steps_done = state.global_step
+        self._reporter.input = None
+        self._reporter.enter(Phase.LOG)
         is_last = control.should_training_stop or state.global_step >= STEPS
         evaluates = args.eval_strategy == "epoch" or (
             args.eval_strategy == "steps" and state.eval_steps <= state.max_steps
@@ -71,19 +71,19 @@ class Steps(TrainerCallback):  # type: ignore[misc]
 
     def on_evaluate(self, *_args: Any, **_kwargs: Any) -> None:
         self._peaks.enter(None)
-        self._journal.input = None
-        self._journal.report.has_evaluated = True
+        self._reporter.input = None
+        self._reporter.report.has_evaluated = True
 
     def _generate_and_score(self, generate_and_score: Any, batch: Batch) -> Any:
         is_training = self._trainer.model.training
         self._writer.is_for_the_policy = True
         if is_training and self._longest is None:
-            with self._tensors.hollowing(everything=False), shortcuts.without_the_model(self._trainer, self._journal):
+            with self._tensors.hollowing(everything=False), shortcuts.without_the_model(self._trainer, self._reporter):
                 self._longest = self._probes.run(generate_and_score, batch)
-        self._journal.input = Input(chosen_for="the first batch of the evaluation", completion_kind=FULL_LENGTH.kind)
+        self._reporter.input = Input(chosen_for="the first batch of the evaluation", completion_kind=FULL_LENGTH.kind)
         if is_training and self._longest:
             batch = filled_with(self._longest, batch)
-            self._journal.input = describe(self._longest, FULL_LENGTH)
+            self._reporter.input = describe(self._longest, FULL_LENGTH)
         self._writer.prepare(LONGEST_BATCH)
         self._enter(Phase.SCORE if is_training else Phase.EVALUATE)
         scored = generate_and_score(batch)
@@ -96,12 +96,12 @@ class Steps(TrainerCallback):  # type: ignore[misc]
 
     def _enter(self, phase: Phase) -> None:
         self._peaks.enter(phase.value)
-        self._journal.enter(phase)
+        self._reporter.enter(phase)
 
     def _finish(self, *_args: Any, **_kwargs: Any) -> NoReturn:
-        report = self._journal.report
+        report = self._reporter.report
         if report.steps_done < STEPS:
-            self._journal.skip("a second step", f"training ended after {report.steps_done}", changes_memory=True)
-        if self._journal.counts_memory:
+            self._reporter.skip("a second step", f"training ended after {report.steps_done}", changes_memory=True)
+        if self._reporter.counts_memory:
             report.peak_bytes = {Phase(phase): peak for phase, peak in self._peaks.peak_bytes.items()}
-        self._journal.end(Outcome.FINISHED)
+        self._reporter.end(Outcome.FINISHED)

@@ -10,37 +10,37 @@ from typing import Any
 from transformers.utils import get_json_schema
 
 from grpo_launch.protocol.rehearsal import Problem, ProblemKind
-from grpo_launch.worker.rehearsal import blame
-from grpo_launch.worker.rehearsal.blame import Doubt
+from grpo_launch.worker.rehearsal import attribution
+from grpo_launch.worker.rehearsal.attribution import MadeUp
 from grpo_launch.worker.rehearsal.completions import Completion
-from grpo_launch.worker.rehearsal.journal import Journal
+from grpo_launch.worker.rehearsal.reporter import Reporter
 from grpo_launch.worker.rehearsal.wrapping import around
 
 _ARGUMENTS = {"integer": 1, "number": 1.0, "boolean": True, "array": [], "object": {}}
 
 
-def written_calls(trainer: Any, journal: Journal) -> list[Completion]:
+def written_calls(trainer: Any, reporter: Reporter) -> list[Completion]:
     calls = {}
     for tool in getattr(trainer, "tools", None) or ():
         name = getattr(tool, "__name__", repr(tool))
         try:
             calls[name] = Completion(f"call of {name}", _call_of(tool, trainer), is_tool_call=True)
         except Exception as error:
-            journal.skip(f"the tool {name}", f"no call of it could be written ({blame.summary(error)})")
+            reporter.skip(f"the tool {name}", f"no call of it could be written ({attribution.summary(error)})")
     return list(calls.values())
 
 
-def watch(trainer: Any, journal: Journal) -> None:
+def watch(trainer: Any, reporter: Reporter) -> None:
     @contextmanager
     def noting(name: str) -> Iterator[None]:
-        journal.enter(journal.report.phase, name)
+        reporter.enter(reporter.report.phase, name)
         try:
             yield
         except Exception as error:
-            trouble = journal.judge(error, Doubt.NONE, what=f"the tool {name}")
-            if isinstance(trouble, Problem):  # only a hint: the arguments were made up
-                trouble = dataclasses.replace(trouble, kind=ProblemKind.TOOL_EXCEPTION, is_fatal=False, function=name)
-            journal.add(trouble)
+            failure = reporter.classify(error, MadeUp.NOTHING, what=f"the tool {name}")
+            if isinstance(failure, Problem):  # only a hint: the arguments were made up
+                failure = dataclasses.replace(failure, kind=ProblemKind.TOOL_EXCEPTION, is_fatal=False, function=name)
+            reporter.add(failure)
             raise
 
     def watched(name: str, tool: Any) -> Any:

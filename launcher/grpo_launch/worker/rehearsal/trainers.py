@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from grpo_launch.protocol.rehearsal import Limit, Phase, Problem, ProblemKind, Request
-from grpo_launch.worker.rehearsal import blame, no_gpu, shortcuts
-from grpo_launch.worker.rehearsal.blame import Doubt
+from grpo_launch.worker.rehearsal import attribution, no_gpu, shortcuts
+from grpo_launch.worker.rehearsal.attribution import MadeUp
 from grpo_launch.worker.rehearsal.completions import Writer
 from grpo_launch.worker.rehearsal.hollow_tensors import HollowTensors
-from grpo_launch.worker.rehearsal.journal import Journal
+from grpo_launch.worker.rehearsal.reporter import Reporter
 from grpo_launch.worker.rehearsal.steps import Steps
 from grpo_launch.worker.rehearsal.wrapping import around, do_nothing
 
@@ -29,24 +29,26 @@ _QUIET = {
 }
 
 
-def install(module: Any, request: Request, journal: Journal, tensors: HollowTensors, writer: Writer) -> None:
+def install(module: Any, request: Request, reporter: Reporter, tensors: HollowTensors, writer: Writer) -> None:
     base = module.Trainer
     base.save_model = base.save_state = base._save_checkpoint = base.push_to_hub = do_nothing
     shortcuts.skip_repeated_micro_batches(base)
 
     def attach(trainer: Any) -> None:
-        journal.report.trainer = type(trainer).__name__
+        reporter.report.trainer = type(trainer).__name__
         if not all(hasattr(trainer, name) for name in _INTERFACE):
-            journal.end_with(Limit(blame.THE_REST, f"{type(trainer).__name__} is not a trainer that can be rehearsed"))
+            reporter.end_with(
+                Limit(attribution.THE_REST, f"{type(trainer).__name__} is not a trainer that can be rehearsed")
+            )
         if not any(isinstance(each, Steps) for each in trainer.callback_handler.callbacks):
             _remove_trackers(trainer)
-            Steps(trainer, request, journal, tensors, writer)
+            Steps(trainer, request, reporter, tensors, writer)
 
     @around(base, "__init__")
     def _(construct: Any, trainer: Any, model: Any = None, args: Any = None, *others: Any, **kwargs: Any) -> None:
         if args is not None:
-            _silence(args, journal)
-            no_gpu.replace_kernels(journal, trainer, args)
+            _turn_off_outputs(args, reporter)
+            no_gpu.replace_kernels(reporter, trainer, args)
         tensors.hollows_everything = True
         construct(trainer, model, args, *others, **kwargs)
 
@@ -59,25 +61,27 @@ def install(module: Any, request: Request, journal: Journal, tensors: HollowTens
     def _(train: Any, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> None:
         try:
             attach(trainer)
-            journal.enter(Phase.SETUP)
-            journal.skip("saving", "no checkpoint was written, and nothing after train() was run")
+            reporter.enter(Phase.SETUP)
+            reporter.skip("saving", "no checkpoint was written, and nothing after train() was run")
             if resume_from_checkpoint:
-                journal.skip("resuming", "the checkpoint was not read")
+                reporter.skip("resuming", "the checkpoint was not read")
             if trainer.is_deepspeed_enabled and not any(each.requires_grad for each in trainer.model.parameters()):
-                journal.end_with(Problem(ProblemKind.NO_GRADIENT, "every parameter is frozen", True, Phase.SETUP))
+                reporter.end_with(Problem(ProblemKind.NO_GRADIENT, "every parameter is frozen", True, Phase.SETUP))
             train(trainer, None, *args, **kwargs)
         except Exception as error:
-            journal.end_with(journal.judge(error, Doubt.TENSORS if journal.made_up_values else Doubt.NONE))
-        journal.end_with(Limit(blame.THE_REST, f"{type(trainer).__name__} has a training loop of its own"))
+            reporter.end_with(
+                reporter.classify(error, MadeUp.TENSOR_VALUES if reporter.made_up_values else MadeUp.NOTHING)
+            )
+        reporter.end_with(Limit(attribution.THE_REST, f"{type(trainer).__name__} has a training loop of its own"))
 
 
-def _silence(config: Any, journal: Journal) -> None:
+def _turn_off_outputs(config: Any, reporter: Reporter) -> None:
     wandb = sys.modules.get("wandb")
     if wandb and "wandb" in config.report_to and wandb.run is None:  # a reward may log to the trainer's run
         wandb.init(mode="disabled")
     vars(config).update({key: value for key, value in _QUIET.items() if hasattr(config, key)})
-    journal.output_dirs.append(Path(config.output_dir).absolute())
-    config.output_dir = str(journal.folder / "output")
+    reporter.output_dirs.append(Path(config.output_dir).absolute())
+    config.output_dir = str(reporter.folder / "output")
 
 
 def _remove_trackers(trainer: Any) -> None:

@@ -8,9 +8,9 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import urlsplit
 
-from grpo_launch.worker.rehearsal.blame import NotRehearsedError
+from grpo_launch.worker.rehearsal.attribution import NotRehearsedError
 from grpo_launch.worker.rehearsal.completions import Writer
-from grpo_launch.worker.rehearsal.journal import Journal
+from grpo_launch.worker.rehearsal.reporter import Reporter
 from grpo_launch.worker.rehearsal.wrapping import do_nothing
 
 
@@ -28,14 +28,14 @@ class _Record:
         raise _MissingError(f"the stand-in for vLLM has no {name}")
 
 
-def install(journal: Journal, writer: Writer) -> None:
-    engine = type("LLM", (_Engine,), {"_journal": journal, "_writer": writer})
+def install(reporter: Reporter, writer: Writer) -> None:
+    engine = type("LLM", (_Engine,), {"_reporter": reporter, "_writer": writer})
     sys.meta_path.insert(0, _Package({"LLM": engine, "__version__": "0"}))
-    journal.patch("trl.import_utils", lambda module: setattr(module, "is_vllm_available", lambda *_, **__: True))
-    journal.patch("trl.generation.vllm_generation", lambda m: setattr(m.VLLMGeneration, "sync_weights", do_nothing))
+    reporter.patch("trl.import_utils", lambda module: setattr(module, "is_vllm_available", lambda *_, **__: True))
+    reporter.patch("trl.generation.vllm_generation", lambda m: setattr(m.VLLMGeneration, "sync_weights", do_nothing))
     for module in ("trl.extras.vllm_client", "trl.generation.vllm_client"):
-        journal.patch(module, functools.partial(_replace_the_client, journal, writer))
-    journal.patch("trl.generation.async_vllm_client", _forbid_clients)
+        reporter.patch(module, functools.partial(_replace_the_client, reporter, writer))
+    reporter.patch("trl.generation.async_vllm_client", _forbid_clients)
 
 
 class _Package:
@@ -61,12 +61,12 @@ class _Package:
 
 
 class _Engine(_Record):
-    _journal: Journal
+    _reporter: Reporter
     _writer: Writer
     sleep = wake_up = reset_prefix_cache = collective_rpc = do_nothing
 
     def __init__(self, *_args: Any, max_model_len: int | None = None, **_options: Any) -> None:
-        self._journal.skip("vLLM and the weight sync", "completions were written in its place")
+        self._reporter.skip("vLLM and the weight sync", "completions were written in its place")
         self.llm_engine = _Record(model_config=_Record(max_model_len=max_model_len or sys.maxsize))
 
     def generate(self, prompts: Any, sampling_params: Any = None, *_args: Any, **_options: Any) -> list[Any]:
@@ -95,7 +95,7 @@ def _prompt_tokens(writer: Writer, prompt: Any, images: Any = None) -> list[int]
     return writer.encode(prompt, images) if isinstance(prompt, str) else list(prompt)
 
 
-def _replace_the_client(journal: Journal, writer: Writer, module: Any) -> None:
+def _replace_the_client(reporter: Reporter, writer: Writer, module: Any) -> None:
     real = module.VLLMClient
     # What `generate` returns grew from a list of completions, by log-probabilities, and then by several to a token.
     returns_a_dict = "logprobs" in inspect.getsource(real.generate)
@@ -110,7 +110,7 @@ def _replace_the_client(journal: Journal, writer: Writer, module: Any) -> None:
             given.apply_defaults()
             url = given.arguments.get("base_url")
             _forbid_connections_to(urlsplit(url).port if url else given.arguments["server_port"])
-            journal.skip("the vLLM server and the weight sync", "completions were written in its place")
+            reporter.skip("the vLLM server and the weight sync", "completions were written in its place")
 
         def get_server_info(self) -> dict[str, Any]:
             return {"model_config": {"logprobs_mode": "processed_logprobs", "return_sampling_mask": False}}

@@ -7,23 +7,23 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from grpo_launch.worker.rehearsal.blame import NotRehearsedError
+from grpo_launch.worker.rehearsal.attribution import NotRehearsedError
 from grpo_launch.worker.rehearsal.hollow_tensors import HollowTensors, is_hollow
-from grpo_launch.worker.rehearsal.journal import Journal
+from grpo_launch.worker.rehearsal.reporter import Reporter
 from grpo_launch.worker.rehearsal.wrapping import around, do_nothing
 
 _HEADER = b'{"__metadata__":{"format":"pt"}}'
 EMPTY_CHECKPOINT = len(_HEADER).to_bytes(8, "little") + _HEADER
 
 
-def install(journal: Journal, tensors: HollowTensors) -> None:
+def install(reporter: Reporter, tensors: HollowTensors) -> None:
     def hollow(function: Any, *args: Any, **kwargs: Any) -> Any:
         with tensors.hollowing(everything=True):
             return function(*args, **kwargs)
 
     def skip_saving(*_args: Any, **_kwargs: Any) -> None:
-        journal.skip("the script's own saving of weights", "they are hollow")
-        journal.note_made_up_values()  # it may go on to read them back
+        reporter.skip("the script's own saving of weights", "they are hollow")
+        reporter.note_made_up_values()  # it may go on to read them back
 
     def save_unless_hollow(save: Any, *args: Any, **kwargs: Any) -> Any:
         leaves = tree_leaves((args, kwargs))
@@ -32,7 +32,7 @@ def install(journal: Journal, tensors: HollowTensors) -> None:
         return (skip_saving if has_hollow else save)(*args, **kwargs)
 
     def patch_models(modeling: Any) -> None:
-        _load_no_weights(journal, tensors, modeling)
+        _load_no_weights(reporter, tensors, modeling)
         _construct_hollow(tensors, modeling.PreTrainedModel)
         around(modeling.PreTrainedModel, "resize_token_embeddings")(hollow)
         modeling.PreTrainedModel.save_pretrained = modeling.PreTrainedModel.push_to_hub = skip_saving
@@ -44,21 +44,21 @@ def install(journal: Journal, tensors: HollowTensors) -> None:
     @around(torch.nn.functional, "embedding")  # every model begins with one
     def _(embed: Any, input: Any, weight: Any, *args: Any, **kwargs: Any) -> Any:
         if tensors.holds(weight):
-            journal.note_made_up_values()
+            reporter.note_made_up_values()
             if not is_hollow(weight):
                 raise NotRehearsedError("a model without weights runs only in the main thread")
         return embed(input, weight, *args, **kwargs)
 
     around(torch, "save")(save_unless_hollow)
-    journal.patch("safetensors.torch", lambda module: around(module, "save_file")(save_unless_hollow))
-    journal.patch("transformers.modeling_utils", patch_models)
-    journal.patch("transformers.quantizers.auto", functools.partial(_ignore_quantized_checkpoints, journal))
-    journal.patch("peft", patch_adapters)
+    reporter.patch("safetensors.torch", lambda module: around(module, "save_file")(save_unless_hollow))
+    reporter.patch("transformers.modeling_utils", patch_models)
+    reporter.patch("transformers.quantizers.auto", functools.partial(_ignore_quantized_checkpoints, reporter))
+    reporter.patch("peft", patch_adapters)
 
 
-def _load_no_weights(journal: Journal, tensors: HollowTensors, modeling: Any) -> None:
+def _load_no_weights(reporter: Reporter, tensors: HollowTensors, modeling: Any) -> None:
     """transformers makes the weights that it finds missing."""
-    checkpoint = journal.folder / "empty.safetensors"
+    checkpoint = reporter.folder / "empty.safetensors"
     checkpoint.write_bytes(EMPTY_CHECKPOINT)
     around(modeling, "_get_resolved_checkpoint_files")(lambda *_, **__: ([str(checkpoint)], None))
     modeling.PreTrainedModel._initialize_weights = do_nothing  # slow, and it fails on weights that ZeRO-3 sharded
@@ -72,7 +72,7 @@ def _load_no_weights(journal: Journal, tensors: HollowTensors, modeling: Any) ->
         kwargs.pop("device_map", None)
         quantization = [kwargs.pop(key, None) for key in ("quantization_config", "load_in_4bit", "load_in_8bit")]
         if any(quantization):
-            _skip_quantization(journal)
+            _skip_quantization(reporter)
         if "/" in str(kwargs.get("attn_implementation")):  # a flash attention from the Hub
             kwargs["attn_implementation"] = "flash_attention_2"
         with tensors.hollowing(everything=True):
@@ -95,9 +95,9 @@ def _construct_hollow(tensors: HollowTensors, model: Any) -> None:
         tensors.hollows_everything = vars(self).pop("_hollowed_before", tensors.hollows_everything)
 
 
-def _ignore_quantized_checkpoints(journal: Journal, quantizers: Any) -> None:
-    quantizers.AutoHfQuantizer.supports_quant_method = staticmethod(lambda _config: _skip_quantization(journal))
+def _ignore_quantized_checkpoints(reporter: Reporter, quantizers: Any) -> None:
+    quantizers.AutoHfQuantizer.supports_quant_method = staticmethod(lambda _config: _skip_quantization(reporter))
 
 
-def _skip_quantization(journal: Journal) -> None:
-    journal.skip("quantization", "the model was built unquantized", changes_memory=True)
+def _skip_quantization(reporter: Reporter) -> None:
+    reporter.skip("quantization", "the model was built unquantized", changes_memory=True)

@@ -46,21 +46,21 @@ class NotRehearsedError(Exception):
     """Raised by a stand-in."""
 
 
-class Doubt(Enum):
+class MadeUp(Enum):
     """How much of what the failing code worked on was made up."""
 
-    NONE = "none"
-    TENSORS = "tensors"  # their values, but not their shapes or the objects around them
-    ALL = "all"
+    NOTHING = "nothing"
+    TENSOR_VALUES = "tensor values"  # but not their shapes or the objects around them
+    ANYTHING = "anything"
 
 
-def judge(error: BaseException, doubt: Doubt, what: str, phase: Phase, cause: Input | None) -> Problem | Limit:
+def classify(error: BaseException, made_up: MadeUp, what: str, phase: Phase, cause: Input | None) -> Problem | Limit:
     frames = traceback.extract_tb(error.__traceback__)
     place = _place_of(error, frames)
     trace = "".join(traceback.format_exception(error))
     if _NO_GRADIENT.search(str(error)):
         return Problem(ProblemKind.NO_GRADIENT, summary(error), True, phase, place=place, traceback=trace)
-    if reason := _lacking_here(error, place) or _made_up(error, frames, doubt):
+    if reason := _lacking_here(error, place) or _artifact_of_the_rehearsal(error, frames, made_up):
         return Limit(what, f"{reason} ({summary(error)})", place, trace)
     return Problem(ProblemKind.EXCEPTION, summary(error), True, phase, place=place, input=cause, traceback=trace)
 
@@ -106,11 +106,11 @@ def _lacking_here(error: BaseException, place: Place | None) -> str | None:
     return None
 
 
-def _made_up(error: BaseException, frames: traceback.StackSummary, doubt: Doubt) -> str | None:
+def _artifact_of_the_rehearsal(error: BaseException, frames: traceback.StackSummary, made_up: MadeUp) -> str | None:
     if not frames:  # the script could not be compiled
         return None
     last = frames[-1]
-    if doubt is Doubt.ALL:
+    if made_up is MadeUp.ANYTHING:
         return "it may rest on made-up values"
     if any(frame.name == "_run_hollow" for frame in frames):
         return "an operation failed on hollow tensors"
@@ -122,7 +122,7 @@ def _made_up(error: BaseException, frames: traceback.StackSummary, doubt: Doubt)
         return "a stand-in failed"
     is_about_names = isinstance(error, NameError | AttributeError | KeyError | TypeError | ImportError)
     is_certain = is_about_names and (is_users(last.filename) or last.name == "_determine_best_metric")
-    return "it may rest on the values of hollow tensors" if doubt is Doubt.TENSORS and not is_certain else None
+    return "it may rest on the values of hollow tensors" if made_up is MadeUp.TENSOR_VALUES and not is_certain else None
 
 
 def _is_from_a_library_on_stand_ins(error: BaseException) -> bool:

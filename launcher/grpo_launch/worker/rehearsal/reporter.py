@@ -16,11 +16,11 @@ from grpo_launch.disk import write_to_cache
 from grpo_launch.protocol.rehearsal import REPORT_NAME, Input, Limit, Outcome, Phase, Problem, Report
 from grpo_launch.secrets import redact, secrets_in
 from grpo_launch.worker.hooks import after_import
-from grpo_launch.worker.rehearsal import blame
-from grpo_launch.worker.rehearsal.blame import Doubt, summary
+from grpo_launch.worker.rehearsal import attribution
+from grpo_launch.worker.rehearsal.attribution import MadeUp, summary
 
 
-class Journal:
+class Reporter:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()  # a script may change directory
         self.report = Report()
@@ -41,7 +41,7 @@ class Journal:
                 patch(loaded)
             except Exception as error:
                 why = f"this release of {module} is not as expected ({summary(error)})"
-                self.end_with(Limit(blame.THE_REST, why, traceback=traceback.format_exc()))
+                self.end_with(Limit(attribution.THE_REST, why, traceback=traceback.format_exc()))
 
         after_import(module, apply)
 
@@ -68,12 +68,12 @@ class Journal:
             self.report.limits.append(entry)
         self.save()
 
-    def judge(self, error: BaseException, doubt: Doubt, what: str = blame.THE_REST) -> Problem | Limit:
+    def classify(self, error: BaseException, made_up: MadeUp, what: str = attribution.THE_REST) -> Problem | Limit:
         file = Path(str(getattr(error, "filename", None))).absolute()
         if isinstance(error, OSError) and any(map(file.is_relative_to, self.output_dirs)):
-            doubt = Doubt.ALL
-        entry = blame.judge(error, doubt, what, self.report.phase, self.input)
-        # A step may meet again what a probe met, which had fewer doubts.
+            made_up = MadeUp.ANYTHING
+        entry = attribution.classify(error, made_up, what, self.report.phase, self.input)
+        # A step may meet again what a probe met, where less was made up.
         same = (each for each in self.report.problems if (each.place, each.message) == (entry.place, summary(error)))
         return next(same, entry)
 
@@ -102,9 +102,9 @@ class Journal:
 
     def _note_an_early_end(self) -> None:
         error = getattr(sys, "last_value", None)  # set whichever excepthook the script installed
-        entry: Problem | Limit = Limit(blame.THE_REST, "the script exited before it called train()")
+        entry: Problem | Limit = Limit(attribution.THE_REST, "the script exited before it called train()")
         if isinstance(error, Exception):
-            entry = self.judge(error, Doubt.ALL if self.made_up_values else Doubt.NONE)
+            entry = self.classify(error, MadeUp.ANYTHING if self.made_up_values else MadeUp.NOTHING)
         self.add(entry)
         self.report.outcome = _outcome_of(entry)
         self.save()

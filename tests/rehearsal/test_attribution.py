@@ -1,0 +1,44 @@
+"""Whose fault an exception is. No torch is needed."""
+
+import json
+import os
+
+import pytest
+
+from grpo_launch.protocol.rehearsal import Limit, Phase, Problem
+from grpo_launch.worker.rehearsal import attribution
+from grpo_launch.worker.rehearsal.attribution import MadeUp
+
+
+def fail(error):
+    raise error
+
+
+def wraps_a_refusal():
+    try:
+        fail(ConnectionRefusedError())
+    except OSError as error:
+        raise RuntimeError("the judge failed") from error
+
+
+@pytest.mark.parametrize(
+    ("action", "made_up", "expected"),
+    [
+        (lambda: json.loads("prose"), MadeUp.NOTHING, Problem),
+        (lambda: fail(FileNotFoundError("/data/gpu-runs/prompts.json")), MadeUp.NOTHING, Problem),
+        (lambda: {}["loss"], MadeUp.TENSOR_VALUES, Problem),
+        (lambda: fail(), MadeUp.TENSOR_VALUES, Problem),
+        (lambda: fail(AssertionError("the loss is 0")), MadeUp.TENSOR_VALUES, Limit),
+        (lambda: {}["loss"], MadeUp.ANYTHING, Limit),
+        (lambda: fail(ModuleNotFoundError("No module named 'flash_attn'")), MadeUp.NOTHING, Limit),
+        (lambda: fail(FileNotFoundError("model/head.safetensors")), MadeUp.NOTHING, Limit),
+        (lambda: os.environ["NOT_SET_IN_THIS_TEST"], MadeUp.NOTHING, Limit),
+        (wraps_a_refusal, MadeUp.NOTHING, Limit),
+    ],
+)
+def test_only_what_the_real_run_would_raise_is_a_problem(action, made_up, expected):
+    with pytest.raises(Exception) as raised:  # noqa: PT011
+        action()
+    entry = attribution.classify(raised.value, made_up, "it", Phase.REWARD, None)
+    assert type(entry) is expected
+    assert entry.place.file == __file__
