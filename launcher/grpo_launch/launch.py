@@ -70,7 +70,8 @@ class Launch:
                 with Locks() as locks:
                     if uses_devices:
                         plan = self._agree(self._lock(plan, locks, keeps_output=not stop_point), nodes)
-                    if plan.verdict is Verdict.REFUSED:
+                    may_overturn = stop_point and stop_point.tests_estimates and not plan.is_refused_for_certain
+                    if plan.verdict is Verdict.REFUSED and not may_overturn:
                         return _show_verdict(plan, outputs)
                     if stop_point:
                         folder = Path(stack.enter_context(TemporaryDirectory(prefix="grpo-launch-")))
@@ -97,7 +98,7 @@ class Launch:
         if not self._target.is_dry_run:
             # Reading the data can take minutes, and no answer from it would lift this refusal.
             early = make_plan(self.job, facts, fix=fix, ignore=self._ignore, options=options)
-            if any(finding.blocks and not finding.rule.estimated for finding in early.findings):
+            if early.is_refused_for_certain:
                 return early
         return make_plan(self.job, with_text(facts, job, self._progress), fix=fix, ignore=self._ignore, options=options)
 

@@ -21,7 +21,7 @@ def rehearse(folder):
     log = os.open("log.txt", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     os.dup2(log, 1)
     os.dup2(log, 2)
-    rehearsal.install(request)
+    rehearsal.install(folder / "rehearsal", request)
     if argv[0] == "-m":
         sys.argv = argv[1:]
         runpy.run_module(argv[1], run_name="__main__", alter_sys=True)

@@ -188,13 +188,15 @@ HYBRID = make_config("qwen3-next-80b", num_hidden_layers=4, num_experts=16)
 MOE_UNDER_ZERO3 = Scene(
     'make(use_vllm=True, vllm_mode="server", gradient_accumulation_steps=8, beta=0.1).train()',
     MOE,
-    {"ranks": 8, "deepspeed": zero(3)},
+    {"ranks": 8},
+    deepspeed=zero(3),
 )
-HYBRID_UNDER_FSDP2 = Scene("make().train()", HYBRID, {"ranks": 8, "fsdp": FSDP2})
+HYBRID_UNDER_FSDP2 = Scene("make().train()", HYBRID, {"ranks": 8}, fsdp=FSDP2)
 LORA_UNDER_ZERO2 = Scene(
     LORA + '    make(given=lora, use_vllm=True, vllm_mode="colocate", vllm_tensor_parallel_size=2).train()',
     make_config("qwen3-8b", num_hidden_layers=2),
-    {"ranks": 8, "deepspeed": zero(2, offload_optimizer={"device": "cpu"})},
+    {"ranks": 8},
+    deepspeed=zero(2, offload_optimizer={"device": "cpu"}),
 )
 
 

@@ -56,6 +56,8 @@ class Scene:
     request: dict = field(default_factory=dict)
     argv: tuple = ("train.py",)
     files: dict = field(default_factory=dict)
+    deepspeed: dict | None = None
+    fsdp: dict | None = None
 
 
 class Rehearsed:
@@ -92,5 +94,12 @@ def _write(folder, scene):
     for name, text in {"train.py": PRELUDE + textwrap.dedent(scene.script), **scene.files}.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text)
-    request = Request(folder / "rehearsal", **{"probe_seconds": TIMEOUT_SECONDS, **scene.request})
+    (folder / "rehearsal").mkdir()
+    env = {}
+    if scene.deepspeed:
+        (file := folder / "rehearsal/deepspeed.json").write_text(json.dumps(scene.deepspeed))
+        env = {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_CONFIG_FILE": str(file)}
+    if scene.fsdp:
+        env = {"ACCELERATE_USE_FSDP": "true", **{key.upper(): str(value) for key, value in scene.fsdp.items()}}
+    request = Request(env=env, **{"probe_seconds": TIMEOUT_SECONDS, **scene.request})
     (folder / "request.pickle").write_bytes(pickle.dumps((request, list(scene.argv))))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from grpo_launch.facts.checkpoint import Checkpoint, OutputFolder
 from grpo_launch.facts.machine import Machine
 from grpo_launch.facts.model import Model
+from grpo_launch.facts.rehearsal import CountedMemory, Rehearsal
 from grpo_launch.facts.text import Text
 from grpo_launch.facts.timings import Timings
 from grpo_launch.findings import Skipped
@@ -32,3 +33,9 @@ class Facts:
     overrun: Overrun | None = None
     timings: Timings = field(default_factory=Timings)
     skipped: tuple[Skipped, ...] = ()  # what could not be read, and why
+    rehearsal: Rehearsal | None = None
+
+    @property
+    def counted_memory(self) -> CountedMemory | None:
+        """A rehearsal's count, where it replaces the trainer's formulas."""
+        return self.rehearsal.count_in_use if self.rehearsal else None

@@ -51,6 +51,11 @@ class Plan:
         return Verdict.CORRECTED if self.corrections else Verdict.READY
 
     @property
+    def is_refused_for_certain(self) -> bool:
+        """By more than the estimate of its memory."""
+        return any(finding.blocks and not finding.rule.estimated for finding in self.findings)
+
+    @property
     def assumptions(self) -> tuple[Assumption, ...]:
         return (
             *assumptions_about_the_job(self.job, self.facts, self.budget),

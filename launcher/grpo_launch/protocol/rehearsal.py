@@ -1,20 +1,25 @@
 """What the launcher asks of a rehearsal, and the report that comes back."""
 
+import linecache
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
-from typing import Any
 
+REQUEST_NAME = "rehearsal-request.json"  # in the attempt's folder
 REPORT_NAME = "rehearsal.json"
+TIMED_OUT_NAME = "timed-out.txt"  # the stacks at the time limit; empty unless it was reached
+THE_REST = "the rest of the run"  # what a limit that ends a rehearsal leaves out
 
 
 @dataclass(frozen=True)
 class Request:
-    folder: Path  # for the report, and for whatever the trainer would put in its output_dir
     ranks: int = 1  # the process is the first, and the others are imagined
-    deepspeed: dict[str, Any] | None = None  # its JSON config
-    fsdp: dict[str, Any] | None = None  # accelerate's fsdp_config
-    completions: tuple[str, ...] = ()  # the user's own
+    is_sharded: bool = False  # then even one rank joins a process group
+    env: Mapping[str, str] = field(default_factory=dict)  # the sharding and precision that a launcher would set
+    completions: Sequence[str] = ()  # the user's own
+    checks_trainer: bool = False  # as the real run would
+    timeout_seconds: float = 600
     probe_seconds: float = 15  # after this long, no further row is given to the rewards
 
 
@@ -55,6 +60,10 @@ class Place:
     line: int
     code: str
 
+    @classmethod
+    def at(cls, file: str, line: int) -> "Place":
+        return cls(file, line, linecache.getline(file, line).strip())
+
 
 @dataclass(frozen=True)
 class Input:
@@ -91,6 +100,9 @@ class Limit:
     traceback: str = ""
 
 
+EARLY_EXIT = Limit(THE_REST, "the script exited before it called train()")
+
+
 @dataclass(frozen=True)
 class Score:
     reward: str
@@ -110,23 +122,25 @@ class Gradients:
 
 @dataclass
 class Report:
-    """Rewritten whole as the rehearsal goes on, so it is also its progress."""
+    """Rewritten whole as the rehearsal goes on, so that a killed one still says what it found and where it was."""
 
     outcome: Outcome = Outcome.RUNNING
     phase: Phase = Phase.SETUP
     function: str | None = None  # the reward or tool that is being called
-    probes_done: int = 0  # a probe is one row with one kind of completion
-    probes_planned: int = 0
+    entered_at: float = 0.0  # when it began that phase or call, in seconds since the epoch
+    input: Input | None = None  # what the trainer is working on
     steps_done: int = 0
     has_evaluated: bool = False
     trainer: str | None = None
     scores: list[Score] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     limits: list[Limit] = field(default_factory=list)
+    reward_seconds_per_completion: float | None = None  # of all rewards together, in the steps
     gradients: Gradients | None = None
     # Live tensors on one rank in the second step, with the longest row and completions of full length. Empty where a
     # stand-in allocates differently from the real thing.
     peak_bytes: dict[Phase, int] = field(default_factory=dict)
+    resting_bytes: int = 0  # of those, what is alive between two steps
     cpu_seconds: float = 0.0
     peak_resident_bytes: int = 0
 

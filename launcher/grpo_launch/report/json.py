@@ -10,6 +10,7 @@ from grpo_launch.estimate.time.run_time import Range, RunTime
 from grpo_launch.findings import Finding
 from grpo_launch.planner.fit import Fit
 from grpo_launch.planner.plan import Plan, Verdict
+from grpo_launch.report.rehearsal import rehearsal_json
 from grpo_launch.report.wording import help_of
 from grpo_launch.run.commands.command import Invocation
 from grpo_launch.secrets import redact, without_secrets
@@ -42,6 +43,7 @@ def plan_json(plan: Plan, invocation: Invocation | None = None) -> Json:
             {"role": each.role, "argv": [redact(word) for word in each.argv], "env": dict(each.env)}
             for each in commands
         ],
+        "rehearsal": plan.facts.rehearsal and rehearsal_json(plan.facts.rehearsal),
         "host": dict(plan.budget.host) if plan.budget else {},
         "stack": {name: str(version) for name, version in plan.job.stack.versions.items()},
     }

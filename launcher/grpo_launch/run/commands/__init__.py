@@ -34,7 +34,7 @@ def invocation_for(plan: Plan, folder: Path, ports: Ports, stop_point: str | Non
     """Reads nothing but the environment, and writes nothing."""
     job = plan.job
     folder = folder.absolute()  # a script may change directory
-    recipe = _running_recipe(job, folder)
+    recipe = running_recipe(job, folder)
     recipe_env = {  # a private variable travels in `secret_env`
         name: value
         for name, value in job.env.items()
@@ -101,7 +101,7 @@ def _has_one_rank(job: Job) -> bool:
     return job.ranks == 1 and job.launcher_config.command.launcher is not Launcher.OPAQUE
 
 
-def _running_recipe(job: Job, folder: Path) -> dict[str, Any]:
+def running_recipe(job: Job, folder: Path) -> dict[str, Any]:
     """The script's own keys, pointing at the files of this attempt."""
     recipe = {name: value for name, value in job.recipe.items() if name not in ("launch", "env")}
     if recipe.get("deepspeed") and "deepspeed" in job.keys:

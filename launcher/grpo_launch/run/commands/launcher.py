@@ -36,14 +36,25 @@ class LauncherPart:
 
 def launcher_for(plan: Plan, recipe: Mapping[str, Any], folder: Path, ports: Ports) -> LauncherPart:
     job = plan.job
-    # Where the recipe's own key switches sharding on, the launcher must not do so too.
-    is_the_recipes = any(recipe.get(name) and name in job.keys for name in ("deepspeed", "fsdp"))
-    sharding = Sharding() if is_the_recipes else job.sharding
+    sharding = _launchers_sharding(job, recipe)
     if job.launcher_config.command.launcher is Launcher.ACCELERATE:
         named = job.launcher_config.port
         is_taken = job.num_machines == 1 and named in (plan.facts.machine.host.listening_ports or ())
         return _accelerate(job, sharding, folder, None if named and not is_taken else ports.rendezvous)
     return _users_launcher(job, sharding, folder, ports)
+
+
+def rank_variables(job: Job, recipe: Mapping[str, Any], folder: Path) -> dict[str, str]:
+    """The sharding and precision that the launcher would pass on, for a rank that is started without it."""
+    sharding = _launchers_sharding(job, recipe)
+    precision = _mixed_precision(job, sharding)
+    return _sharding_variables(sharding, folder) | ({"ACCELERATE_MIXED_PRECISION": precision} if precision else {})
+
+
+def _launchers_sharding(job: Job, recipe: Mapping[str, Any]) -> Sharding:
+    """Where the recipe's own key switches sharding on, the launcher must not do so too."""
+    is_the_recipes = any(recipe.get(name) and name in job.keys for name in ("deepspeed", "fsdp"))
+    return Sharding() if is_the_recipes else job.sharding
 
 
 def _accelerate_file(job: Job, sharding: Sharding, deepspeed_file: str) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from grpo_launch.run.outcome import Report
 
 class StopPoint(ABC):
     uses_devices = False  # then it locks GPUs, agrees across nodes and plans again, as a real run does
+    tests_estimates = False  # then it also starts a plan that only the estimate of its memory refuses
 
     @abstractmethod
     def invocation(self, plan: Plan, folder: Path, ports: Ports) -> Invocation:

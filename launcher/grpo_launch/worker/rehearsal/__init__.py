@@ -1,9 +1,11 @@
 """Takes a script through two optimizer steps at full size, with no GPU and no weights, and reports what it met."""
 
+import faulthandler
 import importlib
 import os
+from pathlib import Path
 
-from grpo_launch.protocol.rehearsal import Request
+from grpo_launch.protocol.rehearsal import TIMED_OUT_NAME, Request
 from grpo_launch.worker.rehearsal import ranks, vllm_stand_in
 from grpo_launch.worker.rehearsal.completions import Writer
 from grpo_launch.worker.rehearsal.reporter import Reporter
@@ -13,7 +15,9 @@ ENVIRONMENT = {
     "DS_ACCELERATOR": "cpu",
     "HF_DEACTIVATE_ASYNC_LOAD": "1",  # a dispatch mode holds for one thread
     "HF_ENABLE_PARALLEL_LOADING": "0",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "OMP_NUM_THREADS": "1",
     "PYTORCH_JIT": "0",
     "TORCH_COMPILE_DISABLE": "1",
     "TORCHDYNAMO_DISABLE": "1",
@@ -22,9 +26,13 @@ ENVIRONMENT = {
 }
 
 
-def install(request: Request) -> None:
+def install(folder: Path, request: Request) -> None:
     """Call it in the script's own process, before the script's first line, and in none that the script starts."""
-    reporter = Reporter(request.folder)
+    reporter = Reporter(folder)
+    reporter.say("the trainer saves and reports nothing, but what your own code writes or sends does happen")
+    # Its timer is a thread in C, so it also ends a regular expression that holds the GIL.
+    stacks = os.open(reporter.folder / TIMED_OUT_NAME, os.O_WRONLY | os.O_CREAT, 0o600)
+    faulthandler.dump_traceback_later(request.timeout_seconds, file=stacks, exit=True)
     os.environ.update(ENVIRONMENT | ranks.environment(request))
     writer = Writer(reporter)
     vllm_stand_in.install(reporter, writer)

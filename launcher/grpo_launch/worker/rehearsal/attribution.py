@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import linecache
 import os
 import re
 import sys
@@ -14,8 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from grpo_launch.protocol.rehearsal import Input, Limit, Phase, Place, Problem, ProblemKind
-
-THE_REST = "the rest of the run"
 
 _OURS = str(Path(__file__).parents[1]) + os.sep
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
@@ -85,7 +82,7 @@ def is_in(package: str, file: str) -> bool:
 def definition_of(function: Any) -> Place | None:
     function = inspect.unwrap(getattr(function, "func", function))  # a partial's
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-    return _place(code.co_filename, code.co_firstlineno) if code else None
+    return Place.at(code.co_filename, code.co_firstlineno) if code else None
 
 
 def _lacking_here(error: BaseException, place: Place | None) -> str | None:
@@ -143,15 +140,11 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 def _place_of(error: BaseException, frames: traceback.StackSummary) -> Place | None:
     """The user's innermost line, or failing that one of an installed package, which may be theirs too."""
     if isinstance(error, SyntaxError) and error.filename and error.lineno and Path(error.filename).is_file():
-        return _place(error.filename, error.lineno)
+        return Place.at(error.filename, error.lineno)
     outside = [frame for frame in frames if not _is_framework(frame.filename)]
     users = [frame for frame in outside if is_users(frame.filename)]
     frame = users[-1] if users else outside[0] if outside else None
-    return _place(frame.filename, frame.lineno or 0) if frame else None
-
-
-def _place(file: str, line: int) -> Place:
-    return Place(file, line, linecache.getline(file, line).strip())
+    return Place.at(frame.filename, frame.lineno or 0) if frame else None
 
 
 def _is_framework(file: str) -> bool:

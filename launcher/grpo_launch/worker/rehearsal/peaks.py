@@ -14,6 +14,7 @@ class PhasePeaks(TrainerCallback):  # type: ignore[misc]
 
     def __init__(self, tensors: HollowTensors) -> None:
         self.peak_bytes: dict[str, int] = {}
+        self.resting_bytes = 0
         self._tensors = tensors
         self._phase: str | None = None
 
@@ -36,6 +37,7 @@ class PhasePeaks(TrainerCallback):  # type: ignore[misc]
         gc.collect()
         self.enter(None)
         self.peak_bytes.clear()
+        self.resting_bytes = self._tensors.live_bytes
 
     def on_pre_optimizer_step(self, *_args: Any, **_kwargs: Any) -> None:
         self.enter("optimizer_step")

@@ -11,6 +11,7 @@ from typing import Any
 from unittest import mock
 
 from grpo_launch.protocol.rehearsal import Input, Limit, Phase, Problem, Request
+from grpo_launch.units import plural
 from grpo_launch.worker.rehearsal import attribution, rows, tools
 from grpo_launch.worker.rehearsal.attribution import MadeUp
 from grpo_launch.worker.rehearsal.completions import Completion, Writer, written_for
@@ -35,7 +36,7 @@ class Probes:
         selection = self._select(first_batch)
         calls = tools.written_calls(self._trainer, self._reporter)
         planned = [(row, [*written_for(row.values, self._request.completions), *calls]) for row in selection.rows]
-        self._reporter.report.probes_planned = sum(len(completions) for _, completions in planned)
+        self._reporter.say(f"trying {len(planned[0][1])} kinds of completion on {plural(len(planned), 'row')}")
         deadline = time.monotonic() + self._request.probe_seconds
         with mock.patch.object(self._rewards, "on_call"):
             for done, (row, completions) in enumerate(planned):
@@ -65,18 +66,17 @@ class Probes:
         return Selection([first], first, scanned=1, is_whole=False)
 
     def _probe(self, row: Row, completion: Completion, first_batch: Batch) -> None:
-        self._reporter.input = describe(row, completion)
+        self._reporter.report.input = describe(row, completion)
         group = first_batch[: self._trainer.num_generations]
         calls, failures = self._try(filled_with(row, group), [completion])
         if len(group) < len(first_batch) and not all(map(self._reporter.knows, failures)):
             # The user's code may count on a batch of the real size.
             calls, failures = self._try(filled_with(row, first_batch), [completion])
-        self._reporter.report.probes_done += 1
         self._note(calls, failures, completion.kind)
 
     def _try_as_it_comes(self, batch: Batch) -> None:
         """Different rows and completions side by side, which a reward may compare."""
-        self._reporter.input = Input(chosen_for="the first batch")
+        self._reporter.report.input = Input(chosen_for="the first batch")
         kinds = [written_for(row, self._request.completions) for row in batch]
         self._note(*self._try(copy.deepcopy(batch), [each[i % len(each)] for i, each in enumerate(kinds)]), None)
 

@@ -1,6 +1,5 @@
 """Makes this process the first of a group whose other ranks are imagined. Each of them seems to send what it sends."""
 
-import json
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,18 +10,12 @@ from grpo_launch.worker.rehearsal.wrapping import around, do_nothing
 
 def environment(request: Request) -> dict[str, str]:
     """What `accelerate launch` gives the first rank."""
-    if request.ranks == 1 and request.deepspeed is None and request.fsdp is None:
-        return {}
+    if request.ranks == 1 and not request.is_sharded:
+        return dict(request.env)
     variables = {"RANK": "0", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     variables |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(request.ranks))
     variables["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"  # else DDP is given a GPU's index
-    if request.deepspeed is not None:
-        file = request.folder.absolute() / "deepspeed.json"
-        file.write_text(json.dumps(request.deepspeed))
-        variables |= {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_CONFIG_FILE": str(file)}
-    if request.fsdp is not None:
-        variables |= {"ACCELERATE_USE_FSDP": "true", **{key.upper(): str(value) for key, value in request.fsdp.items()}}
-    return variables
+    return {**variables, **request.env}
 
 
 def _use_a_fake_process_group(distributed: Any) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from grpo_launch.disk import write_to_cache
-from grpo_launch.protocol.rehearsal import REPORT_NAME, Input, Limit, Outcome, Phase, Problem, Report
+from grpo_launch.protocol.rehearsal import EARLY_EXIT, REPORT_NAME, THE_REST, Limit, Outcome, Phase, Problem, Report
 from grpo_launch.secrets import redact, secrets_in
 from grpo_launch.worker.hooks import after_import
 from grpo_launch.worker.rehearsal import attribution
@@ -24,7 +24,6 @@ class Reporter:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()  # a script may change directory
         self.report = Report()
-        self.input: Input | None = None  # what the trainer is working on
         self.made_up_values = 0  # how often code was handed something that the real run would not have handed it
         self.counts_memory = True
         self.output_dirs: list[Path] = []  # the real run would have made and filled them
@@ -41,7 +40,7 @@ class Reporter:
                 patch(loaded)
             except Exception as error:
                 why = f"this release of {module} is not as expected ({summary(error)})"
-                self.end_with(Limit(attribution.THE_REST, why, traceback=traceback.format_exc()))
+                self.end_with(Limit(THE_REST, why, traceback=traceback.format_exc()))
 
         after_import(module, apply)
 
@@ -49,8 +48,12 @@ class Reporter:
         self.made_up_values += 1
 
     def enter(self, phase: Phase, function: str | None = None) -> None:
-        self.report.phase, self.report.function = phase, function
+        self.report.phase, self.report.function, self.report.entered_at = phase, function, time.time()
         self.save()
+
+    @staticmethod
+    def say(progress: str) -> None:
+        print(f"grpo-launch: rehearsal: {progress}", file=sys.__stderr__, flush=True)
 
     def skip(self, what: str, why: str, *, changes_memory: bool = False) -> None:
         self.counts_memory &= not changes_memory
@@ -68,11 +71,11 @@ class Reporter:
             self.report.limits.append(entry)
         self.save()
 
-    def classify(self, error: BaseException, made_up: MadeUp, what: str = attribution.THE_REST) -> Problem | Limit:
+    def classify(self, error: BaseException, made_up: MadeUp, what: str = THE_REST) -> Problem | Limit:
         file = Path(str(getattr(error, "filename", None))).absolute()
         if isinstance(error, OSError) and any(map(file.is_relative_to, self.output_dirs)):
             made_up = MadeUp.ANYTHING
-        entry = attribution.classify(error, made_up, what, self.report.phase, self.input)
+        entry = attribution.classify(error, made_up, what, self.report.phase, self.report.input)
         # A step may meet again what a probe met, where less was made up.
         same = (each for each in self.report.problems if (each.place, each.message) == (entry.place, summary(error)))
         return next(same, entry)
@@ -102,7 +105,7 @@ class Reporter:
 
     def _note_an_early_end(self) -> None:
         error = getattr(sys, "last_value", None)  # set whichever excepthook the script installed
-        entry: Problem | Limit = Limit(attribution.THE_REST, "the script exited before it called train()")
+        entry: Problem | Limit = EARLY_EXIT
         if isinstance(error, Exception):
             entry = self.classify(error, MadeUp.ANYTHING if self.made_up_values else MadeUp.NOTHING)
         self.add(entry)

@@ -32,6 +32,10 @@ class Call:
     failure: Problem | Limit | None = None
     seconds: float = 0.0
 
+    @property
+    def seconds_per_completion(self) -> float:
+        return self.seconds / len(self.arguments["prompts"])
+
 
 @dataclass(frozen=True, eq=False)
 class Reward:
@@ -62,7 +66,8 @@ class _Proxy:
 
 class Rewards:
     def __init__(self, trainer: Any, reporter: Reporter, tensors: HollowTensors, writer: Writer) -> None:
-        self.on_call: Callable[[Call], None] = self.note_failure
+        self.on_call: Callable[[Call], None] = self._note_in_a_step
+        self._latest: dict[Reward, Call] = {}
         self._reporter, self._tensors, self._writer = reporter, tensors, writer
         settings = {**vars(trainer.args), **(getattr(trainer.args, "generation_kwargs", None) or {})}
         constraints = re.compile("guided_decoding|structured_outputs|min_(new_)?tokens")
@@ -74,7 +79,17 @@ class Rewards:
             else:
                 functions[index] = self._watched(Reward(name, function))
 
-    def note_failure(self, call: Call) -> None:
+    @property
+    def seconds_per_completion(self) -> float | None:
+        """On a whole batch of full length. None unless every reward ran, and asynchronous ones run side by side."""
+        calls = self._latest.values()
+        if not calls or any(call.failure for call in calls):
+            return None
+        together = max((call.seconds_per_completion for call in calls if call.reward.is_async), default=0.0)
+        return together + sum(call.seconds_per_completion for call in calls if not call.reward.is_async)
+
+    def _note_in_a_step(self, call: Call) -> None:
+        self._latest[call.reward] = call
         if call.failure:
             self._reporter.add(call.failure)
 
@@ -113,7 +128,7 @@ class Rewards:
         else:
             call.values, call.failure = _checked(reward, call.returned, len(arguments["prompts"]))
         if isinstance(call.failure, Problem):
-            call.failure = dataclasses.replace(call.failure, input=reporter.input)
+            call.failure = dataclasses.replace(call.failure, input=reporter.report.input)
         self.on_call(call)
         reporter.report.function = None
         reporter.report.phase = Phase.SCORE if phase is Phase.REWARD else phase

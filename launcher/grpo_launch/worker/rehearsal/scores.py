@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from statistics import fmean
 from typing import Any
 
 from grpo_launch.protocol.rehearsal import Problem, ProblemKind, Score
@@ -24,8 +25,7 @@ class ScoreTable:
                 kind,
                 values=tuple(call.values[0] for call in calls if call.values),
                 failures=sum(isinstance(call.failure, Problem) for call in calls),
-                seconds_per_completion=sum(call.seconds / len(call.arguments["prompts"]) for call in calls)
-                / len(calls),
+                seconds_per_completion=fmean(call.seconds_per_completion for call in calls),
             )
             for reward, by_kind in self._calls.items()
             for kind, calls in by_kind.items()

@@ -26,7 +26,8 @@ class Steps(TrainerCallback):  # type: ignore[misc]
     ) -> None:
         self._trainer, self._reporter, self._tensors, self._writer = trainer, reporter, tensors, writer
         self._peaks = PhasePeaks(tensors)
-        self._probes = Probes(trainer, request, reporter, writer, Rewards(trainer, reporter, tensors, writer))
+        self._rewards = Rewards(trainer, reporter, tensors, writer)
+        self._probes = Probes(trainer, request, reporter, writer, self._rewards)
         self._longest: Row | None = None
         writer.processor = trainer.processing_class
         writer.max_tokens = trainer.args.max_completion_length or TOKENS_WHERE_UNLIMITED
@@ -56,8 +57,9 @@ class Steps(TrainerCallback):  # type: ignore[misc]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_kwargs: Any) -> None:
         self._reporter.report.steps_done = state.global_step
-        self._reporter.input = None
+        self._reporter.report.input = None
         self._reporter.enter(Phase.LOG)
+        self._reporter.say(f"step {state.global_step} of {STEPS} is done")
         is_last = control.should_training_stop or state.global_step >= STEPS
         evaluates = args.eval_strategy == "epoch" or (
             args.eval_strategy == "steps" and state.eval_steps <= state.max_steps
@@ -71,7 +73,7 @@ class Steps(TrainerCallback):  # type: ignore[misc]
 
     def on_evaluate(self, *_args: Any, **_kwargs: Any) -> None:
         self._peaks.enter(None)
-        self._reporter.input = None
+        self._reporter.report.input = None
         self._reporter.report.has_evaluated = True
 
     def _generate_and_score(self, generate_and_score: Any, batch: Batch) -> Any:
@@ -80,10 +82,12 @@ class Steps(TrainerCallback):  # type: ignore[misc]
         if is_training and self._longest is None:
             with self._tensors.hollowing(everything=False), shortcuts.without_the_model(self._trainer, self._reporter):
                 self._longest = self._probes.run(generate_and_score, batch)
-        self._reporter.input = Input(chosen_for="the first batch of the evaluation", completion_kind=FULL_LENGTH.kind)
+        self._reporter.report.input = Input(
+            chosen_for="the first batch of the evaluation", completion_kind=FULL_LENGTH.kind
+        )
         if is_training and self._longest:
             batch = filled_with(self._longest, batch)
-            self._reporter.input = describe(self._longest, FULL_LENGTH)
+            self._reporter.report.input = describe(self._longest, FULL_LENGTH)
         self._writer.prepare(LONGEST_BATCH)
         self._enter(Phase.SCORE if is_training else Phase.EVALUATE)
         scored = generate_and_score(batch)
@@ -102,6 +106,8 @@ class Steps(TrainerCallback):  # type: ignore[misc]
         report = self._reporter.report
         if report.steps_done < STEPS:
             self._reporter.skip("a second step", f"training ended after {report.steps_done}", changes_memory=True)
+        report.reward_seconds_per_completion = self._rewards.seconds_per_completion
         if self._reporter.counts_memory:
+            report.resting_bytes = self._peaks.resting_bytes
             report.peak_bytes = {Phase(phase): peak for phase, peak in self._peaks.peak_bytes.items()}
         self._reporter.end(Outcome.FINISHED)

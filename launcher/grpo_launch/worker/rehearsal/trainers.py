@@ -4,8 +4,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from grpo_launch.protocol.rehearsal import Limit, Phase, Problem, ProblemKind, Request
-from grpo_launch.worker.rehearsal import attribution, no_gpu, shortcuts
+from grpo_launch.protocol.rehearsal import THE_REST, Limit, Phase, Problem, ProblemKind, Request
+from grpo_launch.worker.nothing_to_train import why_nothing_trains
+from grpo_launch.worker.rehearsal import no_gpu, shortcuts
 from grpo_launch.worker.rehearsal.attribution import MadeUp
 from grpo_launch.worker.rehearsal.completions import Writer
 from grpo_launch.worker.rehearsal.hollow_tensors import HollowTensors
@@ -37,9 +38,7 @@ def install(module: Any, request: Request, reporter: Reporter, tensors: HollowTe
     def attach(trainer: Any) -> None:
         reporter.report.trainer = type(trainer).__name__
         if not all(hasattr(trainer, name) for name in _INTERFACE):
-            reporter.end_with(
-                Limit(attribution.THE_REST, f"{type(trainer).__name__} is not a trainer that can be rehearsed")
-            )
+            reporter.end_with(Limit(THE_REST, f"{type(trainer).__name__} is not a trainer that can be rehearsed"))
         if not any(isinstance(each, Steps) for each in trainer.callback_handler.callbacks):
             _remove_trackers(trainer)
             Steps(trainer, request, reporter, tensors, writer)
@@ -65,14 +64,14 @@ def install(module: Any, request: Request, reporter: Reporter, tensors: HollowTe
             reporter.skip("saving", "no checkpoint was written, and nothing after train() was run")
             if resume_from_checkpoint:
                 reporter.skip("resuming", "the checkpoint was not read")
-            if trainer.is_deepspeed_enabled and not any(each.requires_grad for each in trainer.model.parameters()):
-                reporter.end_with(Problem(ProblemKind.NO_GRADIENT, "every parameter is frozen", True, Phase.SETUP))
+            if reason := why_nothing_trains(trainer):
+                reporter.end_with(Problem(ProblemKind.NO_GRADIENT, reason, True, Phase.SETUP))
             train(trainer, None, *args, **kwargs)
         except Exception as error:
             reporter.end_with(
                 reporter.classify(error, MadeUp.TENSOR_VALUES if reporter.made_up_values else MadeUp.NOTHING)
             )
-        reporter.end_with(Limit(attribution.THE_REST, f"{type(trainer).__name__} has a training loop of its own"))
+        reporter.end_with(Limit(THE_REST, f"{type(trainer).__name__} has a training loop of its own"))
 
 
 def _turn_off_outputs(config: Any, reporter: Reporter) -> None:
@@ -86,5 +85,6 @@ def _turn_off_outputs(config: Any, reporter: Reporter) -> None:
 
 def _remove_trackers(trainer: Any) -> None:
     for callback in list(trainer.callback_handler.callbacks):
-        if type(callback).__module__.startswith("transformers.integrations"):
+        is_the_printer = type(callback).__name__ == "PrinterCallback"  # the figures of a hollow model mean nothing
+        if is_the_printer or type(callback).__module__.startswith("transformers.integrations"):
             trainer.remove_callback(callback)

@@ -63,6 +63,7 @@ def _load_no_weights(reporter: Reporter, tensors: HollowTensors, modeling: Any) 
     around(modeling, "_get_resolved_checkpoint_files")(lambda *_, **__: ([str(checkpoint)], None))
     modeling.PreTrainedModel._initialize_weights = do_nothing  # slow, and it fails on weights that ZeRO-3 sharded
     modeling.log_state_dict_report = do_nothing  # every weight would be listed as missing
+    modeling.logger.addFilter(lambda record: "absent from the checkpoint" not in record.getMessage())
     load = modeling.PreTrainedModel.from_pretrained.__func__
 
     @functools.wraps(load)

@@ -18,7 +18,7 @@ from grpo_launch.errors import ExitStatus
 from grpo_launch.findings import Dependency, Severity
 from grpo_launch.planner.options import footprint_of
 from grpo_launch.planner.plan import Plan, Verdict
-from grpo_launch.protocol.environment import INSPECT, PATCHES_VARIABLE, STOP_POINT_VARIABLE
+from grpo_launch.protocol.environment import INSPECT, PATCHES_VARIABLE, REHEARSE
 from grpo_launch.report.json import plan_json
 from grpo_launch.report.terminal import print_plan
 from grpo_launch.run.trainer_check import CheckReport, CheckRequest, read_request
@@ -49,27 +49,33 @@ class _Decision:
     patches: tuple[str, ...] = ()
 
 
-def install(folder: Path) -> None:
-    after_import("trl.trainer.grpo_trainer", functools.partial(_guard, folder))
+def install(folder: Path, stop_point: str | None = None) -> None:
+    after_import("trl.trainer.grpo_trainer", functools.partial(_guard, folder, stop_point))
 
 
-def _guard(folder: Path, module: ModuleType) -> None:
+def _guard(folder: Path, stop_point: str | None, module: ModuleType) -> None:
     from transformers import Trainer  # the script has imported it by now, and torch too
 
     def enter(trainer: Any, arguments: dict[str, Any]) -> None:
         if arguments.get("args") is None:  # TRL is about to make a config, and hands it to its base
             setattr(trainer, _WAITING, arguments)
         else:
-            _enter(folder, trainer, arguments, _overrides_of(type(trainer), module.GRPOTrainer))
+            _enter(folder, stop_point, trainer, arguments, _overrides_of(type(trainer), module.GRPOTrainer))
 
     def enter_late(trainer: Any, arguments: dict[str, Any]) -> None:
         if not isinstance(trainer, module.GRPOTrainer) or arguments.get("args") is None:
             return
         if given := vars(trainer).pop(_WAITING, None):
             overrides = _overrides_of(type(trainer), module.GRPOTrainer)
-            _enter(folder, trainer, {**given, "args": arguments["args"]}, overrides)
+            _enter(folder, stop_point, trainer, {**given, "args": arguments["args"]}, overrides)
         else:  # a fork, which does all that `GRPOTrainer.__init__` does by itself
-            _enter(folder, trainer, arguments, dict.fromkeys((Dependency.SETTINGS, Dependency.DATA), _IS_A_FORK))
+            _enter(
+                folder,
+                stop_point,
+                trainer,
+                arguments,
+                dict.fromkeys((Dependency.SETTINGS, Dependency.DATA), _IS_A_FORK),
+            )
 
     _before_init(module.GRPOTrainer, enter)
     _before_init(Trainer, enter_late)
@@ -98,7 +104,7 @@ def _before_init(cls: Any, callback: Callable[[Any, dict[str, Any]], None]) -> N
     cls.__init__ = construct_after_callback
 
 
-def _enter(folder: Path, trainer: Any, arguments: dict[str, Any], overrides: Overrides) -> None:
+def _enter(folder: Path, stop_point: str | None, trainer: Any, arguments: dict[str, Any], overrides: Overrides) -> None:
     config = arguments["args"]
     if vars(trainer).get(_CHECKED):
         return
@@ -106,8 +112,8 @@ def _enter(folder: Path, trainer: Any, arguments: dict[str, Any], overrides: Ove
     decision = _Decision()
     if config.process_index == 0:
         with Harmless("the trainer check"):  # the other ranks are waiting for an answer either way
-            decision = _decide(folder, {**arguments, "trainer_class": type(trainer)}, overrides)
-    if os.environ.get(STOP_POINT_VARIABLE) == INSPECT:
+            decision = _decide(folder, stop_point, {**arguments, "trainer_class": type(trainer)}, overrides)
+    if stop_point == INSPECT:
         inspection.stop()
     decision = _from_the_first_rank(decision)
     if config.local_process_index == 0 and config.process_index != 0:
@@ -118,7 +124,7 @@ def _enter(folder: Path, trainer: Any, arguments: dict[str, Any], overrides: Ove
     _follow(decision, config)
 
 
-def _decide(folder: Path, arguments: dict[str, Any], overrides: Overrides) -> _Decision:
+def _decide(folder: Path, stop_point: str | None, arguments: dict[str, Any], overrides: Overrides) -> _Decision:
     request = read_request(folder)
     observed = observe(TrainerArguments.among(arguments), request, overrides)
     plan = observed.plan(request.fix, request.ignored_codes)
@@ -126,13 +132,14 @@ def _decide(folder: Path, arguments: dict[str, Any], overrides: Overrides) -> _D
     with Harmless("reporting the trainer check"):
         errors = tuple(each for each in plan.findings if each.blocks)
         report = CheckReport(plan.verdict.value, plan_json(plan), footprint_of(plan), errors)
-        if STOP_POINT_VARIABLE in os.environ:  # the launcher shows the plan afterwards
+        if stop_point:  # the launcher shows the plan afterwards
             dataclasses.replace(report, observed=observed).write(folder)
         else:
             _print_what_is_new(plan, request)
             report.write(folder)
     return _Decision(
-        is_refused=plan.verdict is Verdict.REFUSED,
+        # A rehearsal's count may overturn the formulas.
+        is_refused=plan.is_refused_for_certain if stop_point == REHEARSE else plan.verdict is Verdict.REFUSED,
         values=config_values(plan),
         env={name: value for workaround in plan.workarounds for name, value in workaround.env.items()},
         patches=tuple(workaround.patch for workaround in plan.workarounds if workaround.patch),
