@@ -11,14 +11,16 @@ from grpo_launch.findings import Finding
 from grpo_launch.planner.plan import Plan, Verdict
 from grpo_launch.protocol.environment import RESUME_VARIABLE
 from grpo_launch.report.json import dumps, plan_json
+from grpo_launch.report.status import record_summary
 from grpo_launch.run.commands.command import Invocation
 from grpo_launch.run.console import Console
 from grpo_launch.run.folders import cannot_write
+from grpo_launch.run.learning import LearningWatch
 from grpo_launch.run.locks import Locks
 from grpo_launch.run.meter import Meter
 from grpo_launch.run.multinode.node_group import NodeGroup
 from grpo_launch.run.outcome import Outcome, Report
-from grpo_launch.run.record import PLAN_NAME, Ending, Record
+from grpo_launch.run.record import ENDING_SENTENCES, PLAN_NAME, Ending, Record
 from grpo_launch.run.recorder import Recorder, peaks_beside_the_plan
 from grpo_launch.run.supervise.stopping import checkpoint_to_resume
 from grpo_launch.run.supervise.supervisor import Supervisor
@@ -38,8 +40,9 @@ class Attempt:
         placement = self.plan.placement
         with nvml.held_open():
             meter = Meter(gpu.index for gpu in (*placement.trainer_gpus, *placement.engine_gpus))
-            recorder = self._write_files(meter)
-            supervisor = Supervisor(self.plan, self.invocation, console, recorder, self.locks, self.nodes)
+            learning = LearningWatch(self.invocation.folder)
+            recorder = self._write_files(meter, learning)
+            supervisor = Supervisor(self.plan, self.invocation, console, recorder, learning, self.locks, self.nodes)
             env = {RESUME_VARIABLE: self.resume_from} if self.resume_from else {}
             outcome = supervisor.run(env)
         check = read_check_report(self.invocation.folder)
@@ -48,28 +51,29 @@ class Attempt:
         # Reading a long log takes time and may be interrupted, so the outcome is on record before.
         self._record(recorder, outcome, supervisor.warnings)
         if outcome.failed_log:
-            from grpo_launch.explain import explain_log  # slow to import, and only a failed run needs it
+            from grpo_launch.explain import explain_log, without_judging_the_steps  # slow, and only a failure needs it
 
             try:
-                outcome = replace(outcome, findings=(*explain_log(str(outcome.failed_log)), *outcome.findings))
+                explained = without_judging_the_steps(explain_log(str(outcome.failed_log)), recorder.record)
+                outcome = replace(outcome, findings=(*explained, *outcome.findings))
             except Exception as error:  # a full disk may have left no log; the run's own status must stand
                 console.say(f"{outcome.failed_log} could not be explained: {error}")
         if failure := self._record(recorder, outcome, supervisor.warnings):
             console.say(f"the run's record could not be written: {failure.strerror}")
         if self.nodes:
-            reason = outcome.findings[0].message if outcome.findings else _ENDINGS[outcome.ending]
+            reason = outcome.findings[0].message if outcome.findings else ENDING_SENTENCES[outcome.ending]
             # A rank's own 2 or 3 would read as a refusal.
             self.nodes.leave(ExitStatus.STOPPED if outcome.ending is Ending.FAILED else outcome.exit_status, reason)
         if not self.invocation.stop_point:
             self._sum_up(console, outcome, recorder.record)
         return Report(self.invocation.folder, outcome.exit_status, recorder.record, outcome.findings, check)
 
-    def _write_files(self, meter: Meter) -> Recorder:
+    def _write_files(self, meter: Meter, learning: LearningWatch) -> Recorder:
         plan_text = dumps(plan_json(self.plan, self.invocation)) + "\n"
         try:
             for name, text in {**self.invocation.files, PLAN_NAME: plan_text}.items():
                 write_atomically(self.invocation.folder / name, text)
-            return Recorder(self.plan, self.invocation.folder, meter, self.resume_from)
+            return Recorder(self.plan, self.invocation.folder, meter, learning, self.resume_from)
         except OSError as error:
             raise cannot_write(self.plan.job, error) from error
 
@@ -94,10 +98,13 @@ class Attempt:
     def _sum_up(self, console: Console, outcome: Outcome, record: Record) -> None:
         for finding in outcome.findings:
             console.report(finding)
+        for label, text in record_summary(record) if record.training else ():
+            console.say(f"{label}: {text}")
         for line in peaks_beside_the_plan(record):
             console.say(line)
         folder = self.invocation.folder
-        line = f"{_ENDINGS[outcome.ending]} (exit status {outcome.exit_status:d}); log and record: {_shown(folder)}"
+        ending = ENDING_SENTENCES[outcome.ending]
+        line = f"{ending} (exit status {outcome.exit_status:d}); log and record: {_shown(folder)}"
         if outcome.ending is not Ending.FINISHED and (checkpoint := checkpoint_to_resume(folder, record)):
             line += f"; --resume goes on from {_shown(checkpoint)}"
         elif outcome.ending is Ending.SIGNALLED:
@@ -107,16 +114,3 @@ class Attempt:
 
 def _shown(path: Path) -> str:
     return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
-
-
-_ENDINGS = {
-    Ending.FINISHED: "the run has finished",
-    Ending.FAILED: "the run has failed",
-    Ending.REFUSED: "the run was refused",
-    Ending.SIGNALLED: "the run was stopped by a signal",
-    Ending.TIME_LIMIT: "the run was stopped before the job's time limit",
-    Ending.HUNG: "the run was stopped because it hung",
-    Ending.SERVER_DIED: "the run was stopped because its server died",
-    Ending.NO_SERVER: "the run did not start",
-    Ending.OTHER_MACHINE_ENDED: "the run was stopped because it ended on another machine",
-}

@@ -237,17 +237,6 @@ def test_a_prompt_that_the_old_engine_passed_over_is_reported_though_the_run_fin
     assert "5000 tokens" in explained(log + STEP + FINISH)[0].message
 
 
-@pytest.mark.parametrize(
-    ("clipped", "codes"),
-    [("1.0", ["reasoning-cut-short"]), ("'1'", ["reasoning-cut-short"]), ("1e-05", []), ("0.5", [])],
-)
-def test_a_last_step_of_nothing_but_cut_completions_is_noted(clipped, codes):
-    step = STEP.replace("}", f", 'completions/clipped_ratio': {clipped}, 'frac_reward_zero_std': 1.0}}")
-    assert [(each.code, each.severity) for each in explained(step + FINISH)] == [
-        (code, Severity.NOTE) for code in codes
-    ]
-
-
 def test_a_log_that_stops_as_vllm_joins_its_gpus_points_at_their_link():
     joining = "INFO [pynccl.py:69] vLLM is using nccl==2.21.5\n"
     assert [(each.code, each.severity) for each in explained(joining)] == [("peer-to-peer-broken", Severity.WARNING)]

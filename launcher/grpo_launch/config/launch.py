@@ -31,6 +31,7 @@ class Launch(BaseModel):
     fsdp: dict[str, Any] | None = Field(None, description="Values laid over accelerate's fsdp_config that runs.")
     hang_timeout: float | None = Field(None, gt=0, description="Seconds without progress that count as a hang.")
     on_hang: Literal["warn", "stop"] | None = Field(None, description="What to do about a hang. Unset: warn.")
+    on_no_learning: Literal["warn", "stop"] | None = Field(None, description="If nothing is learned. Unset: warn.")
     overwrite: bool | None = Field(None, description="Train into an output_dir that holds an earlier run's weights.")
     stop_timeout: float | None = Field(None, gt=0, description="Seconds to finish the step and save. Unset: 600.")
     retries: int | None = Field(None, ge=0, description="New attempts after running out of memory. Unset: 0.")

@@ -4,17 +4,17 @@ from pathlib import Path
 from typing import BinaryIO
 
 from grpo_launch.errors import InputError
-from grpo_launch.explain.attempt import attempt_in, with_the_record
+from grpo_launch.explain.attempt import with_the_record, without_judging_the_steps
 from grpo_launch.explain.diagnosis import diagnose, failures_in
 from grpo_launch.explain.gpu_memory import GpuOverflow, overflow_in
 from grpo_launch.explain.reading import blocks_of
 from grpo_launch.explain.scan import Evidence, scan
 from grpo_launch.explain.signatures.machine import GPU_OVERFLOW
 from grpo_launch.findings import Finding
-from grpo_launch.run.folders import log_path
+from grpo_launch.run.folders import attempt_in, log_path
 from grpo_launch.run.record import RECORD_NAME, Ending, read_record
 
-__all__ = ["GpuOverflow", "explain_log", "explain_path", "gpu_overflow"]
+__all__ = ["GpuOverflow", "explain_log", "explain_path", "gpu_overflow", "without_judging_the_steps"]
 
 Log = str | Path | BinaryIO
 

@@ -4,19 +4,17 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from grpo_launch.checks.rewards import REASONING_CUT_SHORT
 from grpo_launch.explain.lines import Line, lines_of, quotable
 from grpo_launch.explain.places import describe_by_place, users_frame
 from grpo_launch.explain.rules import (
     COLLECTIVE_TIMEOUT,
-    DIVERGED,
     KILLED,
     NO_FAILURE_SHOWN,
     RENDEZVOUS_FAILED,
     UNKNOWN_FAILURE,
 )
 from grpo_launch.explain.scan import TAIL_BYTES, Evidence
-from grpo_launch.explain.signature import Clue, Clues, LogMatch, Role, figure
+from grpo_launch.explain.signature import Clue, LogMatch, Role
 from grpo_launch.explain.signatures import UNKNOWN, signature_of
 from grpo_launch.explain.start_hang import link_hang, start_hang
 from grpo_launch.explain.tracebacks import Raised, last_exception
@@ -26,7 +24,6 @@ from grpo_launch.upstream.key_history import SERVER_ARGUMENTS
 
 _ENDS_OF_A_WAIT = (COLLECTIVE_TIMEOUT, KILLED, RENDEZVOUS_FAILED)
 _MOST_FAILURES = 3  # beyond these, they follow from the first
-_ALL_CUT_AND_ALIKE = ("clipped_ratio", "frac_reward_zero_std")
 
 
 def diagnose(evidence: Evidence, source: str) -> list[Finding]:
@@ -44,7 +41,8 @@ def diagnose(evidence: Evidence, source: str) -> list[Finding]:
         if log_match.role is Role.CAUSE and (log_match.is_the_runs_own or log_match.line.reports_an_error):
             findings.append(shown(log_match, Severity.WARNING, "training went on after this, and finished"))
     findings += [shown(log_match, None) for log_match in evidence.risks.values()]
-    findings += _of_the_last_step(evidence.clues, source)
+    of_the_steps = evidence.steps.findings(has_finished=Clue.FINISH in evidence.clues)
+    findings += [replace(finding, place=Place(source)) for finding in of_the_steps]
     if not findings and Clue.FINISH not in evidence.clues:
         what = (
             "no failure that is known, no fatal exception and no end of training" if evidence.size_bytes else "nothing"
@@ -125,18 +123,6 @@ def _refusal(tail: bytes, source: str) -> Iterator[Finding]:
             help="Its errors are in the log, each with its fix.",
             place=Place(source, text=quotable(verdict)),
         )
-
-
-def _of_the_last_step(clues: Clues, source: str) -> Iterator[Finding]:
-    """Only the last step counts: under fp16 the first few overflow while the loss scale settles."""
-    if Clue.STEP not in clues:
-        return
-    place = Place(source, text=quotable(clues[Clue.STEP].text))
-    if metric := figure(clues, Clue.STEP, r"'(loss|grad_norm)': '?(?:nan|-?inf)\b"):
-        yield DIVERGED.found(f"the last step's {metric} is not finite", severity=Severity.WARNING, place=place)
-    if all(figure(clues, Clue.STEP, rf"{name}': '?(1)(?:\.0*)?[',}}]") for name in _ALL_CUT_AND_ALIKE):
-        message = "in the last step every completion reached the limit and all scored alike, so it taught nothing"
-        yield REASONING_CUT_SHORT.found(message, keys=["max_completion_length"], severity=Severity.NOTE, place=place)
 
 
 def _finding(log_match: LogMatch, evidence: Evidence) -> Finding:

@@ -70,12 +70,6 @@ WEIGHTS_DO_NOT_MATCH = Rule(
     cause="Weights of one shape were loaded into a model of another: a resized embedding, or another model.",
     fix="Give the trainer and vLLM the same checkpoint. After adding tokens, save the resized model and start from it.",
 )
-DIVERGED = Rule(
-    "diverged",
-    Severity.ERROR,
-    cause="The gradients or the weights are no longer finite.",
-    fix="Use bf16 rather than fp16, lower learning_rate, and check that no reward is NaN. Resume from before it began.",
-)
 TRAINER_SEES_SEVERAL_GPUS = Rule(
     "trainer-sees-several-gpus",
     Severity.ERROR,

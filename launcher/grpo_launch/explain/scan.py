@@ -8,6 +8,7 @@ from grpo_launch.explain.lines import Line
 from grpo_launch.explain.reading import CONTEXT_BYTES, Block
 from grpo_launch.explain.signature import Clue, ClueLine, LogMatch, Role, Signature
 from grpo_launch.explain.signatures import SIGNATURES, signature_of
+from grpo_launch.explain.steps import LoggedSteps
 from grpo_launch.explain.tracebacks import HEADER, traceback_at
 
 TAIL_BYTES = 4096
@@ -26,6 +27,7 @@ class Evidence:
     overcome: LogMatches = field(default_factory=dict)  # training finished after these
     risks: dict[Signature, LogMatch] = field(default_factory=dict)
     clues: dict[Clue, ClueLine] = field(default_factory=dict)
+    steps: LoggedSteps = field(default_factory=LoggedSteps)
     tail: bytes = b""
     size_bytes: int = 0
     line_count: int = 0
@@ -51,6 +53,8 @@ class _BlockScan:
     def run(self, signatures: Sequence[Signature]) -> None:
         evidence = self._evidence
         last = {clue: self._note(clue) for clue in Clue}
+        if last[Clue.STEP] >= 0:
+            evidence.steps.read(self._block)
         if last[Clue.FINISH] >= 0:
             self._scan_to(last[Clue.FINISH], signatures)
             evidence.overcome |= evidence.earlier | evidence.recent

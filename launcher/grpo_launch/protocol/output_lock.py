@@ -47,6 +47,13 @@ def take_lock(root: Path, wait_seconds: float) -> BinaryIO | None:
         return file
 
 
+def was_locked(root: Path) -> bool:
+    """Whether anyone has ever got this lock, which shows that the file system has locks."""
+    with suppress(OSError):
+        return (root / ".lock").stat().st_size > 0
+    return False
+
+
 def lock_holder(root: Path) -> str | None:
     """Looking writes nothing, and holds the lock for only a moment."""
     with suppress(OSError), (root / ".lock").open("rb") as file:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from grpo_launch.config.job import Job
 from grpo_launch.errors import InputError
-from grpo_launch.protocol.output_lock import launch_root
+from grpo_launch.protocol.output_lock import ROOT_NAME, launch_root
+from grpo_launch.run.record import RECORD_NAME
 
 
 def attempts_root(job: Job) -> Path:
@@ -37,6 +38,25 @@ def create_folder(job: Job) -> Path:
                 return folder
     except OSError as error:
         raise cannot_write(job, error) from error
+
+
+def attempt_in(folder: Path) -> Path:
+    """The folder itself, or the latest attempt of a run that has it as its output_dir."""
+    if (folder / RECORD_NAME).is_file():
+        return folder
+    roots = (folder, launch_root(folder, beside=False), launch_root(folder, beside=True))
+    records = [record for root in roots for record in root.glob(f"*/{RECORD_NAME}")]
+    if not records:
+        help = "Name a run's output_dir, or an attempt's folder such as OUTPUT_DIR/_launch/001."
+        raise InputError(f"the folder {folder} holds no run of grpo-launch", help=help)
+    return max(records, key=lambda record: (len(record.parent.name), record.parent.name)).parent
+
+
+def latest_attempt_below(folder: Path) -> Path:
+    """Of the runs whose output_dir lies at most two levels down, the one that was last heard from."""
+    patterns = (f"{'*/' * depth}*{ROOT_NAME}/*/{RECORD_NAME}" for depth in range(3))
+    records = [record for pattern in patterns for record in folder.glob(pattern)]
+    return max(records, key=lambda record: record.stat().st_mtime).parent if records else attempt_in(folder)
 
 
 def log_path(folder: Path, role: str) -> Path:

@@ -8,7 +8,8 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from grpo_launch.errors import InputError
-from grpo_launch.findings import Place
+from grpo_launch.findings import Finding, Place, Rule, Severity
+from grpo_launch.learning.history import Training
 
 FORMAT_VERSION = 1  # raised only when a field changes its meaning; fields may be added without
 RECORD_NAME = "record.json"
@@ -26,6 +27,24 @@ class Ending(str, Enum):
     SERVER_DIED = "server-died"
     NO_SERVER = "no-server"
     OTHER_MACHINE_ENDED = "other-machine-ended"
+    NO_LEARNING = "no-learning"
+    DIVERGED = "diverged"
+
+
+ENDING_SENTENCES = {
+    Ending.RUNNING: "the run has not ended",
+    Ending.FINISHED: "the run has finished",
+    Ending.FAILED: "the run has failed",
+    Ending.REFUSED: "the run was refused",
+    Ending.SIGNALLED: "the run was stopped by a signal",
+    Ending.TIME_LIMIT: "the run was stopped before the job's time limit",
+    Ending.HUNG: "the run was stopped because it hung",
+    Ending.SERVER_DIED: "the run was stopped because its server died",
+    Ending.NO_SERVER: "the run did not start",
+    Ending.OTHER_MACHINE_ENDED: "the run was stopped because it ended on another machine",
+    Ending.NO_LEARNING: "the run was stopped because it learned nothing",
+    Ending.DIVERGED: "the run was stopped because it diverged",
+}
 
 
 class GpuRecord(BaseModel):
@@ -53,6 +72,12 @@ class FindingRecord(BaseModel):
     severity: str
     message: str
     help: str
+    notes: list[str] = []
+
+    def as_finding(self, place: Place | None = None) -> Finding:
+        severity = next((each for each in Severity if each.value == self.severity), Severity.WARNING)
+        rule = Rule(self.code, severity, cause=self.message, fix=self.help)
+        return rule.found(self.message, notes=self.notes, place=place)
 
 
 class Record(BaseModel):
@@ -61,6 +86,7 @@ class Record(BaseModel):
     exit_status: int | None = None
     started_at: datetime
     ended_at: datetime | None = None
+    written_at: datetime | None = None
     host: str
     versions: dict[str, str]
     output_dir: str | None = None
@@ -68,6 +94,7 @@ class Record(BaseModel):
     findings: list[FindingRecord] = []  # what came up after the plan, the cause of a failure first
     gpus: list[GpuRecord] = []
     ranks: list[RankRecord] = []
+    training: Training | None = None
 
 
 def read_record(path: Path) -> Record:

@@ -10,7 +10,7 @@ from grpo_launch.protocol.environment import (
     PATCHES_VARIABLE,
     STOP_POINT_VARIABLE,
 )
-from grpo_launch.worker import heartbeat, inspection, resume, stopping
+from grpo_launch.worker import heartbeat, inspection, metrics, resume, stopping
 from grpo_launch.worker.hooks import Harmless
 from grpo_launch.worker.workarounds import WORKAROUNDS
 
@@ -23,6 +23,8 @@ def attach() -> None:
         heartbeat.start()
     resume.install()
     stopping.install()
+    if STOP_POINT_VARIABLE not in os.environ:
+        metrics.install()
     folder = Path(os.environ[ATTEMPT_VARIABLE])
     if os.environ.get(STOP_POINT_VARIABLE) == INSPECT:
         inspection.install(folder)

@@ -10,8 +10,9 @@ from grpo_launch.checks.nested_keys import LOADING_ARGUMENT
 from grpo_launch.checks.quantization import QUANTIZED_POLICY
 from grpo_launch.checks.strategy import DEEPSPEED_NO_SYNC, FLOAT16_GRADIENTS, IDLE_VISION_TOWER
 from grpo_launch.config.bad_setting import BAD_LAUNCH_SETTING
-from grpo_launch.explain.rules import DIVERGED, TRAINER_SEES_SEVERAL_GPUS, WEIGHTS_LEFT_SHARDED
+from grpo_launch.explain.rules import TRAINER_SEES_SEVERAL_GPUS, WEIGHTS_LEFT_SHARDED
 from grpo_launch.explain.signature import Signature
+from grpo_launch.learning.rules import DIVERGED
 
 SIGNATURES = (
     Signature(
@@ -75,6 +76,7 @@ SIGNATURES = (
         only_raised=True,
     ),
     Signature(DIVERGED, ("probability tensor contains either", "Current loss scale already at minimum")),
+    Signature(DIVERGED, ("left NaN or infinity in the weights",)),  # in our own words
     Signature(
         ADAPTER_TARGETS,
         ("Please specify `target_modules`", " not found in the base model"),

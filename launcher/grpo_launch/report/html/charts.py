@@ -56,7 +56,7 @@ def stacked_bars(budget: GpuBudget) -> StackedBars:
 
 
 def timelines(record: Record) -> list[Timeline]:
-    run_seconds = ((record.ended_at or record.started_at) - record.started_at).total_seconds()
+    run_seconds = ((record.ended_at or record.written_at or record.started_at) - record.started_at).total_seconds()
     return [_timeline(gpu, max(run_seconds, gpu.series[-1][0], 1)) for gpu in record.gpus if gpu.series]
 
 

@@ -3,7 +3,7 @@
 import os
 import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from grpo_launch.config.engine import EngineMode
@@ -19,6 +19,7 @@ from grpo_launch.protocol.stacks import ANSWER_NAME, ANSWER_VARIABLE
 from grpo_launch.protocol.stop import EXIT_STATUS_VARIABLE, SAVE_SIGNALS, SERVER_VARIABLE
 from grpo_launch.run.commands.command import Command, Invocation
 from grpo_launch.run.console import Console
+from grpo_launch.run.learning import LearningWatch
 from grpo_launch.run.locks import Locks
 from grpo_launch.run.multinode.node_group import NodeGroup
 from grpo_launch.run.outcome import Outcome
@@ -49,19 +50,27 @@ class Supervisor:
         invocation: Invocation,
         console: Console,
         recorder: Recorder,
+        learning: LearningWatch,
         locks: Locks,
         nodes: NodeGroup | None,
     ) -> None:
         self.warnings: list[Finding] = []  # already reported
         self._job = job = plan.job
         self._ignored_codes, self._folder, self._locks = plan.ignored_codes, invocation.folder, locks
-        self._console = console
+        self._console, self._recorder, self._learning = console, recorder, learning
         self._commands = {command.role: command for command in invocation.commands}
         self._processes = Processes(job, self._folder, console, locks, self._observe)
         self._rank_status = RankStatus(job.launcher_config.command.launcher)
         self._stopping = SaveAndStop(self._folder, job.launch.stop_timeout or DEFAULT_STOP_SECONDS, console.say)
         self._time_limit = TimeLimit(self._stopping.timeout_seconds)
-        self._chores = [recorder.measure, self._watch, self._listen_to_other_machines, self._save_before_the_time_limit]
+        self._chores = [
+            self._report_on_learning,
+            self._stop_if_nothing_is_learned,
+            recorder.measure,
+            self._watch,
+            self._listen_to_other_machines,
+            self._save_before_the_time_limit,
+        ]
         self._nodes = nodes
 
         self._server_url = None if invocation.is_one_process else _server_url(job, self._commands.get("server"))
@@ -79,6 +88,9 @@ class Supervisor:
                 outcome = self._train(trainer_env)
         except _EndedError as ended:
             outcome = ended.outcome
+        self._do(self._report_on_learning)  # of the last steps
+        if divergence := self._learning.divergence():
+            return Outcome(Ending.DIVERGED, ExitStatus.STOPPED, (divergence,))
         if stopped := self._stopping.outcome_if_stopped():
             return stopped
         if processes.signal is not None and outcome.ending is not Ending.FINISHED:
@@ -182,13 +194,17 @@ class Supervisor:
             death = server.SERVER_DIED.found(f"the vLLM server ended with status {status}", help=f"See {log}.")
             raise _EndedError(Outcome(Ending.SERVER_DIED, ExitStatus.STOPPED, (death,), log))
         for chore in list(self._chores):
-            try:
+            self._do(chore)
+
+    def _do(self, chore: Callable[[], None]) -> None:
+        try:
+            if chore in self._chores:
                 chore()
-            except _EndedError:
-                raise
-            except Exception as error:  # a fault of ours must not end the user's run
-                self._chores.remove(chore)
-                self._console.say(f"warning: the run goes on without {chore.__qualname__}, which failed: {error!r}")
+        except _EndedError:
+            raise
+        except Exception as error:  # a fault of ours must not end the user's run
+            self._chores.remove(chore)
+            self._console.say(f"warning: the run goes on without {chore.__qualname__}, which failed: {error!r}")
 
     def _heed_requests_to_stop(self) -> None:
         processes, stopping = self._processes, self._stopping
@@ -215,6 +231,16 @@ class Supervisor:
     def _save_before_the_time_limit(self) -> None:
         if not self._stopping.outcome and self._stopping.files.saves_checkpoints() and self._time_limit.is_near():
             self._stopping.request("before the Slurm job's time limit", Outcome(Ending.TIME_LIMIT, ExitStatus.STOPPED))
+
+    def _report_on_learning(self) -> None:
+        places = self._job.places
+        for finding in self._learning.new_findings():
+            self._warn(replace(finding, place=next((places[key] for key in finding.keys if key in places), None)))
+
+    def _stop_if_nothing_is_learned(self) -> None:
+        reason = self._learning.reason_to_stop
+        if reason and self._job.launch.on_no_learning == "stop" and reason.code not in self._ignored_codes:
+            self._stopping.request("as launch.on_no_learning asks", Outcome(Ending.NO_LEARNING, ExitStatus.STOPPED))
 
     def _watch(self) -> None:
         trees, watchdog = list(self._processes.trees.values()), self._watchdog
@@ -247,6 +273,7 @@ class Supervisor:
 
     def _warn(self, finding: Finding) -> None:
         self.warnings.append(finding)
+        self._recorder.add(finding)
         self._console.report(finding)
 
 
