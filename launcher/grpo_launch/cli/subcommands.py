@@ -85,10 +85,10 @@ def fit(arguments: Arguments) -> int:
 
 
 def explain(arguments: Arguments) -> int:
-    from grpo_launch.explain import explain_log  # compiling its patterns would slow every refusal by a fifth
+    from grpo_launch.explain import explain_log, explain_path  # its patterns would slow every refusal by a fifth
 
     assert arguments.log is not None
-    findings = explain_log(sys.stdin.buffer if arguments.log == "-" else arguments.log)
+    findings = explain_log(sys.stdin.buffer) if arguments.log == "-" else explain_path(Path(arguments.log))
     if arguments.json:
         print(dumps(findings_json(findings)))
     elif findings:

@@ -109,7 +109,12 @@ def stack_of(chain: Sequence[Raised]) -> list[Frame]:
 
 def last_exception(tail: bytes) -> str | None:
     """For an excerpt that has lost its traceback."""
-    return next(filter(None, map(_well_named_in, reversed(lines_of(tail)))), None)
+    lines = lines_of(tail)
+    for position in reversed(range(len(lines))):
+        if text := _well_named_in(lines[position]):
+            following = lines[position + 1 : position + 2] if _UNFINISHED.search(text) else []
+            return " ".join([text, *following]).strip()
+    return None
 
 
 def _chain(lines: list[str], header: Line) -> tuple[tuple[Raised, ...], bool]:

@@ -14,6 +14,7 @@ class Break:
     ranges: tuple[VersionRange, VersionRange]
     cause: str
     on_import: bool = False  # it is enough that both are installed
+    message: str | None = None  # a part of the exception, by which `explain` knows it
 
     @property
     def packages(self) -> tuple[str, ...]:
@@ -27,10 +28,12 @@ BREAKS = (
     Break(
         (VersionRange("trl", before="0.16"), VersionRange("vllm", since="0.10")),
         "TRL gives vLLM a `device`, which it no longer takes",
+        message="EngineArgs.__init__() got an unexpected keyword argument 'device'",
     ),
     Break(
         (VersionRange("trl", since="0.16", before="0.17"), VersionRange("vllm", since="0.11")),
         "TRL's server imports vllm.worker, which went with the V0 engine",
+        message="No module named 'vllm.worker'",
     ),
     Break(
         (VersionRange("trl", since="0.17", before="0.18"), VersionRange("vllm", since="0.12")),
@@ -39,6 +42,7 @@ BREAKS = (
     Break(
         (VersionRange("trl", since="0.18", before="0.27"), VersionRange("vllm", since="0.12")),
         "GRPOTrainer imports GuidedDecodingParams, which vLLM has removed",
+        message="cannot import name 'GuidedDecodingParams'",
         on_import=True,
     ),
     Break(
@@ -48,28 +52,39 @@ BREAKS = (
     Break(
         (VersionRange("trl", since="1.1"), VersionRange("vllm", before="0.11")),
         "GRPOTrainer imports StructuredOutputsParams, which this vLLM lacks",
+        message="cannot import name 'StructuredOutputsParams'",
         on_import=True,
     ),
     Break(
         (VersionRange("trl", since="1.11", before="1.13"), VersionRange("vllm", since="0.28")),
         "GRPOTrainer imports NCCLTrainerSendWeightsArgs, which vLLM has removed",
+        message="cannot import name 'NCCLTrainerSendWeightsArgs'",
         on_import=True,
     ),
     Break(
         (VersionRange("vllm", since="0.9", before="0.10"), VersionRange("transformers", since="4.54")),
         "vLLM registers a config named aimv2, which transformers now has itself",
+        message="'aimv2' is already used by a Transformers config",
     ),
     Break(
         (VersionRange("vllm", before="0.12"), VersionRange("transformers", since="5.0")),
         "vLLM reads the tokenizer's all_special_tokens_extended, which transformers has removed",
+        message="has no attribute all_special_tokens_extended",
     ),
     Break(
         (VersionRange("trl", since="0.15", before="0.17"), VersionRange("transformers", since="4.52")),
         "Trainer passes the dataset to _get_train_sampler, which GRPOTrainer's does not take",
+        message="_get_train_sampler() takes 1 positional",
     ),
     Break(
         (VersionRange("trl", before="0.27.2"), VersionRange("transformers", since="5.1")),
         "GRPOTrainer writes to the model's warnings_issued, which transformers has removed",
+        message="has no attribute 'warnings_issued'",
+    ),
+    Break(
+        (VersionRange("trl", since="0.14"), VersionRange("transformers", before="4.46")),
+        "GRPOTrainer gives Trainer a processing_class, which it does not take yet",
+        message=": Trainer.__init__() got an unexpected keyword argument 'processing_class'",
     ),
     Break(
         EVERY_PACKAGE_SEEMS_INSTALLED,

@@ -23,6 +23,7 @@ from grpo_launch.checks.resume import CHECKPOINT_RANKS_DIFFER, UNUSABLE_CHECKPOI
 from grpo_launch.checks.rewards import (
     NO_REWARD,
     REWARD_COLUMN_MISSING,
+    REWARD_FUNCS_IGNORED,
     REWARD_NEEDS_MESSAGES,
     REWARD_NOT_FOUND,
     REWARD_REJECTS_ARGUMENTS,
@@ -120,10 +121,8 @@ SIGNATURES = (
         UNSUPPORTED_VERSIONS,
         (
             "EngineArgs.__init__() got an unexpected keyword",
-            "_get_train_sampler() takes 1 positional",
+            ": Trainer.__init__() got an unexpected keyword",
             "'LLMEngine' object has no attribute 'model_executor'",
-            "has no attribute all_special_tokens_extended",
-            "has no attribute 'warnings_issued'",
         ),
         help=_OTHER_RELEASES,
         only_raised=True,
@@ -236,6 +235,14 @@ SIGNATURES = (
         only_raised=True,
     ),
     Signature(BAD_REWARDS, ("(one per prompt-completion pair)",), keys=("reward_funcs",)),
+    Signature(
+        REWARD_FUNCS_IGNORED,
+        ("local variable 'reward_model'",),
+        only_through=r"/trl/scripts/grpo\.py main$|^$",
+        says="this release of TRL's script passes over reward_funcs, and fails without reward_model_name_or_path",
+        keys=("reward_funcs", "reward_model_name_or_path"),
+        only_raised=True,
+    ),
     Signature(NO_REWARD, ("No reward source provided",)),
     Signature(
         GENERATION_ARGUMENT,
@@ -254,8 +261,15 @@ SIGNATURES = (
     ),
     Signature(
         REJECTED_SETTINGS,
+        ("Unknown loss type: ",),
+        help="Name a loss_type that this release of TRL has. With Liger's fused loss on, liger-kernel needs it too: "
+        "upgrade that, or turn it off.",
+        keys=("loss_type",),
+        only_raised=True,
+    ),
+    Signature(
+        REJECTED_SETTINGS,
         (
-            "Unknown loss type: ",
             "vllm_mode must be either",
             "importance sampling level: ",
             "Invalid value for scale_rewards",

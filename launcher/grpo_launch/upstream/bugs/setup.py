@@ -32,7 +32,7 @@ BUGS = (
         "any settings",
         "takes every optional package for installed, and fails to import one that is not",
         "import_utils.py",
-        trace=Trace("No module named '", r"/trl/\S+ <module>$", "'(?:vllm_ascend|weave|mergekit|llm_blender)'"),
+        trace=Trace("No module named '", r"/trl/\S+ <module>$|^$", "'(?:vllm_ascend|weave|mergekit|llm_blender)'"),
         code="unsupported-versions",  # which the check of the releases reports
     ),
     Bug(
