@@ -79,6 +79,7 @@ def test_an_old_trl_is_left_to_the_table_of_bugs():
         ("generation-crawls", WARNING, {**NO_VLLM, "generation_kwargs": {"use_cache": False}}, {"use_vllm": True}),
         ("generation-crawls", WARNING, {**NO_VLLM, "cache_implementation": "offloaded"}, {"use_vllm": True}),
         ("evaluation-dominates", WARNING, {"eval_strategy": "steps", "evaluation_rows": 1000}, {"eval_steps": 500}),
+        ("rejected-settings", ERROR, {**NO_VLLM, "generation_kwargs": {"num_return_sequences": 2}}, {"use_vllm": True}),
         ("debugging-left-on", WARNING, {"env": {"CUDA_LAUNCH_BLOCKING": "1"}}, {"env": None}),
         ("debugging-left-on", WARNING, {"full_determinism": True}, {"full_determinism": False}),
     ],

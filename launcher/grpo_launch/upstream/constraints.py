@@ -82,6 +82,10 @@ def _names_no_tracker(value: Lookup) -> bool:
     return names not in (["all"], ["none"]) and not _TRACKERS.issuperset(names)
 
 
+def _changes_what_generate_returns(arguments: Mapping[str, Any]) -> bool:
+    return bool(arguments.get("return_dict_in_generate")) or arguments.get("num_return_sequences") not in (None, 1)
+
+
 def _clip_bounds(value: Lookup) -> tuple[Any, Any]:
     cap = value("vllm_importance_sampling_cap")
     upper = value("vllm_importance_sampling_clip_max") if cap is None else cap
@@ -233,6 +237,19 @@ CONSTRAINTS = (
         lambda v: isinstance(v("debug"), str) and set(v("debug").split()) - _DEBUG_OPTIONS,
         "debug is not a switch, but a list of transformers' debugging aids",
         f"It takes {' and '.join(sorted(_DEBUG_OPTIONS))}.",
+    ),
+    Constraint(
+        ("include_tokens_per_second",),
+        lambda v: v("include_tokens_per_second"),
+        "include_tokens_per_second counts the batch's input_ids, but GRPO's batch is a list of rows",
+        "Remove it.",
+        suggests={"include_tokens_per_second": False},
+    ),
+    Constraint(
+        ("generation_kwargs", "use_vllm"),
+        lambda v: not v("use_vllm") and _changes_what_generate_returns(mapping_of(v, "generation_kwargs")),
+        "with num_return_sequences or return_dict_in_generate, generate returns something that TRL cannot read",
+        "Remove it from generation_kwargs; num_generations sets the completions of a prompt.",
     ),
     Constraint(
         ("num_generations",),

@@ -14,6 +14,7 @@ ZERO3_ENGINE_INIT = "zero3-engine-init"
 EARLY_PRECISION = "early-precision"
 LONE_RANK_VARIABLES = "lone-rank-variables"
 FLOAT32_ROPE = "float32-rope"
+GENERATE_UNCHECKPOINTED = "generate-uncheckpointed"
 
 
 def _build_the_engine_outside_zero3() -> None:
@@ -109,9 +110,32 @@ def _give_the_engine_a_rank() -> None:
     after_import("vllm.entrypoints.llm", wrap_constructor)
 
 
+def _generate_without_checkpointing() -> None:
+    """As later releases of TRL do. A layer that checkpoints drops the KV cache, which `generate` goes on relying on."""
+
+    def wrap_generate(module: ModuleType) -> None:
+        generate = module.GenerationMixin.generate
+
+        @functools.wraps(generate)
+        def generate_with_the_cache(model: Any, *args: Any, **kwargs: Any) -> Any:
+            layers = [layer for layer in model.modules() if getattr(layer, "gradient_checkpointing", False)]
+            for layer in layers:
+                layer.gradient_checkpointing = False
+            try:
+                return generate(model, *args, **kwargs)
+            finally:
+                for layer in layers:
+                    layer.gradient_checkpointing = True
+
+        module.GenerationMixin.generate = generate_with_the_cache
+
+    after_import("transformers.generation.utils", wrap_generate)
+
+
 WORKAROUNDS: Mapping[str, Callable[[], None]] = {
     ZERO3_ENGINE_INIT: _build_the_engine_outside_zero3,
     EARLY_PRECISION: _state_the_precision_early,
     LONE_RANK_VARIABLES: _give_the_engine_a_rank,
     FLOAT32_ROPE: _keep_rope_in_float32,
+    GENERATE_UNCHECKPOINTED: _generate_without_checkpointing,
 }
