@@ -104,7 +104,8 @@ def test_an_old_gpu_falls_back_to_the_engine_that_profiles_a_whole_request():
     t4 = replace(H100, compute_capability=(7, 5))
     arguments = {"vllm": "0.10.2", "max_model_len": 32768, "max_num_batched_tokens": None}
     old, new = memory_of(gpu=t4, **arguments), memory_of(**arguments)
-    assert old.generating["engine_activations"] == 2 * new.generating["engine_activations"]
+    # Twice the tokens, and one hidden state fewer for each.
+    assert old.generating["engine_activations"] == 2 * new.generating["engine_activations"] - 32768 * 4096 * 2
     assert (old.host_bytes, new.host_bytes) == (4 * GIB, 0)
 
 

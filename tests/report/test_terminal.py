@@ -63,6 +63,7 @@ def test_only_overheads_are_drawn_as_overheads():
     components = {name for plan in plans for usage in plan.budget.gpus[0].phases.values() for name in usage}
     assert {name for name in components if OVERHEADS in bytes_by_part({name: 1})} == {
         "allocator_slack",
+        "cublas_workspaces",
         "cuda_context",
         "nccl",
     }

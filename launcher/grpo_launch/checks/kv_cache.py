@@ -59,6 +59,16 @@ def kv_cache(context: CheckContext) -> Iterator[Finding]:
                 keys=[share_key],
             )
         return
+    # An unset length is ours to choose, which makes the start certain.
+    if engine.holds_one_request_when_warm() and job.engine.arguments.max_model_len is not None:
+        yield KV_CACHE_TOO_SMALL.found(
+            f"vLLM's KV cache holds a request of {engine.max_model_len:,} tokens only if compiling the model takes "
+            "none of its share, so the first start on a machine may fail",
+            help=f"Raise {share_key} a little. Or start again after such a failure: the compile cache is then warm.",
+            keys=[share_key],
+            severity=Severity.WARNING,
+        )
+        return
     is_guess = bool(length_key) and budget.lengths.prompt_is_assumed
     if not engine.kv_tokens:
         yield KV_CACHE_TOO_SMALL.found(

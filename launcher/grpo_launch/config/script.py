@@ -31,6 +31,7 @@ class Script:
     builds_engine: bool = False  # it constructs vLLM's `LLM` itself
     own_optimizer: str | None = None  # what it gives the trainer in the place of `optim`
     has_own_loss: bool = False  # its trainer computes the loss, so `loss_type` may not say which
+    checkpoints_its_model: bool = False  # it turns gradient checkpointing on there, whatever the config says
     resumes_by_itself: bool = False  # from the last checkpoint in its output folder
     may_resume: bool = False  # it gives train() a checkpoint of its own choosing, or perhaps none
     minds_its_output_folder: bool = False  # it empties it, or may refuse one with anything in it

@@ -8,6 +8,7 @@ from grpo_launch.config.script import LOSS_METHODS, OPTIMIZER_METHODS, UNNAMED, 
 from grpo_launch.errors import InputError
 from grpo_launch.facts.checkpoint import RESUME_KEY
 from grpo_launch.findings import Dependency
+from grpo_launch.script.checkpointing import surely_checkpoints
 from grpo_launch.script.code import Call, Code
 from grpo_launch.script.installed_keys import installed_classes, packages_to_read
 from grpo_launch.script.keys import interface_of
@@ -59,6 +60,7 @@ def _read(script: Script, code: Code, classes: Classes) -> Script:
         builds_engine=bool(engine_constructions(code)),
         own_optimizer=UNNAMED if methods & OPTIMIZER_METHODS or _hands_over_an_optimizer(code) else None,
         has_own_loss=bool(methods & LOSS_METHODS),
+        checkpoints_its_model=surely_checkpoints(code),
         may_choose_the_cpu=any(call.argument("use_cpu") for call in code.calls),
         resumes_by_itself=any(map(_resumes, code.calls)),
         may_resume=any(map(_may_resume, code.calls)) or RESUME_KEY in keys_assigned(code, interface),

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterator, Mapping
 
 from grpo_launch.findings import Dependency
+from grpo_launch.script.checkpointing import may_checkpoint
 from grpo_launch.script.code import Call, Code, Site
 from grpo_launch.script.keys import Interface
 from grpo_launch.script.settings import DTYPE_KEYS, MODEL_KEY, keys_assigned, settings_signs
@@ -59,6 +60,7 @@ def _model_signs(code: Code, interface: Interface, trainers: list[Call]) -> Iter
     if not code.calls_to("get_quantization_config"):
         yield from (f"{call} quantizes the model" for call in trainers if call.argument("quantization_config"))
     yield from (f"{call} calls {call.name}" for call in code.calls_to(*_CHANGES_MODEL))
+    yield from (f"{call} may turn gradient checkpointing on" for call in may_checkpoint(code))
 
 
 def _tokenizer_signs(code: Code, model_signs: list[str]) -> Iterator[str]:

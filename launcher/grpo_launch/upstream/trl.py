@@ -9,7 +9,7 @@ GENERATION_SPANS_ACCUMULATION = VersionRange("trl", since="0.17")
 EVAL_BATCH_HOLDS_WHOLE_GROUPS = VersionRange("trl", since="0.15")
 
 ENGINE_INSIDE_RANK_ZERO = VersionRange("trl", before="0.16")
-ENGINE_MAY_SHARE_A_LONE_GPU = VersionRange("trl", since="0.15.2", before="0.16")
+ENGINE_MAY_SHARE_A_LONE_GPU = VersionRange("trl", since="0.15", before="0.16")
 ENGINE_IS_ALWAYS_A_SERVER = VersionRange("trl", since="0.16", before="0.18")
 ENGINE_LENGTH_IS_SUM_OF_LIMITS = VersionRange("trl", since="0.18", before="0.26")
 ENGINE_SEQUENCES_FOLLOW_ACCUMULATION = VersionRange("trl", since="0.18", before="0.20")

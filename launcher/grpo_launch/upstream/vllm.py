@@ -54,6 +54,8 @@ LARGER_BLOCKS = VersionRange("vllm", since="0.34")
 # config/model.py, engine/arg_utils.py
 YARN_EXTENDS_THE_CONTEXT = VersionRange("vllm", before="0.30")
 DEFAULT_CONTEXT_TOKENS = 2048  # for a config that names none
+# It chunks a long prefill only on the device "cuda", and TRL gives an engine in rank 0 one such as "cuda:1".
+NUMBERED_DEVICE_IS_NOT_CHUNKED = VersionRange("vllm", before="0.8")
 V0_BATCHED_TOKENS = 2048
 V0_SWAP_BYTES = 4 * GIB
 BATCHED_TOKENS_FIT_THE_BATCH = VersionRange("vllm", since="0.11.1")

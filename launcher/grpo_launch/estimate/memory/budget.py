@@ -25,6 +25,7 @@ _SMALLEST_MARGIN_BYTES = GIB
 _SMALLEST_COLOCATED_MARGIN_BYTES = 2 * GIB
 _MARGIN_FRACTION = 0.05
 _MARGIN_FRACTION_FOR_AN_ESTIMATED_MODEL = 0.2
+_THREADS_THAT_MULTIPLY = 2  # the trainer's and autograd's, each with a cuBLAS handle of its own
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,7 @@ def _trainer_gpu(
     job: Job, facts: Facts, model: Model, trainer: TrainerMemory, gpus: tuple[Gpu, ...], colocated: bool
 ) -> GpuBudget:
     phases = {
-        phase: {**usage, **_overheads(job, facts, _slack_bytes(trainer, phase))}
+        phase: {**usage, **_overheads(job, facts, gpus[0], _slack_bytes(trainer, phase))}
         for phase, usage in trainer.phases.items()
     }
     fraction = _MARGIN_FRACTION_FOR_AN_ESTIMATED_MODEL if _is_estimated(facts) else _MARGIN_FRACTION
@@ -181,15 +182,24 @@ def _slack_bytes(trainer: TrainerMemory, phase: Phase) -> int:
     return int(min(of_transients, tensor_bytes * constants.ALLOCATOR_SLACK_FRACTION))
 
 
-def _overheads(job: Job, facts: Facts, slack_bytes: int) -> Usage:
+def _overheads(job: Job, facts: Facts, gpu: Gpu, slack_bytes: int) -> Usage:
+    # On running out, torch unmaps the free pages of expandable segments, so none are stranded. Sleep mode forgoes them.
+    setting = job.rank_env(facts.machine.env).get("PYTORCH_CUDA_ALLOC_CONF", "")
+    expands = "expandable_segments:True" in setting and not job.settings.vllm_enable_sleep_mode
     uses_nccl = job.ranks > 1 or (job.engine is not None and job.engine.mode is EngineMode.SERVER)
     return {
-        "allocator_slack": slack_bytes,
+        "allocator_slack": 0 if expands else slack_bytes,
         "cuda_context": constants.CUDA_CONTEXT_BYTES,
+        "cublas_workspaces": _THREADS_THAT_MULTIPLY * _cublas_workspace_bytes(gpu),
         "nccl": constants.TRAINER_NCCL_BYTES if uses_nccl else 0,
         "reserved": int((job.launch.reserve_gib or 0) * GIB),
         "measured_excess": _excess_bytes(job, facts),
     }
+
+
+def _cublas_workspace_bytes(gpu: Gpu) -> int:
+    is_older = gpu.compute_capability is not None and gpu.compute_capability < constants.LARGE_CUBLAS_WORKSPACE_SINCE
+    return constants.OLDER_CUBLAS_WORKSPACE_BYTES if is_older else constants.CUBLAS_WORKSPACE_BYTES
 
 
 def _excess_bytes(job: Job, facts: Facts) -> int:

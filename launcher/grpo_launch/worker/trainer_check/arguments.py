@@ -62,6 +62,13 @@ class TrainerArguments:
         return dict(self.args.model_init_kwargs or {}) if isinstance(self.model, str) else {}
 
     @property
+    def model_checkpoints(self) -> bool:
+        """Whether a loaded model has gradient checkpointing on already."""
+        if isinstance(self.model, str):
+            return False
+        return any(getattr(layer, "gradient_checkpointing", False) for layer in self.model.modules())
+
+    @property
     def has_own_rollouts(self) -> bool:
         """Then the model is given more than the dataset's prompts, or others."""
         return bool(self.tools) or self.rollout_func is not None or self.environment_factory is not None

@@ -22,6 +22,7 @@ class EngineMemory:
     max_num_seqs: int  # likewise; it never runs more requests at once
     weights_bytes: int
     kv_cache_bytes: int  # never negative
+    warm_kv_cache_bytes: int  # once vLLM's compile cache holds the model
     layout: CacheLayout
     required_free_bytes: int  # what vLLM's start-up check demands; 0 where it has none
     profiles_wrong_gpu: bool  # it sees none of its own memory, and gives the pool the whole share
@@ -47,6 +48,9 @@ class EngineMemory:
     def holds_one_request(self) -> bool:
         """vLLM's own start-up check: the pool must hold one request of max_model_len tokens."""
         return self.kv_blocks - self.layout.reserved_blocks >= self.layout.blocks_to_admit(self.max_model_len)
+
+    def holds_one_request_when_warm(self) -> bool:
+        return replace(self, kv_cache_bytes=self.warm_kv_cache_bytes).holds_one_request()
 
     def concurrent_requests(self, tokens: int) -> int:
         """How many requests of this length the pool holds at once."""
@@ -94,6 +98,7 @@ def engine_memory(
     sizing = _sizing(engine, model, setup, stack, others_bytes, beside_trainer)
     overheads = sizing.overheads
     pool_bytes = _pool_bytes(sizing, gpu, others_bytes)
+    warm = replace(sizing, charged_bytes=max(0, sizing.charged_bytes - overheads.compile_bytes))
     kept = {
         "engine_graphs": overheads.graph_bytes,
         "engine_runtime": overheads.non_torch_bytes + overheads.workspace_bytes,
@@ -116,6 +121,7 @@ def engine_memory(
         max_num_seqs=setup.sequences,
         weights_bytes=sizing.weights_bytes,
         kv_cache_bytes=pool_bytes,
+        warm_kv_cache_bytes=_pool_bytes(warm, gpu, others_bytes),
         layout=sizing.layout,
         required_free_bytes=ceil(setup.share * gpu.total_bytes) if checks_free_memory else 0,
         profiles_wrong_gpu=sizing.profiles_wrong_gpu,

@@ -17,6 +17,7 @@ _PATCHES_PER_TOKEN = 2 * 2
 @dataclass(frozen=True)
 class Overheads:
     profiled_bytes: int  # the activation peak that vLLM measures and takes off its share, with a cold compile cache
+    compile_bytes: int  # the part of that which a warm cache spares
     running_bytes: int  # the activation peak of a real step
     workspace_bytes: int  # the part of both that is never freed
     graph_bytes: int
@@ -30,8 +31,11 @@ def overheads_of(model: Model, setup: Setup, stack: Stack) -> Overheads:
     sampling = _sampling_bytes(model, setup, stack, with_parameters=True)
     skips_sampling = setup.uses_second_runner and not stack.has(vllm.SECOND_RUNNER_PROFILES_SAMPLING)
     profiled_sampling = _sampling_bytes(model, setup, stack, with_parameters=False) if skips_sampling else sampling
+    warm = max(forward, profiled_sampling)
+    compile_bytes = max(0, _compile_bytes(model, setup, stack) - warm)
     return Overheads(
-        profiled_bytes=workspace + max(forward, profiled_sampling, _compile_bytes(model, setup, stack)),
+        profiled_bytes=workspace + warm + compile_bytes,
+        compile_bytes=compile_bytes,
         running_bytes=workspace + max(forward, sampling),
         workspace_bytes=workspace,
         graph_bytes=_graph_bytes(model, setup, stack),
@@ -49,7 +53,8 @@ def _forward_bytes(model: Model, setup: Setup, expert_bytes: int) -> int:
     width = max(widths, default=0 if model.experts else model.intermediate_size)
     mlp = 3 * setup.batched_tokens * width * setup.dtype_bytes // setup.tensor_parallel  # gate, up and their product
     all_reduce = setup.tensor_parallel > 1
-    return max(mlp, expert_bytes, _latent_bytes(model, setup)) + (4 + all_reduce) * _hidden_bytes(model, setup)
+    states = 3 if setup.is_v0 else 4  # uncompiled, the embeddings become the residual in place
+    return max(mlp, expert_bytes, _latent_bytes(model, setup)) + (states + all_reduce) * _hidden_bytes(model, setup)
 
 
 def _latent_bytes(model: Model, setup: Setup) -> int:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from grpo_launch.config.engine import Engine, EngineArguments, EngineMode
+from grpo_launch.config.engine import Engine, EngineMode
 from grpo_launch.estimate.memory.engine import choice
 from grpo_launch.facts.machine import Gpu
 from grpo_launch.facts.model import Mixer, Model
@@ -43,7 +43,7 @@ def setup_of(engine: Engine, model: Model, gpu: Gpu, stack: Stack, use_v1: bool 
     is_extensible = stack.has(vllm.EXTENSIBLE_CACHE) and not fixed_cache_bytes and not is_switched_off
     # A value out of range is the checks' to report, so it is only kept from breaking the arithmetic.
     max_model_len = _positive(arguments.max_model_len) or default_max_model_len(model, stack)
-    batch = _v0_batch(arguments, model, max_model_len) if is_v0 else _v1_batch(engine, gpu, stack, max_model_len)
+    batch = _v0_batch(engine, model, stack, max_model_len) if is_v0 else _v1_batch(engine, gpu, stack, max_model_len)
     dtype_bytes = 4 if arguments.dtype in ("float32", "float") else 2  # "auto" lowers a float32 checkpoint
     share = arguments.gpu_memory_utilization
     return Setup(
@@ -86,9 +86,11 @@ def _positive(value: int | None) -> int | None:
     return value if value and value > 0 else None
 
 
-def _v0_batch(arguments: EngineArguments, model: Model, max_model_len: int) -> vllm.BatchDefaults:
+def _v0_batch(engine: Engine, model: Model, stack: Stack, max_model_len: int) -> vllm.BatchDefaults:
+    arguments = engine.arguments
+    may_chunk = not (engine.mode is EngineMode.RANK_ZERO and stack.has(vllm.NUMBERED_DEVICE_IS_NOT_CHUNKED))
     is_long = max_model_len > vllm_faults.V0_CHUNKS_PREFILL_ABOVE_TOKENS
-    is_chunked = is_long and not model.window_tokens and not model.has_vision
+    is_chunked = may_chunk and is_long and not model.window_tokens and not model.has_vision
     tokens = vllm.V0_BATCHED_TOKENS if is_chunked else max(max_model_len, vllm.V0_BATCHED_TOKENS)
     return vllm.BatchDefaults(
         _positive(arguments.max_num_seqs) or _V0_SEQUENCES, _positive(arguments.max_num_batched_tokens) or tokens
