@@ -15,6 +15,7 @@ from grpo_launch.errors import InputError
 from grpo_launch.planner.plan import Plan, Verdict
 from grpo_launch.report.json import dumps, plan_json
 from grpo_launch.report.saved_recipe import saved_recipe
+from grpo_launch.report.status import Status
 from grpo_launch.report.terminal import print_plan
 from grpo_launch.run.commands.command import Invocation
 from grpo_launch.run.record import Record
@@ -91,6 +92,15 @@ class Outputs:
             _say(f"values that may be secret were left out: set {', '.join(needed)} in the environment to run it")
         if not self._replaces_original:
             _say("read it before you share it: a secret is found only under env:, or by its name or shape")
+
+
+def write_status_page(name: str, status: Status) -> None:
+    from grpo_launch.report.html import status_page  # Jinja is slow to import
+
+    _require_writable(_HTML, name, [])
+    _require_replaceable(_HTML, name)
+    _write(_HTML, name, status_page(status))
+    _say(f"the run's page is in {name}")
 
 
 def _recipe_file(request: Request, job: Job) -> str | None:

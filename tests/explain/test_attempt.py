@@ -3,9 +3,13 @@ from datetime import datetime
 import pytest
 
 from grpo_launch.errors import InputError
-from grpo_launch.explain import explain_path
+from grpo_launch.explain import explanation_of
 from grpo_launch.run.record import Ending, FindingRecord, RankRecord, Record
 from tests.explain.logs import OVERFLOW, STEP, torchrun_ends, traceback
+
+
+def explain_path(path):
+    return explanation_of(path).findings
 
 
 def attempt(folder, ending, status, log=STEP, log_name="trainer.log", **fields):

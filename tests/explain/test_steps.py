@@ -1,5 +1,8 @@
+import io
+
 import pytest
 
+from grpo_launch.explain import explanation_of
 from tests.explain.logs import FINISH, explained
 from tests.learning.trainings import EMPTY, GOOD, logged
 
@@ -22,6 +25,17 @@ def test_a_log_that_is_still_growing_is_given_the_patience_of_a_run():
 
 def test_one_step_with_a_signal_anywhere_in_a_short_log_is_enough():
     assert explained(printed(GOOD) + printed(logged(0.0, 0.0, cut_off=1.0)) * 100 + FINISH) == []
+
+
+def test_a_log_is_summed_up():
+    log = "{'learning_rate': 1e-06, 'reward': 7}\n" + printed(EMPTY) + printed(GOOD, as_text=True) + FINISH
+    assert dict(explanation_of(io.BytesIO(log.encode())).summary) == {
+        "steps": "2 logged steps",
+        "reward": "from 0 to 0.5",
+        "signal": "in 1 of 2 logged steps that generated",
+        "cut off": "10% of completions",
+        "time": "12 s of training",
+    }
 
 
 def test_the_launchers_own_report_of_nan_weights_is_understood():

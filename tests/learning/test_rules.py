@@ -28,6 +28,7 @@ MASKS = {"mask_truncated_completions": True}
         (logged(grad_norm=0.0), {}, "no-update", 10, "the gradient was 0"),
         (logged(grad_norm=0.0), {"scale_rewards": "batch"}, "no-update", 64, "the gradient was 0"),
         (logged(learning_rate=0.0), {}, "no-update", 10, "the learning rate"),
+        (logged(grad_norm=math.inf), {}, "diverged", 10, "grad_norm"),
         (logged(grad_norm=math.nan, learning_rate=0.0), {"fp16": True}, "diverged", 40, "grad_norm"),
     ],
 )
@@ -99,7 +100,7 @@ def test_a_long_run_is_kept_in_a_bounded_space_and_summed_up():
     assert all(MOST_POINTS / 2 <= len(points) <= MOST_POINTS for points in training.curves.values())
     assert (training.first_reward, training.last_reward) == pytest.approx((0.05, 0.95), abs=0.005)
     rows = dict(summary(training, {"generate": 450.0, "optimizer_step": 149.0, "save": 1.0}))
-    assert rows.pop("reward").endswith(" at last")
+    assert rows.pop("reward") == f"from {training.first_reward:.4g} to {training.last_reward:.4g}"
     assert rows == {
         "steps": "5,000 of 10,000, 30 s each",
         "signal": "in 2,500 of 5,000 steps that generated",

@@ -1,12 +1,14 @@
 import io
 import json
 import math
+import os
 import random
 import socket
 from datetime import datetime, timedelta, timezone
 
 import pytest
 
+from grpo_launch.cli import main
 from grpo_launch.protocol.output_lock import take_lock
 from grpo_launch.report.html import status_page
 from grpo_launch.report.status import TimeLeft, print_status, status_json
@@ -32,7 +34,7 @@ MEASURE = """() => {
         requests: performance.getEntriesByType('resource').length,
         overflow: document.documentElement.scrollWidth - innerWidth,
         lastStep: 100 * (end.x - step('0')) / (step('100') - step('0')),
-        lastReward: (level('0') - end.y) / (level('0') - level('1')),
+        lastReward: 0.8 * (level('0') - end.y) / (level('0') - level('0.8')),
         done: bar.firstElementChild.offsetWidth / bar.offsetWidth,
         charts: document.querySelectorAll('.gl-curve').length,
     };
@@ -115,6 +117,24 @@ def test_a_record_without_metrics_has_a_status_and_a_page(tmp_path):
     assert text.getvalue().startswith("failed: the run has failed (exit status 1), 2 h ago\n")
     assert "steps    12\n" in text.getvalue()
     assert "No step has been recorded" in status_page(status)
+
+
+def test_the_command_finds_the_latest_run_and_writes_nothing_but_its_page(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["status"]) == 2
+    for name in ("001", "002"):
+        (folder := tmp_path / "runs/math/_launch" / name).mkdir(parents=True)
+        write_record(folder, [GOOD] * int(name))
+    os.utime(folder.with_name("001") / "record.json", (0, 0))
+    before = set(tmp_path.rglob("*"))
+    for named, step in [((), 2), (("runs/math",), 2), (("runs/math/_launch/001",), 1)]:
+        capsys.readouterr()
+        assert main(["status", *named, "--json", "--html", "run.html"]) == 0
+        shown = json.loads(capsys.readouterr().out)
+        assert (shown["state"], shown["record"]["training"]["step"]) == ("lost", step)
+    assert set(tmp_path.rglob("*")) - before == {tmp_path / "run.html"}
+    for wrong in (["a", "b"], ["--resume"], ["--html", str(folder / "record.json")]):
+        assert main(["status", *wrong]) == 2
 
 
 @pytest.mark.parametrize("reward", [0.0, -3.0, 1e-30, 1e30, math.nan])

@@ -50,7 +50,7 @@ def test_under_stop_a_run_that_learns_nothing_saves_and_ends_with_its_summary(ru
     record = run.record()
     assert (record.ending, [each.code for each in record.findings]) == ("no-learning", ["rewards-never-differ"])
     assert run.output.endswith(f"--resume goes on from out/checkpoint-{record.training.step}\n")
-    assert "grpo-launch: reward: 0 at first, 0 at last\n" in run.output
+    assert "grpo-launch: reward: from 0 to 0\n" in run.output
 
 
 def test_ranks_that_end_on_nan_weights_have_not_finished(run):

@@ -12,8 +12,8 @@ from grpo_launch.config.request import Request
 from grpo_launch.errors import InputError
 from grpo_launch.spelling import did_you_mean
 
-Subcommand = Literal["launch", "fit", "explain", "doctor", "schema", "completion"]
-SUBCOMMANDS: tuple[Subcommand, ...] = ("fit", "explain", "doctor", "schema", "completion")
+Subcommand = Literal["launch", "fit", "status", "explain", "doctor", "schema", "completion"]
+SUBCOMMANDS: tuple[Subcommand, ...] = ("fit", "status", "explain", "doctor", "schema", "completion")
 SHELLS = ("bash", "zsh", "fish")
 
 _RECIPE_SUFFIXES = (".yaml", ".yml")
@@ -26,6 +26,7 @@ _BESIDE_A_RECIPE = frozenset(
 # Those of our flags that each subcommand honours. A launch honours them all.
 _FLAGS_OF: dict[Subcommand, tuple[str, ...]] = {
     "fit": ("--json", "-v", "--verbose", "--dry-run", "--fix", "--ignore", "--gpus", "--machine", "--stack"),
+    "status": ("--json", "--html"),
     "explain": ("--json",),
     "doctor": ("--json", "--gpus", "--machine"),
     "schema": ("--json", "--machine", "--stack"),
@@ -37,7 +38,7 @@ _USAGE = """\
 grpo-launch RECIPE.yaml [options] [--KEY VALUE ...]
        grpo-launch [options] [accelerate's flags] SCRIPT [the script's arguments]
        grpo-launch [options] -- COMMAND ...
-       grpo-launch fit RECIPE.yaml | explain LOG | doctor | schema | completion SHELL"""
+       grpo-launch fit RECIPE.yaml | status [FOLDER] | explain LOG | doctor | schema | completion SHELL"""
 
 _DESCRIPTION = """\
 Plan a GRPO run, correct what is safe to correct, then launch it and stay with it.
@@ -51,7 +52,8 @@ Plan a GRPO run, correct what is safe to correct, then launch it and stay with i
                                                     in front of torchrun, deepspeed, python or trl grpo
 
   fit RECIPE        what else would fit these GPUs
-  explain LOG       why a run failed
+  status [FOLDER]   how a run is doing, or how it ended; with --html, its curves
+  explain LOG       why a run failed, or learned nothing
   doctor            the GPUs, host and packages here; with --json, a file for --machine
   schema            the JSON schema of a recipe, for editors
   completion SHELL  tab completion for bash, zsh or fish"""
@@ -81,6 +83,7 @@ class Arguments:
     html: str | None = None
     save_recipe: str | None = None
     resume: bool = False
+    folder: str | None = None  # status's
     log: str | None = None  # explain's
     shell: str | None = None  # completion's
 
@@ -138,6 +141,8 @@ def parse_arguments(argv: Sequence[str]) -> Arguments:
         raise _bad_usage("--inspect stops before training, so it needs --dry-run", "Write --dry-run --inspect.")
     if line.subcommand in ("launch", "fit"):
         return replace(arguments, request=replace(line.request(), words=tuple(argv)))
+    if line.subcommand == "status":
+        return replace(arguments, folder=next(iter(line.operands("[FOLDER]")), None))
     if line.subcommand == "explain":
         return replace(arguments, log=line.operands("LOG")[0])
     if line.subcommand == "completion":
@@ -221,7 +226,8 @@ class _CommandLine:
     def operands(self, *names: str) -> list[str]:
         if self._others:
             raise self._unknown(self._others[0])
-        if len(self._operands) != len(names) or self._command is not None:
+        required = [name for name in names if not name.startswith("[")]
+        if not len(required) <= len(self._operands) <= len(names) or self._command is not None:
             usage = " ".join(["grpo-launch", self.subcommand, *names])
             raise _bad_usage(f"{self.subcommand} takes {names[0] if names else 'no argument'}", f"Write {usage}.")
         return self._operands

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from dataclasses import asdict
 from pathlib import Path
 
 from grpo_launch.cli.arguments import Arguments
@@ -15,13 +16,16 @@ from grpo_launch.facts.machine import Gpu
 from grpo_launch.gather import Target, gather_job
 from grpo_launch.launch import Launch
 from grpo_launch.log import log
-from grpo_launch.outputs import Outputs
+from grpo_launch.outputs import Outputs, write_status_page
 from grpo_launch.planner.fit import fit as what_fits
 from grpo_launch.planner.plan import Verdict
 from grpo_launch.report.doctor import doctor_json, print_doctor
 from grpo_launch.report.json import dumps, failure_json, findings_json, fit_json
 from grpo_launch.report.schema import recipe_schema
+from grpo_launch.report.status import print_status, print_summary, status_json
 from grpo_launch.report.terminal import print_findings, print_fit
+from grpo_launch.run.folders import attempt_in, latest_attempt_below
+from grpo_launch.run.status import read_status
 from grpo_launch.run.stop_points import StopPoint
 from grpo_launch.run.stop_points.inspection import Inspection
 from grpo_launch.system.gpu_catalog import COMMON_GPU_MODELS
@@ -33,7 +37,9 @@ def run(arguments: Arguments) -> int:
     if arguments.verbose:
         logging.basicConfig(format="%(module)s: %(message)s")
         log.setLevel(logging.DEBUG)
-    subcommands = {subcommand.__name__: subcommand for subcommand in (launch, fit, explain, doctor, schema, completion)}
+    subcommands = {
+        subcommand.__name__: subcommand for subcommand in (launch, fit, status, explain, doctor, schema, completion)
+    }
     return subcommands[arguments.subcommand](arguments)
 
 
@@ -84,16 +90,28 @@ def fit(arguments: Arguments) -> int:
     return ExitStatus.OK
 
 
+def status(arguments: Arguments) -> int:
+    folder = latest_attempt_below(Path()) if arguments.folder is None else attempt_in(Path(arguments.folder))
+    found = read_status(folder)
+    if arguments.html is not None:
+        write_status_page(arguments.html, found)
+    if arguments.json:
+        print(dumps(status_json(found)))
+    else:
+        print_status(found, sys.stdout)
+    return ExitStatus.OK
+
+
 def explain(arguments: Arguments) -> int:
-    from grpo_launch.explain import explain_log, explain_path  # its patterns would slow every refusal by a fifth
+    from grpo_launch.explain import explanation_of  # its patterns would slow every refusal by a fifth
 
     assert arguments.log is not None
-    findings = explain_log(sys.stdin.buffer) if arguments.log == "-" else explain_path(Path(arguments.log))
+    found = explanation_of(sys.stdin.buffer if arguments.log == "-" else Path(arguments.log))
     if arguments.json:
-        print(dumps(findings_json(findings)))
-    elif findings:
-        print_findings(findings, sys.stdout)
-    else:
+        print(dumps({**findings_json(found.findings), "training": asdict(found.training) if found.training else None}))
+        return ExitStatus.OK
+    print_summary(found.summary, found.findings, sys.stdout)
+    if not found.findings:
         print("This log shows no failure.")
     return ExitStatus.OK
 

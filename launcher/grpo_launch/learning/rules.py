@@ -109,8 +109,7 @@ def gradient_not_finite(series: Series, *, at_once: bool = False) -> Finding | N
     def not_finite(step: Step) -> list[str]:
         return [name for name in ("loss", "grad_norm") if not math.isfinite(step.metrics.get(name, 0))]
 
-    patience = _WHILE_THE_LOSS_SCALE_SETTLES
-    steps = _lasting(series, lambda step: bool(not_finite(step)), patience, every_step=True)
+    steps = _lasting(series, lambda step: bool(not_finite(step)), _for_skipped_steps(series), every_step=True)
     if at_once and not steps:
         steps = list(takewhile(not_finite, reversed(series.latest)))
     if not steps:
@@ -164,7 +163,7 @@ def _rewards_alike(series: Series) -> Finding | None:
 
 
 def _no_learning_rate(series: Series) -> Finding | None:
-    patience = _Patience(_SHORT.steps) if series.settings.get("fp16") is False else _WHILE_THE_LOSS_SCALE_SETTLES
+    patience = _for_skipped_steps(series)
     steps = _lasting(series, lambda step: step.metrics.get("learning_rate") == 0, patience, every_step=True)
     if len(steps) < _FEWEST_STEPS:  # a warm-up starts at 0, and a decay ends there
         return None
@@ -196,6 +195,10 @@ def _lasting(
     times = 1 if is_since_the_start else _AFTER_A_SIGNAL
     has_many_prompts = len(steps) >= _FEWEST_STEPS and sum(step.prompts for step in steps) >= times * patience.prompts
     return steps if has_many_prompts or len(steps) >= times * patience.steps else []
+
+
+def _for_skipped_steps(series: Series) -> _Patience:
+    return _Patience(_SHORT.steps) if series.settings.get("fp16") is False else _WHILE_THE_LOSS_SCALE_SETTLES
 
 
 def _is_since_the_start(series: Series, steps: Sequence[Step], *, every_step: bool = False) -> bool:

@@ -40,4 +40,5 @@ class Step:
 
     @property
     def has_signal(self) -> bool:
-        return not (self.is_unscored or self.rewards_are_alike or self.metrics.get("grad_norm") == 0)
+        has_gradient = 0 < self.metrics.get("grad_norm", 1) < math.inf  # an optimizer may skip one that overflows
+        return has_gradient and not (self.is_unscored or self.rewards_are_alike)

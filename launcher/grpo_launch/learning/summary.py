@@ -16,7 +16,7 @@ def summary(training: Training, phase_seconds: Mapping[str, float], counted: str
         steps += f", {f'{seconds:.2g} s' if seconds < 10 else duration(seconds)} each"
     yield "steps", steps
     if training.first_reward is not None and training.last_reward is not None:
-        yield "reward", f"{training.first_reward:.4g} at first, {training.last_reward:.4g} at last"
+        yield "reward", f"from {training.first_reward:.4g} to {training.last_reward:.4g}"
     if training.scored_steps:
         yield "signal", f"in {training.signal_steps:,} of {plural(training.scored_steps, counted)} that generated"
     if training.cut_off_share is not None:

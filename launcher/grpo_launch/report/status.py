@@ -1,6 +1,6 @@
 """A run that is going or has ended, as text or JSON."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -8,6 +8,7 @@ from typing import Literal, TextIO
 
 from rich.text import Text
 
+from grpo_launch.findings import Finding
 from grpo_launch.learning.summary import summary
 from grpo_launch.report.json import FORMAT_VERSION, Json
 from grpo_launch.report.screen import Screen
@@ -77,11 +78,15 @@ def record_summary(record: Record) -> Iterator[tuple[str, str]]:
 
 def print_status(status: Status, file: TextIO) -> None:
     screen = Screen(file)
-    lines = screen.wrapped(f"{status.state}: ", status.sentence, _STYLES[status.tone], indent=2)
-    for label, text in status.rows():
-        lines += screen.wrapped(label.ljust(9), text, "dim")
-    screen.write([*lines, *[Text()] * bool(status.record.findings)])
-    print_findings((each.as_finding() for each in status.record.findings), file)
+    screen.write(screen.wrapped(f"{status.state}: ", status.sentence, _STYLES[status.tone], indent=2))
+    print_summary(status.rows(), [each.as_finding() for each in status.record.findings], file)
+
+
+def print_summary(rows: Iterable[tuple[str, str]], findings: Sequence[Finding], file: TextIO) -> None:
+    screen = Screen(file)
+    if lines := [line for label, text in rows for line in screen.wrapped(label.ljust(9), text, "dim")]:
+        screen.write([*lines, Text()] if findings else lines)
+    print_findings(findings, file)
 
 
 def status_json(status: Status) -> Json:

@@ -97,8 +97,8 @@ class _Observer:
             self._reports = True
 
     def _exit_if_diverged(self) -> None:
-        """Before a checkpoint of these weights can take a good one's place. No gradient norm would do as the sign:
-        under fp16 it overflows in healthy runs, and ZeRO reports a finite one for NaN."""
+        """Before a checkpoint of these weights can take a good one's place. The gradient's norm would not do as the
+        sign: fp16 and ZeRO may skip a step that overflows, and a finite gradient may still ruin the weights."""
         from accelerate.utils import gather_object
 
         names: set[str] = set()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from grpo_launch.learning.history import REWARD_PREFIX, Training
 
 _TITLES = {
-    "alike_share": "Groups whose rewards are alike",
+    "alike_share": "Groups scored alike",
     "completion_tokens": "Tokens in a completion",
     "cut_off_share": "Completions cut off",
     "grad_norm": "Gradient norm",
@@ -15,7 +15,7 @@ _TITLES = {
     "kl": "KL from the reference model",
 }
 _COLOURS = ("#3b82c4", "#e08a00", "#1a9e77", "#cc79a7", "#8c6bd1", "#d55e00")
-_INTERVALS = 3  # about as many between the ticks of an axis
+_MOST_INTERVALS = 6  # between the ticks of an axis
 
 Points = Sequence[tuple[int, float]]
 
@@ -65,8 +65,8 @@ def _chart(
 ) -> Chart:
     values = [value for points in curves.values() for _, value in points]
     low, high = min(0, *values), max(0, *values)
-    levels = [0, 0.5, 1] if is_share else _round_numbers(low, high if high > low else 1)
-    bounds = (levels[0], levels[-1])
+    bounds = (0, 1) if is_share or low == high else (low, high)
+    levels = [0, 0.5, 1] if is_share else _round_numbers(*bounds)
 
     def label(value: float) -> str:
         return f"{value:.0%}" if is_share else f"{value:,.0f}" if 1000 <= abs(value) < 1e6 else f"{value:.3g}"
@@ -76,7 +76,7 @@ def _chart(
         # A lone point is drawn as a line of no length, which has round ends.
         corners = [f"{_percent(step, steps)},{100 - _percent(value, bounds):g}" for step, value in (points[0], *points)]
         lines.append(Line(name, _COLOURS[index % len(_COLOURS)], " ".join(corners), label(points[-1][1])))
-    whole_steps = [step for step in _round_numbers(*steps) if steps[0] <= step <= steps[1] and step % 1 == 0]
+    whole_steps = [step for step in _round_numbers(*steps) if step % 1 == 0]
     return Chart(
         title,
         lines,
@@ -87,11 +87,11 @@ def _chart(
 
 
 def _round_numbers(low: float, high: float) -> list[float]:
-    """Evenly spaced, from at most `low` to at least `high`."""
-    least = (high - low) / (_INTERVALS + 1)
+    """Evenly spaced, between `low` and `high`."""
+    least = (high - low) / _MOST_INTERVALS
     power = 10.0 ** math.floor(math.log10(least))
     gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)
-    return [gap * count for count in range(math.floor(low / gap), math.ceil(high / gap) + 1)]
+    return [gap * count for count in range(math.ceil(low / gap), math.floor(high / gap) + 1)]
 
 
 def _percent(value: float, bounds: tuple[float, float]) -> float:
