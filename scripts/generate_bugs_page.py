@@ -31,7 +31,7 @@ def page():
         for bug in bugs:
             marks = {"run": bug.name in confirmed, "log": bug.trace, "unseen": not (bug.when or bug.code)}
             source = ", ".join([f"`{bug.source}`", *(f"*{mark}*" for mark, holds in marks.items() if holds)])
-            ways = [f"`{bug.setting}`"] * bool(bug.avoid) + [f"{bug.package} {bug.mended_in}"] * bool(bug.mended_in)
+            ways = [f"`{bug.setting}`"] * bool(bug.avoid) + [f"{bug.package} {bug.fixed_in}"] * bool(bug.fixed_in)
             effect = f"{bug.effect.value.capitalize()}: {bug.symptom}"
             cells = [*map(cell, (bug.releases_in_words, bug.case, effect, " or ".join(ways))), source]
             lines.append(f"| {' | '.join(cells)} |")

@@ -21,7 +21,7 @@ from grpo_launch.run.outcome import Report
 from grpo_launch.run.record import Ending
 from grpo_launch.system.checkpoint_files import last_complete
 from grpo_launch.system.output_folder import is_of_this_requeued_job, known_output_dir, requeued_job
-from grpo_launch.upstream.launching import SERVER_DEFAULT_SHARE
+from grpo_launch.upstream.trl import SERVER_DEFAULT_SHARE
 
 _SHARE_KEPT = 0.9  # by a server that ran out of memory. Its error tells only of one allocation, so this is a step
 

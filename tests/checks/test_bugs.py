@@ -8,7 +8,7 @@ import pytest
 from packaging.version import Version
 
 from grpo_launch.checks.bug_conditions import bugs_of, run_of
-from grpo_launch.checks.bugs import kind_of, known_bugs
+from grpo_launch.checks.bugs import known_bugs, rule_of
 from grpo_launch.checks.registry import CheckContext
 from grpo_launch.config.job import Job
 from grpo_launch.config.script import Script
@@ -184,7 +184,7 @@ def test_rows_have_names_of_their_own_and_keys_that_exist():
     assert len(BY_NAME) == len(BUGS)
     ever = {key for release in known_releases("trl") for key in keys_for(make_stack(trl=str(release)))}
     assert {key for bug in BUGS for key in (*bug.keys, *bug.avoid)} - ever == {"launch.strategy"}
-    assert {kind_of(bug).code for bug in BUGS} >= {"known-crash", "known-wrong-result"}
+    assert {rule_of(bug).code for bug in BUGS} >= {"known-crash", "known-wrong-result"}
     assert {experiment.bug for experiment in confirm_bugs.EXPERIMENTS} <= BY_NAME.keys()
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from grpo_launch.upstream.compatibility import known_releases, resolve_stack
-from grpo_launch.upstream.constraints import CONSTRAINTS
+from grpo_launch.upstream.trl.settings import CONSTRAINTS
 from tests.checks.judging import AS_A_RANK, COLOCATED, findings_for, job_on, only_finding
 from tests.planning import stack_of
 

@@ -24,10 +24,9 @@ from grpo_launch.planner.planning import make_plan
 from grpo_launch.run.commands import invocation_for
 from grpo_launch.run.commands.command import Ports
 from grpo_launch.upstream.compatibility import resolve_stack
-from grpo_launch.upstream.constraints import CONSTRAINTS
-from grpo_launch.upstream.key_history import SPELLINGS
 from grpo_launch.upstream.keys import keys_for
 from grpo_launch.upstream.ranges import RANGES
+from grpo_launch.upstream.trl.settings import CONSTRAINTS, SPELLINGS
 
 pytestmark = pytest.mark.stack
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from grpo_launch.upstream.sampling import sampling_arguments
-from grpo_launch.upstream.schedulers import SCHEDULER_ARGUMENTS
+from grpo_launch.upstream.transformers import SCHEDULER_ARGUMENTS
+from grpo_launch.upstream.vllm.sampling import sampling_arguments
 from tests.builders import make_stack
 from tests.planning import make_facts, plan_of, problems, stack_of
 

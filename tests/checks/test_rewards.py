@@ -8,7 +8,7 @@ import pytest
 from grpo_launch.config.script import Script
 from grpo_launch.data import probe_text
 from grpo_launch.data.rewards import reward_of
-from grpo_launch.upstream.trl_text import BUILT_IN_REWARDS
+from grpo_launch.upstream.trl import BUILT_IN_REWARDS
 from tests.text_builders import (
     TEMPLATE,
     chat,

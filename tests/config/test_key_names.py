@@ -5,9 +5,9 @@ import pytest
 
 import grpo_launch
 from grpo_launch.config.settings import Settings
-from grpo_launch.upstream.constraints import CONSTRAINTS
 from grpo_launch.upstream.keys import every_key_name
 from grpo_launch.upstream.ranges import RANGES
+from grpo_launch.upstream.trl.settings import CONSTRAINTS
 from tests.builders import make_job
 
 

@@ -30,7 +30,7 @@ def raised(exception, frames):
         ("IndexError: index 5 is out of bounds", [*TRAINING, (TRAINER, "shuffle_sequence_dict"), (TRAINER, "permute")], "completions-miscounted", "rollout_func"),
         ("KeyError: 'base_model.model'", [*SCORING, (TRAINER, "_generate"), (TRAINER, "_move_model_to_vllm")], "trainer-failed", "names or shapes"),
         ("KeyError: 'x'", [*SCORING, ("mine.py", "_generate")], "trainer-failed", "generation_kwargs"),
-        ("AttributeError: 'TrainingArguments' object has no attribute 'beta'", [("train.py", "<module>"), (TRAINER, "__init__")], "trainer-failed", "not a GRPOConfig"),
+        ("AttributeError: 'TrainingArguments' object has no attribute 'beta'", [("train.py", "<module>"), (TRAINER, "__init__")], "trainer-failed", "own config"),
         ("TypeError: GRPOTrainer.__init__() got an unexpected keyword argument 'tokenizer'", [("train.py", "<module>")], "rejected-settings", "processing_class"),
         ("AttributeError: 'list' object has no attribute 'lower'", [("train.py", "<module>")], "unknown-failure", "line shown"),
     ],

@@ -1,9 +1,9 @@
 import pytest
 
-from grpo_launch.upstream import key_history
-from grpo_launch.upstream.constraints import CONSTRAINTS
 from grpo_launch.upstream.keys import absence_of, keys_for
 from grpo_launch.upstream.ranges import RANGES
+from grpo_launch.upstream.trl import settings
+from grpo_launch.upstream.trl.settings import CONSTRAINTS
 from tests.builders import make_stack
 
 
@@ -43,11 +43,11 @@ def test_every_key_that_a_rule_names_exists_on_some_release():
     named = {
         *RANGES,
         *(name for rule in CONSTRAINTS for name in (*rule.keys, *rule.suggests)),
-        *(name for names in key_history.SPELLINGS for name in names),
-        *key_history.DROPPABLE,
-        *key_history.SCRIPT_IGNORES,
-        *key_history.TRAINER_IGNORES,
-        *key_history.SERVER_ARGUMENTS,
+        *(name for names in settings.SPELLINGS for name in names),
+        *settings.DROPPABLE,
+        *settings.SCRIPT_IGNORES,
+        *settings.TRAINER_IGNORES,
+        *settings.SERVER_ARGUMENTS,
     }
     stack = make_stack()
     only_in_forks = {"vllm_enforce_eager"}

@@ -9,7 +9,7 @@ from grpo_launch.config.job import Job
 from grpo_launch.estimate.memory.training.loading import uses_peft
 from grpo_launch.facts.model import Model
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
-from grpo_launch.upstream import faults, peft
+from grpo_launch.upstream import peft, trl
 
 _TARGETS = "lora_target_modules"
 _PLAIN_NAMES = re.compile(r"\w[\w, ]*")  # neither a pattern, a path nor all-linear
@@ -89,8 +89,8 @@ def targets_exist(context: CheckContext) -> Iterator[Finding]:
 def adapter_on_head(context: CheckContext) -> Iterator[Finding]:
     job = context.job
     targets = job.value(_TARGETS) if uses_peft(job) else None
-    with_liger = job.value("use_liger_kernel") and job.stack.has(faults.LIGER_SKIPS_A_HEAD_ADAPTER)
-    is_fused = with_liger or job.stack.has(faults.HEAD_TAKES_NO_ADAPTER)
+    with_liger = job.value("use_liger_kernel") and job.stack.has(trl.LIGER_SKIPS_A_HEAD_ADAPTER)
+    is_fused = with_liger or job.stack.has(trl.HEAD_TAKES_NO_ADAPTER)
     if is_fused and "lm_head" in (targets if isinstance(targets, list) else [targets]):
         yield ADAPTER_ON_HEAD.found(f"{job.stack.label('trl')} rejects an adapter on lm_head", keys=[_TARGETS])
 
@@ -105,13 +105,13 @@ def embeddings_stay_tied(context: CheckContext) -> Iterator[Finding]:
         yield ADAPTER_UNTIES_EMBEDDINGS.found(
             f"the model ties its embedding and its head, but a separate copy of {' and of '.join(copies)} is trained",
             keys=[key, "use_vllm"],
-            severity=None if job.stack.has(faults.SYNC_REJECTS_UNTIED_COPIES) else Severity.WARNING,
+            severity=None if job.stack.has(trl.SYNC_REJECTS_UNTIED_COPIES) else Severity.WARNING,
         )
 
 
 def _is_taken_for_a_pattern(job: Job, name: str) -> bool:
     is_nested = name != "lm_head" and bool(_PLAIN_NAMES.fullmatch(name))
-    return is_nested and job.script.is_trls_own and job.stack.has(peft.LONE_TARGET_BECOMES_A_PATTERN)
+    return is_nested and job.script.is_trls_own and job.stack.has(trl.LONE_TARGET_BECOMES_A_PATTERN)
 
 
 @lru_cache(maxsize=4)

@@ -11,7 +11,7 @@ from grpo_launch.config.checkpointing import checkpointing_of
 from grpo_launch.config.sharding import Strategy
 from grpo_launch.estimate.memory.training.loading import uses_peft
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
-from grpo_launch.upstream import faults
+from grpo_launch.upstream import deepspeed, faults, trl
 
 ADAPTER_CHECKPOINTING = Rule(
     "adapter-checkpointing",
@@ -38,7 +38,7 @@ def adapter_checkpointing(context: CheckContext) -> Iterator[Finding]:
     if checkpointing is None:
         return
     key, is_reentrant = checkpointing.key, checkpointing.is_reentrant
-    lacks_input_gradients = stack.has(faults.ADAPTERS_GET_NO_INPUT_GRADIENTS)
+    lacks_input_gradients = stack.has(trl.ADAPTERS_GET_NO_INPUT_GRADIENTS)
     is_zero3 = job.sharding.strategy is Strategy.ZERO3
     severity = Severity.ERROR
     if is_reentrant and lacks_input_gradients:
@@ -56,12 +56,12 @@ def adapter_checkpointing(context: CheckContext) -> Iterator[Finding]:
             "transformers" in stack.stated or "use_reentrant" in checkpointing.arguments
         )
         severity = Severity.ERROR if is_certain else Severity.WARNING
-    elif is_zero3 and not is_reentrant and not stack.has(faults.TRAINER_FORCES_REENTRANT):
+    elif is_zero3 and not is_reentrant and not stack.has(trl.TRAINER_FORCES_REENTRANT):
         if "deepspeed" not in stack.stated:
             severity = Severity.WARNING
-        elif not stack.has(faults.ZERO3_ADAPTERS_NEED_REENTRANT):
+        elif not stack.has(deepspeed.ZERO3_ADAPTERS_NEED_REENTRANT):
             return
-        fixed_in = faults.ZERO3_ADAPTERS_NEED_REENTRANT.before
+        fixed_in = deepspeed.ZERO3_ADAPTERS_NEED_REENTRANT.before
         message = f"before deepspeed {fixed_in}, ZeRO-3 releases frozen weights that non-reentrant checkpointing needs"
     else:
         return

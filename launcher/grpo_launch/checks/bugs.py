@@ -1,10 +1,7 @@
-"""The job against the table of bugs in `stack/bugs`."""
+"""The job against the table of bugs in `upstream/bugs`."""
 
 import shlex
 from collections.abc import Iterator
-from functools import lru_cache
-
-from packaging.version import Version
 
 from grpo_launch.checks.adapter_targets import ADAPTER_ON_HEAD
 from grpo_launch.checks.adapters import ADAPTER_CHECKPOINTING
@@ -17,9 +14,8 @@ from grpo_launch.config.job import Job
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
 from grpo_launch.upstream.bugs import BUGS
 from grpo_launch.upstream.bugs.bug import Bug, Effect, Run
-from grpo_launch.upstream.compatibility import known_releases, mended
+from grpo_launch.upstream.compatibility import nearest_trl_without
 from grpo_launch.upstream.faults import is_a_bad_guess
-from grpo_launch.upstream.releases import Stack
 
 _UPGRADE = "Install the release that the message names, or use the setting that it gives."
 
@@ -71,7 +67,7 @@ SLEEP_STALE_WEIGHTS = Rule(
     depends_on=(Dependency.SETTINGS, Dependency.ENGINE),
 )
 
-_OWN_KINDS = (
+_OWN_RULES = (
     ADAPTER_CHECKPOINTING,
     ADAPTER_DEADLOCK,
     ADAPTER_ON_HEAD,
@@ -82,15 +78,13 @@ _OWN_KINDS = (
     SLEEP_STALE_WEIGHTS,
     UNSUPPORTED_VERSIONS,
 )
-_KINDS_BY_CODE = {kind.code: kind for kind in _OWN_KINDS}
+_RULES_BY_CODE = {rule.code: rule for rule in _OWN_RULES}
 _SEVERITIES = {
     Effect.CRASH: Severity.ERROR,
     Effect.WRONG: Severity.ERROR,
     Effect.BIAS: Severity.WARNING,
     Effect.MISREPORT: Severity.NOTE,
 }
-
-_Releases = tuple[tuple[str, Version], ...]
 
 
 @check
@@ -101,15 +95,15 @@ def known_bugs(context: CheckContext) -> Iterator[Finding]:
             yield _finding(bug, run, job)
 
 
-def kind_of(bug: Bug) -> Rule:
+def rule_of(bug: Bug) -> Rule:
     if bug.code:
-        return _KINDS_BY_CODE[bug.code]
+        return _RULES_BY_CODE[bug.code]
     return KNOWN_CRASH if bug.effect is Effect.CRASH else KNOWN_WRONG_RESULT
 
 
 def advice(bug: Bug, upgrade: str | None) -> str:
     ways = [f"set {bug.setting}"] * bool(bug.avoid) + ([upgrade] if upgrade else [])
-    sentence = ", or ".join(ways) or "no release mends this, so change the settings"
+    sentence = ", or ".join(ways) or "no release fixes this, so change the settings"
     return f"{sentence[0].upper()}{sentence[1:]}"
 
 
@@ -127,7 +121,7 @@ def _finding(bug: Bug, run: Run, job: Job) -> Finding:
     )
     change = Change(f"it avoids a bug of {stack.label(bug.package)}", bug.avoid) if can_avoid else None
     beside = "".join(f" beside {stack.label(versions.package)}" for versions in bug.releases[1:])
-    return kind_of(bug).found(
+    return rule_of(bug).found(
         f"with {bug.case}, {stack.label(bug.package)}{beside} {bug.symptom}",
         help=advice(bug, _upgrade(bug, run, job)),
         keys=[key for key in bug.keys if key in job.keys or key.startswith("launch.")],
@@ -139,35 +133,14 @@ def _finding(bug: Bug, run: Run, job: Job) -> Finding:
 
 
 def _upgrade(bug: Bug, run: Run, job: Job) -> str | None:
-    if not bug.mended_in:
+    if not bug.fixed_in:
         return None
     if bug.package != "trl":
-        return f"upgrade: pip install '{bug.package}>={bug.mended_in}'"
+        return f"upgrade: pip install '{bug.package}>={bug.fixed_in}'"
     stack = job.stack
     in_use = stack.stated & {"transformers", "accelerate", *["vllm"] * bool(run.engine)}
     stated = tuple((name, version) for name, version in stack.versions.items() if name in in_use or name == "trl")
     fatal = (each for each in BUGS if _SEVERITIES[each.effect] is Severity.ERROR and not each.workaround)
     in_the_way = (bug, *(each for each in fatal if each.when and each.when(run) and each.surely(run)))
-    pins = _nearest_without(in_the_way, stated)
-    return f"upgrade: {shlex.join(['pip', 'install', *pins])}" if pins else f"use trl {bug.mended_in} or later"
-
-
-@lru_cache(maxsize=64)
-def _nearest_without(bugs: tuple[Bug, ...], stated: _Releases) -> tuple[str, ...]:
-    """The nearest later TRL that has none of the bugs, with what must move too. One that moves nothing comes first."""
-    versions = dict(stated)
-    misfits_already = _moved(versions).keys()
-    nearest: tuple[str, ...] = ()
-    for release in known_releases("trl"):
-        candidate = {**versions, "trl": release}
-        if release <= versions["trl"] or any(Stack(candidate).has(*bug.releases) for bug in bugs):
-            continue
-        moved = _moved(candidate)
-        if moved.keys() <= misfits_already:
-            return (f"trl=={release}",)
-        nearest = nearest or (f"trl=={release}", *(f"{name}=={version}" for name, version in moved.items()))
-    return nearest
-
-
-def _moved(versions: dict[str, Version]) -> dict[str, Version]:
-    return {name: version for name, version in mended(versions).items() if version != versions[name]}
+    pins = nearest_trl_without(tuple(each.releases for each in in_the_way), stated)
+    return f"upgrade: {shlex.join(['pip', 'install', *pins])}" if pins else f"use trl {bug.fixed_in} or later"

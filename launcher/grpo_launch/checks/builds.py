@@ -8,7 +8,7 @@ from grpo_launch.config.job import Job
 from grpo_launch.estimate.memory.placement import GpuRole
 from grpo_launch.facts.machine import Gpu, Machine, dotted
 from grpo_launch.findings import Finding, Rule, Severity, Skipped
-from grpo_launch.upstream import hardware
+from grpo_launch.upstream import deepspeed, hardware, vllm
 from grpo_launch.upstream.releases import Stack
 
 CPU_BUILD = Rule(
@@ -99,7 +99,7 @@ def vllm_faults(machine: Machine, stack: Stack, env: Mapping[str, str]) -> Itera
             help=f"Install the CUDA build: pip uninstall {name} && pip install vllm=={stack.versions['vllm'].public}",
             keys=["use_vllm"],
         )
-    elif env.get("VLLM_TARGET_DEVICE", "").lower() == "cpu" and stack.has(hardware.TARGET_DEVICE_PICKS_THE_BACKEND):
+    elif env.get("VLLM_TARGET_DEVICE", "").lower() == "cpu" and stack.has(vllm.TARGET_DEVICE_PICKS_THE_BACKEND):
         message = f"VLLM_TARGET_DEVICE=cpu selects vLLM's CPU backend, {slow}"
         yield CPU_BUILD.found(message, help="Unset VLLM_TARGET_DEVICE.", keys=["use_vllm"])
 
@@ -115,7 +115,7 @@ def compiler_faults(machine: Machine, stack: Stack, env: Mapping[str, str], *, o
             help="Install g++ (build-essential), or name a compiler in CXX.",
             keys=["launch.offload"],
         )
-    if torch_cuda is None or not machine.gpus or not stack.has(hardware.DEEPSPEED_NEEDS_CUDA_TOOLKIT):
+    if torch_cuda is None or not machine.gpus or not stack.has(deepspeed.DEEPSPEED_NEEDS_CUDA_TOOLKIT):
         return
     toolkit = f"Install the CUDA {dotted(torch_cuda)} toolkit and point CUDA_HOME at it"
     if tools.nvcc is None and not env.get("DS_IGNORE_CUDA_DETECTION"):

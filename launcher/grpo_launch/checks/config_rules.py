@@ -9,10 +9,11 @@ from grpo_launch.estimate.memory.training.loading import uses_liger_loss
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
 from grpo_launch.spelling import did_you_mean
 from grpo_launch.upstream.compatibility import is_newer_than_tables
-from grpo_launch.upstream.constraints import CONSTRAINTS, Constraint
+from grpo_launch.upstream.constraints import Constraint
 from grpo_launch.upstream.key import show
 from grpo_launch.upstream.keys import classes_for
 from grpo_launch.upstream.ranges import RANGES, is_out_of_range
+from grpo_launch.upstream.trl.settings import CONSTRAINTS
 
 OUT_OF_RANGE = Rule(
     "out-of-range",
@@ -49,7 +50,7 @@ def ranges(context: CheckContext) -> Iterator[Finding]:
 
 @check
 def choices_made_in_code(context: CheckContext) -> Iterator[Finding]:
-    """GRPOConfig takes any text for these, and the trainer raises once it has generated. A recipe's are bad values."""
+    """The config takes any text for these, and the trainer raises once it has generated. A recipe's are bad values."""
     job = context.job
     may_know_more = (
         job.script.has_own_loss or uses_liger_loss(job) or is_newer_than_tables("trl", job.stack.versions["trl"])
@@ -58,7 +59,11 @@ def choices_made_in_code(context: CheckContext) -> Iterator[Finding]:
         return
     for name in job.recipe:
         is_read = job.settings.use_vllm or not name.startswith("vllm_")
-        if is_read and (written := unlisted_choice(job, name)) and job.keys[name].owner == "GRPOConfig":
+        if (
+            is_read
+            and (written := unlisted_choice(job, name))
+            and job.keys[name].owner == job.stack.trainer.config_name
+        ):
             choices = job.keys[name].choices
             yield REJECTED_SETTINGS.found(
                 f"{job.stack.label('trl')} has no {name} {show(written)}",

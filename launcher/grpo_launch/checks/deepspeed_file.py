@@ -12,9 +12,9 @@ from grpo_launch.config.sharding import AUTO, Strategy
 from grpo_launch.estimate.memory.training.loading import has_reference_model
 from grpo_launch.findings import Change, Dependency, Finding, Place, Rule, Severity, Skipped, Workaround
 from grpo_launch.spelling import near_miss
-from grpo_launch.upstream import faults
+from grpo_launch.upstream import trl
 from grpo_launch.upstream.key import show
-from grpo_launch.upstream.launching import DEEPSPEED_PRECISION_IS_THE_LAUNCHERS
+from grpo_launch.upstream.transformers import DEEPSPEED_PRECISION_IS_THE_LAUNCHERS
 
 DEEPSPEED_DISAGREES = Rule(
     "deepspeed-disagrees",
@@ -173,9 +173,9 @@ def deepspeed_stage(context: CheckContext) -> Iterator[Outcome]:
 @check
 def frozen_models_get_no_optimizer(context: CheckContext) -> Iterator[Finding]:
     job, config = context.job, context.job.sharding.deepspeed
-    if not value_at(config, "optimizer.type") or not job.stack.has(faults.FROZEN_MODELS_GET_THE_OPTIMIZER):
+    if not value_at(config, "optimizer.type") or not job.stack.has(trl.FROZEN_MODELS_GET_THE_OPTIMIZER):
         return
-    has_reward_model = job.value("reward_model_name_or_path") and not job.stack.has(faults.REWARD_MODEL_IS_LEFT_SHARDED)
+    has_reward_model = job.value("reward_model_name_or_path") and not job.stack.has(trl.REWARD_MODEL_IS_LEFT_SHARDED)
     if not (has_reward_model or has_reference_model(job)):
         return
     model, key = ("reward", "reward_model_name_or_path") if has_reward_model else ("reference", "beta")

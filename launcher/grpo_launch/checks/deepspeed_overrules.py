@@ -9,7 +9,7 @@ from grpo_launch.config.dotted import value_at
 from grpo_launch.config.job import Job
 from grpo_launch.estimate.memory.training.loading import is_mixed_precision
 from grpo_launch.findings import Dependency, Finding, Rule, Severity, Workaround
-from grpo_launch.upstream import optimizers
+from grpo_launch.upstream import deepspeed, optimizers
 from grpo_launch.upstream.safe_corrections import DEEPSPEED_ADAM
 
 DEEPSPEED_OVERRULES = Rule(
@@ -40,7 +40,7 @@ def overruled_settings(context: CheckContext) -> Iterator[Finding]:
 
 @check
 def rope_precision(context: CheckContext) -> Iterator[Finding]:
-    job, versions = context.job, optimizers.DEEPSPEED_CASTS_BUFFERS
+    job, versions = context.job, deepspeed.DEEPSPEED_CASTS_BUFFERS
     is_cast = is_mixed_precision(job) or Dependency.SETTINGS in job.script.overrides
     if job.sharding.deepspeed and is_cast and job.stack.has(versions) and not job.settings.use_cpu:
         yield ROPE_LOSES_PRECISION.found(
@@ -89,16 +89,16 @@ def _optimizer(job: Job) -> Iterator[Finding]:
 
 def _scheduler(job: Job) -> Iterator[Finding]:
     kind, key = value_at(job.sharding.deepspeed, "scheduler.type"), "lr_scheduler_type"
-    if kind and _is_written(job, key) and job.value(key) not in optimizers.DEEPSPEED_SCHEDULERS.get(str(kind), ()):
+    if kind and _is_written(job, key) and job.value(key) not in deepspeed.DEEPSPEED_SCHEDULERS.get(str(kind), ()):
         yield DEEPSPEED_OVERRULES.found(
             f"the DeepSpeed JSON's scheduler, {kind}, replaces the recipe's {job.value(key)}",
             help=f"Delete scheduler from the DeepSpeed JSON, or {key} from the recipe.",
             keys=[key],
             place=place_in_json(job, "scheduler.type"),
         )
-    if (versions := optimizers.SCHEDULERS_WITH_A_DEFAULT_RATE.get(str(kind))) and job.stack.has(versions):
+    if (versions := deepspeed.SCHEDULERS_WITH_A_DEFAULT_RATE.get(str(kind))) and job.stack.has(versions):
         yield from _left_out(job, "scheduler", "warmup_max_lr", "learning_rate")
-    if str(kind) in optimizers.DEEPSPEED_SCHEDULERS:
+    if str(kind) in deepspeed.DEEPSPEED_SCHEDULERS:
         yield from _left_out(job, "scheduler", "warmup_num_steps", "warmup_steps", "warmup_ratio")
 
 

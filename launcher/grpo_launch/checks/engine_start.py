@@ -7,8 +7,8 @@ from grpo_launch.config.engine import EngineMode
 from grpo_launch.config.sharding import Strategy
 from grpo_launch.estimate.memory.engine.choice import USE_V1_VARIABLE, start_would_hang
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity, Workaround
-from grpo_launch.upstream import faults
-from grpo_launch.upstream.vllm_faults import HAS_V0_ENGINE, REJECTS_ASKING_FOR_V0
+from grpo_launch.upstream import vllm
+from grpo_launch.upstream.vllm import HAS_V0_ENGINE, REJECTS_ASKING_FOR_V0
 
 ENGINE_START_HANG = Rule(
     "engine-start-hang",
@@ -73,7 +73,7 @@ def zero3_engine_init(context: CheckContext) -> Iterator[Finding]:
     if not (job.engine and job.engine.mode is EngineMode.COLOCATE and job.sharding.strategy is Strategy.ZERO3):
         return
     chosen = job.value("vllm_model_impl") == "transformers"
-    if chosen or (model and faults.builder_of(model.architecture, job.stack) == "transformers"):
+    if chosen or (model and vllm.builder_of(model.architecture, job.stack) == "transformers"):
         yield ZERO3_ENGINE_INIT.found(
             f"{job.stack.label('vllm')} builds {model.architecture if model else 'the model'} through transformers, "
             "so ZeRO-3 would shard vLLM's copy and crash it",

@@ -8,7 +8,7 @@ from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
 from grpo_launch.spelling import did_you_mean
 from grpo_launch.upstream import evaluation
 from grpo_launch.upstream.constraints import mapping_of
-from grpo_launch.upstream.trl_text import BUILT_IN_REWARDS
+from grpo_launch.upstream.trl import BUILT_IN_REWARDS
 
 _METRIC = "metric_for_best_model"
 

@@ -10,7 +10,7 @@ from grpo_launch.config.fsdp import is_true
 from grpo_launch.config.sharding import LOADS_ON_RANK_ZERO, Strategy
 from grpo_launch.estimate.memory.training.loading import has_reference_model
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
-from grpo_launch.upstream.optimizers import ONLY_RANK_ZERO_LOADS
+from grpo_launch.upstream.transformers import ONLY_RANK_ZERO_LOADS
 
 FSDP_UNSUPPORTED = Rule(
     "fsdp-unsupported",

@@ -10,7 +10,7 @@ from grpo_launch.estimate.memory.engine.choice import is_v0, use_v1_of
 from grpo_launch.estimate.memory.placement import GpuRole
 from grpo_launch.facts.machine import Gpu, Machine, MajorMinor, dotted
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity, Skipped, Workaround
-from grpo_launch.upstream import hardware
+from grpo_launch.upstream import hardware, vllm
 
 GPU_TOO_OLD = Rule(
     "gpu-too-old",
@@ -109,7 +109,7 @@ def check_engine_generation(context: CheckContext) -> Iterator[Outcome]:
         return
     has, capability = oldest_gpu
     arguments = job.engine.arguments
-    keeps_bf16 = model.checkpoint_dtype == "bfloat16" and job.stack.has(hardware.AUTO_DTYPE_KEEPS_UNSUPPORTED_BF16)
+    keeps_bf16 = model.checkpoint_dtype == "bfloat16" and job.stack.has(vllm.AUTO_DTYPE_KEEPS_UNSUPPORTED_BF16)
     if arguments.dtype == "bfloat16" or (arguments.dtype == "auto" and keeps_bf16):
         key = _engine_dtype_key(job)
         yield GPU_TOO_OLD.found(
@@ -119,7 +119,7 @@ def check_engine_generation(context: CheckContext) -> Iterator[Outcome]:
             suggestion=Change("this GPU has no bfloat16", sets={key: "float16"}) if key else None,
         )
     quantization = arguments.quantization or model.quantization
-    on_turing = quantization == "fp8" and not job.stack.has(hardware.FP8_NEEDS_AMPERE)
+    on_turing = quantization == "fp8" and not job.stack.has(vllm.FP8_NEEDS_AMPERE)
     needed = hardware.TURING if on_turing else hardware.AMPERE
     if quantization in ("fp8", "mxfp4") and capability < needed:
         yield GPU_TOO_OLD.found(
@@ -145,7 +145,7 @@ def check_mig(context: CheckContext) -> Iterator[Outcome]:
             f"this job joins several GPUs, but {piece.name} is a MIG slice, which NCCL cannot join to another",
             keys=["launch.num_processes" if job.ranks > 1 else "vllm_mode"],
         )
-    elif job.engine and piece.needs_uuid and job.stack.has(hardware.DEVICE_IDS_MUST_BE_INTEGERS):
+    elif job.engine and piece.needs_uuid and job.stack.has(vllm.DEVICE_IDS_MUST_BE_INTEGERS):
         yield MIG_SLICE.found(
             f"{job.stack.label('vllm')} reads CUDA_VISIBLE_DEVICES as numbers, and fails on {piece.uuid}",
             help=f"Set CUDA_VISIBLE_DEVICES={piece.index} if it is that GPU's first slice, or use vllm 0.32 or later.",

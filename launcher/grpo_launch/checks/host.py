@@ -8,7 +8,7 @@ from grpo_launch.config.engine import EngineMode
 from grpo_launch.facts.machine import Host
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity, Skipped
 from grpo_launch.units import GIB, MIB, gib, plural
-from grpo_launch.upstream import hardware
+from grpo_launch.upstream import vllm
 
 HOST_MEMORY = Rule(
     "host-memory",
@@ -79,12 +79,12 @@ def check_shared_memory(context: CheckContext) -> Iterator[Outcome]:
         return
     if host.shm_bytes is None:
         yield Skipped("/dev/shm", "its size is not stated")
-    elif _server_has_workers(context) and host.shm_bytes < hardware.SERVER_QUEUE_BYTES:
+    elif _server_has_workers(context) and host.shm_bytes < vllm.SERVER_QUEUE_BYTES:
         yield SHM_TOO_SMALL.found(
             f"/dev/shm has {_mib(host.shm_bytes)} free, and a tensor-parallel vLLM server takes "
-            f"{_mib(hardware.SERVER_QUEUE_BYTES)} for its first queue alone",
+            f"{_mib(vllm.SERVER_QUEUE_BYTES)} for its first queue alone",
             keys=["launch.server.tensor_parallel_size"],
-            severity=Severity.ERROR if job.stack.has(hardware.SERVER_CHECKS_SHARED_MEMORY) else Severity.WARNING,
+            severity=Severity.ERROR if job.stack.has(vllm.SERVER_CHECKS_SHARED_MEMORY) else Severity.WARNING,
         )
     else:
         yield from small_shared_memory(host)

@@ -6,8 +6,9 @@ from grpo_launch.checks.registry import CheckContext, check
 from grpo_launch.config.engine import EngineMode
 from grpo_launch.config.job import Job
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
-from grpo_launch.upstream import key_history as history
+from grpo_launch.upstream import trl
 from grpo_launch.upstream.constraints import mapping_of
+from grpo_launch.upstream.trl import settings
 
 IGNORED_KEY = Rule(
     "ignored-key",
@@ -28,7 +29,7 @@ _PROVES_NOTHING = (None, False, "main", "auto")  # the run is the same whether o
 def script_ignores(job: Job, name: str) -> bool:
     """Whether a key of ModelConfig's never reaches the model."""
     if job.script.is_trls_own:
-        return name in history.SCRIPT_IGNORES and job.stack.has(history.SCRIPT_IGNORES[name])
+        return name in settings.SCRIPT_IGNORES and job.stack.has(settings.SCRIPT_IGNORES[name])
     return name in job.script.ignores
 
 
@@ -47,7 +48,7 @@ def ignored_by_the_script(context: CheckContext) -> Iterator[Finding]:
                 )
         elif not _is_in_model_init_kwargs(job, name):
             correction = _through_model_init_kwargs(job, name)
-            fixed_in = history.SCRIPT_IGNORES[name].before
+            fixed_in = settings.SCRIPT_IGNORES[name].before
             yield IGNORED_KEY.found(
                 f"TRL's script ignores {name} on {job.stack.label('trl')}",
                 help="Set it in model_init_kwargs."
@@ -66,15 +67,15 @@ def model_init_kwargs(context: CheckContext) -> Iterator[Finding]:
     written = job.value("model_init_kwargs")
     if not job.script.is_trls_own or not isinstance(written, Mapping):
         return
-    if job.stack.has(history.SCRIPT_BUILDS_THE_MODEL):
+    if job.stack.has(trl.SCRIPT_BUILDS_THE_MODEL):
         yield IGNORED_KEY.found(
             f"on {job.stack.label('trl')} the script loads the model itself, so the trainer rejects model_init_kwargs",
-            help=f"Remove it, or use trl {history.SCRIPT_BUILDS_THE_MODEL.before} or later.",
+            help=f"Remove it, or use trl {trl.SCRIPT_BUILDS_THE_MODEL.before} or later.",
             keys=["model_init_kwargs"],
             severity=Severity.ERROR,
             suggestion=Change("the trainer rejects it", removes=("model_init_kwargs",)),
         )
-    elif written and job.stack.has(history.SCRIPT_OVERWRITES_MODEL_INIT_KWARGS):
+    elif written and job.stack.has(trl.SCRIPT_OVERWRITES_MODEL_INIT_KWARGS):
         keys = {
             "torch_dtype": "dtype",
             "dtype": "dtype",
@@ -95,7 +96,7 @@ def model_init_kwargs(context: CheckContext) -> Iterator[Finding]:
         for name in kept:
             yield IGNORED_KEY.found(
                 f"model_init_kwargs.{name} is lost: TRL's script overwrites the mapping on {job.stack.label('trl')}",
-                help=f"Use trl {history.SCRIPT_OVERWRITES_MODEL_INIT_KWARGS.before} or later, or your own script.",
+                help=f"Use trl {trl.SCRIPT_OVERWRITES_MODEL_INIT_KWARGS.before} or later, or your own script.",
                 keys=[f"model_init_kwargs.{name}"],
             )
 
@@ -105,9 +106,9 @@ def ignored_by_the_trainer(context: CheckContext) -> Iterator[Finding]:
     job = context.job
     if Dependency.ENGINE in job.script.overrides:
         return  # a trainer of its own may read any of them
-    for name, versions in history.TRAINER_IGNORES.items():
+    for name, versions in settings.TRAINER_IGNORES.items():
         if _is_set(job, name) and job.stack.has(versions):
-            reason = history.DROPPABLE.get(name)
+            reason = settings.DROPPABLE.get(name)
             yield IGNORED_KEY.found(
                 f"{name} has no effect on {job.stack.label('trl')}",
                 help=f"Remove it: {reason}." if reason else f"Use trl {versions.before} or later.",
@@ -117,7 +118,7 @@ def ignored_by_the_trainer(context: CheckContext) -> Iterator[Finding]:
     if job.engine and job.engine.mode is EngineMode.SERVER:
         unread = {
             name: argument
-            for name, argument in history.SERVER_ARGUMENTS.items()
+            for name, argument in settings.SERVER_ARGUMENTS.items()
             if _is_set(job, name) and job.value(name) != (job.launch.server or {}).get(argument)
         }
         if unread:
@@ -174,19 +175,19 @@ def _is_set(job: Job, name: str) -> bool:
 
 
 def _loading_argument(job: Job, name: str) -> str | None:
-    argument = history.LOADING_ARGUMENTS.get(name)
-    return "torch_dtype" if argument == "dtype" and job.stack.has(history.LOADING_ARGUMENT_IS_TORCH_DTYPE) else argument
+    argument = settings.LOADING_ARGUMENTS.get(name)
+    return "torch_dtype" if argument == "dtype" and job.stack.has(trl.LOADING_ARGUMENT_IS_TORCH_DTYPE) else argument
 
 
 def _is_in_model_init_kwargs(job: Job, name: str) -> bool:
     spellings = ("dtype", "torch_dtype") if name.endswith("dtype") else (_loading_argument(job, name),)
-    is_read = not job.script.is_trls_own or job.stack.has(history.SCRIPT_PASSES_ONLY_MODEL_INIT_KWARGS)
+    is_read = not job.script.is_trls_own or job.stack.has(trl.SCRIPT_PASSES_ONLY_MODEL_INIT_KWARGS)
     return is_read and any(spelling in mapping_of(job.value, "model_init_kwargs") for spelling in spellings)
 
 
 def _through_model_init_kwargs(job: Job, name: str) -> Change | None:
     argument = _loading_argument(job, name)
-    if argument is None or not job.stack.has(history.SCRIPT_PASSES_ONLY_MODEL_INIT_KWARGS):
+    if argument is None or not job.stack.has(trl.SCRIPT_PASSES_ONLY_MODEL_INIT_KWARGS):
         return None
     arguments = {**mapping_of(job.value, "model_init_kwargs"), argument: job.value(name)}
     return Change(f"the only way that {name} reaches the model on this release", {"model_init_kwargs": arguments})

@@ -12,8 +12,8 @@ from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity, Sk
 from grpo_launch.spelling import closest
 from grpo_launch.upstream import trl
 from grpo_launch.upstream.faults import is_a_bad_guess
-from grpo_launch.upstream.key_history import DROPPABLE, NEVER_READ, other_spellings
 from grpo_launch.upstream.keys import Absence, absence_of, keys_for
+from grpo_launch.upstream.trl.settings import DROPPABLE, NEVER_READ, other_spellings
 
 UNKNOWN_KEY = Rule(
     "unknown-key",

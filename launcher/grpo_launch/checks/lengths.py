@@ -10,7 +10,7 @@ from grpo_launch.estimate.memory.lengths import context_tokens, engine_prompt_to
 from grpo_launch.facts.model import Model
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity, Skipped
 from grpo_launch.units import ceil_div
-from grpo_launch.upstream import trl, vllm_faults
+from grpo_launch.upstream import trl, vllm
 
 _DEPENDS_ON = (Dependency.SETTINGS, Dependency.MODEL, Dependency.ENGINE)
 
@@ -58,7 +58,7 @@ def needed_length(context: CheckContext) -> Change | None:
 
 def _warm_up_length(job: Job) -> int:
     """The least length at which the engine's sequences add up to the tokens that it warms up on."""
-    if not (job.engine and job.stack.has(vllm_faults.WARM_UP_IGNORES_THE_BATCH)):
+    if not (job.engine and job.stack.has(vllm.WARM_UP_IGNORES_THE_BATCH)):
         return 0
     arguments = job.engine.arguments
     if job.stack.has(trl.ENGINE_BATCHED_TOKENS_FIT_THE_BATCH) or not arguments.max_num_seqs:
@@ -158,7 +158,7 @@ def engine_batch_limits(context: CheckContext) -> Iterator[Finding]:
             help="Lower steps_per_generation or the tensor parallel size.",
             keys=["steps_per_generation", "gradient_accumulation_steps", "vllm_tensor_parallel_size"],
         )
-    if length and tokens < length <= vllm_faults.V0_CHUNKS_PREFILL_ABOVE_TOKENS and runs_v0_engine(context):
+    if length and tokens < length <= vllm.V0_CHUNKS_PREFILL_ABOVE_TOKENS and runs_v0_engine(context):
         yield ENGINE_BATCH_LIMIT.found(
             f"vLLM's V0 engine must take a whole request of {length:,} tokens in one pass, but is allowed {tokens:,}",
             help=f"Keep prompt and completion within {tokens:,} tokens, or use the V1 engine.",
@@ -167,7 +167,7 @@ def engine_batch_limits(context: CheckContext) -> Iterator[Finding]:
     key, model, least = job.engine.length_key, context.facts.model, _warm_up_length(job)
     if key and length and length < least:
         can_be_raised = model is not None and least <= (context_tokens(job, model) or least)
-        is_certain = job.stack.has(vllm_faults.WARM_UP_IS_KNOWN_TO_CRASH) and "vllm" in job.stack.stated
+        is_certain = job.stack.has(vllm.WARM_UP_IS_KNOWN_TO_CRASH) and "vllm" in job.stack.stated
         yield ENGINE_BATCH_LIMIT.found(
             f"{job.stack.label('vllm')} can crash while it warms up on {tokens:,} tokens, as {sequences} sequences of "
             f"{length:,} hold fewer",

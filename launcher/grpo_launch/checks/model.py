@@ -8,9 +8,8 @@ from grpo_launch.checks.registry import CheckContext, Outcome, check
 from grpo_launch.config.engine import EngineMode
 from grpo_launch.estimate.memory.training.loading import default_attention
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity, Skipped
-from grpo_launch.upstream import faults
+from grpo_launch.upstream import transformers, trl, vllm
 from grpo_launch.upstream.compatibility import is_newer_than_tables
-from grpo_launch.upstream.releases import VersionRange
 
 EMBEDDING_MISMATCH = Rule(
     "embedding-mismatch",
@@ -48,12 +47,12 @@ def transformers_knows_the_model(context: CheckContext) -> Iterator[Finding]:
     model, job = context.facts.model, context.job
     if model is None or job.value("trust_remote_code") or "auto_map" in model.config:  # it brings code of its own
         return
-    since, version = faults.first_transformers_with(model.model_type), job.stack.versions["transformers"]
+    too_old, version = transformers.releases_without(model.model_type), job.stack.versions["transformers"]
     # A build from source may have the model already.
-    if since and not version.is_prerelease and job.stack.has(VersionRange("transformers", before=since)):
+    if too_old and not version.is_prerelease and job.stack.has(too_old):
         yield MODEL_TOO_NEW.found(
             f"{job.stack.label('transformers')} has no code for a model of type {model.model_type}",
-            help=f"pip install 'transformers>={since}'",
+            help=f"pip install 'transformers>={too_old.before}'",
             keys=["model_name_or_path"],
             severity=None if "transformers" in job.stack.stated else Severity.WARNING,
         )
@@ -79,7 +78,7 @@ def model_files(context: CheckContext) -> Iterator[Finding]:
 @check
 def architecture(context: CheckContext) -> Iterator[Outcome]:
     job, model = context.job, context.facts.model
-    if not (job.engine and model and model.architecture) or faults.builder_of(model.architecture, job.stack):
+    if not (job.engine and model and model.architecture) or vllm.builder_of(model.architecture, job.stack):
         return
     implementation = (job.launch.server or {}).get("model_impl") or job.value("vllm_model_impl")
     if implementation == "transformers" or is_newer_than_tables("vllm", job.stack.versions["vllm"]):
@@ -103,7 +102,7 @@ def settings_suit_the_model(context: CheckContext) -> Iterator[Finding]:
     if model is None or model.estimate_reason:
         return
     release = job.stack.label("trl")
-    if job.value("router_aux_loss_coef") and not model.experts and job.stack.has(faults.ROUTER_LOSS_NEEDS_EXPERTS):
+    if job.value("router_aux_loss_coef") and not model.experts and job.stack.has(trl.ROUTER_LOSS_NEEDS_EXPERTS):
         yield REJECTED_SETTINGS.found(
             f"{release} rejects router_aux_loss_coef for a model without experts",
             help="Remove it.",
@@ -122,7 +121,7 @@ def settings_suit_the_model(context: CheckContext) -> Iterator[Finding]:
     if not (model.has_vision and job.script.is_trls_own):  # a script may give the trainer a plain tokenizer
         return
     is_bidirectional = model.family.images_attend_both_ways
-    if "flash" in attention and is_bidirectional and job.stack.has(faults.TRAINER_REJECTS_CAUSAL_IMAGES):
+    if "flash" in attention and is_bidirectional and job.stack.has(trl.TRAINER_REJECTS_CAUSAL_IMAGES):
         yield REJECTED_SETTINGS.found(
             f"{release} rejects FlashAttention for {model.architecture}, whose image tokens attend in both directions",
             help=f"Set {key}: sdpa.",

@@ -8,12 +8,12 @@ from grpo_launch.config.engine import EngineMode
 from grpo_launch.estimate.memory.training.loading import DTYPE_BYTES
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
 from grpo_launch.spelling import near_miss
-from grpo_launch.upstream import faults, launching, trl_memory
+from grpo_launch.upstream import trl
 from grpo_launch.upstream.compatibility import is_newer_than_tables
 from grpo_launch.upstream.constraints import mapping_of
 from grpo_launch.upstream.key import show
-from grpo_launch.upstream.sampling import VLLMS_NAME_FOR, sampling_arguments
-from grpo_launch.upstream.schedulers import SCHEDULER_ARGUMENTS
+from grpo_launch.upstream.transformers import SCHEDULER_ARGUMENTS
+from grpo_launch.upstream.vllm.sampling import VLLMS_NAME_FOR, sampling_arguments
 
 GENERATION_ARGUMENT = Rule(
     "generation-argument",
@@ -57,7 +57,7 @@ def generation_arguments(context: CheckContext) -> Iterator[Finding]:
         return
     known = sampling_arguments(stack)
     # vLLM's own server takes more arguments, and passes over the rest. So may a release that is not known.
-    is_lenient = job.engine.mode is EngineMode.SERVER and stack.has(launching.SERVER_IS_VLLMS_OWN)
+    is_lenient = job.engine.mode is EngineMode.SERVER and stack.has(trl.SERVER_IS_VLLMS_OWN)
     is_lenient = is_lenient or is_newer_than_tables("vllm", stack.versions["vllm"])
     for name in (str(name) for name in written if name not in known):
         meant = VLLMS_NAME_FOR.get(name) or near_miss(name, known)
@@ -74,7 +74,7 @@ def generation_arguments(context: CheckContext) -> Iterator[Finding]:
 def loading_arguments(context: CheckContext) -> Iterator[Finding]:
     job = context.job
     written = mapping_of(job.value, _LOADING)
-    is_read = any(job.stack.has(versions) for versions in trl_memory.SCRIPT_READS_MODEL_INIT_KWARGS)
+    is_read = any(job.stack.has(versions) for versions in trl.SCRIPT_READS_MODEL_INIT_KWARGS)
     if not written or (job.script.is_trls_own and not is_read):
         return  # reported as an ignored key
     for name, value in written.items():
@@ -90,7 +90,7 @@ def loading_arguments(context: CheckContext) -> Iterator[Finding]:
                 # Older releases take any name of torch's, and a script may put the object in the text's place.
                 severity=None if job.script.is_trls_own and value not in ("half", "float") else Severity.WARNING,
             )
-    if written.get("device_map") == "auto" and job.ranks > 1 and job.stack.has(faults.TRAINER_KEEPS_A_DEVICE_MAP):
+    if written.get("device_map") == "auto" and job.ranks > 1 and job.stack.has(trl.TRAINER_KEEPS_A_DEVICE_MAP):
         yield LOADING_ARGUMENT.found(
             f"with device_map: auto, each of the {job.ranks:,} ranks would spread its model over every GPU",
             help="Remove it: each rank gets a GPU of its own.",
@@ -98,7 +98,7 @@ def loading_arguments(context: CheckContext) -> Iterator[Finding]:
             suggestion=Change("each rank keeps to its GPU", removes=(f"{_LOADING}.device_map",)),
         )
     old = written.get("torch_dtype")
-    is_overruled = job.script.is_trls_own and job.stack.has(trl_memory.TRAINER_ALWAYS_PASSES_DTYPE)
+    is_overruled = job.script.is_trls_own and job.stack.has(trl.TRAINER_ALWAYS_PASSES_DTYPE)
     if old and is_overruled and "dtype" not in written and old != job.value("dtype"):
         yield LOADING_ARGUMENT.found(
             f"{_LOADING}.torch_dtype is lost: {job.stack.label('trl')} passes dtype: {job.value('dtype')}, which wins",

@@ -8,7 +8,8 @@ from grpo_launch.checks.safety import loss_name, optimizer_name
 from grpo_launch.config.sharding import Strategy, is_offloaded
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
 from grpo_launch.upstream import optimizers
-from grpo_launch.upstream.safe_corrections import LIGER_COUNTS_THE_STEPS_TOKENS, NEED_MATRICES, TOKEN_NORMALISED_LOSSES
+from grpo_launch.upstream.safe_corrections import NEED_MATRICES, TOKEN_NORMALISED_LOSSES
+from grpo_launch.upstream.trl import LIGER_COUNTS_THE_STEPS_TOKENS
 
 OFFLOAD_REPLACES_OPTIMIZER = Rule(
     "offload-replaces-optimizer",

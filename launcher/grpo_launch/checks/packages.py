@@ -8,7 +8,7 @@ from grpo_launch.checks.registry import CheckContext, Outcome, check
 from grpo_launch.config.job import Job
 from grpo_launch.facts.machine import Machine
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity, Skipped
-from grpo_launch.upstream import hardware
+from grpo_launch.upstream import transformers
 
 MISSING_PACKAGE = Rule(
     "missing-package",
@@ -128,7 +128,7 @@ def _attention_needs(job: Job, machine: Machine) -> Iterator[_Need]:
     key, attention = requested_attention(job)
     if "/" in attention:  # a repository on the Hub
         yield _Need("kernels", key)
-    has_stand_in = "kernels" in machine.packages and job.stack.has(hardware.HUB_KERNELS_REPLACE_FLASH_ATTN)
+    has_stand_in = "kernels" in machine.packages and job.stack.has(transformers.HUB_KERNELS_REPLACE_FLASH_ATTN)
     if attention == "flash_attention_2" and not has_stand_in:
         sdpa = Change("flash-attn is not installed", sets={key: "sdpa"})
         yield _Need("flash-attn", key, f", or set {key}: sdpa", sdpa)

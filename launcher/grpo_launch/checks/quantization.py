@@ -7,7 +7,7 @@ from grpo_launch.checks.registry import CheckContext, check
 from grpo_launch.config.engine import EngineMode
 from grpo_launch.estimate.memory.training.loading import uses_peft
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
-from grpo_launch.upstream import faults, trl, trl_memory
+from grpo_launch.upstream import trl
 
 QUANTIZED_POLICY = Rule(
     "quantized-policy",
@@ -28,10 +28,10 @@ def quantized_policy(context: CheckContext) -> Iterator[Finding]:
         lora = Change("only adapters can be trained on a quantized model", {"use_peft": True})
         message = f"{key} leaves no weight that can be trained"
         yield QUANTIZED_POLICY.found(message, help="Set use_peft: true.", keys=[key, "use_peft"], suggestion=lora)
-    if job.engine is None or (key == "load_in_4bit" and not job.stack.has(faults.SYNC_SENDS_PACKED_WEIGHTS)):
+    if job.engine is None or (key == "load_in_4bit" and not job.stack.has(trl.SYNC_SENDS_PACKED_WEIGHTS)):
         return
     release = job.stack.label("trl")
-    advice = f"Use load_in_4bit with trl {faults.SYNC_SENDS_PACKED_WEIGHTS.before} or later, or load in 16 bits."
+    advice = f"Use load_in_4bit with trl {trl.SYNC_SENDS_PACKED_WEIGHTS.before} or later, or load in 16 bits."
     model = context.facts.model
     is_colocated = job.engine.mode is EngineMode.COLOCATE and job.stack.has(trl.ENGINE_QUANTIZES_A_4BIT_POLICY)
     if key == "load_in_4bit" and (is_colocated or (model and model.quantization == "bitsandbytes")):
@@ -51,8 +51,8 @@ def quantized_checkpoint(context: CheckContext) -> Iterator[Finding]:
     job, model = context.job, context.facts.model
     if not (model and model.quantization) or "quantization_config" in (job.settings.model_init_kwargs or {}):
         return
-    is_unpacked = model.quantization in trl_memory.DEQUANTIZED_METHODS
-    is_unpacked = is_unpacked and job.stack.has(trl_memory.DEQUANTIZES_CHECKPOINTS)
+    is_unpacked = model.quantization in trl.DEQUANTIZED_METHODS
+    is_unpacked = is_unpacked and job.stack.has(trl.DEQUANTIZES_CHECKPOINTS)
     stored = f"the checkpoint is quantized with {model.quantization}"
     advice = "Train from the model's 16-bit checkpoint."
     if not (is_unpacked or uses_peft(job)):

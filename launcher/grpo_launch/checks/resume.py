@@ -8,7 +8,7 @@ from grpo_launch.config.sharding import Strategy
 from grpo_launch.facts.checkpoint import RESUME_KEY, Checkpoint
 from grpo_launch.findings import Change, Rule, Severity, Skipped
 from grpo_launch.units import plural
-from grpo_launch.upstream.launching import ZERO_RESUME_NEEDS_EVERY_SHARD
+from grpo_launch.upstream.deepspeed import ZERO_RESUME_NEEDS_EVERY_SHARD
 
 UNUSABLE_CHECKPOINT = Rule(
     "unusable-checkpoint",

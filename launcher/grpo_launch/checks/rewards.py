@@ -7,7 +7,7 @@ from grpo_launch.config.job import Job
 from grpo_launch.facts.text import Reward, Split
 from grpo_launch.findings import Dependency, Finding, Rule, Severity
 from grpo_launch.units import plural
-from grpo_launch.upstream import trl_text
+from grpo_launch.upstream import trl
 
 _KEY = "reward_funcs"
 _MODEL_KEY = "reward_model_name_or_path"
@@ -87,7 +87,7 @@ def rewards_load(context: CheckContext) -> Iterator[Outcome]:
     job, rewards = context.job, context.facts.text.rewards
     if rewards is None:
         return
-    if job.script.is_trls_own and job.value(_KEY) and job.stack.has(trl_text.SCRIPT_DROPS_REWARD_FUNCS):
+    if job.script.is_trls_own and job.value(_KEY) and job.stack.has(trl.SCRIPT_DROPS_REWARD_FUNCS):
         message = f"the GRPO script of {job.stack.label('trl')} never gives reward_funcs to the trainer"
         yield REWARD_FUNCS_IGNORED.found(message, keys=[_KEY])
     if not rewards and job.script.is_trls_own:
@@ -155,7 +155,7 @@ def reasoning_has_room(context: CheckContext) -> Iterator[Outcome]:
 def _against_split(job: Job, reward: Reward, split: Split) -> Iterator[Finding]:
     are_removed = job.value("remove_unused_columns") is True
     columns = [] if are_removed else [column for column in split.columns if column not in _NOT_PASSED]
-    passed = [*trl_text.reward_arguments(job.stack), *columns]
+    passed = [*trl.reward_arguments(job.stack), *columns]
     # TRL passes `environments` when the script gives it one, which a recipe does not show.
     missing = [name for name in reward.required if name not in (*passed, "environments")]
     if missing and are_removed and set(missing) <= set(split.columns):
@@ -168,7 +168,7 @@ def _against_split(job: Job, reward: Reward, split: Split) -> Iterator[Finding]:
         yield REWARD_COLUMN_MISSING.found(
             f"{reward.name} needs {', '.join(missing)}, but the {split.name} split has {', '.join(split.columns)}",
             keys=[_KEY],
-            notes=[f"besides the columns, TRL passes {', '.join(trl_text.reward_arguments(job.stack))}"],
+            notes=[f"besides the columns, TRL passes {', '.join(trl.reward_arguments(job.stack))}"],
             place=reward.place,
         )
     if reward.accepted is not None and (rejected := [name for name in passed if name not in reward.accepted]):

@@ -8,7 +8,7 @@ from grpo_launch.config.job import Job
 from grpo_launch.config.script import UNNAMED
 from grpo_launch.estimate.memory.training.loading import uses_liger_loss
 from grpo_launch.facts.model import Model
-from grpo_launch.upstream import optimizers
+from grpo_launch.upstream import deepspeed
 from grpo_launch.upstream.constraints import mapping_of
 from grpo_launch.upstream.safe_corrections import KNOWN_SAFE, CorrectionKind, Trait
 
@@ -69,7 +69,7 @@ def clipping_by_default(job: Job) -> float | None:
     """The norm at which DeepSpeed clips, 0 for never, where its JSON says nothing and so max_grad_norm is not read."""
     if not job.sharding.deepspeed or "gradient_clipping" in job.sharding.deepspeed:
         return None
-    return optimizers.DEEPSPEED_DEFAULT_CLIPPING if job.stack.has(optimizers.DEEPSPEED_CLIPS_BY_DEFAULT) else 0.0
+    return deepspeed.DEEPSPEED_DEFAULT_CLIPPING if job.stack.has(deepspeed.DEEPSPEED_CLIPS_BY_DEFAULT) else 0.0
 
 
 def _sharding_kinds(before: Job, after: Job) -> Iterator[CorrectionKind]:

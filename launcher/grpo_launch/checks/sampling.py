@@ -9,7 +9,7 @@ from grpo_launch.config.job import Job
 from grpo_launch.config.server import names_a_server
 from grpo_launch.estimate.memory.lengths import sampling_limit
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
-from grpo_launch.upstream import faults
+from grpo_launch.upstream import trl
 from grpo_launch.upstream.constraints import corrects_sampling, mapping_of
 from grpo_launch.upstream.key import show
 
@@ -88,7 +88,7 @@ def sampling_seed(context: CheckContext) -> Iterator[Finding]:
 
 def _biasing_keys(job: Job) -> Iterator[str]:
     nested = mapping_of(job.value, _NESTED)
-    if job.stack.has(faults.ENGINE_RETURNS_RAW_LOGPROBS):
+    if job.stack.has(trl.ENGINE_RETURNS_RAW_LOGPROBS):
         yield from ["temperature"] * (job.value("temperature") != 1)
         return
     if nested.get("temperature", job.value("temperature")) != job.value("temperature"):  # the trainer divides by this
@@ -105,7 +105,7 @@ def _biasing_keys(job: Job) -> Iterator[str]:
 
 def _could_return_candidates(job: Job) -> bool:
     is_colocated = job.engine is not None and job.engine.mode is EngineMode.COLOCATE
-    return job.stack.has(*faults.SAMPLING_MASK) and (is_colocated or job.stack.has(faults.SERVER_SAMPLING_MASK))
+    return job.stack.has(*trl.SAMPLING_MASK) and (is_colocated or job.stack.has(trl.SERVER_SAMPLING_MASK))
 
 
 def _returns_candidates(job: Job) -> bool:
@@ -116,4 +116,4 @@ def _returns_candidates(job: Job) -> bool:
 
 
 def _is_rejected(job: Job, keys: list[str]) -> bool:
-    return job.stack.has(faults.GRAMMAR_NEEDS_SAMPLING_MASK) and any(key in _GRAMMARS for key in keys)
+    return job.stack.has(trl.GRAMMAR_NEEDS_SAMPLING_MASK) and any(key in _GRAMMARS for key in keys)

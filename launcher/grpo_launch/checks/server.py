@@ -8,7 +8,7 @@ from grpo_launch.config.bad_setting import BAD_LAUNCH_SETTING
 from grpo_launch.config.engine import EngineArguments, EngineMode
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
 from grpo_launch.spelling import near_miss
-from grpo_launch.upstream import faults, launching
+from grpo_launch.upstream import trl, vllm
 
 SERVER_ARGUMENT_UNSUPPORTED = Rule(
     "server-argument-unsupported",
@@ -27,7 +27,7 @@ SERVER_REPLICAS_UNSUPPORTED = Rule(
 )
 
 # vLLM takes hundreds more, some of them only a word away, so only a slip of a letter or two is reported.
-_COMMON_ARGUMENTS = frozenset({*EngineArguments.model_fields, *launching.TRL_SERVER_ARGUMENTS})
+_COMMON_ARGUMENTS = frozenset({*EngineArguments.model_fields, *trl.OWN_SERVER_ARGUMENTS})
 _SLIP_LIKENESS = 0.9
 
 
@@ -36,10 +36,10 @@ def server_arguments(context: CheckContext) -> Iterator[Outcome]:
     job = context.job
     if not starts_a_server(context):
         return
-    takes_all = job.stack.has(launching.SERVER_IS_VLLMS_OWN)
-    trls_spellings = {vllms: trls for trls, vllms in launching.VLLM_SPELLINGS.items()}
+    takes_all = job.stack.has(trl.SERVER_IS_VLLMS_OWN)
+    trls_spellings = {vllms: trls for trls, vllms in trl.VLLM_SPELLINGS.items()}
     for name, value in (job.launch.server or {}).items():
-        versions = launching.TRL_SERVER_ARGUMENTS.get(trls_spellings.get(name, name))
+        versions = trl.OWN_SERVER_ARGUMENTS.get(trls_spellings.get(name, name))
         key = f"launch.server.{name}"
         if name == "model" or (name == "host" and value not in ("127.0.0.1", "localhost")):
             message = f"{key} is not used: the server loads the trainer's model and listens on loopback only"
@@ -54,11 +54,11 @@ def server_arguments(context: CheckContext) -> Iterator[Outcome]:
 @check
 def server_replicas(context: CheckContext) -> Iterator[Finding]:
     job, model, key = context.job, context.facts.model, "launch.server.data_parallel_size"
-    if not job.engine or job.engine.arguments.data_parallel_size == 1 or job.stack.has(launching.SERVER_IS_VLLMS_OWN):
+    if not job.engine or job.engine.arguments.data_parallel_size == 1 or job.stack.has(trl.SERVER_IS_VLLMS_OWN):
         return
     if runs_v0_engine(context):
         fault = "would put every replica on the same GPU, as only its V1 engine spreads them"
-    elif model and not model.experts and job.stack.has(faults.REPLICAS_NEED_EXPERTS):
+    elif model and not model.experts and job.stack.has(vllm.REPLICAS_NEED_EXPERTS):
         fault = "rejects a data_parallel_size above 1 for a dense model"
     else:
         return

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from grpo_launch.checks.registry import CheckContext, check
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
-from grpo_launch.upstream import vllm_faults
-from grpo_launch.upstream.safe_corrections import SLEEP_DISCARDS_THE_WEIGHTS
+from grpo_launch.upstream import vllm
+from grpo_launch.upstream.trl import SLEEP_DISCARDS_THE_WEIGHTS
 
 SLEEP_KEY = "vllm_enable_sleep_mode"
 _EXPANDABLE = "expandable_segments:True"
@@ -41,7 +41,7 @@ def sleep_mode(context: CheckContext) -> Iterator[Finding]:
             keys=[SLEEP_KEY, "model_name_or_path"],
             correction=Change("vLLM keeps the routers' bias", {SLEEP_KEY: False}),
         )
-    for variable, affected in vllm_faults.SLEEP_BREAKS_ON_EXPANDABLE_SEGMENTS.items():
+    for variable, affected in vllm.SLEEP_BREAKS_ON_EXPANDABLE_SEGMENTS.items():
         setting = context.env.get(variable, "")
         if _EXPANDABLE in setting and job.stack.has(affected):
             corrected = setting.replace(_EXPANDABLE, "expandable_segments:False")

@@ -9,7 +9,7 @@ from grpo_launch.config.job import Job
 from grpo_launch.config.sharding import Strategy
 from grpo_launch.estimate.memory.training.loading import loading_of, uses_peft
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
-from grpo_launch.upstream import faults
+from grpo_launch.upstream import faults, trl
 
 SHARDING_ON_CPU = Rule(
     "sharding-on-cpu",
@@ -120,12 +120,12 @@ def idle_vision_tower(context: CheckContext) -> Iterator[Finding]:
     is_text_only = text.data and text.data.train and not text.has_images
     # A script of the user's may freeze the tower, and adapters may not reach it.
     trains_the_tower = model and model.has_vision and job.script.is_trls_own and not uses_peft(job)
-    if not (is_ddp and is_text_only and trains_the_tower and job.stack.has(faults.SCRIPT_LOADS_THE_VISION_TOWER)):
+    if not (is_ddp and is_text_only and trains_the_tower and job.stack.has(trl.SCRIPT_LOADS_THE_VISION_TOWER)):
         return
     key, checkpointing = "ddp_find_unused_parameters", checkpointing_of(job)
     looks = job.value(key)
     if looks is None:
-        looks = checkpointing is None or job.stack.has(faults.TRAINER_FINDS_UNUSED_PARAMETERS)
+        looks = checkpointing is None or job.stack.has(trl.TRAINER_FINDS_UNUSED_PARAMETERS)
     is_reentrant = checkpointing is not None and checkpointing.is_reentrant
     if looks and not is_reentrant:
         return

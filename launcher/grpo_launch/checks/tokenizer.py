@@ -8,7 +8,7 @@ from grpo_launch.config.job import Job
 from grpo_launch.facts.text import Flaw, Split, Tokenizer
 from grpo_launch.findings import Change, Dependency, Rule, Severity
 from grpo_launch.units import plural
-from grpo_launch.upstream import trl_text
+from grpo_launch.upstream import trl
 from grpo_launch.upstream.constraints import mapping_of
 
 _MODEL_KEY = "model_name_or_path"
@@ -128,7 +128,7 @@ def stop_ids_exist(context: CheckContext) -> Iterator[Outcome]:
     job, tokenizer, model = context.job, context.facts.text.tokenizer, context.facts.model
     if not (tokenizer and model) or (token_id := max(tokenizer.generation_eos_ids, default=0)) < model.vocab_size:
         return
-    is_handed_on = job.engine and job.stack.has(trl_text.END_OF_TURN_ENDS_A_COMPLETION)
+    is_handed_on = job.engine and job.stack.has(trl.END_OF_TURN_ENDS_A_COMPLETION)
     yield TOKEN_ID_OUT_OF_VOCABULARY.found(
         f"the model's own eos_token_id holds {token_id}, but its vocabulary has {model.vocab_size:,} tokens",
         help="Its generation_config.json or config.json came from another model: correct eos_token_id there.",
@@ -144,7 +144,7 @@ def special_tokens_are_set(context: CheckContext) -> Iterator[Outcome]:
         return
     if tokenizer.eos is None:
         yield NO_EOS_TOKEN.found("the tokenizer has no EOS token", keys=[_MODEL_KEY])
-    elif tokenizer.pad is None and not job.stack.has(trl_text.PAD_FALLS_BACK_TO_EOS):
+    elif tokenizer.pad is None and not job.stack.has(trl.PAD_FALLS_BACK_TO_EOS):
         message = f"the tokenizer has no pad token, and {job.stack.label('trl')} does not fall back on EOS"
         yield NO_PAD_TOKEN.found(message, keys=[_MODEL_KEY])
 
@@ -161,11 +161,11 @@ def turns_end_on_eos(context: CheckContext) -> Iterator[Outcome]:
     job, tokenizer = context.job, context.facts.text.tokenizer
     if not (tokenizer and tokenizer.eos and tokenizer.end_of_turn) or tokenizer.end_of_turn == tokenizer.eos:
         return
-    if job.stack.has(trl_text.END_OF_TURN_ENDS_A_COMPLETION) or not any(s.chat_prompts for s in _splits(context)):
+    if job.stack.has(trl.END_OF_TURN_ENDS_A_COMPLETION) or not any(s.chat_prompts for s in _splits(context)):
         return
     end, eos = tokenizer.end_of_turn, tokenizer.eos
     mismatch = f"the chat template ends a turn with {end.text}, but the EOS token is {eos.text}"
-    knows_it = job.stack.has(trl_text.EVERY_EOS_ID_ENDS_A_COMPLETION) and end.id in tokenizer.generation_eos_ids
+    knows_it = job.stack.has(trl.EVERY_EOS_ID_ENDS_A_COMPLETION) and end.id in tokenizer.generation_eos_ids
     if not _stops_at_end_of_turn(job, tokenizer):
         yield TURN_END_DOES_NOT_STOP.found(f"{mismatch}, so generation does not stop there", keys=[_MODEL_KEY])
     elif job.value("mask_truncated_completions") and not knows_it:
@@ -199,7 +199,7 @@ def _stops_at_end_of_turn(job: Job, tokenizer: Tokenizer) -> bool:
     assert tokenizer.end_of_turn is not None
     written = mapping_of(job.value, "generation_kwargs")
     stop_ids = set(_ids_in(written.get("stop_token_ids" if job.engine else "eos_token_id")))
-    if job.engine or job.stack.has(trl_text.EVERY_EOS_ID_ENDS_A_COMPLETION):  # vLLM reads them by itself
+    if job.engine or job.stack.has(trl.EVERY_EOS_ID_ENDS_A_COMPLETION):  # vLLM reads them by itself
         stop_ids.update(tokenizer.generation_eos_ids)
     return tokenizer.end_of_turn.id in stop_ids
 

@@ -4,21 +4,19 @@ import shlex
 from collections.abc import Iterator
 from functools import lru_cache
 
-from packaging.version import Version
-
 from grpo_launch.checks.registry import CheckContext, check
 from grpo_launch.config.job import Job
 from grpo_launch.findings import Dependency, Finding, Rule, Severity
 from grpo_launch.upstream import faults
 from grpo_launch.upstream.compatibility import (
-    CORE_PACKAGES,
     Conflict,
     conflicts_in,
     is_newer_than_tables,
     known_releases,
-    mended,
+    pins_for,
 )
-from grpo_launch.upstream.releases import Stack
+from grpo_launch.upstream.releases import Releases, Stack
+from grpo_launch.upstream.trainers import Trainer
 
 UNSUPPORTED_VERSIONS = Rule(
     "unsupported-versions",
@@ -34,7 +32,6 @@ NEWER_THAN_TABLES = Rule(
     fix="Upgrade grpo-launch.",
 )
 
-_Releases = tuple[tuple[str, Version], ...]
 _PLANNED_BY_RELEASE = ("trl", "transformers", "vllm")
 
 
@@ -42,7 +39,8 @@ _PLANNED_BY_RELEASE = ("trl", "transformers", "vllm")
 def releases(context: CheckContext) -> Iterator[Finding]:
     job = context.job
     stated = tuple((name, version) for name, version in job.stack.versions.items() if name in job.stack.stated)
-    yield from _judge(stated, _unused_packages(job), has_own_trainer=Dependency.ENGINE in job.script.overrides)
+    has_own_trainer = Dependency.ENGINE in job.script.overrides
+    yield from _judge(stated, job.stack.trainer, _unused_packages(job), has_own_trainer=has_own_trainer)
 
 
 def _unused_packages(job: Job) -> frozenset[str]:
@@ -56,11 +54,13 @@ def _unused_packages(job: Job) -> frozenset[str]:
 
 
 @lru_cache(maxsize=64)
-def _judge(stated: _Releases, unused: frozenset[str], *, has_own_trainer: bool) -> tuple[Finding, ...]:
-    everything = Stack(dict(stated))
-    if everything.has(faults.HAS_NO_GRPO):
+def _judge(stated: Releases, trainer: Trainer, unused: frozenset[str], *, has_own_trainer: bool) -> tuple[Finding, ...]:
+    everything = Stack(dict(stated), trainer=trainer)
+    if everything.lacks_its_trainer:
         return (
-            UNSUPPORTED_VERSIONS.found(f"{everything.label('trl')} has no GRPO trainer", help="pip install -U trl"),
+            UNSUPPORTED_VERSIONS.found(
+                f"{everything.label('trl')} has no {trainer.name} trainer", help="pip install -U trl"
+            ),
         )
     breaks = [
         one
@@ -73,7 +73,7 @@ def _judge(stated: _Releases, unused: frozenset[str], *, has_own_trainer: bool) 
     conflicts = [
         one
         for one in conflicts_in(stack.versions)
-        if (one.package, one.dependency) not in broken_pairs and not _needs_no_kernels(stack, one)
+        if (one.package, one.dependency) not in broken_pairs and not one.is_waived(stack)
     ]
     pip_line = _pip_line(stack, conflicts) if breaks or conflicts else ""
     findings = [
@@ -91,7 +91,7 @@ def _judge(stated: _Releases, unused: frozenset[str], *, has_own_trainer: bool) 
 
 def _conflict(stack: Stack, conflict: Conflict, pip_line: str) -> Finding:
     bounds = ",".join(sorted(map(str, conflict.allowed), reverse=True))
-    is_fatal = _is_fatal(stack, conflict)
+    is_fatal = conflict.is_fatal(stack)
     return UNSUPPORTED_VERSIONS.found(
         f"{stack.label(conflict.package)} {'needs' if is_fatal else 'asks for'} {conflict.dependency}{bounds}, "
         f"not {stack.versions[conflict.dependency]}",
@@ -101,34 +101,8 @@ def _conflict(stack: Stack, conflict: Conflict, pip_line: str) -> Finding:
     )
 
 
-def _is_fatal(stack: Stack, conflict: Conflict) -> bool:
-    version, own = stack.versions[conflict.dependency], stack.versions[conflict.package]
-    if version.is_prerelease or own.is_prerelease:
-        return False  # built from source, so the metadata of a release says little
-    match conflict.package, conflict.dependency:
-        case "trl", "vllm":
-            return conflict.is_too_old(version) and stack.has(faults.OLDEST_VLLM_IS_BINDING)
-        case "vllm", "torch":  # its kernels are compiled against one minor release
-            return not any(bound.version.startswith(f"{version.major}.{version.minor}.") for bound in conflict.allowed)
-    return conflict.dependency in ("transformers", "accelerate", "torch")
-
-
-def _needs_no_kernels(stack: Stack, conflict: Conflict) -> bool:
-    """vLLM pins torch for the sake of its GPU kernels, which a CPU build of torch never loads."""
-    return (conflict.package, conflict.dependency) == ("vllm", "torch") and stack.versions["torch"].local == "cpu"
-
-
 def _pip_line(stack: Stack, conflicts: list[Conflict]) -> str:
-    versions = {name: version for name, version in stack.versions.items() if (name, version.local) != ("torch", "cpu")}
-    # An old vLLM sets no upper bound on transformers, so pip must be told.
-    newest = known_releases("transformers")[-1]
-    proposed = mended({"transformers": newest, **versions})
-    changed = {name: version for name, version in proposed.items() if version != versions.get(name)}
-    if "transformers" not in versions and ("vllm" not in changed or proposed["transformers"] == newest):
-        changed.pop("transformers", None)
-    pins = [f"{name}=={version}" for name, version in changed.items()]
-    pins += [f"{one.dependency}{one.allowed}" for one in conflicts if one.dependency not in CORE_PACKAGES]
-    return shlex.join(["pip", "install", *pins]) if pins else "pip install -U trl"
+    return shlex.join(["pip", "install", *(pins_for(stack, conflicts) or ["-U", "trl"])])
 
 
 def _too_new(stack: Stack) -> Iterator[Finding]:

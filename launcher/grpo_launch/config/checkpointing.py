@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from grpo_launch.config.job import Job
-from grpo_launch.upstream import faults
+from grpo_launch.upstream import faults, trl
 from grpo_launch.upstream.constraints import mapping_of
 
 
@@ -29,6 +29,6 @@ def checkpointing_of(job: Job) -> Checkpointing | None:
     arguments = mapping_of(job.value, key)
     by_default = not any(
         job.stack.has(versions) and not faults.is_a_bad_guess(job.stack, versions.package)
-        for versions in faults.CHECKPOINTING_IS_NOT_REENTRANT
+        for versions in trl.CHECKPOINTING_IS_NOT_REENTRANT
     )
     return Checkpointing(key, arguments, bool(arguments.get("use_reentrant", by_default)))

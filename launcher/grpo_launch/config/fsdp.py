@@ -7,8 +7,8 @@ from grpo_launch.config.files import read_document
 from grpo_launch.config.flags import guess_value
 from grpo_launch.config.sharding import Sharding, Strategy
 from grpo_launch.findings import Place
-from grpo_launch.upstream.launching import FSDP_KEY_MEANS_FSDP2
 from grpo_launch.upstream.releases import Stack
+from grpo_launch.upstream.transformers import FSDP_KEY_MEANS_FSDP2
 
 _SHARDING_OPTIONS = ("full_shard", "shard_grad_op", "no_shard", "hybrid_shard", "hybrid_shard_zero2")
 

@@ -66,7 +66,7 @@ DEEPSPEED = Grammar(
 )
 _GRAMMARS = {Launcher.ACCELERATE: ACCELERATE, Launcher.TORCHRUN: TORCHRUN, Launcher.DEEPSPEED: DEEPSPEED}
 
-_PROGRAMS = {
+_PROGRAMS: Mapping[tuple[str, ...], Launcher] = {
     ("accelerate", "launch"): Launcher.ACCELERATE,
     ("accelerate-launch",): Launcher.ACCELERATE,
     ("torchrun",): Launcher.TORCHRUN,

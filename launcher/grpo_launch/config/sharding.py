@@ -7,8 +7,8 @@ from typing import Any
 
 from grpo_launch.config.dotted import leaves, value_at, with_value
 from grpo_launch.config.launch import Launch, Offload
-from grpo_launch.upstream.optimizers import ONLY_RANK_ZERO_LOADS
 from grpo_launch.upstream.releases import Stack
+from grpo_launch.upstream.transformers import ONLY_RANK_ZERO_LOADS
 
 AUTO = "auto"  # transformers fills it in from the recipe and the model
 LOADS_ON_RANK_ZERO = "fsdp_cpu_ram_efficient_loading"

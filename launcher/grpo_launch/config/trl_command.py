@@ -8,8 +8,8 @@ from grpo_launch.config.files import default_accelerate_file, trls_accelerate_fi
 from grpo_launch.config.flags import Flag, flag_for
 from grpo_launch.config.launchers import ACCELERATE, TORCHRUN, LaunchCommand, Launcher
 from grpo_launch.upstream.key import Key
-from grpo_launch.upstream.launching import CLI_PREFERS_TORCHRUN, CLI_TAKES_LAUNCHER_FLAGS
 from grpo_launch.upstream.releases import Stack
+from grpo_launch.upstream.trl import CLI_PREFERS_TORCHRUN, CLI_TAKES_LAUNCHER_FLAGS
 
 
 def resolve_trl_command(command: LaunchCommand, draft: Draft, keys: Mapping[str, Key], stack: Stack) -> LaunchCommand:

@@ -13,7 +13,7 @@ from grpo_launch.data.errors import AbsentError, UnreadError
 from grpo_launch.facts.text import Reward
 from grpo_launch.findings import Place, Skipped
 from grpo_launch.spelling import closest
-from grpo_launch.upstream.trl_text import BUILT_IN_REWARDS
+from grpo_launch.upstream.trl import BUILT_IN_REWARDS
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 

@@ -20,7 +20,7 @@ from grpo_launch.explain.start_hang import link_hang, start_hang
 from grpo_launch.explain.tracebacks import Raised, last_exception
 from grpo_launch.findings import Finding, Place, Severity
 from grpo_launch.secrets import redact
-from grpo_launch.upstream.key_history import SERVER_ARGUMENTS
+from grpo_launch.upstream.trl.settings import SERVER_ARGUMENTS
 
 _ENDS_OF_A_WAIT = (COLLECTIVE_TIMEOUT, KILLED, RENDEZVOUS_FAILED)
 _MOST_FAILURES = 3  # beyond these, they follow from the first

@@ -15,6 +15,7 @@ from grpo_launch.explain.rules import (
 from grpo_launch.explain.signature import LogMatch
 from grpo_launch.explain.tracebacks import Frame, Raised, stack_of
 from grpo_launch.findings import Finding, Rule
+from grpo_launch.upstream.trainers import TRAINER_FILE
 
 
 @dataclass(frozen=True)
@@ -185,19 +186,19 @@ _SITES = (
     ),
     _Site(
         TRAINER_FAILED,
-        r"GRPOTrainer\.__init__",
+        r"<trainer>\.__init__",
         "as the trainer was built",
         causes=(
             (
                 r"'(?:TrainingArguments|\w+Config|Namespace|dict)' object has no attribute",
-                "Most likely `args` is not a GRPOConfig of this release of TRL.",
+                "Most likely `args` is not this trainer's own config, of this release of TRL.",
             ),
             (
                 r"(?:Tokenizer|Processor)\w*'? (?:object )?has no attribute",
                 "processing_class is not what this release of TRL expects: pass the model's tokenizer, or none.",
             ),
         ),
-        help="Check what the script passes to GRPOTrainer against this release's signature, and that the releases of "
+        help="Check what the script passes to the trainer against this release's signature, and that the releases of "
         "TRL and transformers go together (`grpo-launch doctor`).",
     ),
 )
@@ -251,5 +252,5 @@ def _is_in_a_reward(stack: Sequence[Frame]) -> bool:
 
 def _name(frame: Frame) -> str:
     """Tracebacks do not name a method's class."""
-    is_the_constructor = frame.function == "__init__" and frame.path.endswith("/grpo_trainer.py")
-    return "GRPOTrainer.__init__" if is_the_constructor else frame.function
+    is_the_constructor = frame.function == "__init__" and re.search(f"/{TRAINER_FILE}$", frame.path)
+    return "<trainer>.__init__" if is_the_constructor else frame.function

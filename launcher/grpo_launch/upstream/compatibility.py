@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
@@ -11,8 +11,9 @@ from packaging.version import InvalidVersion, Version
 from grpo_launch.errors import InputError
 from grpo_launch.spelling import did_you_mean
 from grpo_launch.upstream.faults import BREAKS
-from grpo_launch.upstream.releases import Stack
+from grpo_launch.upstream.releases import Releases, Stack, VersionRange
 from grpo_launch.upstream.tables import entries_at, releases_in
+from grpo_launch.upstream.trl import OLDEST_VLLM_IS_BINDING
 
 # Every stack has one release of each. A package that is left out yields to those before it.
 CORE_PACKAGES = ("trl", "vllm", "transformers", "accelerate", "deepspeed", "torch")
@@ -29,9 +30,21 @@ class Conflict:
     dependency: str
     allowed: SpecifierSet
 
-    def is_too_old(self, version: Version) -> bool:
-        floors = [Version(bound.version) for bound in self.allowed if bound.operator in (">=", "==")]
-        return any(Version(version.base_version) < floor for floor in floors)
+    def is_fatal(self, stack: Stack) -> bool:
+        version, own = stack.versions[self.dependency], stack.versions[self.package]
+        if version.is_prerelease or own.is_prerelease:
+            return False  # built from source, so the metadata of a release says little
+        match self.package, self.dependency:
+            case "trl", "vllm":
+                floors = [Version(bound.version) for bound in self.allowed if bound.operator in (">=", "==")]
+                return any(version < floor for floor in floors) and stack.has(OLDEST_VLLM_IS_BINDING)
+            case "vllm", "torch":  # its kernels are compiled against one minor release
+                return not any(bound.version.startswith(f"{version.major}.{version.minor}.") for bound in self.allowed)
+        return self.dependency in ("transformers", "accelerate", "torch")
+
+    def is_waived(self, stack: Stack) -> bool:
+        """vLLM pins torch for the sake of its GPU kernels, which a CPU build of torch never loads."""
+        return (self.package, self.dependency) == ("vllm", "torch") and stack.versions["torch"].local == "cpu"
 
 
 def resolve_stack(named: Mapping[str, str]) -> Stack:
@@ -68,7 +81,7 @@ def conflicts_in(versions: Mapping[str, Version]) -> Iterator[Conflict]:
                 yield Conflict(package, dependency, allowed)
 
 
-def mended(versions: Mapping[str, Version]) -> dict[str, Version]:
+def nearest_working_set(versions: Mapping[str, Version]) -> dict[str, Version]:
     """The nearest set with no conflict and no known break. TRL is kept, and then as much else as can be."""
     chosen: dict[str, Version] = {}
     for package in CORE_PACKAGES:
@@ -76,6 +89,40 @@ def mended(versions: Mapping[str, Version]) -> dict[str, Version]:
             candidates = [versions[package], *known_releases(package)[::-1]]
             chosen[package] = next((one for one in candidates if _fits(package, one, chosen)), versions[package])
     return chosen
+
+
+def pins_for(stack: Stack, conflicts: list[Conflict]) -> list[str]:
+    """What to install for the nearest set that works."""
+    versions = {name: version for name, version in stack.versions.items() if (name, version.local) != ("torch", "cpu")}
+    # An old vLLM sets no upper bound on transformers, so pip must be told.
+    newest = known_releases("transformers")[-1]
+    proposed = nearest_working_set({"transformers": newest, **versions})
+    changed = {name: version for name, version in proposed.items() if version != versions.get(name)}
+    if "transformers" not in versions and ("vllm" not in changed or proposed["transformers"] == newest):
+        changed.pop("transformers", None)
+    pins = [f"{name}=={version}" for name, version in changed.items()]
+    return pins + [f"{one.dependency}{one.allowed}" for one in conflicts if one.dependency not in CORE_PACKAGES]
+
+
+@lru_cache(maxsize=64)
+def nearest_trl_without(bugs: tuple[tuple[VersionRange, ...], ...], stated: Releases) -> tuple[str, ...]:
+    """The nearest later TRL that has none of the bugs, with what must move too. One that moves nothing comes first."""
+    versions = dict(stated)
+    misfits_already = _moved(versions).keys()
+    nearest: tuple[str, ...] = ()
+    for release in known_releases("trl"):
+        candidate = {**versions, "trl": release}
+        if release <= versions["trl"] or any(Stack(candidate).has(*bug) for bug in bugs):
+            continue
+        moved = _moved(candidate)
+        if moved.keys() <= misfits_already:
+            return (f"trl=={release}",)
+        nearest = nearest or (f"trl=={release}", *(f"{name}=={version}" for name, version in moved.items()))
+    return nearest
+
+
+def _moved(versions: dict[str, Version]) -> dict[str, Version]:
+    return {name: version for name, version in nearest_working_set(versions).items() if version != versions[name]}
 
 
 def _fits(package: str, release: Version, others: Mapping[str, Version]) -> bool:

@@ -1,15 +1,12 @@
 """What an evaluation returns, and so what metric_for_best_model may name.
 
-Sources: Trainer.evaluate in transformers; every use of `_metrics` in TRL's GRPOTrainer.
+Sources: Trainer.evaluate in transformers; every use of `_metrics` in TRL's trainers.
 """
 
-from grpo_launch.upstream.releases import VersionRange
-
 PREFIX = "eval_"  # Trainer adds it to a name that lacks it
-RETURNS_GRPOS_METRICS = VersionRange("trl", since="1.5")
 
 TRAINERS_METRICS = ("loss", "runtime", "samples_per_second", "steps_per_second", "model_preparation_time")
-GRPOS_METRICS = (
+TRLS_METRICS = (
     "aux_loss", "cispo_clip_ratio", "entropy", "entropy_coef", "frac_reward_zero_std", "kl", "num_tokens",
     "policy_loss", "reward", "reward_std", "clip_ratio", "vespo/phi_seq_mean",
     *(f"clip_ratio/{name}" for name in ("high_max", "high_mean", "low_mean", "low_min", "region_mean")),

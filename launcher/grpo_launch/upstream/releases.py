@@ -9,6 +9,7 @@ from packaging.version import Version
 
 from grpo_launch.upstream.trainers import GRPO, Trainer
 
+Releases = tuple[tuple[str, Version], ...]  # by package, and hashable
 _parsed = cache(Version)
 
 
@@ -19,7 +20,8 @@ class VersionRange(NamedTuple):
     since: str | None = None
     before: str | None = None
 
-    def covers(self, version: Version) -> bool:
+    def covers(self, release: Version | str) -> bool:
+        version = _parsed(release) if isinstance(release, str) else release
         # A development build sorts below its release, and so behaves as the one before: 0.16.0.dev0 as 0.15.
         started = self.since is None or version >= _parsed(self.since)
         return started and (self.before is None or version < _parsed(self.before))
@@ -38,6 +40,10 @@ class Stack:
         if (answer := self._answers.get(ranges)) is None:
             answer = self._answers[ranges] = all(map(self._is_in, ranges))
         return answer
+
+    @property
+    def lacks_its_trainer(self) -> bool:
+        return self.has(VersionRange("trl", before=self.trainer.since))
 
     def label(self, package: str) -> str:
         return f"{package} {self.versions[package]}"

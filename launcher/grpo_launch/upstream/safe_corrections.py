@@ -60,16 +60,13 @@ NEED_MATRICES = frozenset({"adafactor", "galore_adamw", "galore_adamw_8bit", "ga
 _STEP_AFTER_ACCUMULATION = _TORCH_ELEMENTWISE | _BITSANDBYTES_32BIT | _QUANTIZED | NEED_MATRICES | {"adagrad"}
 
 _SPLITTABLE = trl.GENERATION_SPANS_ACCUMULATION  # earlier, a smaller micro-batch is a smaller generation
-# Until then Liger is not given the step's token count, and normalises by the micro-batch's.
-LIGER_COUNTS_THE_STEPS_TOKENS = VersionRange("trl", since="1.11")
 TOKEN_NORMALISED_LOSSES = ("dapo", "cispo", "vespo")
 # Not bnpo, which is defined by the micro-batch.
 _INDEPENDENT_OF_THE_MICRO_BATCH = {
     **dict.fromkeys(("grpo", "dr_grpo", "sapo", "luspo", *TOKEN_NORMALISED_LOSSES), _SPLITTABLE),
     **{f"liger {loss}": _SPLITTABLE for loss in ("grpo", "dr_grpo", "sapo", "luspo")},
-    **{f"liger {loss}": LIGER_COUNTS_THE_STEPS_TOKENS for loss in TOKEN_NORMALISED_LOSSES},
+    **{f"liger {loss}": trl.LIGER_COUNTS_THE_STEPS_TOKENS for loss in TOKEN_NORMALISED_LOSSES},
 }
-SLEEP_DISCARDS_THE_WEIGHTS = VersionRange("trl", since="0.25")  # level 2; TRL then sends named_parameters alone
 
 KNOWN_SAFE: Mapping[CorrectionKind, KnownSafe] = {
     CorrectionKind.SPLIT: KnownSafe(

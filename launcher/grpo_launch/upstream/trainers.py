@@ -40,9 +40,10 @@ GRPO = Trainer(
 )
 TRAINERS = (GRPO,)
 
-# Patterns for the frames of a traceback.
-TRAINER_FILE = rf"(?:{'|'.join(each.module.rpartition('.')[2] for each in TRAINERS)})\.py"
-CONFIG_FILE = rf"(?:{'|'.join(each.config_module.rpartition('.')[2] for each in TRAINERS)})\.py"
+# Patterns for what a traceback shows.
+ANY_NAME = f"(?:{'|'.join(trainer.name for trainer in TRAINERS)})"
+TRAINER_FILE = rf"{ANY_NAME.lower()}_trainer\.py"
+CONFIG_FILE = rf"{ANY_NAME.lower()}_config\.py"
 
 
 def file_of(module: str) -> str:

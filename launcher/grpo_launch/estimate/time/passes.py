@@ -10,7 +10,7 @@ from grpo_launch.estimate.memory.training.resident import Resident
 from grpo_launch.estimate.time import constants
 from grpo_launch.estimate.time.hardware import Hardware
 from grpo_launch.estimate.time.work import Work, work_of
-from grpo_launch.upstream import trl_memory
+from grpo_launch.upstream import transformers
 
 # Bytes read and written for each element by the operations between the matrix products, counted in Llama's layer and
 # PEFT's adapter in 16 bits.
@@ -120,7 +120,7 @@ class Passes:
         wrappers: float = quantized
         if self.job.sharding.strategy is Strategy.ZERO3 and not is_gathered:
             wrappers += projections + adapters
-        if not self.job.stack.has(trl_memory.EXPERTS_ARE_GROUPED):
+        if not self.job.stack.has(transformers.EXPERTS_ARE_GROUPED):
             wrappers += model.expert_layers * model.experts * self._work.used_experts_fraction(tokens)
         return (
             len(model.layers) * constants.LAYER_LAUNCH_SECONDS

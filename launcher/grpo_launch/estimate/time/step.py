@@ -20,7 +20,7 @@ from grpo_launch.estimate.time.lengths import Distribution, prompt_lengths
 from grpo_launch.estimate.time.passes import Passes, Shape
 from grpo_launch.facts import Facts
 from grpo_launch.units import ceil_div
-from grpo_launch.upstream import trl_memory, trl_time
+from grpo_launch.upstream import trl
 
 # Clipping reads and writes a gradient. Adam then reads it, and reads and writes the weight and two moments.
 _OPTIMIZER_TRAFFIC = 10 * FLOAT32
@@ -34,7 +34,7 @@ def _scores_old_policy(job: Job) -> bool:
     batch = job.batch
     is_off_policy = batch.accumulation_steps % (batch.steps_per_generation * max(1, job.settings.num_iterations))
     corrects_sampling = job.settings.use_vllm and job.value("vllm_importance_sampling_correction")
-    return bool(is_off_policy or (corrects_sampling and job.stack.has(trl_memory.SAMPLING_CORRECTION_SCORES_FIRST)))
+    return bool(is_off_policy or (corrects_sampling and job.stack.has(trl.SAMPLING_CORRECTION_SCORES_FIRST)))
 
 
 @dataclass(frozen=True)
@@ -148,7 +148,7 @@ class Step:
     def _trained_batch(self) -> Shape:
         """Sorted by length and trimmed, a step's micro-batches have about the mean length, and one has the longest."""
         batch, padded = self.job.batch, self._micro_batch
-        if not self.job.stack.has(trl_time.MICRO_BATCHES_ARE_TRIMMED):
+        if not self.job.stack.has(trl.MICRO_BATCHES_ARE_TRIMMED):
             return padded
         mean_tokens, sorted_batches = self.completions.mean, min(batch.accumulation_steps, batch.steps_per_generation)
         longest_tokens = self.completions.longest_of(batch.micro_sequences * sorted_batches * batch.ranks)

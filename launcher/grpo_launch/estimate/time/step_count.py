@@ -6,7 +6,7 @@ from grpo_launch.config.job import Job
 from grpo_launch.facts import Facts
 from grpo_launch.findings import Dependency
 from grpo_launch.units import ceil_div
-from grpo_launch.upstream import trl, trl_text, trl_time
+from grpo_launch.upstream import transformers, trl
 
 
 def steps_left(job: Job, facts: Facts) -> int | None:
@@ -23,7 +23,7 @@ def _steps_of_all_epochs(job: Job, facts: Facts) -> int | None:
         return None
     micro_batches = _micro_batches_per_epoch(job, data.train.rows - data.held_out_rows)
     accumulation_steps = job.batch.accumulation_steps
-    if micro_batches and job.stack.has(trl_time.EPOCH_OMITS_A_PARTIAL_STEP):
+    if micro_batches and job.stack.has(transformers.EPOCH_OMITS_A_PARTIAL_STEP):
         return ceil(epochs * max(1, micro_batches // accumulation_steps))
     return ceil(epochs * ceil_div(micro_batches, accumulation_steps))
 
@@ -31,7 +31,7 @@ def _steps_of_all_epochs(job: Job, facts: Facts) -> int | None:
 def _micro_batches_per_epoch(job: Job, rows: int) -> int:
     batch = job.batch
     completions = rows * batch.num_generations
-    if job.stack.has(trl_text.SAMPLER_DROPS_A_PARTIAL_BATCH):
+    if job.stack.has(trl.SAMPLER_DROPS_A_PARTIAL_BATCH):
         spans_accumulation = job.stack.has(trl.GENERATION_SPANS_ACCUMULATION)
         drawn = batch.completions_per_generation if spans_accumulation else batch.completions_per_step
         completions = completions // drawn * drawn * max(1, job.settings.num_iterations)

@@ -1,6 +1,6 @@
 """The crashes in the tables of bugs and breaks. A log seldom names its releases, so the finding says which have it."""
 
-from grpo_launch.checks.bugs import advice, kind_of
+from grpo_launch.checks.bugs import advice, rule_of
 from grpo_launch.checks.versions import UNSUPPORTED_VERSIONS
 from grpo_launch.explain.signature import Signature
 from grpo_launch.upstream.bugs import BUGS
@@ -11,11 +11,11 @@ from grpo_launch.upstream.faults import BREAKS, Break
 def _signature(trace: Trace, bugs: list[Bug]) -> Signature:
     """Several rows share a trace where a bug came back."""
     last = bugs[-1]
-    upgrade = f"use {last.package} {last.mended_in} or later" if last.mended_in else None
+    upgrade = f"use {last.package} {last.fixed_in} or later" if last.fixed_in else None
     says = f"with {last.case}, {' or '.join(bug.releases_in_words for bug in bugs)} {last.symptom}"
     return Signature(
-        kind_of(last),
-        (trace.words,),
+        rule_of(last),
+        (trace.message,),
         says=says.replace("{", "{{").replace("}", "}}"),
         help=f"{advice(last, upgrade)}.",
         keys=last.keys,

@@ -2,8 +2,6 @@
 
 import re
 
-from packaging.version import Version
-
 from grpo_launch.checks.builds import CPU_BUILD
 from grpo_launch.checks.devices import NO_GPU_FOR_ENGINE, TENSOR_PARALLEL_INDIVISIBLE
 from grpo_launch.checks.hardware import MIG_SLICE
@@ -18,7 +16,7 @@ from grpo_launch.explain.signature import Clue, Clues, LogMatch, Role, Signature
 from grpo_launch.findings import Finding, Severity
 from grpo_launch.run.supervise.server import NO_SERVER, SERVER_DIED, WRONG_SERVER
 from grpo_launch.units import plural
-from grpo_launch.upstream.vllm_faults import REJECTS_SPARE_ROWS
+from grpo_launch.upstream.vllm import REJECTS_SPARE_ROWS
 
 _SHARE = "vllm_gpu_memory_utilization"
 _LENGTH = "vllm_max_model_length"
@@ -41,7 +39,7 @@ def _out_of_vocabulary(log_match: LogMatch, clues: Clues) -> Finding:
     release = figure(clues, Clue.ENGINE_START, r"engine \(v([0-9]{1,4}\.[0-9]{1,4}\.[0-9]{1,4})")
     if served_as and served_as != model:
         message += f": the model is served under the name {served_as}, and clients may use that model's tokens"
-    elif ids and ids[1] and (release is None or REJECTS_SPARE_ROWS.covers(Version(release))):
+    elif ids and ids[1] and (release is None or REJECTS_SPARE_ROWS.covers(release)):
         message += ", or the model sampled a spare row of its embedding and was fed it back"
         help += f" If the id is below config.json's vocab_size, use vllm {REJECTS_SPARE_ROWS.before} or later."
     return TOKEN_ID_OUT_OF_VOCABULARY.found(message, help=help)

@@ -131,7 +131,7 @@ SIGNATURES = (
         NOT_ENOUGH_GPUS,
         ("Your setup doesn't support bf16/gpu",),
         says="bf16 is on, and torch sees no GPU that has it",
-        help=f"To train on the CPU, set use_cpu: true (use_cpu=True in GRPOConfig). If there is a GPU, {_DOCTOR}; "
+        help=f"To train on the CPU, set use_cpu: true (use_cpu=True in a script). If there is a GPU, {_DOCTOR}; "
         "one from before Ampere needs bf16: false.",
         keys=("bf16", "use_cpu"),
     ),

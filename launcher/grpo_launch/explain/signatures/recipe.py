@@ -40,12 +40,14 @@ from grpo_launch.checks.versions import UNSUPPORTED_VERSIONS
 from grpo_launch.errors import UNREADABLE_INPUT
 from grpo_launch.explain.rules import BAD_REWARDS, WEIGHTS_DO_NOT_MATCH
 from grpo_launch.explain.signature import Role, Signature
+from grpo_launch.upstream.trainers import ANY_NAME, CONFIG_FILE, TRAINER_FILE, TRAINERS
 
 _PLAN = "`grpo-launch RECIPE --dry-run`"
 _OTHER_RELEASES = f"The installed releases do not go together; {_PLAN} gives a `pip install` line that fixes them."
 _CHANGE_IT = f"Change what the message names; {_PLAN} finds the others too."
 _CONSTRUCTORS = (
-    r"/(?:grpo_config|base_config|model_config|training_args|grpo_trainer|vllm_generation|transformers/trainer)\.py "
+    rf"/(?:{CONFIG_FILE}|{TRAINER_FILE}|"
+    r"(?:(?:base|model)_config|training_args|vllm_generation|transformers/trainer)\.py) "
     r"(?:__init__|__post_init__|_validate_args|create_accelerator_and_postprocess)$"
 )
 _CALLING_REWARDS = r"(?:_calculate_rewards|_score_completions|_prepare_inputs)$"  # a call that fails adds no frame
@@ -67,7 +69,7 @@ SIGNATURES = (
     ),
     Signature(
         TOO_FEW_GENERATIONS,
-        ("GRPO requires at least 2 generations",),
+        tuple(f"{trainer.name} requires at least 2 generations" for trainer in TRAINERS),
         help="Set num_generations to 2 or more.",
         keys=("num_generations",),
     ),
@@ -90,16 +92,16 @@ SIGNATURES = (
     Signature(
         UNKNOWN_KEY,
         ("got an unexpected keyword argument",),
-        only_where=r"(?:GRPOConfig|TrainingArguments)\.__init__",
+        only_where=rf"(?:{ANY_NAME}Config|TrainingArguments)\.__init__",
         help=f"It is misspelt, or this release renamed or dropped it; {_PLAN} says which.",
         only_raised=True,
     ),
     Signature(
         REJECTED_SETTINGS,
         ("got an unexpected keyword argument", "required positional argument"),
-        only_where=r"GRPOTrainer\.__init__",
-        help="GRPOTrainer takes the tokenizer as processing_class, its GRPOConfig as args, and reward_funcs; settings "
-        "belong in the GRPOConfig. Any other argument may need another release of TRL.",
+        only_where=rf"{ANY_NAME}Trainer\.__init__",
+        help="The trainer takes the tokenizer as processing_class, its config as args, and reward_funcs; settings "
+        "belong in the config. Any other argument may need another release of TRL.",
         only_raised=True,
     ),
     Signature(BAD_VALUE, (": error: argument -",), help="Give it a value that the message allows."),

@@ -10,7 +10,7 @@ from grpo_launch.config.job import Job
 from grpo_launch.config.server import named_server_port
 from grpo_launch.run.commands.command import Command, Ports
 from grpo_launch.system.ports import LOOPBACK
-from grpo_launch.upstream import launching
+from grpo_launch.upstream import trl
 
 _NOT_THE_USERS = ("model", "host", "port")
 
@@ -31,13 +31,13 @@ def server_keys(job: Job, port: int, ports: Ports) -> dict[str, Any]:
 
 
 def server_command(job: Job, port: int, env: Mapping[str, str]) -> Command:
-    arguments = {"gpu_memory_utilization": launching.SERVER_DEFAULT_SHARE, **_from_the_recipe(job)}
+    arguments = {"gpu_memory_utilization": trl.SERVER_DEFAULT_SHARE, **_from_the_recipe(job)}
     for name, value in (job.launch.server or {}).items():
         if value is not None and name not in _NOT_THE_USERS:
-            arguments[launching.VLLM_SPELLINGS.get(name, name)] = value
+            arguments[trl.VLLM_SPELLINGS.get(name, name)] = value
     address = ("--host", LOOPBACK, "--port", str(port))  # anyone who reaches it can replace the weights
     model = str(job.settings.model_name_or_path)
-    if job.stack.has(launching.SERVER_IS_VLLMS_OWN):
+    if job.stack.has(trl.SERVER_IS_VLLMS_OWN):
         flags = _vllms_flags({**_trls_demands(job), **arguments})
         argv = ("vllm.entrypoints.cli.main", "serve", model, *address, *flags)
         env = {**env, "VLLM_SERVER_DEV_MODE": "1"}  # the endpoints that take new weights
@@ -64,9 +64,9 @@ def _trls_demands(job: Job) -> dict[str, Any]:
     demands: dict[str, Any] = {
         "weight_transfer_config": {"backend": "nccl"},
         "logprobs_mode": "processed_logprobs",
-        "max_logprobs": 100 if job.stack.has(launching.SERVER_CAPS_LOGPROBS) else -1,
+        "max_logprobs": 100 if job.stack.has(trl.SERVER_CAPS_LOGPROBS) else -1,
     }
-    if job.stack.has(*launching.SERVER_NEEDS_SCALE_OUT):
+    if job.stack.has(*trl.SERVER_NEEDS_SCALE_OUT):
         demands["enable_scale_out"] = True
     return demands
 
@@ -86,8 +86,8 @@ def _vllms_flags(arguments: Mapping[str, Any]) -> list[str]:
 
 def _trls_flags(job: Job, arguments: Mapping[str, Any]) -> list[str]:
     argv: list[str] = []
-    for name, versions in launching.TRL_SERVER_ARGUMENTS.items():
-        value = arguments.get(launching.VLLM_SPELLINGS.get(name, name))
+    for name, versions in trl.OWN_SERVER_ARGUMENTS.items():
+        value = arguments.get(trl.VLLM_SPELLINGS.get(name, name))
         if value is not None and job.stack.has(versions):
             argv += flag_for(name, value).words
     return argv

@@ -6,8 +6,7 @@ from pathlib import Path
 from grpo_launch.config.job import Job
 from grpo_launch.findings import Finding, Rule, Severity
 from grpo_launch.system.server import get, served_models
-from grpo_launch.upstream import launching
-from grpo_launch.upstream import server as releases
+from grpo_launch.upstream import trl
 
 WRONG_SERVER = Rule(
     "wrong-server-kind",
@@ -49,11 +48,11 @@ def examine(job: Job, url: str) -> list[Finding]:
 
 
 def _kind(job: Job, url: str) -> Finding | None:
-    path = next(path for versions, path in releases.WORLD_SIZE_PATHS if job.stack.has(versions))
+    path = next(path for versions, path in trl.WORLD_SIZE_PATHS if job.stack.has(versions))
     reply = get(f"{url}{path}")
     if reply is not None and reply.status == 404:
         return WRONG_SERVER.found(f"the server at {url} has no {path}, which {job.stack.label('trl')} calls")
-    needs_vllms_own, models = job.stack.has(launching.SERVER_IS_VLLMS_OWN), get(f"{url}/v1/models")
+    needs_vllms_own, models = job.stack.has(trl.SERVER_IS_VLLMS_OWN), get(f"{url}/v1/models")
     if models is not None and models.status == (404 if needs_vllms_own else 200):
         kinds = ("vLLM's own server", "TRL's older server")
         needed, found = kinds if needs_vllms_own else reversed(kinds)

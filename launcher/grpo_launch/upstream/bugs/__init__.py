@@ -1,4 +1,4 @@
-"""What releases got wrong, and later mended or rejected. The planner, `explain` and docs/bugs.md all read this table.
+"""What releases got wrong, and later fixed or rejected. The planner, `explain` and docs/bugs.md all read this table.
 
 To add a bug, add one `Bug` to the module for its subject, and run `make findings`. A source such as "#3634" is a pull
 request of TRL's; a name is a function whose code differs between the last release with the bug and the next.

@@ -74,7 +74,7 @@ class Effect(Enum):
 class Trace:
     """How a crash shows in a log."""
 
-    words: str  # of the exception
+    message: str  # a part of the exception's
     through: str = ""  # a pattern that the frames must match, written as `path function` in a row
     matching: str = ""  # a pattern that the exception must match as well
     is_raised: bool = True  # False: it may also stand in the message of another exception, or in a line of the log
@@ -83,7 +83,7 @@ class Trace:
 @dataclass(frozen=True, eq=False)
 class Bug:
     name: str
-    releases: tuple[VersionRange, ...]  # it needs all of them. The first is of the package whose upgrade mends it
+    releases: tuple[VersionRange, ...]  # it needs all of them. The first is of the package whose upgrade fixes it
     effect: Effect
     case: str  # the condition in words, to follow "with"
     symptom: str  # to follow the release's name
@@ -95,7 +95,7 @@ class Bug:
     avoid: Mapping[str, Any] = field(default_factory=dict)  # settings under which it does not occur
     avoiding_is_safe: bool = False  # they keep what is learned
     workaround: Workaround | None = None  # the run is then only warned of the bug
-    is_mended: bool = True  # False: the later releases only reject the case
+    is_fixed: bool = True  # False: the later releases only reject the case
     code: str | None = None  # of its finding, if not the one for its effect
 
     @property
@@ -103,8 +103,8 @@ class Bug:
         return self.releases[0].package
 
     @property
-    def mended_in(self) -> str | None:
-        return self.releases[0].before if self.is_mended else None
+    def fixed_in(self) -> str | None:
+        return self.releases[0].before if self.is_fixed else None
 
     @property
     def releases_in_words(self) -> str:

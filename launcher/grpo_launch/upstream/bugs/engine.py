@@ -5,7 +5,7 @@ from grpo_launch.upstream.bugs.bug import Bug, Effect, Run, Trace, trl
 from grpo_launch.upstream.constraints import corrects_sampling, mapping_of
 from grpo_launch.upstream.releases import VersionRange
 from grpo_launch.upstream.trainers import TRAINER_FILE
-from grpo_launch.upstream.trl_text import COLOCATED_ENGINE_MISSES_TEMPLATE_KWARGS
+from grpo_launch.upstream.trl import COLOCATED_ENGINE_MISSES_TEMPLATE_KWARGS
 
 _SLEEP = "vllm_enable_sleep_mode"
 

@@ -83,7 +83,7 @@ BUGS = (
         surely=lambda run: run.is_trls_script,
         keys=("dataset_name",),
         trace=Trace("Multimodal training requires conversational prompts"),
-        is_mended=False,
+        is_fixed=False,
     ),
     Bug(
         "image-token-types-stop-short",

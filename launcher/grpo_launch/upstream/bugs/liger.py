@@ -77,7 +77,7 @@ BUGS = (
         "#5977",
         when=lambda run: run.uses_liger_loss and _adapts_the_head(run),
         keys=("lora_target_modules", *_SWITCHES),
-        is_mended=False,
+        is_fixed=False,
         code="adapter-on-head",
     ),
     Bug(

@@ -1,9 +1,9 @@
 """Bugs under DDP, ZeRO and FSDP, and with adapters."""
 
-from grpo_launch.upstream import faults
 from grpo_launch.upstream.bugs.bug import Bug, Condition, Effect, Run, Trace, trl
 from grpo_launch.upstream.constraints import mapping_of
 from grpo_launch.upstream.releases import VersionRange
+from grpo_launch.upstream.trl import REWARD_MODEL_IS_LEFT_SHARDED
 
 _STRATEGY = "launch.strategy"
 
@@ -125,7 +125,7 @@ BUGS = (
     ),
     Bug(
         "reward-model-is-left-sharded",
-        (faults.REWARD_MODEL_IS_LEFT_SHARDED,),
+        (REWARD_MODEL_IS_LEFT_SHARDED,),
         Effect.CRASH,
         "ZeRO-3 and a reward model",
         "calls the reward model with its weights still sharded",

@@ -11,7 +11,7 @@ from grpo_launch.estimate.memory.engine.weights import fullest_stage, weights_by
 from grpo_launch.estimate.memory.phases import Usage
 from grpo_launch.facts.machine import Gpu
 from grpo_launch.facts.model import Model
-from grpo_launch.upstream import vllm
+from grpo_launch.upstream import trl, vllm
 from grpo_launch.upstream.releases import Stack
 
 
@@ -113,7 +113,7 @@ def engine_memory(
             model, replace(setup, sequences=sequences, batched_tokens=tokens), stack
         ).running_bytes
     sleeps = engine.arguments.enable_sleep_mode and engine.mode is EngineMode.COLOCATE
-    offloads = sleeps and stack.has(vllm.TRL_SLEEP_KEEPS_WEIGHTS_IN_RAM)
+    offloads = sleeps and not stack.has(trl.SLEEP_DISCARDS_THE_WEIGHTS)
     checks_free_memory = stack.has(vllm.CHECKS_FREE_MEMORY) and not setup.is_extensible
     return EngineMemory(
         share=setup.share,

@@ -6,7 +6,7 @@ from grpo_launch.config.engine import Engine, EngineMode
 from grpo_launch.estimate.memory.engine import choice
 from grpo_launch.facts.machine import Gpu
 from grpo_launch.facts.model import Mixer, Model
-from grpo_launch.upstream import launching, vllm, vllm_faults
+from grpo_launch.upstream import trl, vllm
 from grpo_launch.upstream.releases import Stack
 
 _V0_SEQUENCES = 256
@@ -39,7 +39,7 @@ def setup_of(engine: Engine, model: Model, gpu: Gpu, stack: Stack, use_v1: bool 
     is_colocated = engine.mode is EngineMode.COLOCATE
     is_v0 = choice.is_v0(stack, gpu.compute_capability, use_v1)
     fixed_cache_bytes = arguments.kv_cache_memory_bytes if stack.has(vllm.TAKES_A_CACHE_SIZE) else None
-    is_switched_off = is_colocated and stack.has(vllm.TRL_COLOCATES_WITHOUT_EXTENSIBLE_CACHE)
+    is_switched_off = is_colocated and stack.has(trl.COLOCATES_WITHOUT_EXTENSIBLE_CACHE)
     is_extensible = stack.has(vllm.EXTENSIBLE_CACHE) and not fixed_cache_bytes and not is_switched_off
     # A value out of range is the checks' to report, so it is only kept from breaking the arithmetic.
     max_model_len = _positive(arguments.max_model_len) or default_max_model_len(model, stack)
@@ -47,7 +47,7 @@ def setup_of(engine: Engine, model: Model, gpu: Gpu, stack: Stack, use_v1: bool 
     dtype_bytes = 4 if arguments.dtype in ("float32", "float") else 2  # "auto" lowers a float32 checkpoint
     share = arguments.gpu_memory_utilization
     return Setup(
-        share=launching.SERVER_DEFAULT_SHARE if share is None else share,
+        share=trl.SERVER_DEFAULT_SHARE if share is None else share,
         tensor_parallel=max(1, arguments.tensor_parallel_size),
         data_parallel=max(1, arguments.data_parallel_size),
         max_model_len=max_model_len,
@@ -63,7 +63,7 @@ def setup_of(engine: Engine, model: Model, gpu: Gpu, stack: Stack, use_v1: bool 
         is_v0=is_v0,
         is_extensible=is_extensible,
         uses_second_runner=_uses_second_runner(model, stack),
-        returns_processed_logprobs=is_colocated and stack.has(vllm.TRL_ASKS_FOR_PROCESSED_LOGPROBS),
+        returns_processed_logprobs=is_colocated and not stack.has(trl.ENGINE_RETURNS_RAW_LOGPROBS),
     )
 
 
@@ -89,7 +89,7 @@ def _positive(value: int | None) -> int | None:
 def _v0_batch(engine: Engine, model: Model, stack: Stack, max_model_len: int) -> vllm.BatchDefaults:
     arguments = engine.arguments
     may_chunk = not (engine.mode is EngineMode.RANK_ZERO and stack.has(vllm.NUMBERED_DEVICE_IS_NOT_CHUNKED))
-    is_long = max_model_len > vllm_faults.V0_CHUNKS_PREFILL_ABOVE_TOKENS
+    is_long = max_model_len > vllm.V0_CHUNKS_PREFILL_ABOVE_TOKENS
     is_chunked = may_chunk and is_long and not model.window_tokens and not model.has_vision
     tokens = vllm.V0_BATCHED_TOKENS if is_chunked else max(max_model_len, vllm.V0_BATCHED_TOKENS)
     return vllm.BatchDefaults(
@@ -98,7 +98,7 @@ def _v0_batch(engine: Engine, model: Model, stack: Stack, max_model_len: int) ->
 
 
 def _v1_batch(engine: Engine, gpu: Gpu, stack: Stack, max_model_len: int) -> vllm.BatchDefaults:
-    is_api_server = engine.mode is EngineMode.SERVER and not stack.has(vllm.TRL_SERVES_THROUGH_THE_LLM_CLASS)
+    is_api_server = engine.mode is EngineMode.SERVER and stack.has(trl.SERVER_IS_VLLMS_OWN)
     defaults = vllm.batch_defaults(stack, gpu.name, gpu.total_bytes, is_api_server=is_api_server)
     sequences = _positive(engine.arguments.max_num_seqs) or defaults.sequences
     tokens = defaults.tokens

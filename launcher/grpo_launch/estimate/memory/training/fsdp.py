@@ -7,7 +7,7 @@ from grpo_launch.estimate.memory.training.optimizers import Optimizer
 from grpo_launch.estimate.memory.training.states import BACKWARD_POINTS, Point, States, host_copy_bytes
 from grpo_launch.estimate.memory.training.weights import OUTSIDE_THE_LAYERS, Weights
 from grpo_launch.facts.model import Model
-from grpo_launch.upstream import trl_memory
+from grpo_launch.upstream import accelerate
 
 
 def fsdp_states(job: Job, model: Model, weights: Weights, loading: Loading, optimizer: Optimizer) -> States:
@@ -55,11 +55,11 @@ def fsdp_states(job: Job, model: Model, weights: Weights, loading: Loading, opti
 def _stored_bytes(job: Job, weights: Weights, loading: Loading) -> tuple[float, float]:
     """Frozen and trainable. Under mixed precision accelerate upcasts what trains, and the layers get 16-bit copies."""
     is_fsdp2 = job.sharding.strategy is Strategy.FSDP2
-    if not is_mixed_precision(job) or (is_fsdp2 and job.stack.has(trl_memory.FSDP2_UPCASTS_NOTHING)):
+    if not is_mixed_precision(job) or (is_fsdp2 and job.stack.has(accelerate.FSDP2_UPCASTS_NOTHING)):
         return weights.frozen_bytes, weights.trainable_bytes
     frozen = weights.frozen_bytes
     # TRL shards the reference model itself, as it was loaded.
-    if is_fsdp2 and weights.lora and not loading.bnb_bits and job.stack.has(trl_memory.FSDP2_UPCASTS_FROZEN_WEIGHTS):
+    if is_fsdp2 and weights.lora and not loading.bnb_bits and job.stack.has(accelerate.FSDP2_UPCASTS_FROZEN_WEIGHTS):
         frozen *= FLOAT32 / loading.stored_bytes
     return frozen, weights.trainable_elements * FLOAT32
 
@@ -70,7 +70,7 @@ def _units_in_flight(
     """Elements that are gathered (the running unit and the next), and those of the unit that is being reduced."""
     if job.sharding.strategy is Strategy.FSDP1:  # the root's gradient is one flat tensor
         return dict.fromkeys(Point, root + 2 * layer), dict.fromkeys(BACKWARD_POINTS, root + layer)
-    if weights.head_is_embedding or not job.stack.has(trl_memory.FSDP2_WRAPS_EMBEDDING_AND_HEAD):
+    if weights.head_is_embedding or not job.stack.has(accelerate.FSDP2_WRAPS_EMBEDDING_AND_HEAD):
         held = 0 if weights.head_is_embedding else weights.head.tensor.elements  # its gradient waits for the root's
         gathered = {**dict.fromkeys(Point, root + layer), Point.LAST_LAYER: root + 2 * layer}
         reducing = {**dict.fromkeys(BACKWARD_POINTS, held + layer), Point.EMBEDDING: held + root}

@@ -6,7 +6,7 @@ from grpo_launch.config.job import Job
 from grpo_launch.estimate.memory.training.loading import FLOAT32, Loading, uses_liger_loss
 from grpo_launch.estimate.memory.training.weights import Weights
 from grpo_launch.facts.model import Model
-from grpo_launch.upstream import trl_memory
+from grpo_launch.upstream import trl
 
 _TILE_BYTES_WITHOUT_TRITON = 7 * FLOAT32 + 1  # `_backward_tile` holds seven float32 copies and a mask
 
@@ -27,10 +27,10 @@ class HeadCost:
 
 def head_cost(job: Job, model: Model, weights: Weights, loading: Loading, sequences: int, length: int) -> HeadCost:
     """`length` is the completion's."""
-    if job.stack.has(trl_memory.FUSED_HEAD):
-        return _tiled(job, model, weights, loading, sequences * length, trl_memory.TILE_VOCABULARY)
-    if job.value("use_liger_kernel") and job.stack.has(trl_memory.LOGPROB_KERNEL):
-        return _tiled(job, model, weights, loading, sequences * length, trl_memory.LIGER_TILE_VOCABULARY)
+    if job.stack.has(trl.FUSED_HEAD):
+        return _tiled(job, model, weights, loading, sequences * length, trl.TILE_VOCABULARY)
+    if job.value("use_liger_kernel") and job.stack.has(trl.LOGPROB_KERNEL):
+        return _tiled(job, model, weights, loading, sequences * length, trl.LIGER_TILE_VOCABULARY)
     full = _full_logits(job, model, weights, loading, sequences, length)
     return _liger(job, model, weights, loading, length, full) if uses_liger_loss(job) else full
 
@@ -41,10 +41,10 @@ def _tiled(job: Job, model: Model, weights: Weights, loading: Loading, tokens: i
     compute = FLOAT32 if job.value("cast_lm_head_to_fp32") else loading.compute_bytes
     head_bytes = max(loading.stream_bytes, compute)
     hidden = tokens * model.hidden_size
-    tile = min(tokens, trl_memory.TILE_TOKENS) * width * compute
+    tile = min(tokens, trl.TILE_TOKENS) * width * compute
     cast = min(width, model.vocab_size) * model.hidden_size * compute if head_bytes > compute else 0
     if job.settings.use_cpu:
-        tile += min(tokens, trl_memory.TILE_TOKENS) * min(width, model.vocab_size) * _TILE_BYTES_WITHOUT_TRITON
+        tile += min(tokens, trl.TILE_TOKENS) * min(width, model.vocab_size) * _TILE_BYTES_WITHOUT_TRITON
     forward = hidden * head_bytes + tile + cast
     # Both gradients are summed in float32, and converted at the end.
     summed = FLOAT32 + (head_bytes if head_bytes < FLOAT32 else 0)
@@ -65,19 +65,19 @@ def _full_logits(job: Job, model: Model, weights: Weights, loading: Loading, seq
 
     scoring: float
     loss: float
-    copies = any(stack.has(versions) for versions in trl_memory.TEMPERATURE_COPIES_LOGITS)
-    held = 2 * logits if copies and stack.has(trl_memory.MODEL_OUTPUT_OUTLIVES_SCALING) else logits
+    copies = any(stack.has(versions) for versions in trl.TEMPERATURE_COPIES_LOGITS)
+    held = 2 * logits if copies and stack.has(trl.MODEL_OUTPUT_OUTLIVES_SCALING) else logits
     entropy = 0.0  # a log-softmax, its exponential and their product
-    if stack.has(trl_memory.ENTROPY_BY_SEQUENCE):
+    if stack.has(trl.ENTROPY_BY_SEQUENCE):
         entropy = 3 * row
-    elif stack.has(trl_memory.ENTROPY_BY_CHUNK):
-        entropy = 3 * row * min(1, trl_memory.ENTROPY_CHUNK_TOKENS / (length + 1))
+    elif stack.has(trl.ENTROPY_BY_CHUNK):
+        entropy = 3 * row * min(1, trl.ENTROPY_CHUNK_TOKENS / (length + 1))
         if sequences > 1 and not copies:  # they are still a slice, which flattening copies
             entropy += logits
 
-    if stack.has(trl_memory.LOGPROB_KERNEL):
+    if stack.has(trl.LOGPROB_KERNEL):
         scoring, loss = logits, 2 * logits
-    elif logits == elements * FLOAT32 and not stack.has(trl_memory.ALWAYS_LOG_SOFTMAX):
+    elif logits == elements * FLOAT32 and not stack.has(trl.ALWAYS_LOG_SOFTMAX):
         # logsumexp keeps the logits. Its gradient comes row by row, and is then stacked.
         scoring = max(held + row, 2 * logits if copies else 0)
         loss = max(held + entropy, 3 * logits, 2 * logits + 2 * row)
@@ -86,7 +86,7 @@ def _full_logits(job: Job, model: Model, weights: Weights, loading: Loading, seq
         scoring = max(held + min(2, sequences) * row, 2 * logits if copies else 0)
         loss = max(held + logits + entropy, logits + 2 * row)
 
-    if stack.has(trl_memory.TEMPERATURE_SCALES_A_SLICE_IN_PLACE):
+    if stack.has(trl.TEMPERATURE_SCALES_A_SLICE_IN_PLACE):
         loss = max(loss, 4 * logits)  # autograd's CopySlices: the gradient, its copy, the slice's copy and the quotient
 
     converting = raw + logits if logits > raw else 0
@@ -110,7 +110,7 @@ def _liger(job: Job, model: Model, weights: Weights, loading: Loading, length: i
     """
     head = weights.head.tensor.elements
     gradients = 2 * head * loading.weight_bytes  # the sum, and this sequence's
-    if job.stack.has(trl_memory.LIGER_MAKES_A_SEQUENCES_LOGITS):
+    if job.stack.has(trl.LIGER_MAKES_A_SEQUENCES_LOGITS):
         working = length * model.vocab_size * (loading.compute_bytes + 2 * FLOAT32)
     else:  # small tiles, whose gradients are summed in float32
         working = head * FLOAT32 if loading.weight_bytes < FLOAT32 else 0

@@ -8,7 +8,7 @@ from typing import Any
 from grpo_launch.config.job import Job
 from grpo_launch.config.sharding import Strategy
 from grpo_launch.facts.model import Model
-from grpo_launch.upstream import trl_memory
+from grpo_launch.upstream import accelerate, transformers, trl
 
 FLOAT32 = 4
 HALF = 2
@@ -57,13 +57,13 @@ def loading_of(job: Job, model: Model) -> Loading:
     if job.sharding.deepspeed:  # it casts the model, and runs without autocast; only zero.Init casts to float32
         unmixed_bytes = FLOAT32 if job.sharding.strategy is Strategy.ZERO3 else stored_bytes
         stored_bytes = stream_bytes = HALF if mixed else unmixed_bytes
-    elif bnb_bits and uses_peft(job) and job.stack.has(trl_memory.KBIT_TRAINING_UPCASTS_NORMS):
+    elif bnb_bits and uses_peft(job) and job.stack.has(trl.KBIT_TRAINING_UPCASTS_NORMS):
         stream_bytes = FLOAT32
         if bnb_bits == 4 and job.settings.bf16:  # peft_module_casting_to_bf16
             stored_bytes = HALF
-        elif job.stack.has(trl_memory.KBIT_TRAINING_UPCASTS_EMBEDDINGS):
+        elif job.stack.has(trl.KBIT_TRAINING_UPCASTS_EMBEDDINGS):
             stored_bytes = FLOAT32
-    skips_autocast = job.sharding.strategy is Strategy.FSDP2 and job.stack.has(trl_memory.FSDP2_SKIPS_AUTOCAST)
+    skips_autocast = job.sharding.strategy is Strategy.FSDP2 and job.stack.has(accelerate.FSDP2_SKIPS_AUTOCAST)
     return Loading(
         dtype=dtype,
         attention=_attention(arguments.get("attn_implementation") or default_attention(job, model)),
@@ -82,7 +82,7 @@ def while_training(job: Job, loading: Loading) -> Loading:
 
 
 def uses_liger_loss(job: Job) -> bool:
-    follows_kernels = job.stack.has(trl_memory.LIGER_KERNEL_FUSES_THE_LOSS)
+    follows_kernels = job.stack.has(trl.LIGER_KERNEL_FUSES_THE_LOSS)
     return bool(job.value("use_liger_loss") or (follows_kernels and job.value("use_liger_kernel")))
 
 
@@ -97,13 +97,13 @@ def has_reference_model(job: Job) -> bool:
     strategy = job.sharding.strategy
     return (
         not uses_peft(job)
-        or (strategy is Strategy.ZERO3 and job.stack.has(trl_memory.ZERO3_REFERENCE_DESPITE_PEFT))
-        or (strategy.is_fsdp and job.stack.has(trl_memory.FSDP_REFERENCE_DESPITE_PEFT))
+        or (strategy is Strategy.ZERO3 and job.stack.has(trl.ZERO3_REFERENCE_DESPITE_PEFT))
+        or (strategy.is_fsdp and job.stack.has(trl.FSDP_REFERENCE_DESPITE_PEFT))
     )
 
 
 def scores_with_reference(job: Job) -> bool:
-    return job.settings.beta != 0 or job.stack.has(trl_memory.REFERENCE_IGNORES_BETA)
+    return job.settings.beta != 0 or job.stack.has(trl.REFERENCE_IGNORES_BETA)
 
 
 def is_mixed_precision(job: Job) -> bool:
@@ -119,15 +119,15 @@ def _from_pretrained_arguments(job: Job) -> Mapping[str, Any]:
     """A user's script is taken to honour what the recipe says; TRL's own did not always."""
     is_users = not job.script.is_trls_own
     arguments: dict[str, Any] = {}
-    if is_users or job.stack.has(trl_memory.SCRIPT_FORWARDS_MODEL_ARGUMENTS):
+    if is_users or job.stack.has(trl.SCRIPT_FORWARDS_MODEL_ARGUMENTS):
         arguments = {name: _passed_on(job, name) for name in ("attn_implementation", "load_in_4bit", "load_in_8bit")}
         dtype = _passed_on(job, "torch_dtype") or _passed_on(job, "dtype")
         if dtype or not is_users:
             arguments["dtype"] = dtype
-    if is_users or any(job.stack.has(versions) for versions in trl_memory.SCRIPT_READS_MODEL_INIT_KWARGS):
+    if is_users or any(job.stack.has(versions) for versions in trl.SCRIPT_READS_MODEL_INIT_KWARGS):
         written = job.settings.model_init_kwargs or {}
         # TRL passes a `dtype` of its own, which from_pretrained prefers to the old name.
-        if "torch_dtype" in written and not job.stack.has(trl_memory.TRAINER_ALWAYS_PASSES_DTYPE):
+        if "torch_dtype" in written and not job.stack.has(trl.TRAINER_ALWAYS_PASSES_DTYPE):
             arguments["dtype"] = written["torch_dtype"]
         arguments |= written
     return arguments
@@ -139,18 +139,20 @@ def _load_dtype(job: Job, model: Model, arguments: Mapping[str, Any], *, is_quan
         return dtype
     if dtype == "auto":
         return model.checkpoint_dtype
-    if "dtype" not in arguments and job.stack.has(trl_memory.TRAINER_LOADS_FLOAT32):
+    if "dtype" not in arguments and job.stack.has(trl.TRAINER_LOADS_FLOAT32):
         return "float32"
-    if "dtype" not in arguments and job.stack.has(trl_memory.TRAINER_LOADS_THE_CHECKPOINTS_DTYPE):
+    if "dtype" not in arguments and job.stack.has(trl.TRAINER_LOADS_THE_CHECKPOINTS_DTYPE):
         return model.checkpoint_dtype
-    if job.stack.has(trl_memory.UNSET_DTYPE_IS_THE_CHECKPOINTS):
+    if job.stack.has(transformers.UNSET_DTYPE_IS_THE_CHECKPOINTS):
         return model.checkpoint_dtype
     return "float16" if is_quantized else "float32"  # the bitsandbytes quantizers' update_dtype
 
 
 def default_attention(job: Job, model: Model) -> str:
     """PyTorch's kernels have neither sinks nor soft caps."""
-    is_capped = model.config.get("attn_logit_softcapping") and job.stack.has(trl_memory.SOFT_CAPS_NEED_EAGER_ATTENTION)
+    is_capped = model.config.get("attn_logit_softcapping") and job.stack.has(
+        transformers.SOFT_CAPS_NEED_EAGER_ATTENTION
+    )
     return "eager" if is_capped or model.has_attention_sinks else "sdpa"
 
 

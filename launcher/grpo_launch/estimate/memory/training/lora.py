@@ -8,7 +8,7 @@ from typing import Any
 from grpo_launch.config.job import Job
 from grpo_launch.estimate.memory.training.loading import uses_peft
 from grpo_launch.facts.model import Model, Role, Tensor
-from grpo_launch.upstream import trl_memory
+from grpo_launch.upstream import transformers
 
 _ALL_LINEAR = "all-linear"
 _DEFAULT_RANK = 16
@@ -66,7 +66,7 @@ def lora_of(job: Job, model: Model) -> Lora | None:
         target_modules=_as_names(job.value("lora_target_modules")) or model.family.lora_targets,
         target_parameters=target_parameters,
         modules_to_save=_as_names(job.value("lora_modules_to_save")),
-        reaches_experts=job.stack.has(trl_memory.LORA_REACHES_EXPERTS) or model.family.lora_converts_expert_targets,
+        reaches_experts=job.stack.has(transformers.LORA_REACHES_EXPERTS) or model.family.lora_converts_expert_targets,
     )
 
 

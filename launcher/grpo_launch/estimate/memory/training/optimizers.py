@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from grpo_launch.config.job import Job
 from grpo_launch.config.sharding import Strategy
 from grpo_launch.estimate.memory.training.loading import FLOAT32
-from grpo_launch.upstream import trl_memory
+from grpo_launch.upstream import transformers
 
 _EIGHT_BIT = 1 + FLOAT32 / 256  # and a scale to each block
 _FOUR_BIT = 0.5 + FLOAT32 / 128
@@ -55,7 +55,7 @@ def optimizer_of(job: Job) -> Optimizer:
     """An optimizer that is not listed, such as a low-rank one, is budgeted as Adam, which none of them exceeds."""
     if "optimizer" in job.sharding.deepspeed:
         return _FUSED_ADAM
-    if "optim" not in job.recipe and job.stack.has(*trl_memory.DEFAULT_ADAM_IS_FUSED):
+    if "optim" not in job.recipe and job.stack.has(*transformers.DEFAULT_ADAM_IS_FUSED):
         return _FUSED_ADAM
     name = str(job.value("optim"))
     if name == "adafactor" and (job.sharding.deepspeed or job.sharding.strategy is Strategy.FSDP1):

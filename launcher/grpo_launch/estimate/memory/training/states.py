@@ -9,7 +9,7 @@ from grpo_launch.estimate.memory.training.loading import DTYPE_BYTES, FLOAT32, L
 from grpo_launch.estimate.memory.training.optimizers import Optimizer
 from grpo_launch.estimate.memory.training.weights import Weights
 from grpo_launch.facts.model import Model
-from grpo_launch.upstream import trl_memory
+from grpo_launch.upstream import trl
 
 
 class Point(Enum):
@@ -73,7 +73,7 @@ def replicated_states(job: Job, model: Model, weights: Weights, loading: Loading
 def loads_onto_the_gpu(job: Job) -> bool:
     """A single process passes `device_map="auto"`."""
     is_alone = job.ranks == 1 and not job.sharding.deepspeed
-    return is_alone and job.stack.has(trl_memory.LONE_PROCESS_LOADS_ONTO_THE_GPU)
+    return is_alone and job.stack.has(trl.LONE_PROCESS_LOADS_ONTO_THE_GPU)
 
 
 def host_copy_bytes(model: Model, weights: Weights, loading: Loading) -> float:

@@ -5,7 +5,7 @@ from grpo_launch.config.sharding import Strategy
 from grpo_launch.estimate.memory.training.loading import FLOAT32
 from grpo_launch.estimate.memory.training.optimizers import optimizer_of
 from grpo_launch.estimate.memory.training.resident import Resident, Residents
-from grpo_launch.upstream import trl_memory
+from grpo_launch.upstream import trl
 
 
 def sync_bytes(job: Job, policy: Resident) -> float:
@@ -13,10 +13,10 @@ def sync_bytes(job: Job, policy: Resident) -> float:
     weights, strategy = policy.weights, job.sharding.strategy
     adapted = max((weight.tensor.elements for weight in weights.all if weight.adapter_elements), default=0)
     # An adapter's product and its scaled copy, and a merged or dequantized copy of the weight.
-    copies_weight = policy.loading.bnb_bits or job.stack.has(trl_memory.SYNC_MERGES_OUT_OF_PLACE)
+    copies_weight = policy.loading.bnb_bits or job.stack.has(trl.SYNC_MERGES_OUT_OF_PLACE)
     merging = adapted * (2 * weights.adapter_bytes + (policy.loading.stored_bytes if copies_weight else 0))
     if strategy is Strategy.ZERO3:
-        if weights.lora or job.stack.has(trl_memory.SYNC_GATHERS_THE_WHOLE_MODEL):
+        if weights.lora or job.stack.has(trl.SYNC_GATHERS_THE_WHOLE_MODEL):
             return weights.total_bytes + merging
         return weights.largest_elements * policy.loading.stored_bytes
     if strategy.is_fsdp:  # gathered as they are stored, not as they are computed with

@@ -13,7 +13,7 @@ from grpo_launch.estimate.memory.training.optimizers import Optimizer
 from grpo_launch.estimate.memory.training.states import BACKWARD_POINTS, Point, States, host_copy_bytes
 from grpo_launch.estimate.memory.training.weights import Weights
 from grpo_launch.facts.model import Model
-from grpo_launch.upstream import trl_memory
+from grpo_launch.upstream import deepspeed, transformers
 
 _FLOAT64 = 8
 
@@ -150,14 +150,14 @@ def _gathered_elements(job: Job, weights: Weights, config: _Config, point: Point
     # A lone scoring pass follows the order recorded in training, and prefetches for a backward pass of its own.
     is_misled = job.settings.num_iterations > 1 and job.batch.steps_per_generation == 1
     held = prefetched * is_misled
-    if not job.settings.gradient_checkpointing and job.stack.has(trl_memory.EXPERTS_ARE_GROUPED):
+    if not job.settings.gradient_checkpointing and job.stack.has(transformers.EXPERTS_ARE_GROUPED):
         # The grouped product saves views of the experts, which outlive their release.
         held += sum(w.tensor.elements * w.tensor.count for w in weights.all if w.tensor.is_expert_matrix)
     return min(weights.elements, max(reused + in_use, prefetched + overshoot) + held)
 
 
 def _keeps_recomputed_weights(job: Job) -> bool:
-    checkpointing = job.stack.has(*trl_memory.ZERO3_KEEPS_RECOMPUTED_WEIGHTS) and checkpointing_of(job)
+    checkpointing = job.stack.has(*deepspeed.ZERO3_KEEPS_RECOMPUTED_WEIGHTS) and checkpointing_of(job)
     return bool(checkpointing and checkpointing.is_reentrant)
 
 

@@ -1,14 +1,13 @@
-"""How each release of vLLM sizes its memory. The comments name the files in its source."""
+"""How each release of vLLM sizes its memory, and what it needs. The comments name the files in its source."""
 
 from dataclasses import dataclass
 
-from grpo_launch.units import GIB
+from grpo_launch.units import GIB, MIB
 from grpo_launch.upstream.releases import Stack, VersionRange
+from grpo_launch.upstream.tables import entries_at
 
 # worker/worker.py, v1/worker/gpu_worker.py
-PROFILES_THE_FIRST_GPU = VersionRange(
-    "vllm", before="0.7.3"
-)  # executor/uniproc_executor.py, whichever device it was given
+PROFILES_THE_FIRST_GPU = VersionRange("vllm", before="0.7.3")  # whichever it was given: uniproc_executor.py
 ONLY_V0_BY_DEFAULT = VersionRange("vllm", before="0.8")
 SHARE_COVERS_THE_WHOLE_GPU = VersionRange("vllm", before="0.9.1")  # V1 only
 CHECKS_FREE_MEMORY = VersionRange("vllm", since="0.9.1")
@@ -16,7 +15,7 @@ TAKES_A_CACHE_SIZE = VersionRange("vllm", since="0.10.2")
 SHARE_COVERS_GRAPHS = VersionRange("vllm", since="0.20")
 LOADS_WITHOUT_SPLITTING_BLOCKS = VersionRange("vllm", since="0.21")
 UNSPLIT_BLOCK_BYTES = 20 * 2**20
-# Steps in the logs of real start-ups; see memory/constants.py.
+# Steps in the logs of real start-ups; see estimate/memory/constants.py.
 LARGER_NON_TORCH = VersionRange("vllm", since="0.18")
 LARGER_COMMUNICATORS = VersionRange("vllm", since="0.11")
 
@@ -62,12 +61,6 @@ BATCHED_TOKENS_FIT_THE_BATCH = VersionRange("vllm", since="0.11.1")
 _A100_COUNTS_AS_SMALL = VersionRange("vllm", since="0.9.1")
 _LARGEST_GPUS_BATCH_MORE = VersionRange("vllm", since="0.28")
 
-# How TRL drives it.
-TRL_SERVES_THROUGH_THE_LLM_CLASS = VersionRange("trl", before="1.11")
-TRL_ASKS_FOR_PROCESSED_LOGPROBS = VersionRange("trl", since="0.24")
-TRL_SLEEP_KEEPS_WEIGHTS_IN_RAM = VersionRange("trl", before="0.25")
-TRL_COLOCATES_WITHOUT_EXTENSIBLE_CACHE = VersionRange("trl", since="1.20")
-
 
 @dataclass(frozen=True)
 class BatchDefaults:
@@ -87,3 +80,42 @@ def batch_defaults(stack: Stack, gpu_name: str, gpu_bytes: int, *, is_api_server
     if gpu_bytes >= 70 * GIB and not ("a100" in gpu_name.lower() and stack.has(_A100_COUNTS_AS_SMALL)):
         return BatchDefaults(1024, 8192 if is_api_server else 16384)
     return BatchDefaults(256, 2048 if is_api_server else 8192)
+
+
+# The V1 engine starts a process of its own, which inherits torchrun's TORCHELASTIC_USE_AGENT_STORE and so waits for a
+# store that nobody serves. TRL's colocated engine runs in the rank, and is immune.
+ENGINE_STARTS_A_PROCESS = VersionRange("vllm", since="0.8")
+# config/parallel.py: "Offline data parallel mode is not supported/useful for dense models".
+REPLICAS_NEED_EXPERTS = VersionRange("vllm", since="0.14")
+
+
+def builder_of(architecture: str, stack: Stack) -> str | None:
+    """Whose model code vLLM's registry names for an architecture: "vllm", "transformers", or None if it has none."""
+    return entries_at("vllm-architectures", stack.versions["vllm"]).get(architecture)
+
+
+# device_allocator/cumem.py: the allocator variables whose expandable segments break sleep mode. Later releases
+# suspend the option around their pool.
+SLEEP_BREAKS_ON_EXPANDABLE_SEGMENTS = {
+    "PYTORCH_CUDA_ALLOC_CONF": VersionRange("vllm", before="0.20.2"),
+    "PYTORCH_ALLOC_CONF": VersionRange("vllm", since="0.11.1", before="0.31"),  # once its torch reads it
+}
+# The warm-up batch is max_num_batched_tokens long, even when max_num_seqs requests cannot add up to that.
+WARM_UP_IGNORES_THE_BATCH = VersionRange("vllm", before="0.35")
+WARM_UP_IS_KNOWN_TO_CRASH = VersionRange("vllm", since="0.23")  # TRL 1.20 says so of the releases that it supports
+# engine/arg_utils.py: the V0 engine, chosen by VLLM_USE_V1=0 or an old GPU, chunks prefill only for long contexts.
+HAS_V0_ENGINE = VersionRange("vllm", before="0.11")
+V0_CHUNKS_PREFILL_ABOVE_TOKENS = 32768
+V1_NEEDS_COMPUTE_CAPABILITY = (8, 0)
+# v1/engine/llm_engine.py raises on VLLM_USE_V1=0. Later releases no longer read the variable.
+REJECTS_ASKING_FOR_V0 = VersionRange("vllm", since="0.11", before="0.11.1")
+# v1/engine/processor.py holds a prompt to the tokenizer's ids, though the model can sample any row of its embedding.
+REJECTS_SPARE_ROWS = VersionRange("vllm", before="0.10.2")
+
+# config/model.py, platforms/, layers/quantization/ and device_communicators/shm_broadcast.py.
+AUTO_DTYPE_KEEPS_UNSUPPORTED_BF16 = VersionRange("vllm", before="0.9")  # later releases fall back to float16
+FP8_NEEDS_AMPERE = VersionRange("vllm", before="0.11")  # Turing is enough by 0.17
+DEVICE_IDS_MUST_BE_INTEGERS = VersionRange("vllm", before="0.24")  # UUIDs work by 0.32
+TARGET_DEVICE_PICKS_THE_BACKEND = VersionRange("vllm", since="0.32")  # earlier, the variable only steers a build
+SERVER_CHECKS_SHARED_MEMORY = VersionRange("vllm", since="0.32")
+SERVER_QUEUE_BYTES = 10 * 16 * MIB  # the first of the queues between a server and its tensor-parallel workers

@@ -1,4 +1,4 @@
-"""What GRPOTrainer calls its metrics. Source: trainer/grpo_trainer.py.
+"""What TRL's trainers call their metrics. Source: every use of their `_metrics`.
 
 A log does not say which release wrote it, so a metric is looked up under each name that it has had.
 """
