@@ -84,7 +84,7 @@ class Attempt:
             # Another rank may have ended first, and torchrun buries the cause under a report of its own.
             return Outcome(Ending.REFUSED, ExitStatus.REFUSED, findings=check.errors)
         if check is None and outcome.ending is Ending.FINISHED and not self.plan.job.script.is_trls_own:
-            console.say("no GRPOTrainer was seen, so there was no trainer check")
+            console.say(f"no {self.plan.job.script.trainer.class_name} was seen, so there was no trainer check")
         return outcome
 
     @staticmethod

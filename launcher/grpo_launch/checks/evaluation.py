@@ -6,7 +6,7 @@ from grpo_launch.checks.registry import CheckContext, check
 from grpo_launch.config.job import Job
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
 from grpo_launch.spelling import did_you_mean
-from grpo_launch.upstream import evaluation
+from grpo_launch.upstream import evaluation, trl
 from grpo_launch.upstream.constraints import mapping_of
 from grpo_launch.upstream.trl import BUILT_IN_REWARDS
 
@@ -29,7 +29,7 @@ METRIC_MISLEADS = Rule(
 EVALUATION_FAILS = Rule(
     "evaluation-fails",
     Severity.ERROR,
-    cause="transformers accepts these settings, but fails on them as GRPOTrainer first evaluates.",
+    cause="transformers accepts these settings, but fails on them as the trainer first evaluates.",
     fix="Change the key that the message names.",
     depends_on=(Dependency.SETTINGS,),
 )
@@ -47,7 +47,7 @@ def metric_is_logged(context: CheckContext) -> Iterator[Finding]:
     job = context.job
     name = _metric(job)
     # Before that release the table of bugs reports every name of GRPO's.
-    if not (name and job.settings.evaluates and job.stack.has(evaluation.RETURNS_GRPOS_METRICS)):
+    if not (name and job.settings.evaluates and job.stack.has(trl.EVALUATION_RETURNS_ITS_METRICS)):
         return
     logged = _logged_metrics(job)
     if name in logged or name.startswith(evaluation.OPEN_GROUPS):
@@ -77,7 +77,7 @@ def metric_tracks_progress(context: CheckContext) -> Iterator[Finding]:
     schedules = job.value("lr_scheduler_type") in evaluation.SCHEDULERS_THAT_FOLLOW_A_METRIC
     is_a_reward = name == "reward" or (name.startswith("rewards/") and name.endswith("/mean"))
     if name == "loss" and (chooses or schedules):
-        can_follow = job.stack.has(evaluation.RETURNS_GRPOS_METRICS)
+        can_follow = job.stack.has(trl.EVALUATION_RETURNS_ITS_METRICS)
         yield METRIC_MISLEADS.found(
             f"{'the best checkpoint' if chooses else 'the learning rate'} follows eval_loss, but GRPO's loss stays "
             "near 0 however good the model is",
@@ -116,7 +116,7 @@ def evaluation_runs(context: CheckContext) -> Iterator[Finding]:
         if is_on and job.settings.evaluates:
             yield EVALUATION_FAILS.found(
                 f"{key} asks for the batch's input_ids, but GRPO's batch is a list of rows",
-                help=f"Remove {key}: GRPOTrainer calls no compute_metrics.",
+                help=f"Remove {key}: the trainer calls no compute_metrics.",
                 keys=[key],
                 suggestion=Change("nothing reads it", removes=(key,)),
             )
@@ -165,7 +165,7 @@ def _has_factory(rewards: list[str]) -> bool:
 
 
 def _logged_metrics(job: Job) -> list[str]:
-    grpos = [name for name in evaluation.GRPOS_METRICS if name != "kl" or job.settings.beta]
+    trls = [name for name in evaluation.TRLS_METRICS if name != "kl" or job.settings.beta]
     names = [name.rpartition(".")[2] for name in _reward_names(job)]
     of_rewards = [pattern.format(name) for name in names for pattern in evaluation.EACH_REWARDS_METRICS]
-    return [*evaluation.TRAINERS_METRICS, *grpos, *of_rewards]
+    return [*evaluation.TRAINERS_METRICS, *trls, *of_rewards]

@@ -56,7 +56,7 @@ def _unused_packages(job: Job) -> frozenset[str]:
 @lru_cache(maxsize=64)
 def _judge(stated: Releases, trainer: Trainer, unused: frozenset[str], *, has_own_trainer: bool) -> tuple[Finding, ...]:
     everything = Stack(dict(stated), trainer=trainer)
-    if everything.lacks_its_trainer:
+    if not everything.has_trainer(trainer):
         return (
             UNSUPPORTED_VERSIONS.found(
                 f"{everything.label('trl')} has no {trainer.name} trainer", help="pip install -U trl"

@@ -34,6 +34,9 @@ class Job:
     places: Mapping[str, Place] = field(default_factory=dict)  # by dotted key
     reading_findings: tuple[Finding, ...] = ()  # what only the reader of the files can see, such as a duplicate key
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stack", self.stack.training_with(self.script.trainer))
+
     @cached_property
     def keys(self) -> Mapping[str, Key]:
         """The keys that the script accepts on this stack."""

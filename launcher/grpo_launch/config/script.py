@@ -6,7 +6,7 @@ from typing import Any
 
 from grpo_launch.findings import Dependency
 from grpo_launch.upstream.key import Key
-from grpo_launch.upstream.trainers import GRPO, TRAINERS
+from grpo_launch.upstream.trainers import GRPO, TRAINERS, Trainer
 
 # A trainer that replaces one of these methods has a loss, or an optimizer, that the recipe does not name.
 LOSS_METHODS = frozenset({"compute_loss", "_compute_loss", "compute_liger_loss"})
@@ -18,6 +18,7 @@ UNNAMED = "of the script"  # in the place of such an optimizer's or loss's name
 class Script:
     target: str = GRPO.script_module  # a path, or a module name
     is_module: bool = True
+    trainer: Trainer = GRPO
     # The keys that it declares, those it inherits from TRL included. None: they are those of TRL's own script.
     keys: Mapping[str, Key] | None = None
     # False if a dataclass could not be found, so that a key which we do not know may still be one of its own.

@@ -26,7 +26,7 @@ from grpo_launch.data.tokenizer import token_ids
 from grpo_launch.data.turns import with_turns
 from grpo_launch.facts.text import Data, Reward, Split, Text, Token, Tokenizer
 from grpo_launch.findings import Place
-from grpo_launch.upstream.trl import BUILT_IN_REWARDS
+from grpo_launch.upstream.trl_text import BUILT_IN_REWARDS
 
 
 def live_text(
@@ -39,7 +39,7 @@ def live_text(
     eos_token_id: Any = None,
     progress: Progress | None = None,
 ) -> Text:
-    """The arguments are the trainer's, and the model's `generation_config.eos_token_id`. None stands for not known."""
+    """The arguments are GRPOTrainer's, and the model's `generation_config.eos_token_id`. None stands for not known."""
     convention = convention_of(job)
     codec = tokenizer = data = rewards = None
     if processing_class is not None:

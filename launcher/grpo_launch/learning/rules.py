@@ -13,7 +13,7 @@ from typing import Any
 from grpo_launch.findings import Finding, Rule, Severity
 from grpo_launch.learning.step import Step
 from grpo_launch.units import plural
-from grpo_launch.upstream.trl_metrics import COMPARES_THE_BATCH
+from grpo_launch.upstream.trl.metrics import COMPARES_THE_BATCH
 
 REWARDS_NEVER_DIFFER = Rule(
     "rewards-never-differ",

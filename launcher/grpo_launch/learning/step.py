@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from grpo_launch.upstream.trl_metrics import NAMES, REWARD_FUNCTION_MEAN
+from grpo_launch.upstream.trl.metrics import NAMES, REWARD_FUNCTION_MEAN
 
 _ROUNDING = 1e-6  # in float32, the deviation of equal numbers can be this share of them
 

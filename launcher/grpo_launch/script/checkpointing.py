@@ -21,7 +21,7 @@ def may_checkpoint(code: Code) -> list[Call]:
 
 
 def _enabling_calls(code: Code) -> list[Call]:
-    in_trainers = code.inside_subclasses_of("GRPOTrainer", "Trainer")  # a copy of TRL's follows the config
+    in_trainers = code.inside_subclasses_of(code.trainer.class_name, "Trainer")  # a fork follows the config
     calls = code.calls_to(*(f"{switch}_enable" for switch in _SWITCHES))
     return [call for call in calls if call.node not in in_trainers]
 

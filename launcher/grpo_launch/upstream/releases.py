@@ -1,7 +1,7 @@
 """The releases that a job runs on, and ranges of releases that behave alike."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -41,9 +41,11 @@ class Stack:
             answer = self._answers[ranges] = all(map(self._is_in, ranges))
         return answer
 
-    @property
-    def lacks_its_trainer(self) -> bool:
-        return self.has(VersionRange("trl", before=self.trainer.since))
+    def has_trainer(self, trainer: Trainer) -> bool:
+        return not self.has(VersionRange("trl", before=trainer.since))
+
+    def training_with(self, trainer: Trainer) -> "Stack":
+        return self if trainer is self.trainer else replace(self, trainer=trainer)
 
     def label(self, package: str) -> str:
         return f"{package} {self.versions[package]}"

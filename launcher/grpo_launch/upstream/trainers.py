@@ -46,6 +46,12 @@ TRAINER_FILE = rf"{ANY_NAME.lower()}_trainer\.py"
 CONFIG_FILE = rf"{ANY_NAME.lower()}_config\.py"
 
 
+def trainer_of_config(config: object) -> Trainer:
+    """By the names of its classes, so that nothing is imported."""
+    names = {base.__name__ for base in type(config).__mro__}
+    return next((trainer for trainer in TRAINERS if trainer.config_name in names), GRPO)
+
+
 def file_of(module: str) -> str:
     """Its path in the wheel."""
     return f"{module.replace('.', '/')}.py"

@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from types import FrameType, ModuleType
@@ -19,13 +19,14 @@ from typing import Any
 
 from grpo_launch.protocol.environment import ATTEMPT_VARIABLE, INTERVAL_VARIABLE
 from grpo_launch.protocol.heartbeat import Heartbeat, heartbeat_path
+from grpo_launch.upstream.trainers import TRAINERS
 from grpo_launch.worker.hooks import after_import
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _TOKEN = "token"  # not a phase: it is called once for each token generated
 _CLIENT = {"generate": "generate", "chat": "generate", "init_communicator": "engine_start"}
 # The phase that each method stands for. What a release does not have is passed over.
-_METHODS = {
+_METHODS: Mapping[tuple[str, str], Mapping[str, str]] = {
     ("transformers.trainer", "Trainer"): {
         "train": "train",
         "training_step": "backward",
@@ -38,12 +39,7 @@ _METHODS = {
         "_update_model_kwargs_for_generation": _TOKEN,
     },
     ("accelerate.optimizer", "AcceleratedOptimizer"): {"step": "optimizer_step"},
-    ("trl.trainer.grpo_trainer", "GRPOTrainer"): {
-        "_generate_and_score_completions": "score",
-        "_generate": "generate",
-        "_calculate_rewards": "reward",
-        "_move_model_to_vllm": "weight_sync",
-    },
+    **{(trainer.module, trainer.class_name): trainer.phases for trainer in TRAINERS},
     ("trl.generation.vllm_generation", "VLLMGeneration"): {"sync_weights": "weight_sync"},
     ("trl.generation.vllm_client", "VLLMClient"): _CLIENT,
     ("trl.extras.vllm_client", "VLLMClient"): _CLIENT,
@@ -78,7 +74,7 @@ class _Reporter:
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
         self._write()
 
-    def attach(self, class_name: str, phases: dict[str, str], module: ModuleType) -> None:
+    def attach(self, class_name: str, phases: Mapping[str, str], module: ModuleType) -> None:
         owner = getattr(module, class_name, None)
         for name, phase in phases.items():
             if callable(method := getattr(owner, name, None)):

@@ -28,7 +28,7 @@ def _forbid_training(module: ModuleType) -> None:
     """A trainer that the trainer check does not know, or one that comes before it, must not train in a dry run."""
 
     def refuse(trainer: Any, *_args: Any, **_kwargs: Any) -> None:
-        warn(f"{type(trainer).__name__} is about to train, and is no GRPOTrainer of TRL's. A dry run stops here.")
+        warn(f"{type(trainer).__name__} is about to train, and is not a trainer that is checked. A dry run stops here.")
         stop()
 
     module.Trainer.train = refuse

@@ -240,7 +240,7 @@ SIGNATURES = (
     Signature(
         REWARD_FUNCS_IGNORED,
         ("local variable 'reward_model'",),
-        only_through=r"/trl/scripts/grpo\.py main$|^$",
+        only_through=r"/trl/scripts/\w+\.py main$|^$",
         says="this release of TRL's script passes over reward_funcs, and fails without reward_model_name_or_path",
         keys=("reward_funcs", "reward_model_name_or_path"),
         only_raised=True,

@@ -23,5 +23,6 @@ class Inspection(StopPoint):
         if report.findings and report.findings[0].rule in all_rules():  # such as a batch that TRL's config rejects
             raise BadValueError(replace(report.findings[0], place=None))
         ending = f"failed with status {report.exit_status}" if report.exit_status else "ended"
-        help = "Its output is above. --inspect needs TRL installed, and a script that builds a GRPOTrainer."
-        raise InputError(f"{plan.job.script.target} {ending} before a GRPOTrainer could be checked", help=help)
+        trainer = plan.job.script.trainer.class_name
+        help = f"Its output is above. --inspect needs TRL installed, and a script that builds a {trainer}."
+        raise InputError(f"{plan.job.script.target} {ending} before a {trainer} could be checked", help=help)

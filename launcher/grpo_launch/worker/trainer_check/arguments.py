@@ -1,4 +1,4 @@
-"""What `GRPOTrainer` is about to be given."""
+"""What a trainer is about to be given."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -6,16 +6,17 @@ from typing import Any
 
 from grpo_launch.config.script import LOSS_METHODS, OPTIMIZER_METHODS, UNNAMED
 from grpo_launch.upstream.optimizers import NAMES_OF_TORCHS_CLASSES
+from grpo_launch.upstream.trainers import Trainer, trainer_of_config
 
 _UPSTREAMS_TRAINERS = ("trl.trainer.", "transformers.")  # not trl.experimental, whose trainers have other losses
 
 
 @dataclass(frozen=True)
 class TrainerArguments:
-    """By `GRPOTrainer`'s own names. They are only duck-typed, so that nothing here imports torch."""
+    """By the trainer's own names. They are only duck-typed, so that nothing here imports torch."""
 
     model: Any  # a name, a model or a PEFT model
-    args: Any  # a GRPOConfig
+    args: Any  # its config
     reward_funcs: Any = None
     train_dataset: Any = None
     eval_dataset: Any = None
@@ -51,6 +52,10 @@ class TrainerArguments:
     def among(cls, arguments: Mapping[str, Any]) -> "TrainerArguments":
         """Those that bear on a plan."""
         return cls(**{field.name: arguments[field.name] for field in fields(cls) if field.name in arguments})
+
+    @property
+    def trainer(self) -> Trainer:
+        return trainer_of_config(self.args)
 
     @property
     def model_name(self) -> str:

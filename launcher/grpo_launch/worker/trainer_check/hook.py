@@ -1,4 +1,4 @@
-"""Catching the moment when a script constructs `GRPOTrainer`, and vLLM has not yet started.
+"""Catching the moment when a script constructs its trainer, and vLLM has not yet started.
 
 The first rank plans, and every rank follows its decision, so that they cannot come to differ.
 """
@@ -16,12 +16,14 @@ from typing import Any
 from grpo_launch.config.experiment import experiment_of
 from grpo_launch.errors import ExitStatus
 from grpo_launch.findings import Dependency, Severity
+from grpo_launch.gather import installed_stack
 from grpo_launch.planner.options import footprint_of
 from grpo_launch.planner.plan import Plan, Verdict
 from grpo_launch.protocol.environment import INSPECT, PATCHES_VARIABLE, REHEARSE
 from grpo_launch.report.json import plan_json
 from grpo_launch.report.terminal import print_plan
 from grpo_launch.run.trainer_check import CheckReport, CheckRequest, read_request
+from grpo_launch.upstream.trainers import TRAINERS, Trainer
 from grpo_launch.worker import inspection
 from grpo_launch.worker.hooks import Harmless, after_import
 from grpo_launch.worker.output_folder import trainer_experiment
@@ -33,8 +35,6 @@ from grpo_launch.worker.workarounds import WORKAROUNDS
 _CHECKED = "_grpo_launch_checked"
 _WAITING = "_grpo_launch_waits_for_a_config"
 _IS_A_FORK = "the trainer does not run TRL's constructor"
-# A subclass that replaces one of these may make its prompts, or call its rewards, in a way of its own.
-_READS_THE_DATA = ("get_train_dataloader", "_prepare_inputs", "_generate_and_score_completions", "_calculate_rewards")
 
 Overrides = Mapping[Dependency, str]
 
@@ -50,25 +50,30 @@ class _Decision:
 
 
 def install(folder: Path, stop_point: str | None = None) -> None:
-    after_import("trl.trainer.grpo_trainer", functools.partial(_guard, folder, stop_point))
+    for described in TRAINERS:
+        after_import(described.module, functools.partial(_guard, folder, stop_point, described))
 
 
-def _guard(folder: Path, stop_point: str | None, module: ModuleType) -> None:
-    from transformers import Trainer  # the script has imported it by now, and torch too
+def _guard(folder: Path, stop_point: str | None, described: Trainer, module: ModuleType) -> None:
+    import transformers  # the script has imported it by now, and torch too
+
+    if not installed_stack().has_trainer(described):
+        return
+    base = getattr(module, described.class_name)
 
     def enter(trainer: Any, arguments: dict[str, Any]) -> None:
         if arguments.get("args") is None:  # TRL is about to make a config, and hands it to its base
             setattr(trainer, _WAITING, arguments)
         else:
-            _enter(folder, stop_point, trainer, arguments, _overrides_of(type(trainer), module.GRPOTrainer))
+            _enter(folder, stop_point, trainer, arguments, _overrides_of(type(trainer), base, described))
 
     def enter_late(trainer: Any, arguments: dict[str, Any]) -> None:
-        if not isinstance(trainer, module.GRPOTrainer) or arguments.get("args") is None:
+        if not isinstance(trainer, base) or arguments.get("args") is None:
             return
         if given := vars(trainer).pop(_WAITING, None):
-            overrides = _overrides_of(type(trainer), module.GRPOTrainer)
+            overrides = _overrides_of(type(trainer), base, described)
             _enter(folder, stop_point, trainer, {**given, "args": arguments["args"]}, overrides)
-        else:  # a fork, which does all that `GRPOTrainer.__init__` does by itself
+        else:  # a fork, which does all that TRL's constructor does by itself
             _enter(
                 folder,
                 stop_point,
@@ -77,12 +82,13 @@ def _guard(folder: Path, stop_point: str | None, module: ModuleType) -> None:
                 dict.fromkeys((Dependency.SETTINGS, Dependency.DATA), _IS_A_FORK),
             )
 
-    _before_init(module.GRPOTrainer, enter)
-    _before_init(Trainer, enter_late)
+    _before_init(base, enter)
+    _before_init(transformers.Trainer, enter_late)
 
 
-def _overrides_of(subclass: type, base: type) -> Overrides:
-    replaced = [name for name in _READS_THE_DATA if getattr(subclass, name, None) is not getattr(base, name, None)]
+def _overrides_of(subclass: type, base: type, described: Trainer) -> Overrides:
+    methods = described.data_methods
+    replaced = [name for name in methods if getattr(subclass, name, None) is not getattr(base, name, None)]
     return {Dependency.DATA: f"{subclass.__name__} has its own {replaced[0]}"} if replaced else {}
 
 

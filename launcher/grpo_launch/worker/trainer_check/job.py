@@ -35,7 +35,7 @@ def live_job(
     overrides: Mapping[Dependency, str],
 ) -> Job:
     """A value that equals its default counts as unset. `launch` and `launcher_config` say how the ranks began."""
-    keys = keys_for(stack)
+    keys = keys_for(stack.training_with(given.trainer))
     recipe = {}
     for name in config_keys(given.args):
         with suppress(ValueError):  # the config has turned it into an object of its own
@@ -63,6 +63,7 @@ def live_job(
     script = Script(
         "the script",
         is_module=False,
+        trainer=given.trainer,
         takes_config=False,
         takes_flags=False,
         overrides=overrides,
