@@ -18,8 +18,8 @@ def source_in(folder):
     return "".join(path.read_text() for path in (CHECKOUT / folder).rglob("*.py"))
 
 
-def test_every_kind_that_is_declared_is_listed_under_a_code_of_its_own():
-    declared = re.findall(r'\bKind\(\s*"([^"]+)"', source_in("launcher"))
+def test_every_rule_that_is_declared_is_listed_under_a_code_of_its_own():
+    declared = re.findall(r'\bRule\(\s*"([^"]+)"', source_in("launcher"))
     assert [code for code, count in Counter(declared).items() if count > 1] == []
     assert [rule.code for rule in every_rule()] == sorted(declared)
 
