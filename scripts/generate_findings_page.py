@@ -28,6 +28,7 @@ HEADINGS = {
     "reading": "While the files are read",
     "planning": "In the plan",
     "running": "During the run",
+    "rehearsing": "In a rehearsal or a log",
     "explaining": "Only in a log",
 }
 

@@ -1,27 +1,31 @@
-"""The planner from Python: `plan` for recipes and sweeps, `preflight` for a notebook's own objects."""
+"""The planner from Python: `plan` and `rehearse` for recipes and scripts, `preflight` for a notebook's own objects."""
 
 import copy
 import importlib
 import inspect
 import io
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Generic, TypeVar, get_args
 
 from grpo_launch.catalog import require_known_codes
 from grpo_launch.config.draft import Draft, document_of
+from grpo_launch.config.launchers import Launcher, parse_launcher
 from grpo_launch.config.request import Request
 from grpo_launch.errors import ExitStatus, InputError, LaunchError
 from grpo_launch.facts.machine import Machine
 from grpo_launch.gather import Target
 from grpo_launch.launch import Launch
+from grpo_launch.outputs import Outputs
 from grpo_launch.planner import plan as planner
 from grpo_launch.planner.basis import Basis as Basis  # `grpo_launch.Basis` is looked up here
 from grpo_launch.planner.plan import Fix, Verdict
+from grpo_launch.rehearsal.stop_point import Rehearse
 from grpo_launch.report.html import plan_fragment
 from grpo_launch.report.json import plan_json
 from grpo_launch.report.terminal import print_plan
+from grpo_launch.run.commands.command import Invocation
 from grpo_launch.run.trainer_check import CheckRequest
 from grpo_launch.secrets import without_secrets
 from grpo_launch.system.machine import this_machine
@@ -88,6 +92,44 @@ def plan(
     """
     target = Target(gpus, None if machine is None else os.fspath(machine), stack or {})
     return Plan(**_fields(Launch(Request(recipe), target, _checked(fix), _codes(ignore)).plan()))
+
+
+def rehearse(
+    recipe_or_script: FilePath | Mapping[str, Any],
+    arguments: Sequence[str] = (),
+    *,
+    completions: Sequence[str] = (),
+    gpus: str | None = None,
+    machine: FilePath | None = None,
+    fix: Fix = "safe",
+    ignore: Collection[str] = (),
+) -> Plan:
+    """Take two steps of a recipe, or of a `.py` script with its `arguments`, as `--rehearse` does.
+
+    It runs in a process of its own. The rewards also get your `completions`. A refusal is a plan like any other.
+    """
+    if isinstance(arguments, str) or isinstance(completions, str):
+        raise TypeError("arguments and completions are lists of strings")
+    if not isinstance(recipe_or_script, Mapping) and os.fspath(recipe_or_script).endswith(".py"):
+        request = Request(None, (), parse_launcher(Launcher.ACCELERATE, (), [os.fspath(recipe_or_script), *arguments]))
+    elif arguments:
+        raise InputError("arguments are for a script", help="Write a recipe's keys into it, or give it as a mapping.")
+    else:
+        request = Request(recipe_or_script)
+    target = Target(gpus, None if machine is None else os.fspath(machine), is_dry_run=True)
+    launch = Launch(request, target, _checked(fix), _codes(ignore))
+    outputs = _KeptPlan(launch.job, request, as_json=False, page=None, recipe=None, machine_file=None)
+    launch.run(outputs, resume=False, stop_point=Rehearse(completions))
+    if outputs.plan is None:  # the supervisor took the signal, to pass it on
+        raise KeyboardInterrupt
+    return Plan(**_fields(outputs.plan))
+
+
+class _KeptPlan(Outputs):
+    plan: planner.Plan | None = None
+
+    def show(self, plan: planner.Plan, invocation: Invocation | None) -> None:
+        self.plan = plan
 
 
 def preflight(

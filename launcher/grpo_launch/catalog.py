@@ -18,6 +18,7 @@ STAGES = {
     "reading": ("errors", "config"),
     "planning": ("checks",),
     "running": ("learning", "run"),
+    "rehearsing": ("rehearsal",),
     "explaining": ("explain",),
 }
 

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from grpo_launch.worker import rehearsal
+from grpo_launch.worker.install import install
 
 # All but TRL, which has to meet the stand-in for vLLM as it is imported.
 SLOW_IMPORTS = ("torch._dynamo", "transformers.trainer", "transformers.pipelines", "datasets", "deepspeed")
@@ -21,7 +22,11 @@ def rehearse(folder):
     log = os.open("log.txt", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     os.dup2(log, 1)
     os.dup2(log, 2)
-    rehearsal.install(folder / "rehearsal", request)
+    if isinstance(request, dict):  # the variables of a launcher's command
+        os.environ.update(request)
+        install()
+    else:
+        rehearsal.install(folder / "rehearsal", request)
     if argv[0] == "-m":
         sys.argv = argv[1:]
         runpy.run_module(argv[1], run_name="__main__", alter_sys=True)
@@ -33,8 +38,6 @@ def rehearse(folder):
 def main(folders):
     sys.modules["kernels"] = None  # an older huggingface_hub cannot import it
     gc.set_threshold(200_000)
-    if len(folders) == 1:  # as a launcher would: before any import
-        return rehearse(folders[0])
     os.environ.update(rehearsal.ENVIRONMENT)
     for module in SLOW_IMPORTS:
         importlib.import_module(module)

@@ -1,9 +1,5 @@
 """The scripts that are rehearsed. A line that a report has to name ends with a comment."""
 
-import json
-
-import yaml
-
 from tests.model_configs import make_config
 from tests.rehearsal.scenes import FSDP2, Scene, zero
 
@@ -22,6 +18,8 @@ FAULTY_REWARDS = Scene(
         return [1 / len(each[0]["content"]) for each in completions]  # divides
     def strips_the_answer(completions, answer, **_):
         return [float(a.strip() in c[0]["content"]) for c, a in zip(completions, answer)]  # strips
+    def trips_on_one_row(completions, answer, **_):
+        return [len(c[0]["content"]) / (a != "351") for c, a in zip(completions, answer)]  # trips
     def wants_a_column(completions, solution, **_):
         return [1.0 for _ in completions]
     def one_for_all(completions, **_):
@@ -39,7 +37,7 @@ FAULTY_REWARDS = Scene(
 
     make(rewards=[
         no_return, lowers_messages, searches_messages, divides_by_length, strips_the_answer, wants_a_column,
-        one_for_all, not_a_number, never_applies, always_zero, trips_on_the_users, leaks, correct,
+        one_for_all, not_a_number, never_applies, always_zero, trips_on_the_users, leaks, correct, trips_on_one_row,
     ]).train()
     """,
     request={"completions": ("XYZZY",)},
@@ -221,27 +219,4 @@ VISION = Scene(
          per_device_train_batch_size=2).train()
     """,
     _gemma(layers=1),
-)
-
-RECIPE = {
-    "model_name_or_path": "model",
-    "dataset_name": "data",
-    "output_dir": "out",
-    "dtype": "bfloat16",
-    "bf16": True,
-    "reward_funcs": ["think_format_reward"],
-    "per_device_train_batch_size": 4,
-    "gradient_accumulation_steps": 8,
-    "num_generations": 4,
-    "max_completion_length": 1024,
-    "use_vllm": True,
-    "vllm_mode": "colocate",
-}
-TRLS_OWN_SCRIPT = Scene(
-    model=make_config("qwen3-8b", num_hidden_layers=4),
-    argv=("-m", "trl.scripts.grpo", "--config", "recipe.yaml"),
-    files={
-        "recipe.yaml": yaml.safe_dump(RECIPE),
-        "data/train.jsonl": (json.dumps({"prompt": [{"role": "user", "content": "a" * 237}]}) + "\n") * 64,
-    },
 )

@@ -54,8 +54,6 @@ class Scene:
     script: str = ""  # follows PRELUDE
     model: dict = field(default_factory=lambda: make_config("tiny"))
     request: dict = field(default_factory=dict)
-    argv: tuple = ("train.py",)
-    files: dict = field(default_factory=dict)
     deepspeed: dict | None = None
     fsdp: dict | None = None
 
@@ -74,6 +72,11 @@ class Rehearsed:
 def rehearse(folder, scenes, overlay=None):
     for name, scene in scenes.items():
         _write(folder / name, scene)
+    run_in_forks(folder, scenes, overlay)
+    return {name: Rehearsed(folder / name) for name in scenes}
+
+
+def run_in_forks(folder, names, overlay=None):
     env = {name: value for name, value in os.environ.items() if name not in NOT_INHERITED} | {
         "PYTHONPATH": os.pathsep.join(map(str, filter(None, [overlay, REPOSITORY]))),
         "HF_HOME": str(folder / "huggingface"),
@@ -81,19 +84,22 @@ def rehearse(folder, scenes, overlay=None):
         "OMP_NUM_THREADS": "1",
         "TOKENIZERS_PARALLELISM": "false",
     }
-    argv = [sys.executable, "-m", "tests.rehearsal.forks", *(folder / name for name in scenes)]
-    subprocess.run(argv, env=env, timeout=TIMEOUT_SECONDS, check=len(scenes) > 1)
-    return {name: Rehearsed(folder / name) for name in scenes}
+    argv = [sys.executable, "-m", "tests.rehearsal.forks", *(folder / name for name in names)]
+    subprocess.run(argv, env=env, timeout=TIMEOUT_SECONDS, check=True)
+
+
+def write_hollow_model(folder, config):
+    """This config, with the tiny model's tokenizer and no weights."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    model = tiny.write_model(folder)
+    (model / "model.safetensors").unlink()
+    tokens = {key: value for key, value in tiny.CONFIG.items() if key.endswith("_token_id")}
+    (model / "config.json").write_text(json.dumps(config | tokens))
 
 
 def _write(folder, scene):
-    model = tiny.write_model(folder / "model")
-    (model / "model.safetensors").unlink()
-    tokens = {key: value for key, value in tiny.CONFIG.items() if key.endswith("_token_id")}
-    (model / "config.json").write_text(json.dumps(scene.model | tokens))
-    for name, text in {"train.py": PRELUDE + textwrap.dedent(scene.script), **scene.files}.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_text(text)
+    write_hollow_model(folder / "model", scene.model)
+    (folder / "train.py").write_text(PRELUDE + textwrap.dedent(scene.script))
     (folder / "rehearsal").mkdir()
     env = {}
     if scene.deepspeed:
@@ -102,4 +108,4 @@ def _write(folder, scene):
     if scene.fsdp:
         env = {"ACCELERATE_USE_FSDP": "true", **{key.upper(): str(value) for key, value in scene.fsdp.items()}}
     request = Request(env=env, **{"probe_seconds": TIMEOUT_SECONDS, **scene.request})
-    (folder / "request.pickle").write_bytes(pickle.dumps((request, list(scene.argv))))
+    (folder / "request.pickle").write_bytes(pickle.dumps((request, ["train.py"])))

@@ -14,6 +14,10 @@ def fail(error):
     raise error
 
 
+def in_library(file, code):
+    return lambda: exec(compile(code, f"/site-packages/{file}", "exec"))
+
+
 def wraps_a_refusal():
     try:
         fail(ConnectionRefusedError())
@@ -29,6 +33,13 @@ def wraps_a_refusal():
         (lambda: {}["loss"], MadeUp.TENSOR_VALUES, Problem),
         (lambda: fail(), MadeUp.TENSOR_VALUES, Problem),
         (lambda: fail(AssertionError("the loss is 0")), MadeUp.TENSOR_VALUES, Limit),
+        (lambda: json.dumps({1j: 0}), MadeUp.TENSOR_VALUES, Problem),
+        (lambda: fail(RuntimeError("shape '[3]' is invalid for input of size 4")), MadeUp.TENSOR_VALUES, Problem),
+        (in_library("torch/optim/adam.py", "raise ValueError('Invalid learning rate')"), MadeUp.NOTHING, Problem),
+        (in_library("deepspeed/runtime/config.py", "assert False, 'Check the batch'"), MadeUp.NOTHING, Problem),
+        (in_library("deepspeed/runtime/engine.py", "assert False, 'No backend'"), MadeUp.NOTHING, Limit),
+        (in_library("accelerate/accelerator.py", "(lambda: 0)(misspelt=1)"), MadeUp.NOTHING, Problem),
+        (in_library("accelerate/accelerator.py", "(lambda: 0)(**{'its' + 'own': 1})"), MadeUp.NOTHING, Limit),
         (lambda: {}["loss"], MadeUp.ANYTHING, Limit),
         (lambda: fail(ModuleNotFoundError("No module named 'flash_attn'")), MadeUp.NOTHING, Limit),
         (lambda: fail(FileNotFoundError("model/head.safetensors")), MadeUp.NOTHING, Limit),

@@ -4,12 +4,7 @@ import socket
 
 import pytest
 
-from grpo_launch.config.job import Job
-from grpo_launch.config.script import Script
-from grpo_launch.estimate.memory.trainer import trainer_memory
-from grpo_launch.models import model_from_config
 from grpo_launch.protocol.rehearsal import Outcome, Phase, ProblemKind
-from tests.oracles.trainer_trace import installed_stack
 from tests.rehearsal import projects
 from tests.rehearsal.scenes import Scene, rehearse
 
@@ -55,22 +50,6 @@ def only_problem(run):
     return run.report.problems[0]
 
 
-def test_trls_own_script_is_counted_as_it_is_planned(tmp_path):
-    """Alone in its process, so that the rehearsal is installed before any import."""
-    scene = projects.TRLS_OWN_SCRIPT
-    run = rehearse(tmp_path, {"only": scene})["only"]
-    job = Job(projects.RECIPE, installed_stack(), Script())
-    planned = trainer_memory(job, model_from_config("model", scene.model), (), 256, 1024).phases
-
-    assert (run.report.outcome, run.report.steps_done) == (Outcome.FINISHED, 2), run
-    for phase in (Phase.SCORE, Phase.BACKWARD, Phase.OPTIMIZER_STEP):
-        assert run.report.peak_bytes[phase] == pytest.approx(sum(planned[phase.value].values()), rel=0.03)
-    assert run.report.peak_resident_bytes < 1.5 * 2**30 < run.report.peak_bytes[Phase.BACKWARD]
-    scores = {score.completion_kind: score.values for score in run.report.scores}
-    assert (scores["prose"], scores["boxed answer"]) == ((0.0,), (1.0,))
-    assert not (run.folder / "out").exists()
-
-
 @on_both
 def test_each_faulty_reward_is_named_and_the_healthy_one_is_not(request, release):
     run = request.getfixturevalue(release)["faulty"]
@@ -82,6 +61,7 @@ def test_each_faulty_reward_is_named_and_the_healthy_one_is_not(request, release
         "strips_the_answer": (ProblemKind.EXCEPTION, True),
         "wants_a_column": (ProblemKind.EXCEPTION, True),
         "trips_on_the_users": (ProblemKind.EXCEPTION, True),
+        "trips_on_one_row": (ProblemKind.EXCEPTION, True),
         "leaks": (ProblemKind.EXCEPTION, True),
         "one_for_all": (ProblemKind.WRONG_COUNT, True),
         "not_a_number": (ProblemKind.NOT_FINITE, True),
@@ -93,7 +73,12 @@ def test_each_faulty_reward_is_named_and_the_healthy_one_is_not(request, release
 @on_both
 @pytest.mark.parametrize(
     ("reward", "row", "completion_kind"),
-    [("divides_by_length", 0, "empty"), ("strips_the_answer", 300, "prose"), ("trips_on_the_users", 0, "yours, 1")],
+    [
+        ("divides_by_length", 0, "empty"),
+        ("strips_the_answer", 300, "prose"),
+        ("trips_on_the_users", 0, "yours, 1"),
+        ("trips_on_one_row", 350, "prose"),
+    ],
 )
 def test_an_exception_comes_with_its_line_and_input(request, release, reward, row, completion_kind):
     run = request.getfixturevalue(release)["faulty"]
@@ -109,9 +94,14 @@ def test_an_exception_comes_with_its_line_and_input(request, release, reward, ro
 
 def test_the_table_has_each_chosen_row(newest):
     scores = {(score.reward, score.completion_kind): score for score in newest["faulty"].report.scores}
-    assert scores["correct", "answer in tags"].values == (1.0, 1.0, 0.0)  # the first, the longest, no answer
-    assert scores["correct", "empty"].values == (0.0, 0.0, 0.0)
-    assert scores["divides_by_length", "empty"].failures == 3
+    assert scores["correct", "answer in tags"].values == (
+        1.0,
+        1.0,
+        0.0,
+        1.0,
+    )  # the first, the longest, None, 351
+    assert scores["correct", "empty"].values == (0.0,) * 4
+    assert scores["divides_by_length", "empty"].failures == 4
 
 
 def test_a_token_stays_out_of_the_report(newest):

@@ -45,6 +45,7 @@ Plan a GRPO run, correct what is safe to correct, then launch it and stay with i
 
   grpo-launch recipe.yaml                           train from a TRL recipe
   grpo-launch recipe.yaml --gpus 8xH100             see whether it fits GPUs that are not here
+  grpo-launch --rehearse train.py                   run your rewards and two steps, with no GPU
   grpo-launch recipe.yaml --launch.strategy zero3   override any key; nested ones are dotted
   grpo-launch --config_file zero3.yaml train.py --config recipe.yaml
                                                     in place of `accelerate launch`
@@ -73,6 +74,8 @@ class Arguments:
     request: Request = field(default_factory=Request)
     dry_run: bool = False  # also when --gpus or --machine implies it
     inspect: bool = False
+    rehearse: bool = False
+    completions: str | None = None
     json: bool = False
     verbose: bool = False
     fix: Literal["none", "safe", "all"] = "safe"
@@ -107,6 +110,8 @@ def build_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--dry-run", action="store_true", help="show the plan and start nothing")
     add("--inspect", action="store_true", help="with --dry-run: run the script until it builds its trainer")
+    add("--rehearse", action="store_true", help="take two steps with no GPU and no weights; implies --dry-run")
+    add("--completions", metavar="FILE", help="with --rehearse: more for the rewards, a JSON string on each line")
     add("--json", action="store_true", help="print one JSON object; a run's own output goes to standard error")
     add("-v", "--verbose", action="store_true", help="say what was read, and each change that was tried")
     fix_help = "none: judge the recipe as written\nsafe: keep what is learned (default)\nall: take suggestions too"
@@ -135,10 +140,14 @@ def parse_arguments(argv: Sequence[str]) -> Arguments:
     _require_honoured(line.subcommand, line.ours)
     options["ignore"] = tuple(code for codes in options["ignore"] for code in codes.split(",") if code)
     options["stack"] = _parse_stack(options["stack"])
-    options["dry_run"] |= options["gpus"] is not None or options["machine"] is not None
+    options["dry_run"] |= options["rehearse"] or options["gpus"] is not None or options["machine"] is not None
     arguments = Arguments(line.subcommand, **options)
     if arguments.inspect and not arguments.dry_run:
         raise _bad_usage("--inspect stops before training, so it needs --dry-run", "Write --dry-run --inspect.")
+    if arguments.inspect and arguments.rehearse:
+        raise _bad_usage("--rehearse does all that --inspect does", "Leave --inspect out.")
+    if arguments.completions is not None and not arguments.rehearse:
+        raise _bad_usage("--completions is for a rehearsal", "Add --rehearse.")
     if line.subcommand in ("launch", "fit"):
         return replace(arguments, request=replace(line.request(), words=tuple(argv)))
     if line.subcommand == "status":

@@ -19,6 +19,7 @@ from grpo_launch.log import log
 from grpo_launch.outputs import Outputs, write_status_page
 from grpo_launch.planner.fit import fit as what_fits
 from grpo_launch.planner.plan import Verdict
+from grpo_launch.rehearsal.completions import read_completions
 from grpo_launch.report.doctor import doctor_json, print_doctor
 from grpo_launch.report.json import dumps, failure_json, findings_json, fit_json
 from grpo_launch.report.schema import recipe_schema
@@ -70,6 +71,10 @@ def launch(arguments: Arguments) -> int:
 def _stop_point(arguments: Arguments) -> StopPoint | None:
     if arguments.inspect:
         return Inspection()
+    if arguments.rehearse:
+        from grpo_launch.rehearsal.stop_point import Rehearse  # it brings `explain`, which is slow to import
+
+        return Rehearse(() if arguments.completions is None else read_completions(arguments.completions))
     return None
 
 

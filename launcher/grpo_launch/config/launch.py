@@ -34,4 +34,5 @@ class Launch(BaseModel):
     on_no_learning: Literal["warn", "stop"] | None = Field(None, description="If nothing is learned. Unset: warn.")
     overwrite: bool | None = Field(None, description="Train into an output_dir that holds an earlier run's weights.")
     stop_timeout: float | None = Field(None, gt=0, description="Seconds to finish the step and save. Unset: 600.")
+    rehearsal_timeout: float | None = Field(None, gt=0, description="Seconds that --rehearse may take. Unset: 300.")
     retries: int | None = Field(None, ge=0, description="New attempts after running out of memory. Unset: 0.")

@@ -37,6 +37,7 @@ class Script:
     may_resume: bool = False  # it gives train() a checkpoint of its own choosing, or perhaps none
     minds_its_output_folder: bool = False  # it empties it, or may refuse one with anything in it
     has_built_its_trainer: bool = False  # so no trainer check is left to settle what it overrides
+    builds_its_model: bool = False  # it gives the trainer a model, and not a name
     may_choose_the_cpu: bool = False  # it passes `use_cpu` in code
 
     @property

@@ -28,6 +28,9 @@ class _Site:
     exception: str = ""  # a pattern that the exception must match
     is_innermost: bool = False  # the frame raised the exception itself
 
+    def help_for(self, exception: str) -> str | None:
+        return next((help for pattern, help in self.causes if re.search(pattern, exception)), self.help)
+
     def position_in(self, stack: Sequence[Frame], exception: str) -> int:
         if not re.search(self.exception, exception):
             return -1
@@ -217,9 +220,14 @@ def describe_by_place(log_match: LogMatch) -> Finding:
     if site is None:
         message = f"the cause is not a known one; the first exception{rank} is {exception}"
         return UNKNOWN_FAILURE.found(message, notes=notes)
-    help = next((help for pattern, help in site.causes if re.search(pattern, log_match.text)), site.help)
     keys = ["reward_funcs"] if site.rule in (REWARD_FAILED, BAD_REWARDS) else []
-    return site.rule.found(f"{site.where}{rank.rstrip(',')}: {exception}", help=help, keys=keys, notes=notes)
+    return site.rule.found(
+        f"{site.where}{rank.rstrip(',')}: {exception}", help=site.help_for(log_match.text), keys=keys, notes=notes
+    )
+
+
+def help_for_a_reward(exception: str) -> str | None:
+    return _IN_A_REWARD.help_for(exception)
 
 
 def users_frame(chain: Sequence[Raised]) -> Frame | None:

@@ -15,6 +15,11 @@ class Counted:
 
     counted_bytes: int
     formula_bytes: int
+    sequences: int = 1  # in the model at once
+
+    @property
+    def excess_bytes(self) -> int:
+        return self.counted_bytes - self.formula_bytes
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What the launcher attaches to a process once it has imported TRL."""
 
+import json
 import os
 from pathlib import Path
 
@@ -8,17 +9,17 @@ from grpo_launch.protocol.environment import (
     CHECK_REQUEST_NAME,
     INSPECT,
     PATCHES_VARIABLE,
+    REHEARSE,
     STOP_POINT_VARIABLE,
 )
+from grpo_launch.protocol.rehearsal import REQUEST_NAME, Request
 from grpo_launch.worker import heartbeat, inspection, metrics, resume, stopping
-from grpo_launch.worker.hooks import Harmless
+from grpo_launch.worker.hooks import Harmless, after_import
 from grpo_launch.worker.workarounds import WORKAROUNDS
 
 
 def attach() -> None:
-    for name in filter(None, os.environ.get(PATCHES_VARIABLE, "").split(",")):
-        with Harmless(f"the workaround {name}"):
-            WORKAROUNDS[name]()
+    _apply_workarounds()
     with Harmless("the heartbeat"):
         heartbeat.start()
     resume.install()
@@ -29,6 +30,28 @@ def attach() -> None:
     if os.environ.get(STOP_POINT_VARIABLE) == INSPECT:
         inspection.install(folder)
     if (folder / CHECK_REQUEST_NAME).exists():
+        from grpo_launch.worker import nothing_to_train
         from grpo_launch.worker.trainer_check import hook  # it brings the whole planner
 
-        hook.install(folder)
+        hook.install(folder, os.environ.get(STOP_POINT_VARIABLE))
+        nothing_to_train.install(folder)
+
+
+def attach_to_a_rehearsal() -> None:
+    """Before the script's first line. Nothing is saved, resumed or stopped, so none of that is attached."""
+    from grpo_launch.worker import rehearsal
+    from grpo_launch.worker.trainer_check import hook
+
+    os.environ[STOP_POINT_VARIABLE] = INSPECT  # for the processes that it starts, which then cannot train either
+    folder = Path(os.environ[ATTEMPT_VARIABLE])
+    request = Request(**json.loads((folder / REQUEST_NAME).read_bytes()))
+    rehearsal.install(folder, request)
+    after_import("trl", lambda _: _apply_workarounds())
+    if request.checks_trainer:
+        hook.install(folder, REHEARSE)
+
+
+def _apply_workarounds() -> None:
+    for name in filter(None, os.environ.get(PATCHES_VARIABLE, "").split(",")):
+        with Harmless(f"the workaround {name}"):
+            WORKAROUNDS[name]()

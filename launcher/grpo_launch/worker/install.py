@@ -21,12 +21,26 @@ def install() -> None:
 
         ignore_in_server()
         return
+    if os.environ.get("GRPO_LAUNCH_STOP_POINT") == "rehearse":
+        _rehearse()
+        return
     if _starts_ranks():
         from grpo_launch.worker.signals import defer_in_launcher
 
         defer_in_launcher()
     after_import("trl", _attach)
     stacks.install()
+
+
+def _rehearse() -> None:
+    """A failure here ends the process: the script would otherwise train for real."""
+    try:
+        from grpo_launch.worker.attach import attach_to_a_rehearsal
+
+        attach_to_a_rehearsal()
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+        os._exit(1)
 
 
 def _starts_ranks() -> bool:

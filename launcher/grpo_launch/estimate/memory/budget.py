@@ -7,6 +7,7 @@ from functools import cached_property
 from grpo_launch.config.engine import EngineMode
 from grpo_launch.config.job import Job
 from grpo_launch.estimate.memory import constants
+from grpo_launch.estimate.memory.counted import resting_usage, with_count
 from grpo_launch.estimate.memory.engine import EngineMemory, Load, engine_memory
 from grpo_launch.estimate.memory.engine.choice import use_v1_of
 from grpo_launch.estimate.memory.lengths import Lengths, lengths_of
@@ -104,6 +105,8 @@ def budget_for(job: Job, facts: Facts, placement: Placement) -> Budget:
     assert model is not None
     lengths = lengths_of(job, model, facts.text)
     trainer = remembered_trainer_memory(job, model, facts.reward_models, lengths)
+    if facts.counted_memory:
+        trainer = with_count(trainer, job, facts.counted_memory)
     colocated = job.engine is not None and job.engine.mode is EngineMode.COLOCATE
 
     budgets = [_trainer_gpu(job, facts, model, trainer, gpus, colocated) for gpus in placement.trainer_groups]
@@ -177,7 +180,7 @@ def _use_v1(job: Job, facts: Facts) -> bool | None:
 
 def _slack_bytes(trainer: TrainerMemory, phase: Phase) -> int:
     tensor_bytes = sum(trainer.phases[phase].values())
-    lasting_bytes = sum(size for name, size in trainer.phases[Phase.SAVE].items() if name != "gathered_weights")
+    lasting_bytes = sum(resting_usage(trainer).values())
     of_transients = max(0, tensor_bytes - lasting_bytes) * constants.ALLOCATOR_SLACK_FRACTION_OF_TRANSIENTS
     return int(min(of_transients, tensor_bytes * constants.ALLOCATOR_SLACK_FRACTION))
 
@@ -228,7 +231,8 @@ def _engine_sequences(job: Job, engine: EngineMemory | None) -> int:
 
 
 def _is_estimated(facts: Facts) -> bool:
-    return any(model and model.estimate_reason for model in (facts.model, *facts.reward_models))
+    models = (facts.model, *facts.reward_models)
+    return not facts.counted_memory and any(model and model.estimate_reason for model in models)
 
 
 def _margin_bytes(job: Job, default_bytes: float) -> int:

@@ -12,7 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from grpo_launch.planner.plan import Plan
-from grpo_launch.report import wording
+from grpo_launch.report import rehearsal, wording
 from grpo_launch.report.html.charts import stacked_bars, timelines
 from grpo_launch.report.html.curves import charts
 from grpo_launch.report.status import Status
@@ -47,6 +47,7 @@ def _render_plan(template: str, plan: Plan, invocation: Invocation | None, recor
         is_fragment=template == "plan.html",
         plan=plan,
         wording=wording,
+        rehearsal=rehearsal,
         charts=[stacked_bars(budget) for budget in wording.fullest_gpus(plan)],
         recipe=yaml.safe_dump(without_secrets(plan.job.recipe), sort_keys=False, allow_unicode=True),
         commands=[shlex.join(command.argv) for command in invocation.commands] if invocation else [],

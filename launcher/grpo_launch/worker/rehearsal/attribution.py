@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import linecache
 import os
 import re
 import sys
@@ -32,6 +33,17 @@ _NAMES_A_RESOURCE = re.compile(
 )
 _SERVICE_ERRORS = re.compile(r"Connect|Timeout|HTTP|URLError|gaierror|Offline|LocalEntryNotFound|Authenticat|APIError")
 _WRONG_CALL = re.compile(r"\(\) (got an unexpected keyword|missing \d+ required|takes .* positional argument)")
+# These follow from shapes and types, which are real here.
+_WHATEVER_THE_VALUES = re.compile(
+    r"must match the size of tensor|Attempting to broadcast|same reduction dim|shapes cannot be multiplied"
+    r"|is invalid for input of size|Sizes of tensors must match|Dimension out of range|too many indices for tensor"
+    r"|cannot be converted to Scalar|more than one value is ambiguous|only for scalar outputs|values to unpack"
+    r"|numpy\(\) on Tensor that requires grad"
+)
+# Code that only validates settings, and would say the same beside a GPU.
+_VALIDATES_SETTINGS = re.compile(
+    r"/(torch/optim/\w+|torch/utils/data/\w+|deepspeed/runtime/(\w+/)?config\w*|transformers/integrations/deepspeed)\.py"
+)
 _NO_GRADIENT = re.compile(r"does not require grad and does not have a grad_fn|optimizer got an empty parameter list")
 _MISTAKES = {
     ProblemKind.TEXT_FOR_MESSAGES: re.compile(r"'list' object has no attribute|expected string or .*'list'"),
@@ -109,6 +121,8 @@ def _artifact_of_the_rehearsal(error: BaseException, frames: traceback.StackSumm
     last = frames[-1]
     if made_up is MadeUp.ANYTHING:
         return "it may rest on made-up values"
+    if _is_plainly_the_users(error, frames):
+        return None
     if any(frame.name == "_run_hollow" for frame in frames):
         return "an operation failed on hollow tensors"
     if any(map(_is_from_a_library_on_stand_ins, _chain(error))):
@@ -118,8 +132,28 @@ def _artifact_of_the_rehearsal(error: BaseException, frames: traceback.StackSumm
     if last.filename.startswith(_OURS):
         return "a stand-in failed"
     is_about_names = isinstance(error, NameError | AttributeError | KeyError | TypeError | ImportError)
-    is_certain = is_about_names and (is_users(last.filename) or last.name == "_determine_best_metric")
+    is_certain = is_about_names and (_is_raised_by_the_user(frames) or last.name == "_determine_best_metric")
     return "it may rest on the values of hollow tensors" if made_up is MadeUp.TENSOR_VALUES and not is_certain else None
+
+
+def _is_plainly_the_users(error: BaseException, frames: traceback.StackSummary) -> bool:
+    """Although it was raised inside a library that runs on stand-ins."""
+    if keyword := re.search(r"unexpected keyword argument '(\w+)'", str(error)):
+        written = re.compile(rf"""\b{keyword[1]}(=|["'])""")
+        return any(
+            is_users(each.filename) and any(map(written.search, linecache.getlines(each.filename))) for each in frames
+        )
+    if _WHATEVER_THE_VALUES.search(str(error)):
+        return _is_raised_by_the_user(frames) or "only for scalar outputs" in str(error)
+    raiser = next((each.filename for each in reversed(frames) if "/pydantic/" not in each.filename), "")
+    return isinstance(error, ValueError | TypeError | AssertionError) and bool(_VALIDATES_SETTINGS.search(raiser))
+
+
+def _is_raised_by_the_user(frames: traceback.StackSummary) -> bool:
+    """Or by an operation of torch's or Python's that their line calls."""
+    files = (frame.filename for frame in reversed(frames))
+    caller = next((file for file in files if not (_is_standard_or_ours(file) or is_in("torch", file))), None)
+    return caller is not None and is_users(caller)
 
 
 def _is_from_a_library_on_stand_ins(error: BaseException) -> bool:
@@ -148,5 +182,9 @@ def _place_of(error: BaseException, frames: traceback.StackSummary) -> Place | N
 
 
 def _is_framework(file: str) -> bool:
+    return _is_standard_or_ours(file) or any(is_in(package, file) for package in _STACK)
+
+
+def _is_standard_or_ours(file: str) -> bool:
     is_standard = file.startswith(sysconfig.get_path("stdlib")) and not _INSTALLED.search(file)
-    return is_standard or file.startswith(("<", _OURS)) or any(is_in(package, file) for package in _STACK)
+    return is_standard or file.startswith(("<", _OURS))

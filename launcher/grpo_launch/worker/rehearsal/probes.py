@@ -12,7 +12,7 @@ from unittest import mock
 
 from grpo_launch.protocol.rehearsal import Input, Limit, Phase, Problem, Request
 from grpo_launch.units import plural
-from grpo_launch.worker.rehearsal import attribution, rows, tools
+from grpo_launch.worker.rehearsal import attribution, rows, sweep, tools
 from grpo_launch.worker.rehearsal.attribution import MadeUp
 from grpo_launch.worker.rehearsal.completions import Completion, Writer, written_for
 from grpo_launch.worker.rehearsal.reporter import Reporter
@@ -34,17 +34,18 @@ class Probes:
         """Returns the longest row."""
         self._generate_and_score = generate_and_score
         selection = self._select(first_batch)
-        calls = tools.written_calls(self._trainer, self._reporter)
-        planned = [(row, [*written_for(row.values, self._request.completions), *calls]) for row in selection.rows]
-        self._reporter.say(f"trying {len(planned[0][1])} kinds of completion on {plural(len(planned), 'row')}")
+        self._tool_calls = tools.written_calls(self._trainer, self._reporter)
+        self._reporter.say(f"calling the rewards on {plural(len(selection.rows), 'chosen row')}")
         deadline = time.monotonic() + self._request.probe_seconds
         with mock.patch.object(self._rewards, "on_call"):
-            for done, (row, completions) in enumerate(planned):
+            for done, row in enumerate(selection.rows):
                 if done and time.monotonic() > deadline:
-                    self._reporter.skip(f"{len(planned) - done} of the chosen rows", "the time for them ran out")
+                    self._reporter.skip(f"{len(selection.rows) - done} of the chosen rows", "the time for them ran out")
                     break
-                for completion in completions:
-                    self._probe(row, completion, first_batch)
+                self._probe_row(row, first_batch)
+            if selection.can_be_read_again:
+                for row in sweep.suspects(self._trainer.train_dataset, self._table.healthy_calls()):
+                    self._probe_row(row, first_batch)
             self._try_as_it_comes(first_batch)
         for problem in self._table.silent_problems():
             self._reporter.add(problem)
@@ -64,6 +65,10 @@ class Probes:
         self._reporter.skip("the rows beyond the first batch", why, changes_memory=True)
         first = Row(None, "the first batch", first_batch[0])
         return Selection([first], first, scanned=1, is_whole=False)
+
+    def _probe_row(self, row: Row, first_batch: Batch) -> None:
+        for completion in (*written_for(row.values, self._request.completions), *self._tool_calls):
+            self._probe(row, completion, first_batch)
 
     def _probe(self, row: Row, completion: Completion, first_batch: Batch) -> None:
         self._reporter.report.input = describe(row, completion)

@@ -126,7 +126,7 @@ class Rewards:
         elif error:
             call.failure = self._classify(call, error)
         else:
-            call.values, call.failure = _checked(reward, call.returned, len(arguments["prompts"]))
+            call.values, call.failure = checked(reward, call.returned, len(arguments["prompts"]))
         if isinstance(call.failure, Problem):
             call.failure = dataclasses.replace(call.failure, input=reporter.report.input)
         self.on_call(call)
@@ -153,7 +153,7 @@ def _listed(returned: Any) -> Any:
     return list(returned) if isinstance(returned, Iterator) else returned
 
 
-def _checked(reward: Reward, returned: Any, expected: int) -> tuple[list[float | None], Problem | None]:
+def checked(reward: Reward, returned: Any, expected: int) -> tuple[list[float | None], Problem | None]:
     """By the conversion that TRL makes."""
     try:
         numbers = torch.tensor([math.nan if each is None else each for each in returned], dtype=torch.float32)

@@ -28,6 +28,7 @@ class Selection:
     longest: Row
     scanned: int
     is_whole: bool
+    can_be_read_again: bool = False  # a stream may not
 
 
 def select(dataset: Any) -> Selection:
@@ -49,7 +50,7 @@ def select(dataset: Any) -> Selection:
     chosen = sorted(list(reasons)[:MOST_ROWS], key=bool)
     rows = {each: Row(each, reasons[each], (dataset if read is None else read)[each]) for each in chosen}
     is_whole = index + 1 == len(dataset) if read is None else len(read) < MOST_SCANNED_SLOWLY
-    return Selection(list(rows.values()), rows[-longest[1]], index + 1, is_whole)
+    return Selection(list(rows.values()), rows[-longest[1]], index + 1, is_whole, can_be_read_again=is_table)
 
 
 def _rows_of(dataset: Any) -> Iterator[Any]:

@@ -32,6 +32,15 @@ class ScoreTable:
             if kind
         ]
 
+    def healthy_calls(self) -> list[Call]:
+        """Of each reward that has never failed, its call with the best score: that has run the most of its code."""
+        by_reward = ([call for calls in by_kind.values() for call in calls] for by_kind in self._calls.values())
+        return [
+            max(calls, key=lambda call: call.values[0] or 0)
+            for calls in by_reward
+            if not any(call.failure for call in calls)
+        ]
+
     def silent_problems(self) -> Iterator[Problem]:
         for reward, by_kind in self._calls.items():
             calls = [call for each in by_kind.values() for call in each]

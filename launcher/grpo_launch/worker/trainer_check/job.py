@@ -68,6 +68,7 @@ def live_job(
         takes_flags=False,
         overrides=overrides,
         has_built_its_trainer=True,
+        builds_its_model=not isinstance(given.model, str),
         checkpoints_its_model=given.model_checkpoints,
         own_optimizer=given.own_optimizer,
         has_own_loss=given.has_own_loss,

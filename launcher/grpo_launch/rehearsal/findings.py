@@ -1,0 +1,140 @@
+"""A rehearsal's problems as findings, and its limits as what was not rehearsed."""
+
+import io
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from grpo_launch.checks.trainable import NOTHING_TO_TRAIN
+from grpo_launch.explain import explain_log
+from grpo_launch.explain.places import help_for_a_reward
+from grpo_launch.explain.rules import BAD_REWARDS, NO_FAILURE_SHOWN, REWARD_FAILED, TRAINER_FAILED, UNKNOWN_FAILURE
+from grpo_launch.findings import Finding, Place, Rule, Severity, Skipped
+from grpo_launch.protocol import rehearsal as protocol
+from grpo_launch.protocol.rehearsal import Input, Limit, Phase, Problem, ProblemKind
+
+SCRIPT_FAILED = Rule(
+    "script-failed",
+    Severity.ERROR,
+    cause="The script raised an exception in a rehearsal, at a point where the real run would raise it too.",
+    fix="Fix the line that is shown. If only this machine lacks a file or a package, rehearse where the run will be.",
+)
+REWARD_NEEDS_TEXT = Rule(
+    "reward-needs-text",
+    Severity.ERROR,
+    cause="A reward function reads a completion as text, but with chat prompts it is a list of messages.",
+    fix='The prompts are chats, so a completion is a list of messages. Its text is completion[0]["content"].',
+)
+CONSTANT_REWARD = Rule(
+    "constant-reward",
+    Severity.WARNING,
+    cause="A reward function gave every completion of a rehearsal the same value. If it does so in the run, it "
+    "teaches nothing.",
+    fix="Pass a completion that should score differently with `--completions FILE`.",
+)
+TOOL_FAILED = Rule(
+    "tool-failed",
+    Severity.WARNING,
+    cause="A tool raised an exception on made-up arguments. TRL gives the model the message as the tool's answer.",
+    fix="If it fails whatever the arguments are, the run goes on and the model never gets a result.",
+)
+REWARD_HANGS = Rule(
+    "reward-hangs",
+    Severity.WARNING,
+    cause="One call of a reward function or a tool took most of a rehearsal's time limit.",
+    fix="Give it a timeout. Look for a loop, a regular expression that backtracks, or a service that does not answer.",
+)
+
+_WHEN = {
+    Phase.SETUP: "before the first step",
+    Phase.GENERATE: "while generating",
+    Phase.REWARD: "while taking the rewards",
+    Phase.SCORE: "while scoring",
+    Phase.BACKWARD: "in a training pass",
+    Phase.OPTIMIZER_STEP: "in the optimizer step",
+    Phase.LOG: "at the end of a step",
+    Phase.EVALUATE: "in the evaluation",
+}
+_OF_A_FUNCTION: dict[ProblemKind, tuple[Rule, str | None]] = {
+    ProblemKind.TEXT_FOR_MESSAGES: (REWARD_NEEDS_TEXT, None),
+    ProblemKind.MESSAGES_FOR_TEXT: (REWARD_FAILED, "The prompts are plain text, so a completion is a string."),
+    ProblemKind.WRONG_COUNT: (BAD_REWARDS, "Return one reward for each completion, with None for one that it skips."),
+    ProblemKind.NOT_NUMBERS: (BAD_REWARDS, "End it with `return rewards`: a list with one number for each completion."),
+    ProblemKind.NOT_FINITE: (BAD_REWARDS, "Return a finite number, or None for a completion that it cannot score."),
+    ProblemKind.ALWAYS_NONE: (CONSTANT_REWARD, None),
+    ProblemKind.CONSTANT: (CONSTANT_REWARD, None),
+    ProblemKind.TOOL_EXCEPTION: (TOOL_FAILED, None),
+}
+_SHOWN_CHARACTERS = 70
+_FRAME = re.compile(r'^  File "(?P<file>[^"]+)", line (?P<line>\d+),? in ', re.MULTILINE)
+
+
+def finding_of(problem: Problem) -> Finding:
+    notes = list(_notes_on(problem.input))
+    if problem.kind is ProblemKind.NO_GRADIENT:
+        found = NOTHING_TO_TRAIN.found(problem.message)
+    elif problem.function:
+        rule, help = _OF_A_FUNCTION.get(problem.kind, (REWARD_FAILED, help_for_a_reward(problem.message)))
+        message = f"raised {problem.message}" if problem.traceback else problem.message.removeprefix("it ")
+        found = rule.found(f"{problem.function} {message}", help=help)
+    else:
+        found = _explained(problem)
+        notes += _raised_at(problem)
+    severity = Severity.ERROR if problem.is_fatal else Severity.WARNING
+    return replace(found, severity=severity, place=_place(problem.place), notes=tuple(notes))
+
+
+def hang_of(report: protocol.Report, seconds: float, place: protocol.Place | None) -> Finding:
+    message = f"{report.function} had not returned after {seconds:,.0f} s"
+    return REWARD_HANGS.found(message, place=_place(place), notes=_notes_on(report.input))
+
+
+def skipped_of(limit: Limit) -> Skipped:
+    return Skipped(limit.what, f"{limit.why}, at {_place(limit.place)}" if limit.place else limit.why)
+
+
+def where_it_was(report: protocol.Report) -> str:
+    return f"in {report.function}" if report.function else _WHEN[report.phase]
+
+
+def _explained(problem: Problem) -> Finding:
+    """With the cause and the fix that `explain` knows for this traceback."""
+    message = f"{_WHEN[problem.phase]}: {problem.message}"
+    known = next(iter(explain_log(io.BytesIO(problem.traceback.encode(errors="replace")))), None)
+    if known is None or known.rule in (UNKNOWN_FAILURE, NO_FAILURE_SHOWN):
+        return SCRIPT_FAILED.found(message)
+    rule = SCRIPT_FAILED if known.rule is TRAINER_FAILED else replace(known.rule, depends_on=())  # it has happened
+    return rule.found(message, help=known.help, keys=known.keys)
+
+
+def _raised_at(problem: Problem) -> list[str]:
+    """Where that is in a library."""
+    frames = [each for each in _FRAME.finditer(problem.traceback) if "/grpo_launch/" not in each["file"]]
+    if not frames or "-packages/" not in frames[-1]["file"]:
+        return []
+    return [f"raised at {frames[-1]['file'].rpartition('-packages/')[2]}:{frames[-1]['line']}"]
+
+
+def _notes_on(cause: Input | None) -> Iterator[str]:
+    if cause is None:
+        return
+    if cause.completion is not None:
+        yield f"completion ({cause.completion_kind}): {_short(repr(cause.completion))}"
+    row = ", ".join(f"{column}={_short(value)}" for column, value in cause.row.items())
+    if cause.row_index is not None:
+        yield f"row {cause.row_index} ({cause.chosen_for}): {row}"
+    elif cause.chosen_for:
+        yield f"on {cause.chosen_for}"
+
+
+def _short(text: str) -> str:
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[: _SHOWN_CHARACTERS - 3]}..."
+
+
+def _place(place: protocol.Place | None) -> Place | None:
+    if place is None:
+        return None
+    is_near = Path(place.file).absolute().is_relative_to(Path.cwd())
+    return Place(os.path.relpath(place.file) if is_near else place.file, place.line, place.code)
