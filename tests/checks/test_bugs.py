@@ -54,6 +54,7 @@ def data(*, has_images=False, **prompts):
 # What sets each bug off: keys of the recipe, and `script`, `text`, `checkpoint` or `model`.
 CASES = {
     "scores-the-wrong-positions": {},
+    "checkpointing-empties-the-cache": {"gradient_checkpointing": True},
     "attends-to-padding": {"per_device_train_batch_size": 2},
     "loss-ignores-temperature": {"temperature": 0.7},
     "stale-batch-taken-as-fresh": {"steps_per_generation": 2, "gradient_accumulation_steps": 3},

@@ -74,3 +74,8 @@ def test_a_data_loaders_worker_is_the_root():
     [finding] = explained(f"{noticed}Original " + raised("KeyError: 'image'", [("data.py", "transform")]))
     assert finding.message.startswith("as a batch was read from the dataset: KeyError: 'image'")
     assert finding.notes == ("your code: data.py:7, in transform",)
+
+
+def test_an_excerpt_that_starts_within_its_traceback_is_placed_too():
+    [finding] = explained(raised("KeyError: 'answer'", IN_A_REWARD[-2:]).partition("\n")[2])
+    assert (finding.code, finding.notes) == ("reward-failed", ("your code: rewards.py:7, in score",))

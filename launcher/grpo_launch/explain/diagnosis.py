@@ -17,7 +17,7 @@ from grpo_launch.explain.scan import TAIL_BYTES, Evidence
 from grpo_launch.explain.signature import Clue, LogMatch, Role
 from grpo_launch.explain.signatures import UNKNOWN, signature_of
 from grpo_launch.explain.start_hang import link_hang, start_hang
-from grpo_launch.explain.tracebacks import Raised, last_exception
+from grpo_launch.explain.tracebacks import last_exception
 from grpo_launch.findings import Finding, Place, Severity
 from grpo_launch.secrets import redact
 from grpo_launch.upstream.trl.settings import SERVER_ARGUMENTS
@@ -104,15 +104,15 @@ def _bare_exception(evidence: Evidence, *, has_echo: bool) -> list[LogMatch]:
     if Clue.FINISH in evidence.clues or b"Traceback" in evidence.tail or any(each.chain for each in log_matches):
         return []
     after_last_step = evidence.tail.rpartition(Clue.STEP.value[0].encode())[2]
-    text = last_exception(after_last_step)
-    if text is None:
+    raised = last_exception(after_last_step)
+    if raised is None:
         return []
-    signature, _ = signature_of([Raised(text, ())])
+    signature, text = signature_of([raised])
     if has_echo and signature.role is Role.ECHO:
         return []
     lines_after = evidence.tail.rpartition(text[:40].encode())[2].count(b"\n")
     offset, line_number = evidence.size_bytes - TAIL_BYTES, evidence.line_count + 1 - lines_after
-    return [LogMatch(signature, signature.role, Line("", text), offset, line_number, text)]
+    return [LogMatch(signature, signature.role, Line("", text), offset, line_number, text, chain=(raised,))]
 
 
 def _refusal(tail: bytes, source: str) -> Iterator[Finding]:

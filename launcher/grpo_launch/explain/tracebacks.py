@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from grpo_launch.explain.lines import Line, lines_of
 from grpo_launch.explain.reading import CONTEXT_BYTES
@@ -107,13 +108,15 @@ def stack_of(chain: Sequence[Raised]) -> list[Frame]:
     return stack
 
 
-def last_exception(tail: bytes) -> str | None:
-    """For an excerpt that has lost its traceback."""
+def last_exception(tail: bytes) -> Raised | None:
+    """For an excerpt that has lost its traceback, or the start of it."""
     lines = lines_of(tail)
     for position in reversed(range(len(lines))):
         if text := _well_named_in(lines[position]):
             following = lines[position + 1 : position + 2] if _UNFINISHED.search(text) else []
-            return " ".join([text, *following]).strip()
+            above = takewhile(lambda line: not _well_named_in(line), reversed(lines[:position]))
+            frames = [Frame(frame[1], int(frame[2]), frame[3]) for line in above if (frame := _FRAME.search(line))]
+            return _without_our_wrappers(Raised(" ".join([text, *following]).strip(), tuple(reversed(frames))))
     return None
 
 

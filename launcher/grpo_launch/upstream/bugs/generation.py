@@ -2,6 +2,7 @@
 
 from packaging.version import InvalidVersion, Version
 
+from grpo_launch.findings import Workaround
 from grpo_launch.upstream.bugs.bug import Bug, Effect, Run, Trace, trl
 from grpo_launch.upstream.releases import VersionRange
 from grpo_launch.upstream.trainers import TRAINER_FILE
@@ -28,6 +29,17 @@ BUGS = (
             not run.engine and run.number("temperature", 1) == 1 and _was_saved_with_defaults_that_win(run)
         ),
         keys=("temperature", "top_p"),
+    ),
+    Bug(
+        "checkpointing-empties-the-cache",
+        (trl(None, "0.22"), VersionRange("transformers", since="4.53")),
+        Effect.WRONG,
+        "no vLLM and gradient checkpointing",
+        "generates with layers that drop the KV cache, so each token follows from the last one alone",
+        "unwrap_model_for_generation",
+        when=lambda run: not run.engine and (run.checkpointing or not run.is_trls_script),
+        keys=("gradient_checkpointing",),
+        workaround=Workaround("checkpointing is off while the model generates", patch="generate-uncheckpointed"),
     ),
     Bug(
         "unscored-completion-crashes",
