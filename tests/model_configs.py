@@ -95,6 +95,28 @@ CONFIGS = {
         "max_position_embeddings": 128000, "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
         "vision_config": {"hidden_size": 1280, "out_hidden_size": 3584},
     },
+    "qwen2.5-vl-3b": {
+        **decoder("qwen2_5_vl", "Qwen2_5_VL", 151936, 2048, 11008, 36, 16, 2, 128000, **TIED),
+        "architectures": ["Qwen2_5_VLForConditionalGeneration"],
+        "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
+        "vision_config": {"hidden_size": 1280, "out_hidden_size": 2048},
+    },
+    "qwen2-vl-7b": {
+        **QWEN2_7B, "model_type": "qwen2_vl", "architectures": ["Qwen2VLForConditionalGeneration"],
+        "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]}, "vision_config": {"hidden_size": 3584},
+    },
+    "qwen3-vl-2b": wrapper(
+        "qwen3_vl", "Qwen3VL",
+        decoder("qwen3_vl_text", "Qwen3VL", 151936, 2048, 6144, 28, 16, 8, 262144, **TIED,
+                rope_scaling={"rope_type": "default", "mrope_section": [24, 20, 20], "mrope_interleaved": True}),
+        {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "out_hidden_size": 2048,
+         "deepstack_visual_indexes": [5, 11, 17]}, **TIED,
+    ),
+    "ministral-3-3b": wrapper(
+        "mistral3", "Mistral3",
+        decoder("ministral3", "Ministral3", 131072, 3072, 9216, 26, 32, 8, 262144, **TIED),
+        {"model_type": "pixtral", "patch_size": 14, "image_size": 1540},
+    ),
     "qwen3.5-2b": wrapper(
         "qwen3_5", "Qwen3_5",
         decoder("qwen3_5_text", "Qwen3_5", 248320, 2048, 6144, 24, 8, 2, 262144, linear_num_value_heads=16, **TIED),

@@ -24,7 +24,7 @@ from grpo_launch.system.checkpoints import checkpoint_to_resume
 from grpo_launch.system.gpu_catalog import estimated_totals
 from grpo_launch.system.machine import described_machine, read_machine_file, this_machine
 from grpo_launch.system.output_folder import output_folder_of
-from grpo_launch.system.packages import installed_packages
+from grpo_launch.system.packages import installed_versions
 from grpo_launch.system.server import answers, is_starting
 from grpo_launch.units import gib
 from grpo_launch.upstream.compatibility import PACKAGES, resolve_stack
@@ -64,7 +64,7 @@ def gather_job(request: Request, target: Target) -> Job:
 
 
 def installed_stack() -> Stack:
-    packages = _of_the_stack(installed_packages())
+    packages = _of_the_stack(installed_versions(PACKAGES))
     if "trl" not in packages:  # then `datasets` came with the launcher, and says nothing of which TRL will run
         packages.pop("datasets", None)
     return resolve_stack(packages)

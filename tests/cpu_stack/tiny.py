@@ -25,6 +25,13 @@ CONFIG = {
     "bos_token_id": SPECIAL_TOKENS.index(START),
     "eos_token_id": SPECIAL_TOKENS.index(END),
 }
+TOKENIZER_CONFIG = {
+    "tokenizer_class": "PreTrainedTokenizerFast",
+    "chat_template": CHAT_TEMPLATE,
+    "eos_token": END,
+    "pad_token": PAD,
+    "model_input_names": ["input_ids", "attention_mask"],
+}
 PROMPT_TOKENS = 33  # of every row of the dataset, with the chat template applied
 IN_SYNC_LOGP_DIFFERENCE = 0.02  # between engine and trainer: bf16 rounding gives 0.005, weights one step old 0.8
 
@@ -40,14 +47,7 @@ def write_model(folder):
     from safetensors.numpy import save_file
 
     folder.mkdir(parents=True, exist_ok=True)
-    tokenizer_config = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "chat_template": CHAT_TEMPLATE,
-        "eos_token": END,
-        "pad_token": PAD,
-        "model_input_names": ["input_ids", "attention_mask"],
-    }
-    for name, content in [("config", CONFIG), ("tokenizer", _tokenizer()), ("tokenizer_config", tokenizer_config)]:
+    for name, content in [("config", CONFIG), ("tokenizer", tokenizer()), ("tokenizer_config", TOKENIZER_CONFIG)]:
         (folder / f"{name}.json").write_text(json.dumps(content, indent=1))
     save_file(_weights(), folder / "model.safetensors", metadata={"format": "pt"})
     return folder
@@ -60,7 +60,7 @@ def write_dataset(folder, rows=32):
     return folder
 
 
-def _tokenizer():
+def tokenizer():
     """Written as JSON, which every release of tokenizers reads, unlike its Python API."""
     # A byte-level vocabulary spells printable bytes as themselves, and the other 68 as the characters from 256 on.
     alphabet = map(chr, [*range(33, 127), *range(161, 173), *range(174, 256 + 68)])

@@ -1,5 +1,6 @@
 """Settings drawn at random. A seed that was never used tests what the formulas predict, not what they were built on."""
 
+from dataclasses import replace
 from random import Random
 
 from packaging.version import Version
@@ -17,6 +18,10 @@ MODELS = {
     **dict.fromkeys(["granite-3.3-8b", "qwen3-0.6b", "qwen3-1.7b", "qwen3-4b", "qwen3-8b", "gemma-3-1b"], "4.51"),
     **dict.fromkeys(["qwen3-30b-a3b", "mixtral-8x7b", "gemma-3-4b", "qwen2.5-vl-7b", "qwen3.5-2b"], "5.3"),
 }
+VISION_MODELS = dict.fromkeys(
+    ["qwen2-vl-7b", "qwen2.5-vl-3b", "qwen3-vl-2b", "qwen3.5-2b", "gemma-3-4b", "ministral-3-3b"], "5.3"
+)
+IMAGES = [((448, 448),), ((640, 480),), ((896, 896),), ((1280, 720),), ((500, 300), (300, 700)), ((320, 240),) * 3]
 ADAPTERS = [
     LORA | {"lora_target_modules": ["q_proj", "v_proj"]},
     LORA_EVERYWHERE | {"lora_r": 64, "lora_dropout": 0.0},
@@ -45,9 +50,18 @@ def draw(seed, count, stack):
     return [_setting(random, stack) for _ in range(count)]
 
 
-def _setting(random, stack):
+def draw_with_images(seed, count, stack):
+    random = Random(f"{seed} {stack.label('trl')} images")
+    settings = []
+    for _ in range(count):
+        setting, images = _setting(random, stack, VISION_MODELS), random.choice(IMAGES)
+        settings.append(replace(setting, summary=f"{images=} {setting.summary}", images=images))
+    return settings
+
+
+def _setting(random, stack, models=MODELS):
     keys = keys_for(stack)
-    model = random.choice([name for name, since in MODELS.items() if stack.versions["transformers"] >= Version(since)])
+    model = random.choice([name for name, since in models.items() if stack.versions["transformers"] >= Version(since)])
     choices = {**VALUES, "loss_type": sorted(keys["loss_type"].choices) if "loss_type" in keys else [None]}
     drawn = {name: random.choice(values) for name, values in choices.items()}
     drawn = {name: value for name, value in drawn.items() if value is not None and (name in keys or name == "dtype")}

@@ -12,12 +12,14 @@ import yaml
 from grpo_launch.config.job import Job
 from grpo_launch.config.script import Script
 from grpo_launch.config.sharding import Strategy
+from grpo_launch.data import probe_text
 from grpo_launch.estimate.memory.trainer import trainer_memory
+from grpo_launch.facts.text import Text
 from grpo_launch.protocol.rehearsal import Request
 from grpo_launch.upstream.keys import keys_for
 from grpo_launch.worker.rehearsal import ranks
 from tests.builders import make_stack
-from tests.cpu_stack import tiny
+from tests.cpu_stack import tiny, tiny_vision
 from tests.cpu_stack.workspace import Workspace
 from tests.model_configs import make_config, make_model
 
@@ -54,6 +56,7 @@ class Setting:
     reward_model: str | None = None
     generates: bool = False  # transformers' `generate` really runs; otherwise the completions are given
     users_script: bool = False  # in place of TRL's own
+    images: tuple = ()  # the sizes of each row's, on top of `prompt_tokens`
 
     @property
     def name(self):
@@ -113,7 +116,9 @@ def installed_stack(overlay=None):
 def _planned(job, setting):
     rewards = (make_model(setting.reward_model),) if setting.reward_model else ()
     completion_tokens = job.settings.max_completion_length
-    memory = trainer_memory(job, make_model(setting.model), rewards, setting.prompt_tokens, completion_tokens)
+    text = probe_text(job, is_here=True)[0] if setting.images else Text(setting.prompt_tokens)
+    model, prompt_tokens = make_model(setting.model), text.longest_prompt_tokens
+    memory = trainer_memory(job, model, rewards, prompt_tokens, completion_tokens, text.heaviest_rows)
     always_gathers = job.sharding.strategy is Strategy.ZERO3 and "ds3_gather_for_generation" not in job.keys
     phases = ("generate",) * (setting.generates or always_gathers) + ("score", "backward", "optimizer_step")
     return {phase: sum(memory.phases[phase].values()) for phase in phases}
@@ -127,6 +132,9 @@ def _prepare(folder, setting, stack):
         "output_dir": str(folder / "out"),
         **setting.keys,
     }
+    if setting.images:
+        tiny_vision.write_processor(folder / "model", make_config(setting.model))
+        recipe["dataset_name"] = str(_write_images(folder / "images", setting))
     if not setting.generates:
         recipe["ds3_gather_for_generation"] = False
     if setting.reward_model:
@@ -144,9 +152,13 @@ def _prepare(folder, setting, stack):
 def _rank_env(job, folder):
     if job.ranks == 1:
         return {}
-    strategy = job.sharding.strategy
-    deepspeed = job.sharding.deepspeed if strategy.is_deepspeed else None
-    return ranks.environment(Request(folder, job.ranks, deepspeed, job.sharding.fsdp if strategy.is_fsdp else None))
+    env = {}
+    if job.sharding.strategy.is_deepspeed:
+        (file := folder / "deepspeed.json").write_text(json.dumps(job.sharding.deepspeed))
+        env = {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_CONFIG_FILE": str(file)}
+    elif job.sharding.strategy.is_fsdp:
+        env = {"ACCELERATE_USE_FSDP": "true", **{key.upper(): str(value) for key, value in job.sharding.fsdp.items()}}
+    return ranks.environment(Request(job.ranks, env=env))
 
 
 def _write_model(folder, name):
@@ -159,10 +171,19 @@ def _write_model(folder, name):
     return folder
 
 
+def _write_images(folder, setting):
+    images = list(map(tiny_vision.encoded, setting.images))
+    rows = [{"prompt": prompt, "images": images} for prompt in _prompts(setting.prompt_tokens)]
+    return tiny_vision.write_dataset(folder, rows)
+
+
 def _write_prompts(folder, tokens):
-    """A token to a letter. Every other prompt is a token short, so that batches are padded as real ones are."""
     folder.mkdir(exist_ok=True)
-    template_tokens = tiny.PROMPT_TOKENS - len("What is 0 + 0?")
-    prompts = ([{"role": "user", "content": "a" * (tokens - template_tokens - row % 2)}] for row in range(512))
-    (folder / "train.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+    (folder / "train.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in _prompts(tokens)))
     return folder
+
+
+def _prompts(tokens):
+    """A token to a letter. Every other prompt is a token short, so that batches are padded as real ones are."""
+    template_tokens = tiny.PROMPT_TOKENS - len("What is 0 + 0?")
+    return [[{"role": "user", "content": "a" * (tokens - template_tokens - row % 2)}] for row in range(512)]

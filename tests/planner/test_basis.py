@@ -7,6 +7,7 @@ import pytest
 
 import grpo_launch
 from grpo_launch.config.script import Script
+from grpo_launch.facts.model import Role, Tensor
 from grpo_launch.facts.text import Data, Split, Text
 from grpo_launch.findings import Dependency
 from grpo_launch.planner.planning import make_plan
@@ -22,6 +23,9 @@ WIDE = {"use_peft": True, "per_device_train_batch_size": 16, "gradient_accumulat
 
 
 def with_images(facts, text_tokens):
+    facts = replace(
+        facts, model=replace(facts.model, tensors=(*facts.model.tensors, Tensor("tower", (8,), Role.VISION)))
+    )
     split = Split("train", 64, ("prompt", "image"), has_images=True, prompts_by_tokens={text_tokens: 64})
     return replace(facts, text=Text.of(None, Data("data", "dataset_name", ("train",), split), None))
 

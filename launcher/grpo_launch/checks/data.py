@@ -160,8 +160,8 @@ def every_prompt_was_measured(context: CheckContext) -> Iterator[Outcome]:
             yield Skipped("prompt lengths", f"only the first {plural(rows, 'row')} of the stream were read")
         else:
             yield Skipped("prompts", "reading the script's stream could use up its rows")
-    elif text.has_images:
-        yield Skipped("prompt lengths", "the prompts hold images, whose tokens are not counted")
+    elif text.has_uncounted_images:
+        yield Skipped("prompt lengths", "the prompts hold images whose size, or whose processor, is not known")
 
 
 @check

@@ -164,7 +164,7 @@ def limits_of_the_estimate(context: CheckContext) -> Iterator[Outcome]:
             yield ESTIMATED_MODEL.found(f"{model.name}'s memory is an estimate: {model.estimate_reason}", keys=[key])
     if context.job.value("use_transformers_continuous_batching") and not context.job.engine:
         yield Skipped("generation memory", "continuous batching sizes its cache by what is free")
-    if facts.text.has_images or (facts.model and facts.model.has_vision and facts.text.data is None):
+    if facts.text.has_uncounted_images or (facts.model and facts.model.has_vision and facts.text.data is None):
         yield Skipped("image memory", "the memory that images take was not counted")
 
 

@@ -12,7 +12,6 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from grpo_launch.disk import own_cache, write_to_cache
-from grpo_launch.facts import text as text_facts
 from grpo_launch.facts.text import Data, Tokenizer
 
 KEPT_ENTRIES = 200
@@ -33,8 +32,8 @@ class Entry:
     """Make it before reading the files: a change made meanwhile then leaves a result that no key leads to."""
 
     def __init__(self, settings: object, files: Iterable[Path]) -> None:
-        here = Path(__file__).parent
-        own_code = sorted([*here.glob("*.py"), *here.parent.glob("loader/*.py"), Path(text_facts.__file__)])
+        package = Path(__file__).parents[1]
+        own_code = sorted(path for folder in ("data", "facts", "models") for path in (package / folder).rglob("*.py"))
         self._path: Path | None = None
         with contextlib.suppress(OSError, RuntimeError):  # a file that is gone, or no home folder
             stats = [file.stat() for file in (*files, *own_code)]

@@ -3,13 +3,17 @@
 import ast
 import inspect
 import textwrap
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import suppress
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 from grpo_launch.config.job import Job
+from grpo_launch.data.errors import UnreadError
+from grpo_launch.data.image_headers import IMAGE_COLUMNS, with_headers
+from grpo_launch.data.images import image_parts, image_processor_of
 from grpo_launch.data.prompts import (
-    IMAGE_COLUMNS,
     SAMPLE_ROWS,
     Chat,
     Codec,
@@ -22,10 +26,14 @@ from grpo_launch.data.prompts import (
     scan_split,
 )
 from grpo_launch.data.rewards import Function, built_in_reward, reward_of
-from grpo_launch.data.tokenizer import token_ids
+from grpo_launch.data.tokenizer import find_tokenizer, open_image_processor, token_ids
 from grpo_launch.data.turns import with_turns
+from grpo_launch.errors import InputError
+from grpo_launch.facts.model import Model
 from grpo_launch.facts.text import Data, Reward, Split, Text, Token, Tokenizer
 from grpo_launch.findings import Place
+from grpo_launch.models.hub import Repository
+from grpo_launch.models.image_processors import ImageProcessor
 from grpo_launch.upstream.trl_text import BUILT_IN_REWARDS
 
 
@@ -37,6 +45,7 @@ def live_text(
     eval_dataset: Any = None,
     reward_funcs: Any = None,
     eos_token_id: Any = None,
+    model: Model | None = None,
     progress: Progress | None = None,
 ) -> Text:
     """The arguments are GRPOTrainer's, and the model's `generation_config.eos_token_id`. None stands for not known."""
@@ -44,6 +53,8 @@ def live_text(
     codec = tokenizer = data = rewards = None
     if processing_class is not None:
         codec = live_codec(processing_class, convention)
+        if model and model.has_vision:
+            codec = _with_images(codec, job, model, processing_class)
         tokenizer = _facts(_tokenizer_in(processing_class), codec, eos_token_id)
     if train_dataset is not None:
         train = _scan("train", [train_dataset], codec, convention, progress)
@@ -61,7 +72,8 @@ def live_text(
 
 def live_codec(processing_class: Any, convention: Convention) -> Codec:
     tokenizer = _tokenizer_in(processing_class)
-    renderer = tokenizer if tokenizer.chat_template else processing_class
+    of_text = tokenizer if tokenizer.chat_template else processing_class
+    of_images = processing_class if processing_class.chat_template else tokenizer
 
     def encode(texts: list[str], add_special_tokens: bool) -> Sequence[Sequence[int]]:
         ids: list[list[int]] = tokenizer(texts, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
@@ -72,6 +84,7 @@ def live_codec(processing_class: Any, convention: Convention) -> Codec:
             "add_generation_prompt": chat.ending is Ending.OPEN,
             "continue_final_message": chat.ending is Ending.CONTINUE,
         }
+        renderer = of_images if image_parts(chat.messages) else of_text
         try:
             return str(
                 renderer.apply_chat_template(chat.messages, tokenize=False, **ending, **convention.template_kwargs)
@@ -82,7 +95,20 @@ def live_codec(processing_class: Any, convention: Convention) -> Codec:
     def render_all(chats: Sequence[Chat]) -> list[str | Failure]:
         return [render(chat) for chat in chats]
 
-    return Codec(encode, render_all if renderer.chat_template else None, tokenizer.bos_token_id)
+    return Codec(encode, render_all if of_text.chat_template else None, tokenizer.bos_token_id)
+
+
+def _with_images(codec: Codec, job: Job, model: Model, processor: Any) -> Codec:
+    if not hasattr(processor, "image_processor"):
+        return codec
+    own = image_processor_of(model.model_type, vars(processor), processor.image_processor.to_dict())
+    return replace(codec, images=own, engine_images=_in_the_files(model) if job.engine else None)
+
+
+def _in_the_files(model: Model) -> ImageProcessor | None:
+    with suppress(InputError, UnreadError, OSError):
+        return open_image_processor(find_tokenizer(Repository(model.name, None)))
+    return None
 
 
 def live_reward(function: Any) -> Reward:
@@ -155,10 +181,30 @@ def _has_row_numbers(dataset: Any) -> bool:
 
 
 def _rows(dataset: Any) -> Iterable[Row]:
-    """Only the prompts where it can: other columns may be images, which take long to decode."""
+    """Only the prompts and the images' headers where it can: decoding takes long."""
     columns = getattr(dataset, "column_names", None) or ()
     if "prompt" not in columns or getattr(dataset, "format", {}).get("type") is not None:
-        return (dataset[number] for number in range(len(dataset)))  # as the sampler asks for them
-    blank = {name: True if name in IMAGE_COLUMNS else None for name in columns}
+        return (with_headers(dataset[number]) for number in range(len(dataset)))  # as the sampler asks for them
     batches = dataset.select_columns(["prompt"]).iter(SAMPLE_ROWS)
-    return ({**blank, "prompt": prompt} for batch in batches for prompt in batch["prompt"])
+    values: dict[str, Iterator[Any]] = {"prompt": (prompt for batch in batches for prompt in batch["prompt"])}
+    values |= {name: _encoded_images(dataset, name) for name in IMAGE_COLUMNS if name in columns}
+    blank = dict.fromkeys(columns)
+    return (with_headers(blank | dict(zip(values, row, strict=True))) for row in zip(*values.values(), strict=True))
+
+
+def _encoded_images(dataset: Any, column: str) -> Iterator[Any]:
+    """Their bytes stay in the mapped file, of which only the pages with headers are then read."""
+    import pyarrow
+
+    def opened(value: Any) -> Any:
+        if not value.is_valid:
+            return None
+        if isinstance(value, pyarrow.ListScalar):
+            return [opened(image) for image in value.values]
+        if isinstance(value, pyarrow.StructScalar):
+            return {name: opened(inner) for name, inner in value.items()}
+        is_bytes = pyarrow.types.is_binary(value.type) or pyarrow.types.is_large_binary(value.type)
+        return pyarrow.BufferReader(value.as_buffer()) if is_bytes else value.as_py()
+
+    for table in dataset.select_columns([column]).with_format("arrow").iter(SAMPLE_ROWS):
+        yield from map(opened, table[column])

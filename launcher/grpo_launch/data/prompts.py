@@ -14,8 +14,12 @@ from typing import Any, NamedTuple
 from grpo_launch.config.engine import EngineMode
 from grpo_launch.config.job import Job
 from grpo_launch.data.counting import Count, Encode, count_whole_texts
+from grpo_launch.data.image_headers import IMAGE_COLUMNS, Header
+from grpo_launch.data.images import ImageTally, column_images, image_parts, mismatch, with_placeholders
 from grpo_launch.data.words import WordByWord
+from grpo_launch.facts.images import Image
 from grpo_launch.facts.text import Flaw, FlawedRows, Split
+from grpo_launch.models.image_processors import ImageProcessor
 from grpo_launch.upstream import trl_text
 
 Row = Mapping[str, Any]
@@ -24,7 +28,6 @@ Progress = Callable[[int], None]  # told how many rows have been read so far
 BATCH_ROWS = 256
 BATCH_CHARACTERS = 250_000  # a tokenizer needs about a hundred bytes for each token that it holds
 SAMPLE_ROWS = 1000  # enough to learn the columns and the format of data that cannot be read to its end
-IMAGE_COLUMNS = ("image", "images")
 
 _ROLES = ("system", "user", "assistant")
 _SPELLED_OUT_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:.*\}\s*\]\s*""", re.DOTALL)
@@ -54,6 +57,8 @@ class Codec:
     bos_id: int | None = None
     is_thread_safe: bool = False
     words_stand_alone: bool = False
+    images: ImageProcessor | None = None
+    engine_images: ImageProcessor | None = None  # that of the model's files, where `images` is a script's own
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,7 @@ class Convention:
     chats_get_special_tokens: bool = False
     text_gets_special_tokens: bool = True
     reads_images: bool = True
+    reads_lists_of_images: bool = True
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -77,6 +83,7 @@ def convention_of(job: Job) -> Convention:
         chats_get_special_tokens=engine is not None and has(trl_text.ENGINE_IS_FED_RENDERED_TEXT),
         text_gets_special_tokens=engine is not None or has(trl_text.PLAIN_PROMPTS_GET_SPECIAL_TOKENS),
         reads_images=has(trl_text.READS_IMAGE_COLUMNS),
+        reads_lists_of_images=has(trl_text.READS_LISTS_OF_IMAGES),
         template_kwargs=kwargs if isinstance(kwargs, Mapping) else {},
     )
 
@@ -90,8 +97,8 @@ def scan_split(
     row_limit: int | None = None,
     progress: Progress | None = None,
 ) -> Split:
-    """Without a codec, or when `row_limit` stops it early, the split has everything but its lengths."""
-    tally = _Tally(convention)
+    """The rows hold headers in place of images. Without a codec, or if `row_limit` stops it, it has no lengths."""
+    tally = _Tally(convention, codec)
     remaining = iter(rows)
     batches = tally.batches(islice(remaining, row_limit))
     for batch, measures in _measured(batches, codec, convention):
@@ -104,12 +111,14 @@ def scan_split(
 class _Prompt(NamedTuple):
     row: int
     content: str | Chat
+    images: tuple[Image, ...] = ()
 
 
 class _Measures(NamedTuple):
     tokens: Mapping[int, int | Failure] = {}  # by row
     largest_id: int | None = None
     doubles_bos: bool = False
+    placeholders: Mapping[int, int] = {}  # in the text of each row that has images
 
 
 def _measured(
@@ -134,12 +143,19 @@ def _measured(
 
 
 def _measure(batch: list[_Prompt], codec: Codec, count: Count, convention: Convention) -> _Measures:
-    plain = {row: content for row, content in batch if isinstance(content, str)}
-    chats = {row: content for row, content in batch if isinstance(content, Chat)}
+    plain = {row: content for row, content, _ in batch if isinstance(content, str)}
+    chats = {row: content for row, content, _ in batch if isinstance(content, Chat)}
     rendered = dict(zip(chats, codec.render(list(chats.values())), strict=True)) if chats and codec.render else {}
     spelled_out = {row: text for row, text in rendered.items() if isinstance(text, str)}
     tokens: dict[int, int | Failure] = {row: text for row, text in rendered.items() if isinstance(text, Failure)}
     largest_id, doubles_bos = None, False
+    placeholders = {}
+    for row, _, images in batch:
+        texts = plain if row in plain else spelled_out
+        if images and codec.images and row in texts:
+            placeholder, margin = codec.images.placeholder, codec.images.margin
+            placeholders[row] = texts[row].count(placeholder)
+            texts[row] = texts[row].replace(placeholder, margin + placeholder + margin)
     for texts, add_special_tokens in (
         (plain, convention.text_gets_special_tokens),
         (spelled_out, convention.chats_get_special_tokens),
@@ -149,12 +165,13 @@ def _measure(batch: list[_Prompt], codec: Codec, count: Count, convention: Conve
             tokens.update(zip(texts, counts.tokens, strict=True))
             largest_id = max(largest_id or 0, counts.largest_id)
             doubles_bos |= codec.bos_id in counts.doubled_first_ids
-    return _Measures(tokens, largest_id, doubles_bos)
+    return _Measures(tokens, largest_id, doubles_bos, placeholders)
 
 
 class _Tally:
-    def __init__(self, convention: Convention) -> None:
+    def __init__(self, convention: Convention, codec: Codec | None) -> None:
         self.convention = convention
+        self.images = ImageTally(codec.images if codec else None, codec.engine_images if codec else None, self._flag)
         self.rows = self.text_prompts = self.chat_prompts = self.chats_as_text = 0
         self.columns: dict[str, Any] = {}
         self.flawed: dict[Flaw, FlawedRows] = {}
@@ -168,7 +185,7 @@ class _Tally:
         characters = 0
         for row in rows:
             if (content := self._read(row)) is not None:
-                batch.append(_Prompt(self.rows, content))
+                batch.append(self._with_images(content, row))
                 characters += _characters(content)
             if self.rows % BATCH_ROWS == 0 or characters > BATCH_CHARACTERS:
                 yield batch
@@ -176,7 +193,7 @@ class _Tally:
         yield batch
 
     def add_measures(self, batch: list[_Prompt], measures: _Measures) -> None:
-        for row, _ in batch:
+        for row, _, images in batch:
             tokens = measures.tokens.get(row)
             if not isinstance(tokens, int):
                 self.measured_all = False
@@ -185,7 +202,11 @@ class _Tally:
                 continue
             if not tokens:
                 self._flag(Flaw.EMPTY, row)
-            self.prompts_by_tokens[tokens] += 1
+            if (placeholders := measures.placeholders.get(row, 0)) != len(images):
+                self._flag(
+                    Flaw.PLACEHOLDERS, row, f"{mismatch(len(images), placeholders)} in the text that the model is given"
+                )
+            self.prompts_by_tokens[tokens + sum(image.tokens - 1 for image in images)] += 1
         if measures.largest_id is not None:
             self.largest_token_id = max(self.largest_token_id or 0, measures.largest_id)
         self.doubles_bos |= measures.doubles_bos
@@ -201,6 +222,7 @@ class _Tally:
             chats_as_text=self.chats_as_text,
             flawed=tuple(self.flawed.values()) if "prompt" in self.columns else (),
             has_images=self.has_images and self.convention.reads_images,
+            images=self.images.result(),
             prompts_by_tokens=dict(self.prompts_by_tokens) if self.measured_all and not is_sample else {},
             largest_token_id=self.largest_token_id,
             doubles_bos=self.doubles_bos,
@@ -228,7 +250,6 @@ class _Tally:
 
     def _read_chat(self, messages: list[dict[str, Any]]) -> Chat | None:
         self.chat_prompts += 1
-        self.has_images = self.has_images or any(_shows_image(message.get("content")) for message in messages)
         if misspelt := [message["role"] for message in messages if _is_misspelt(message["role"])]:
             self._flag(Flaw.MISSPELT_ROLE, self.rows, misspelt[0])
         last_role = messages[-1]["role"]
@@ -238,6 +259,24 @@ class _Tally:
             return Chat(messages, Ending.CONTINUE)
         self._flag(Flaw.LAST_ROLE, self.rows, f"the role {last_role[:40]!r} last")
         return None
+
+    def _with_images(self, content: str | Chat, row: Row) -> _Prompt:
+        if not self.convention.reads_images:
+            return _Prompt(self.rows, content)
+        headers = column_images(row)
+        if headers and "images" in row and not self.convention.reads_lists_of_images:
+            headers = [Header()]
+        elif isinstance(content, Chat):
+            if headers:
+                content = content._replace(messages=with_placeholders(content.messages, len(headers)))
+            parts = image_parts(content.messages)
+            own = [part["image"] for part in parts if isinstance(part.get("image"), Header)]
+            self.has_images |= bool(parts)
+            if len(parts) - len(own) != len(headers):
+                self._flag(Flaw.PLACEHOLDERS, self.rows, mismatch(len(headers), len(parts) - len(own)))
+                return _Prompt(self.rows, content)
+            headers = [*headers, *own]
+        return _Prompt(self.rows, content, self.images.add(self.rows, headers) if headers else ())
 
     def _flag(self, flaw: Flaw, row: int, detail: str = "") -> None:
         known = self.flawed.get(flaw, FlawedRows(flaw, 0, row, detail))
@@ -258,10 +297,6 @@ def _is_message(value: Any) -> bool:
 
 def _is_misspelt(role: str) -> bool:
     return role not in _ROLES and unicodedata.normalize("NFKC", role).strip(" .:").lower() in _ROLES
-
-
-def _shows_image(content: Any) -> bool:
-    return isinstance(content, list) and any(isinstance(part, dict) and part.get("type") == "image" for part in content)
 
 
 def _shape(value: Any) -> str:

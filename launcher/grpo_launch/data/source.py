@@ -12,10 +12,11 @@ from typing import Any
 
 from grpo_launch.config.job import Job
 from grpo_launch.data.errors import AbsentError, UnloadableError, UnreadError
+from grpo_launch.data.image_headers import IMAGE_COLUMNS
 from grpo_launch.data.loader import process
 from grpo_launch.data.loader.protocol import Call, Failure, Files, Request
 from grpo_launch.data.origin import BUILDERS, locate
-from grpo_launch.data.prompts import IMAGE_COLUMNS, SAMPLE_ROWS, Codec, Convention, Progress, scan_split
+from grpo_launch.data.prompts import SAMPLE_ROWS, Codec, Convention, Progress, scan_split
 from grpo_launch.errors import InputError
 from grpo_launch.facts.text import Data, Obstacle, Split
 from grpo_launch.findings import Change, Place
@@ -35,7 +36,7 @@ class Source:
     request: Request | None = None
     files: tuple[Path, ...] = ()
     token: str | None = field(default=None, repr=False)
-    read_other_files: bool = False  # as a dataset card can ask; a change in those would go unnoticed
+    read_other_files: bool = False  # images, or what a dataset card names; a change in those would go unnoticed
 
     def read(self, codec: Codec | None, convention: Convention, progress: Progress | None) -> Data:
         if self.request is None:
@@ -50,12 +51,12 @@ class Source:
         variables = {"HF_TOKEN": self.token} if self.token else {}
         if any(call.hub == "unreachable" for call in request.calls):
             variables |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
+        watched = set(map(os.path.realpath, self.files))
         with closing(process.ask(request, variables)) as replies:
             for reply in replies:
                 if isinstance(reply, Failure):
                     raise _error(reply)
                 if isinstance(reply, Files):
-                    watched = set(map(os.path.realpath, self.files))
                     self.read_other_files |= not watched.issuperset(map(os.path.realpath, reply.paths))
                 else:
                     yield reply

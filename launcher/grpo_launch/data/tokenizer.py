@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo_launch.data.errors import AbsentError, UnreadError
+from grpo_launch.data.images import PROCESSOR_FILES, image_processor_of
 from grpo_launch.data.prompts import Codec
 from grpo_launch.data.template import SandboxedTemplate
 from grpo_launch.data.turns import with_turns
@@ -18,6 +19,8 @@ from grpo_launch.facts.text import Token, Tokenizer
 from grpo_launch.findings import Place
 from grpo_launch.models.families import family_of
 from grpo_launch.models.hub import Repository
+from grpo_launch.models.image_processors import ImageProcessor
+from grpo_launch.models.vision import Wrapper
 
 TokenizerFiles = Mapping[str, Path]  # by name; those that the model has
 
@@ -51,12 +54,30 @@ def find_tokenizer(repository: Repository) -> TokenizerFiles:
         if _holds(repository.folder, _WEIGHTS) and not _holds(repository.folder, _OTHER_VOCABULARIES):
             raise AbsentError(f"{repository.name} holds weights but no tokenizer")
         raise UnreadError(f"{repository.name} has no tokenizer.json")
-    files = {"tokenizer.json": vocabulary}
-    for name in _OPTIONAL_FILES:
+    files = {"tokenizer.json": vocabulary, **_files_among(repository, _OPTIONAL_FILES)}
+    with contextlib.suppress(InputError):  # a damaged config is reported with the model
+        if isinstance(family_of(_model_type(files)), Wrapper):
+            files |= _files_among(repository, PROCESSOR_FILES)
+    return files
+
+
+def _files_among(repository: Repository, names: Sequence[str]) -> dict[str, Path]:
+    files = {}
+    for name in names:
         with contextlib.suppress(InputError):  # without the Hub, transformers too makes do with what is cached
             if path := repository.file(name):
                 files[name] = path
     return files
+
+
+def _model_type(files: TokenizerFiles) -> str:
+    return str(_json(files.get("config.json")).get("model_type"))
+
+
+def open_image_processor(files: TokenizerFiles) -> ImageProcessor | None:
+    processor, image = (_json(files.get(name)) for name in PROCESSOR_FILES)
+    tokens = _special_tokens(_json(files.get("tokenizer_config.json")))
+    return image_processor_of(_model_type(files), tokens | processor, processor.get("image_processor") or image)
 
 
 def open_tokenizer(
@@ -88,7 +109,12 @@ def open_tokenizer(
         render = template.render if template else None
         bos_id = facts.bos.id if facts.bos else None
         codec = Codec(
-            vocabulary.encode, render, bos_id, is_thread_safe=True, words_stand_alone=vocabulary.words_stand_alone
+            vocabulary.encode,
+            render,
+            bos_id,
+            is_thread_safe=True,
+            words_stand_alone=vocabulary.words_stand_alone,
+            images=open_image_processor(files),
         )
         added = {number: token.content for number, token in vocabulary.added.items()}
         return OpenTokenizer(with_turns(facts, codec, added), codec, template)
@@ -191,7 +217,8 @@ def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
 def _template_source(files: TokenizerFiles, config: Mapping[str, Any]) -> str | None:
     if path := files.get("chat_template.jinja"):
         return _text(path)
-    template = config.get("chat_template") or _json(files.get("chat_template.json")).get("chat_template")
+    own, processors = config.get("chat_template"), _json(files.get("chat_template.json")).get("chat_template")
+    template = (processors or own) if "preprocessor_config.json" in files else (own or processors)
     if isinstance(template, list):
         template = {str(entry.get("name")): entry.get("template") for entry in template if isinstance(entry, dict)}
     if isinstance(template, dict):

@@ -14,6 +14,12 @@ class Family:
     images_attend_both_ways: bool = False
     default_tokens: Mapping[str, str] | None = None  # of the tokenizer class of this name, where the files name none
     tokenizer_drops_split_rules: bool = False  # that class builds its own, whatever tokenizer.json says
+    # transformers' vision towers
+    tower_rotates_in_fp32: bool = False
+    tower_splits_images: bool = False  # it is given patches, and attends to each image's in a call of its own
+    joins_images: bool = False  # it attends over a whole batch's patches at once, under a mask
+    tower_keeps_every_layer: bool = False  # its results, of which the projector then picks one
+    checkpoints_a_frozen_tower: bool = False  # gradient checkpointing makes its embeddings require gradients
     # PEFT
     lora_targets: tuple[str, ...] = ("q_proj", "v_proj")
     lora_targets_since: str | None = None  # the release from which it has them as a default

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import cached_property
 
+from grpo_launch.facts.images import Images, RowImages
 from grpo_launch.findings import Change, Place
 
 
@@ -36,6 +38,9 @@ class Flaw(str, Enum):
     LAST_ROLE = "last-role"
     MISSPELT_ROLE = "misspelt-role"
     TEMPLATE = "template"
+    PLACEHOLDERS = "placeholders"  # not one for each image
+    BAD_IMAGE = "bad-image"
+    ABSENT_IMAGE = "absent-image"  # its file is not on this machine
 
 
 @dataclass(frozen=True)
@@ -57,9 +62,14 @@ class Split:
     chats_as_text: int = 0  # text prompts that spell out a list of messages, as a CSV file leaves them
     flawed: tuple[FlawedRows, ...] = ()
     has_images: bool = False
+    images: Images | None = None  # None also where none could be counted
     prompts_by_tokens: Mapping[int, int] = field(default_factory=dict)  # empty unless every prompt was measured
     largest_token_id: int | None = None
     doubles_bos: bool = False  # the engine is fed two BOS tokens
+
+    @property
+    def has_uncounted_images(self) -> bool:
+        return self.has_images and not (self.images and self.images.are_all_counted)
 
     def prompts_longer_than(self, tokens: int) -> int:
         return sum(count for length, count in self.prompts_by_tokens.items() if length > tokens)
@@ -119,8 +129,19 @@ class Text:
     implied_prompt_tokens: int = 0
 
     @property
+    def has_uncounted_images(self) -> bool:
+        return any(split.has_uncounted_images for split in self.data.splits) if self.data else self.has_images
+
+    @cached_property
+    def heaviest_rows(self) -> tuple[RowImages, ...]:
+        """Those with the most image tokens, in that order."""
+        splits = self.data.splits if self.data else ()
+        rows = (row for split in splits if split.images for row in split.images.heaviest)
+        return tuple(sorted(rows, key=lambda row: -row.tokens))
+
+    @property
     def longest_text_tokens(self) -> int:
-        """Of whatever was counted. Images, and rows that were not read, may make a prompt longer."""
+        """Of whatever was counted. Images and rows that were not may make a prompt longer."""
         splits = self.data.splits if self.data else ()
         counted = (tokens for split in splits for tokens in split.prompts_by_tokens)
         return self.longest_prompt_tokens or max(counted, default=0)
@@ -132,6 +153,7 @@ class Text:
         has_images = any(split.has_images for split in splits)
         longest = mean = None
         if lengths and all(split.prompts_by_tokens or not (split.rows or split.is_sample) for split in splits):
-            longest = None if has_images else max(tokens for tokens, _ in lengths)  # images add tokens of their own
+            is_whole = not any(split.has_uncounted_images for split in splits)
+            longest = max(tokens for tokens, _ in lengths) if is_whole else None
             mean = round(sum(tokens * count for tokens, count in lengths) / sum(count for _, count in lengths))
         return cls(longest, mean, has_images, tokenizer, data, rewards)

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from grpo_launch.facts.family import Family
-from grpo_launch.models import vision
+from grpo_launch.models import image_processors, vision
 from grpo_launch.models.decoder import Classic, Decoder
 from grpo_launch.models.vision import Wrapper
 
@@ -72,14 +72,21 @@ def _encoder(hidden_size: int, intermediate_size: int, layers: int, patch_size: 
 _QWEN2_TOWER = Wrapper(
     "qwen2_vl_text",
     vision.qwen2_vl,
-    _encoder(3584, 5120, 32, 14, embed_dim=1280),
+    _encoder(3584, 5120, 32, 14, embed_dim=1280, hidden_act="quick_gelu", temporal_patch_size=2),
+    image_processors.within_an_area,
+    tower_rotates_in_fp32=True,
+    tower_splits_images=True,
+    checkpoints_a_frozen_tower=True,
     profiled_image_tokens=16384,
     profiled_video_frames=7,
 )
 _QWEN3_TOWER = Wrapper(
     "qwen3_vl_text",
     vision.qwen3_vl,
-    _encoder(1152, 4304, 27, 16, out_hidden_size=3584, deepstack_visual_indexes=[8, 16, 24]),
+    _encoder(1152, 4304, 27, 16, out_hidden_size=3584, temporal_patch_size=2, deepstack_visual_indexes=[8, 16, 24]),
+    image_processors.within_an_area,
+    tower_rotates_in_fp32=True,
+    tower_splits_images=True,
     profiled_image_tokens=16384,
 )
 _QWEN3_5_TOWER = replace(_QWEN3_TOWER, text_type="qwen3_5_text", tower=partial(vision.qwen3_vl, has_deepstack=False))
@@ -98,7 +105,16 @@ FAMILIES: Mapping[str, Family] = {
         lora_targets_since=_ALWAYS,
         second_runner_since="0.23",
     ),
-    "mistral3": Wrapper("mistral", vision.mistral3, _encoder(1024, 4096, 24, 14), ties_embeddings=True),
+    "mistral3": Wrapper(
+        "mistral",
+        vision.mistral3,
+        _encoder(1024, 4096, 24, 14),
+        image_processors.within_a_side,
+        ties_embeddings=True,
+        joins_images=True,
+        tower_keeps_every_layer=True,
+        checkpoints_a_frozen_tower=True,
+    ),
     "ministral3": replace(_NO_BIAS, defaults=_defaults(131072, 4096, 14336, 34, 32, 8, 262144, head_dim=128)),
     "mixtral": replace(
         _NO_BIAS,
@@ -124,7 +140,7 @@ FAMILIES: Mapping[str, Family] = {
         _QWEN2_TOWER,
         text_type="qwen2_5_vl_text",
         tower=vision.qwen2_5_vl,
-        vision_defaults=_encoder(3584, 3420, 32, 14, out_hidden_size=3584),
+        vision_defaults=_encoder(3584, 3420, 32, 14, out_hidden_size=3584, temporal_patch_size=2),
     ),
     "qwen2_5_vl_text": _QWEN2_VL,
     "qwen2_moe": Decoder(
@@ -178,6 +194,8 @@ FAMILIES: Mapping[str, Family] = {
         "gemma3_text",
         vision.gemma3,
         _encoder(768, 3072, 12, 16, image_size=224, vision_use_head=True),
+        image_processors.one_size,
+        checkpoints_a_frozen_tower=True,
         images_attend_both_ways=True,
         rotary_tables=2,
         profiled_image_tokens=256,
@@ -233,7 +251,13 @@ FAMILIES: Mapping[str, Family] = {
         lora_converts_expert_targets=True,
     ),
     "llama4": Wrapper(
-        "llama4_text", vision.llama4, _encoder(768, 5632, 34, 14, image_size=448), lora_targets_since="0.16"
+        "llama4_text",
+        vision.llama4,
+        _encoder(768, 5632, 34, 14, image_size=448),
+        image_processors.in_tiles,
+        tower_rotates_in_fp32=True,
+        checkpoints_a_frozen_tower=True,
+        lora_targets_since="0.16",
     ),
     "llama4_text": Decoder(
         _defaults(202048, 5120, 8192, 48, 40, 8, 131072, head_dim=128, attention_chunk_size=8192)

@@ -8,6 +8,7 @@ from grpo_launch.facts.family import Family
 from grpo_launch.facts.model import Role, Tensor
 from grpo_launch.models.decoder import linear, norm
 from grpo_launch.models.fields import Fields
+from grpo_launch.models.image_processors import ImageProcessor, Settings
 
 _CHANNELS = 3
 
@@ -20,6 +21,7 @@ class Wrapper(Family):
     # From the wrapper's config, its vision_config and the language model's hidden size.
     tower: Callable[[Fields, Fields, int], Iterator[Tensor]]
     vision_defaults: Mapping[str, object]
+    image_processor: Callable[[Settings, Settings], ImageProcessor | None]
     ties_embeddings: bool = False  # by default, whatever its language model's default is
 
 

@@ -44,7 +44,7 @@ def assumptions_about_the_job(job: Job, facts: Facts, budget: Budget | None) -> 
             "State the longest in launch.max_prompt_tokens"
             + (", or measure it with `--dry-run --inspect`." if can_be_inspected else "."),
         )
-    if facts.text.has_images and job.launch.reserve_gib is None:
+    if facts.text.has_uncounted_images and job.launch.reserve_gib is None:
         yield Assumption("encoding the images takes no memory", "State what it takes in launch.reserve_gib.")
     for model in (facts.model, *facts.reward_models):
         if model and model.estimate_reason:

@@ -20,7 +20,7 @@ PARTS = (
     Part("gradients", "G", "#56b4e9", ("gradients", "buckets")),
     Part("optimizer", "O", "#8a6fd1", ("optimizer", "optimizer_buffers")),
     Part("other models", "R", "#cc79a7", ("reference_model", "reward_models")),
-    Part("activations", "A", "#e69f00", ("activations",)),
+    Part("activations", "A", "#e69f00", ("activations", "pixels")),
     Part("logits", "L", "#d55e00", ("logits",)),
     Part("vLLM", "V", "#008f6b", ("engine_weights", "engine_activations", "engine_graphs", "engine_runtime")),
     Part("KV cache", "K", "#6cc794", ("kv_cache", "generation_cache")),

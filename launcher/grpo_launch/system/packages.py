@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import importlib.util
+from collections.abc import Iterable
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
@@ -15,6 +16,12 @@ def installed_packages() -> dict[str, str]:
         if metadata and "Name" in metadata and "Version" in metadata:  # pip leaves empty folders when it is killed
             packages.setdefault(canonicalize_name(metadata["Name"]), metadata["Version"])
     return packages
+
+
+def installed_versions(names: Iterable[str]) -> dict[str, str]:
+    """Of these alone, which is much quicker than reading every package's metadata."""
+    found = {name: next(iter(importlib.metadata.distributions(name=name)), None) for name in names}
+    return {name: distribution.version for name, distribution in found.items() if distribution and distribution.version}
 
 
 def package_folder(module: str) -> Path | None:

@@ -15,6 +15,7 @@ LAST_ROLE_DECIDES_THE_ENDING = VersionRange("trl", since="0.15", before="0.25")
 PLAIN_PROMPTS_GET_SPECIAL_TOKENS = VersionRange("trl", since="0.26")
 COLOCATED_ENGINE_MISSES_TEMPLATE_KWARGS = VersionRange("trl", since="0.25", before="0.26")
 READS_IMAGE_COLUMNS = VersionRange("trl", since="0.20")
+READS_LISTS_OF_IMAGES = VersionRange("trl", since="0.24")  # the column `images`
 # Tokenizer classes build their own pipeline around the file's vocabulary.
 TOKENIZER_CLASS_OVERRIDES_ITS_FILE = VersionRange("transformers", since="5.0.0.dev0")
 # In a folder from DatasetDict.save_to_disk, each split's state.json wins the tie with its one Arrow file.

@@ -15,6 +15,7 @@ EARLY_PRECISION = "early-precision"
 LONE_RANK_VARIABLES = "lone-rank-variables"
 FLOAT32_ROPE = "float32-rope"
 GENERATE_UNCHECKPOINTED = "generate-uncheckpointed"
+EXPAND_IMAGES_ONCE = "expand-images-once"
 
 
 def _build_the_engine_outside_zero3() -> None:
@@ -132,10 +133,28 @@ def _generate_without_checkpointing() -> None:
     after_import("transformers.generation.utils", wrap_generate)
 
 
+def _expand_images_once() -> None:
+    """Leave a prompt as it is if vLLM's own search finds every image's tokens in it already."""
+
+    def wrap_expansion(module: ModuleType) -> None:
+        expand = module.BaseMultiModalProcessor._apply_prompt_updates
+
+        @functools.wraps(expand)
+        def expand_unless_expanded(processor: Any, token_ids: list[int], updates: Mapping[str, Any]) -> Any:
+            found = processor._find_mm_placeholders(token_ids, updates)
+            is_expanded = all(len(found.get(modality, ())) == len(items) for modality, items in updates.items())
+            return (token_ids, found) if is_expanded else expand(processor, token_ids, updates)
+
+        module.BaseMultiModalProcessor._apply_prompt_updates = expand_unless_expanded
+
+    after_import("vllm.multimodal.processing", wrap_expansion)
+
+
 WORKAROUNDS: Mapping[str, Callable[[], None]] = {
     ZERO3_ENGINE_INIT: _build_the_engine_outside_zero3,
     EARLY_PRECISION: _state_the_precision_early,
     LONE_RANK_VARIABLES: _give_the_engine_a_rank,
     FLOAT32_ROPE: _keep_rope_in_float32,
     GENERATE_UNCHECKPOINTED: _generate_without_checkpointing,
+    EXPAND_IMAGES_ONCE: _expand_images_once,
 }

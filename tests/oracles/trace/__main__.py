@@ -19,6 +19,7 @@ from grpo_launch.worker.rehearsal import as_on_cuda, ranks
 from grpo_launch.worker.rehearsal.hollow_tensors import HollowTensors
 from grpo_launch.worker.rehearsal.peaks import PhasePeaks
 from tests.cpu_stack.tiny import END, SPECIAL_TOKENS
+from tests.cpu_stack.tiny_vision import load_processor
 
 ORDINARY_TOKEN = 67  # "a", which a reward model reads back as one token
 SLOW_IMPORTS = ("trl.trainer.grpo_trainer", "deepspeed", "torch._dynamo")  # once, before the forks
@@ -36,12 +37,14 @@ def users_script(script_arguments, arguments, model_arguments):
     loading = {"attn_implementation": model_arguments.attn_implementation}
     name = "dtype" if hasattr(model_arguments, "dtype") else "torch_dtype"
     arguments.model_init_kwargs = {name: getattr(model_arguments, name), **loading}
+    folder = Path(model_arguments.model_name_or_path)
+    has_images = (folder / "preprocessor_config.json").exists()
     trl.GRPOTrainer(
         model=model_arguments.model_name_or_path,
         reward_funcs=script_arguments.reward_model_name_or_path or no_reward,
         args=arguments,
         train_dataset=datasets.load_dataset(script_arguments.dataset_name)["train"],
-        processing_class=transformers.AutoTokenizer.from_pretrained(model_arguments.model_name_or_path),
+        processing_class=load_processor(folder) if has_images else transformers.AutoTokenizer.from_pretrained(folder),
         peft_config=trl.get_peft_config(model_arguments),
     ).train()
 

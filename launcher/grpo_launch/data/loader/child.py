@@ -13,6 +13,7 @@ from typing import Any
 import datasets
 import pandas
 
+from grpo_launch.data.image_headers import files_of, with_headers
 from grpo_launch.data.loader import limits
 from grpo_launch.data.loader.failures import explain
 from grpo_launch.data.loader.protocol import Batch, Failure, Files, LoadError, Reply, Request, Splits
@@ -62,7 +63,10 @@ def replies(request: Request, scratch: str) -> Iterator[Reply]:
         yield Splits(tuple(map(str, splits)), are_sampled, any(map(_shifts_columns, builders)))
         for name in filter(splits.__contains__, request.splits):
             batches = _batches(splits[name], request.columns)
-            yield from islice(batches, request.sample_rows // _BATCH_ROWS + 1 if are_sampled else None)
+            for batch in islice(batches, request.sample_rows // _BATCH_ROWS + 1 if are_sampled else None):
+                if files := list(files_of(batch)):
+                    yield Files(files)
+                yield batch
             yield []
     except Exception as error:
         failure = error.failure if isinstance(error, LoadError) else explain(error, builders)
@@ -104,7 +108,7 @@ def _batches(dataset: Any, wanted: Sequence[str]) -> Iterator[Batch]:
     for table in tables:
         blank = dict.fromkeys(names or table)
         rows = (zip(table, values, strict=True) for values in zip(*table.values(), strict=False))
-        yield [blank | {name: value for name, value in row if name in wanted} for row in rows]
+        yield [with_headers(blank | {name: value for name, value in row if name in wanted}) for row in rows]
 
 
 def _mapped_in_parts(dataset: Any) -> Iterator[Any]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from grpo_launch.config.job import Job
 from grpo_launch.estimate.memory.engine.setup import default_max_model_len
+from grpo_launch.facts.images import RowImages
 from grpo_launch.facts.model import Model
 from grpo_launch.facts.text import Text
 from grpo_launch.findings import Dependency
@@ -24,6 +25,7 @@ class Lengths:
     mean_prompt_tokens: int
     completion_tokens: int
     prompt_is_assumed: bool
+    image_rows: tuple[RowImages, ...] = ()  # those with the most image tokens
 
     @property
     def request_tokens(self) -> int:
@@ -44,6 +46,7 @@ def lengths_of(job: Job, model: Model, text: Text) -> Lengths:
         mean_prompt_tokens=min(mean or prompt_tokens, prompt_tokens),
         completion_tokens=max(1, job.settings.max_completion_length or limit - prompt_tokens, sampled_tokens or 0),
         prompt_is_assumed=known is None,
+        image_rows=text.heaviest_rows,
     )
 
 

@@ -11,10 +11,11 @@ from grpo_launch.estimate.memory.phases import Phase, Usage
 from grpo_launch.estimate.memory.training import passes
 from grpo_launch.estimate.memory.training.head import HeadCost, head_cost
 from grpo_launch.estimate.memory.training.layers import Layers
-from grpo_launch.estimate.memory.training.loading import Attention, scores_with_reference, while_training
+from grpo_launch.estimate.memory.training.loading import FLOAT32, Attention, scores_with_reference, while_training
 from grpo_launch.estimate.memory.training.passes import Moment
 from grpo_launch.estimate.memory.training.resident import Resident, Residents, residents_of
 from grpo_launch.estimate.memory.training.states import BACKWARD_POINTS, States, loads_onto_the_gpu
+from grpo_launch.estimate.memory.training.tower import Tower, TowerCost, heaviest_images, pixel_values
 from grpo_launch.estimate.memory.training.transfers import (
     checkpoint_bytes,
     host_usage,
@@ -22,6 +23,7 @@ from grpo_launch.estimate.memory.training.transfers import (
     saving_bytes,
     sync_bytes,
 )
+from grpo_launch.facts.images import Image, RowImages
 from grpo_launch.facts.model import Model
 from grpo_launch.units import round_up
 from grpo_launch.upstream import trl_memory
@@ -44,12 +46,17 @@ class TrainerMemory:
 
 
 def trainer_memory(
-    job: Job, model: Model, reward_models: tuple[Model, ...], prompt_tokens: int, completion_tokens: int
+    job: Job,
+    model: Model,
+    reward_models: tuple[Model, ...],
+    prompt_tokens: int,
+    completion_tokens: int,
+    image_rows: tuple[RowImages, ...] = (),
 ) -> TrainerMemory:
-    residents = residents_of(job, model, reward_models)
+    residents = residents_of(job, model, reward_models, has_images=bool(image_rows))
     policy = residents.policy
     multiple = _length_multiple(job, policy)
-    step = _Step(job, residents, _padded(prompt_tokens, multiple), _padded(completion_tokens, multiple))
+    step = _Step(job, residents, _padded(prompt_tokens, multiple), _padded(completion_tokens, multiple), image_rows)
     phases = {
         Phase.LOAD: step.load(),
         Phase.ENGINE_START: step.engine_start(),
@@ -82,6 +89,7 @@ class _Step:
     residents: Residents
     prompt_tokens: int
     completion_tokens: int
+    image_rows: tuple[RowImages, ...]
 
     @property
     def policy(self) -> Resident:
@@ -95,6 +103,7 @@ class _Step:
             "gradients": states.gradients if states.gradients_are_permanent else 0,
             "optimizer": states.optimizer,
             "buckets": states.buckets,
+            "pixels": self._pixel_bytes,  # the last generation's stay until the next has been scored
             **self._frozen_models(),
         }
 
@@ -124,25 +133,31 @@ class _Step:
             return self.during_rollout
         policy, job = self.policy, self.job
         sequences = max(job.batch.sequences_per_rank, self._evaluation_sequences)
-        moments = passes.generation_moments(self._layers(policy, sequences, self.prompt_tokens), self.completion_tokens)
+        prefill = self._layers(policy, sequences, self.prompt_tokens)
+        moments = passes.generation_moments(prefill, self._tower(prefill).cost(), self.completion_tokens)
         gathers = job.sharding.strategy is Strategy.ZERO3 and job.value("ds3_gather_for_generation") is not False
         return self._peak(moments, policy.weights.total_bytes if gathers else policy.states.most_gathered)
 
     def score(self) -> _Sizes:
         """The passes without gradients: old and reference log-probabilities, reward models and evaluation."""
         policy = self._policy_scoring() if _scores_first(self.job) else self.during_rollout
-        return _largest([policy, *map(self._reward_scoring, self.residents.reward_models)])
+        # The pixels are then dealt into micro-batches, as copies.
+        dealing = {**self.during_rollout, "pixels": 3 * self._pixel_bytes}
+        return _largest([policy, dealing, *map(self._reward_scoring, self.residents.reward_models)])
 
     def backward(self) -> _Sizes:
         job, states = self.job, self.policy.states
         accumulates = job.batch.accumulation_steps > 1
         fsdp_checkpoints = job.sharding.fsdp.get("fsdp_activation_checkpointing") is True
         policy = replace(self.policy, loading=while_training(job, self.policy.loading))
+        layers = self._layers(policy, job.batch.micro_sequences, self._length)
+        checkpointing = job.settings.gradient_checkpointing or fsdp_checkpoints
         moments = passes.training_moments(
-            self._layers(policy, job.batch.micro_sequences, self._length),
+            layers,
+            self._tower(layers).cost(checkpointing=checkpointing),
             self._head(policy, job.batch.micro_sequences),
             self._scoring_moments(job.batch.micro_sequences) if _scores_within_the_loss(job) else (),
-            checkpointing=job.settings.gradient_checkpointing or fsdp_checkpoints,
+            checkpointing=checkpointing,
             accumulates=accumulates or not states.gradients_come_one_by_one,
         )
         return _largest(
@@ -177,8 +192,10 @@ class _Step:
         """`repeats`: micro-batches follow one another in one loop."""
         head = self._head(self.policy, sequences)
         leftover = head.leftover if repeats else 0
+        layers = self._layers(self.policy, sequences, self._length)
         return passes.inference_moments(
-            self._layers(self.policy, sequences, self._length),
+            layers,
+            self._tower(layers).cost(),
             max(head.inference + leftover, head.scoring),
             leftover,
             builds_cache=self.job.stack.has(trl_memory.SCORING_BUILDS_A_KV_CACHE),
@@ -188,7 +205,9 @@ class _Step:
         """A reward model takes a rank's whole generation at once."""
         layers = self._layers(reward, max(self.job.batch.sequences_per_rank, self._evaluation_sequences), self._length)
         builds_cache = not self.job.stack.has(trl_memory.REWARD_MODELS_BUILD_NO_CACHE)
-        return self._peak(passes.inference_moments(layers, 0, builds_cache=builds_cache), reward.states.most_gathered)
+        return self._peak(
+            passes.inference_moments(layers, TowerCost(), 0, builds_cache=builds_cache), reward.states.most_gathered
+        )
 
     @property
     def _length(self) -> int:
@@ -216,6 +235,18 @@ class _Step:
             grouped_experts=self.job.stack.has(trl_memory.EXPERTS_ARE_GROUPED),
         )
 
+    def _tower(self, text: Layers) -> Tower:
+        return Tower(text, self._images(text.sequences))
+
+    def _images(self, sequences: int) -> tuple[Image, ...]:
+        return heaviest_images(self.image_rows, sequences, max(1, self.job.batch.num_generations))
+
+    @cached_property
+    def _pixel_bytes(self) -> int:
+        """Of a rank's whole generation. Under DeepSpeed, Trainer casts them as it moves them."""
+        element_bytes = self.policy.loading.compute_bytes if self.job.sharding.deepspeed else FLOAT32
+        return pixel_values(self.policy.model, self._images(self.job.batch.sequences_per_rank)) * element_bytes
+
     def _head(self, policy: Resident, sequences: int) -> HeadCost:
         length = self.completion_tokens
         if self.job.settings.use_cpu and self.job.stack.has(trl_memory.FUSED_HEAD):
@@ -224,7 +255,13 @@ class _Step:
 
     def _peak(self, moments: Iterable[Moment], gathered: float) -> _Sizes:
         return _largest(
-            {**self.during_rollout, "gathered_weights": gathered, **_transients(moment)} for moment in moments
+            {
+                **self.during_rollout,
+                "pixels": 2 * self._pixel_bytes,
+                "gathered_weights": gathered,
+                **_transients(moment),
+            }
+            for moment in moments
         )
 
 

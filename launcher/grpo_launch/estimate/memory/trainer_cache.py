@@ -29,4 +29,6 @@ def remembered_trainer_memory(
 
 @lru_cache(maxsize=1024)
 def _memory(trainer: _Trainer, model: Model, reward_models: tuple[Model, ...], lengths: Lengths) -> TrainerMemory:
-    return trainer_memory(trainer.job, model, reward_models, lengths.prompt_tokens, lengths.completion_tokens)
+    return trainer_memory(
+        trainer.job, model, reward_models, lengths.prompt_tokens, lengths.completion_tokens, lengths.image_rows
+    )

@@ -50,6 +50,14 @@ def _use_cudas_operations(functional: Any) -> None:
     def _(_dropout: Any, input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
         return torch.native_dropout(input, p, True)[0] if training and p else input
 
+    @around(functional, "layer_norm")  # CUDA's autocast widens it, and the CPU's does not
+    def _(
+        normalize: Any, input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+    ) -> Any:
+        if torch.is_autocast_enabled("cpu"):
+            input, weight, bias = (each if each is None else each.float() for each in (input, weight, bias))
+        return normalize(input, normalized_shape, weight, bias, eps)
+
     @around(torch, "pow")
     def _(power: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
         is_widened = torch.is_autocast_enabled("cpu") and torch.is_tensor(input)
@@ -58,6 +66,15 @@ def _use_cudas_operations(functional: Any) -> None:
 
 def _step_all_parameters_at_once(optimizer: Any) -> None:
     optimizer._get_foreach_kernels_supported_devices = lambda: ["cpu"]
+
+
+def _train_as_on_a_device(trainer: Any) -> None:
+    _leave_the_loss_out_of_autocast(trainer)
+
+    @around(trainer.Trainer, "_prepare_input")  # moving a processor's pixels to the GPU copies them
+    def _(prepare: Any, self: Any, data: Any) -> Any:
+        moved = prepare(self, data)
+        return moved.clone() if moved is data and torch.is_tensor(data) else moved
 
 
 def _leave_the_loss_out_of_autocast(trainer: Any) -> None:
@@ -112,6 +129,6 @@ PATCHES: Mapping[str, Callable[[Any], None]] = {
     "torch.nn.functional": _use_cudas_operations,
     "torch.optim.optimizer": _step_all_parameters_at_once,
     "transformers.modeling_utils": _supply_flash_attention,
-    "transformers.trainer": _leave_the_loss_out_of_autocast,
+    "transformers.trainer": _train_as_on_a_device,
     "trl.trainer.utils": _take_the_triton_branch,
 }

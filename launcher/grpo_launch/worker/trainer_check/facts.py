@@ -32,6 +32,7 @@ def with_live_objects(facts: Facts, job: Job, given: TrainerArguments, processin
         eval_dataset=given.eval_dataset if job.settings.evaluates else None,
         reward_funcs=given.reward_funcs,
         eos_token_id=generation_config.eos_token_id if generation_config else model.config.get("eos_token_id"),
+        model=model,
     )
     return replace(
         facts,

@@ -100,11 +100,12 @@ def _visible_gpus(request: CheckRequest, ranks: int) -> tuple[Gpu, ...]:
 
 
 def _default_processing_class(given: TrainerArguments) -> Any:
-    from transformers import AutoTokenizer  # the launcher imports this module too
+    from transformers import AutoProcessor, AutoTokenizer  # the launcher imports this module too
 
-    with suppress(Exception):  # TRL is about to try the same, and its error is the one to show
-        revision = given.loading_arguments.get("revision")
-        return AutoTokenizer.from_pretrained(given.model_name, revision=revision, trust_remote_code=False)
+    revision = given.loading_arguments.get("revision")
+    for loader in (AutoProcessor, AutoTokenizer):
+        with suppress(Exception):  # TRL is about to try the same, and its error is the one to show
+            return loader.from_pretrained(given.model_name, revision=revision, trust_remote_code=False)
     return None
 
 

@@ -5,6 +5,7 @@ DeepSpeed's and FSDP's sharding, and TRL. They replace private names, so they ho
 tests/requirements. CUDA memory profiling, CUDA graphs, sleep mode and NCCL itself are not exercised.
 """
 
+import importlib
 import os
 import sys
 
@@ -58,6 +59,17 @@ def _leave_the_page_cache_out(resources):
     resources.get_cgroup_memory_usage = lambda: None
 
 
+def _process_images_with_pillow(_vllm):
+    """vLLM imports Gemma's processor for torchvision, which does not load beside this torch."""
+
+    def offer_the_other(package):
+        pillow = importlib.import_module(f"{package.__name__}.image_processing_pil_gemma3")
+        pillow.Gemma3ImageProcessor = pillow.Gemma3ImageProcessorPil
+        sys.modules[f"{package.__name__}.image_processing_gemma3"] = pillow
+
+    after_import("transformers.models.gemma3", offer_the_other)
+
+
 def _supply_kernels(ops):
     from stand_ins.kernels import KERNELS
 
@@ -101,6 +113,7 @@ PATCHES = {
     "accelerate.state": _treat_ranks_as_gpus,
     "transformers.training_args": _allow_bf16,
     "deepspeed.comm.torch": _reduce_over_gloo,
+    "vllm": _process_images_with_pillow,
     "vllm.platforms.cpu": _use_the_runner_without_triton,
     "vllm.utils.cpu_resource_utils": _leave_the_page_cache_out,
     "vllm._cpu_ops": _supply_kernels,

@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from grpo_launch.estimate.memory.training.head import HeadCost
 from grpo_launch.estimate.memory.training.layers import Layers
 from grpo_launch.estimate.memory.training.loading import FLOAT32, Attention
 from grpo_launch.estimate.memory.training.states import Point
+from grpo_launch.estimate.memory.training.tower import TowerCost
 from grpo_launch.facts.model import Mixer, Model
 
 _SAMPLING_COPIES = 4  # of one position's float32 logits: the original, the scaled and filtered ones, the softmax
@@ -25,7 +26,13 @@ class Moment:
 
 
 def training_moments(
-    layers: Layers, head: HeadCost, reference_pass: Iterable[Moment], *, checkpointing: bool, accumulates: bool
+    layers: Layers,
+    tower: TowerCost,
+    head: HeadCost,
+    reference_pass: Iterable[Moment],
+    *,
+    checkpointing: bool,
+    accumulates: bool,
 ) -> list[Moment]:
     """Between the first and the last layer memory changes linearly, so no other layer can hold the peak.
 
@@ -75,31 +82,56 @@ def training_moments(
         moments += [
             Moment(Point.FORWARD, forward, 0, cached_casts),
             backward(Point.LAST_LAYER, last, head_gradient - waiting, kept_casts),
-            backward(Point.FIRST_LAYER, first, everything - embedding_gradient - cost.gradients),
+            backward(Point.FIRST_LAYER, first, everything - embedding_gradient - tower.gradients - cost.gradients),
         ]
-    return moments
+    if not tower.outputs:
+        return moments
+    # The tower runs before the layers, and its backward pass between theirs and the embedding's.
+    tower_casts = 0 if checkpointing else tower.cached_casts
+    before_the_tower = everything - embedding_gradient - tower.gradients
+    return [
+        *(_above_the_tower(moment, tower, tower_casts) for moment in moments),
+        Moment(Point.FORWARD, stream + tower.forward, 0, tower.cached_casts),
+        backward(Point.FIRST_LAYER, stream + tower.last_backward, before_the_tower, tower_casts),
+        backward(Point.FIRST_LAYER, stream + tower.first_backward, everything - embedding_gradient),
+    ]
 
 
-def inference_moments(layers: Layers, head_bytes: float, leftover: float = 0, *, builds_cache: bool) -> list[Moment]:
+def _above_the_tower(moment: Moment, tower: TowerCost, kept_casts: float) -> Moment:
+    if moment.point is Point.EMBEDDING:
+        return moment
+    is_forward = moment.point in (Point.FORWARD, Point.HEAD)
+    return replace(
+        moment,
+        activations=moment.activations + tower.stored + tower.outputs * is_forward,
+        weight_casts=moment.weight_casts + (tower.cached_casts if moment.weight_casts else kept_casts),
+    )
+
+
+def inference_moments(
+    layers: Layers, tower: TowerCost, head_bytes: float, leftover: float = 0, *, builds_cache: bool
+) -> list[Moment]:
     """A forward pass without gradients. `leftover` is the logits of the one before."""
     cache = _cache_bytes(layers.model, layers.sequences, layers.length, layers.loading.stream_bytes)
     cache = cache if builds_cache else 0
     # The embeddings, the layer's input, the residual and the normalized input.
     working = 4 * layers.stream + layers.shared + max((cost.inference for cost, _ in layers.costs), default=0)
+    casts = layers.cached_casts + tower.cached_casts
     return [
-        Moment(Point.FORWARD, working, leftover, layers.cached_casts, cache),
-        Moment(Point.HEAD, layers.stream, head_bytes, layers.cached_casts, cache),
+        Moment(Point.FORWARD, working + tower.outputs, leftover, casts, cache),
+        Moment(Point.HEAD, layers.stream + tower.outputs, head_bytes, casts, cache),
+        Moment(Point.FORWARD, layers.stream + tower.inference, leftover, tower.cached_casts),
     ]
 
 
-def generation_moments(prefill: Layers, completion_tokens: int) -> list[Moment]:
+def generation_moments(prefill: Layers, tower: TowerCost, completion_tokens: int) -> list[Moment]:
     """transformers' `generate`: the prompts all at once, and the last step of decoding."""
     model, loading, sequences = prefill.model, prefill.loading, prefill.sequences
     length = prefill.length + completion_tokens
     casts_head = loading.weight_bytes > loading.compute_bytes
     head_cast = prefill.weights.head.tensor.elements * loading.compute_bytes if casts_head else 0
     sampling = _SAMPLING_COPIES * sequences * model.vocab_size * FLOAT32
-    moments = inference_moments(prefill, sampling + head_cast, builds_cache=True)
+    moments = inference_moments(prefill, tower, sampling + head_cast, builds_cache=True)
     # One layer's keys and values are copied to append to them, and again for every head that shares them.
     heads = model.kv_heads + (0 if loading.attention is Attention.FLASH else model.attention_heads)
     copies = 2 * sequences * length * heads * model.head_dim * loading.stream_bytes

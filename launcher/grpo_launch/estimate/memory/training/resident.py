@@ -41,9 +41,9 @@ class Residents:
         return (self.policy, *([self.reference] if self.reference else []), *self.reward_models)
 
 
-def residents_of(job: Job, model: Model, reward_models: tuple[Model, ...]) -> Residents:
+def residents_of(job: Job, model: Model, reward_models: tuple[Model, ...], *, has_images: bool = False) -> Residents:
     loading = loading_of(job, model)
-    weights = weights_of(job, model, loading, lora_of(job, model))
+    weights = replace(weights_of(job, model, loading, lora_of(job, model)), sees_images=has_images)
     return Residents(
         policy=Resident(model, loading, weights, _states(job, model, weights, loading)),
         reference=_reference(job, model, loading) if has_reference_model(job) else None,

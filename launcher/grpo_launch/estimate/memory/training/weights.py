@@ -36,6 +36,7 @@ class Weights:
     embedding: Weight
     adapter_bytes: int
     lora: Lora | None
+    sees_images: bool = False
 
     @property
     def head_is_embedding(self) -> bool:
@@ -57,7 +58,7 @@ class Weights:
     @cached_property
     def unused_bytes(self) -> float:
         """Trainable, but without a gradient while no image enters."""
-        vision = (weight for weight in self.all if weight.tensor.role is Role.VISION)
+        vision = (weight for weight in self.all if weight.tensor.role is Role.VISION and not self.sees_images)
         return sum(self.gradient_bytes(weight) * weight.tensor.count for weight in vision)
 
     @property
