@@ -1,9 +1,14 @@
 """Settings like those of runs that others published as working."""
 
+from dataclasses import replace
+
 import pytest
 
+from grpo_launch.config.script import Script
 from grpo_launch.findings import Severity
+from grpo_launch.planner.planning import make_plan
 from grpo_launch.units import GIB
+from tests.builders import make_job
 from tests.planning import corrections, make_facts, plan_of, problems, stack_of
 
 IN_RANK_ZERO = {"vllm_mode": None, "vllm_max_model_length": None, "dtype": None, "vllm_gpu_memory_utilization": 0.3}
@@ -22,6 +27,15 @@ def test_an_old_engine_in_rank_zero_profiles_a_long_context_unchunked():
     engine = plan_of(facts, stack_of(trl="0.15.2", vllm="0.7.3"), fix="none", **keys).budget.engine
     assert engine.generating["engine_activations"] / GIB == pytest.approx(7.51, rel=0.01)
     assert engine.kv_cache_bytes / GIB == pytest.approx(13.89, rel=0.02)
+
+
+def test_checkpointing_in_the_scripts_model_is_budgeted_like_the_configs():
+    def peak_bytes(in_config, in_model):
+        script = Script("train.py", is_module=False, checkpoints_its_model=in_model)
+        job = replace(make_job(gradient_checkpointing=in_config), script=script)
+        return make_plan(job, make_facts(), fix="none").budget.trainer.peak_bytes
+
+    assert peak_bytes(False, True) == peak_bytes(True, False) < peak_bytes(False, False)
 
 
 def test_a_pool_that_only_a_cold_compile_cache_takes_is_a_warning():

@@ -238,3 +238,13 @@ def test_a_healthy_model_gets_no_warning_whether_loaded_or_named(tiny_model, con
     config.model_init_kwargs = {"dtype": torch.bfloat16, "attn_implementation": None, "revision": "main"}
     plan = grpo_launch.preflight(str(tiny_model), config, gpus="1xL4")
     assert (problems(plan), plan.budget.trainer.load_dtype) == ({}, "bfloat16")
+
+
+def test_checkpointing_that_is_on_in_the_model_is_budgeted(look, config, tiny_model):
+    from transformers import AutoModelForCausalLM
+
+    config.gradient_checkpointing = config.activation_checkpointing = False
+    model = AutoModelForCausalLM.from_pretrained(tiny_model)
+    without = look(trainers={"model": model}).budget.trainer.peak_bytes
+    model.activation_checkpointing_enable()
+    assert look(trainers={"model": model}).budget.trainer.peak_bytes < without

@@ -21,6 +21,12 @@ class Checkpointing:
         return {self.key: {**self.arguments, "use_reentrant": not self.is_reentrant}}
 
 
+def recomputes_layers(job: Job) -> bool:
+    """Whoever turns checkpointing on: the config, the script in its model, or FSDP."""
+    fsdp_checkpoints = job.sharding.fsdp.get("fsdp_activation_checkpointing") is True
+    return job.settings.gradient_checkpointing or job.script.checkpoints_its_model or fsdp_checkpoints
+
+
 def checkpointing_of(job: Job) -> Checkpointing | None:
     if not job.settings.gradient_checkpointing:
         return None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil
 
+from grpo_launch.config.checkpointing import recomputes_layers
 from grpo_launch.config.job import Job
 from grpo_launch.config.sharding import Strategy
 from grpo_launch.estimate.memory.phases import Phase, Usage
@@ -148,10 +149,9 @@ class _Step:
     def backward(self) -> _Sizes:
         job, states = self.job, self.policy.states
         accumulates = job.batch.accumulation_steps > 1
-        fsdp_checkpoints = job.sharding.fsdp.get("fsdp_activation_checkpointing") is True
         policy = replace(self.policy, loading=while_training(job, self.policy.loading))
         layers = self._layers(policy, job.batch.micro_sequences, self._length)
-        checkpointing = job.settings.gradient_checkpointing or fsdp_checkpoints
+        checkpointing = recomputes_layers(job)
         moments = passes.training_moments(
             layers,
             self._tower(layers).cost(checkpointing=checkpointing),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from math import ceil, isfinite
 from typing import Any
 
-from grpo_launch.config.checkpointing import checkpointing_of
+from grpo_launch.config.checkpointing import checkpointing_of, recomputes_layers
 from grpo_launch.config.job import Job
 from grpo_launch.config.sharding import Strategy
 from grpo_launch.estimate.memory.training.loading import DTYPE_BYTES, FLOAT32, HALF, Loading
@@ -150,7 +150,7 @@ def _gathered_elements(job: Job, weights: Weights, config: _Config, point: Point
     # A lone scoring pass follows the order recorded in training, and prefetches for a backward pass of its own.
     is_misled = job.settings.num_iterations > 1 and job.batch.steps_per_generation == 1
     held = prefetched * is_misled
-    if not job.settings.gradient_checkpointing and job.stack.has(transformers.EXPERTS_ARE_GROUPED):
+    if not recomputes_layers(job) and job.stack.has(transformers.EXPERTS_ARE_GROUPED):
         # The grouped product saves views of the experts, which outlive their release.
         held += sum(w.tensor.elements * w.tensor.count for w in weights.all if w.tensor.is_expert_matrix)
     return min(weights.elements, max(reused + in_use, prefetched + overshoot) + held)
