@@ -1,6 +1,7 @@
 import pytest
 
-from grpo_launch.planner.fit import fewest_gpus, fit, largest_micro_batch, longest_completion
+from grpo_launch.planner.fit import fit, largest_micro_batch, longest_completion
+from grpo_launch.planner.gpu_count import fewest_gpus
 from grpo_launch.planner.plan import Verdict
 from tests.builders import make_job
 from tests.planning import make_facts, plan_of, problems, stack_of

@@ -10,7 +10,7 @@ from grpo_launch.config.sharding import LOADS_ON_RANK_ZERO, Sharding, Strategy
 from grpo_launch.facts import Overrun
 from grpo_launch.findings import Severity
 from grpo_launch.models.config import model_from_config
-from grpo_launch.planner.fit import fewest_gpus
+from grpo_launch.planner.gpu_count import fewest_gpus
 from grpo_launch.planner.plan import Verdict
 from grpo_launch.planner.planning import make_plan
 from grpo_launch.units import GIB

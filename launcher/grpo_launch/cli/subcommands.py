@@ -12,7 +12,6 @@ from grpo_launch.cli.progress import Progress
 from grpo_launch.config.job import Job
 from grpo_launch.config.request import Request
 from grpo_launch.errors import ExitStatus, InputError, LaunchError
-from grpo_launch.facts.machine import Gpu
 from grpo_launch.gather import Target, gather_job
 from grpo_launch.launch import Launch
 from grpo_launch.log import log
@@ -30,7 +29,7 @@ from grpo_launch.run.status import read_status
 from grpo_launch.run.stop_points import StopPoint
 from grpo_launch.run.stop_points.inspection import Inspection
 from grpo_launch.system.gpu_catalog import COMMON_GPU_MODELS
-from grpo_launch.system.machine import this_machine
+from grpo_launch.system.machine import described_machine, this_machine
 from grpo_launch.system.slurm import current_step
 
 
@@ -84,9 +83,7 @@ def fit(arguments: Arguments) -> int:
         raise InputError(
             "the model is not known, so nothing can be sized", help="Set model_name_or_path in the recipe."
         )
-    gpus = (
-        Gpu(0, gpu.name, gpu.total_bytes, gpu.total_bytes, None, gpu.compute_capability) for gpu in COMMON_GPU_MODELS
-    )
+    gpus = (described_machine(f"1x{model.name}").gpus[0] for model in COMMON_GPU_MODELS)
     answer = what_fits(plan, gpus)
     if arguments.json:
         print(dumps(fit_json(answer)))

@@ -3,20 +3,21 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from grpo_launch.checks.kv_cache import KV_CACHE_CRAWLS
 from grpo_launch.checks.memory import TIGHT_MEMORY
 from grpo_launch.findings import Finding, Severity
 from grpo_launch.log import log
 from grpo_launch.planner.evaluation import Evaluation, describe_edits
+from grpo_launch.planner.faster import with_faster_setting
 from grpo_launch.planner.fixing import MOST_STEPS, SHORTAGES, Fixer, Step, shortages
-from grpo_launch.planner.share import fit_engine
 from grpo_launch.planner.suggestions import what_would_work
+from grpo_launch.planner.tuning import tuned_engine, widened_server
 
 
 def correcting_steps(fixer: Fixer, evaluation: Evaluation, *, takes_suggestions: bool) -> Iterator[Step]:
     was_tight = _is_tight(fixer, evaluation)  # a margin that the user's own values leave too small is only a warning
     for _ in range(MOST_STEPS):
-        step = fixer.direct(evaluation) or fixer.make_fit(evaluation) or _tuned(fixer, evaluation)
+        step = fixer.direct(evaluation) or widened_server(fixer, evaluation)
+        step = step or fixer.make_fit(evaluation) or tuned_engine(fixer, evaluation)
         if step is None and not was_tight and _is_tight(fixer, evaluation):
             step = fixer.free_the_margin(evaluation)
         step = step or (_suggested(fixer, evaluation) if takes_suggestions else None)
@@ -33,19 +34,6 @@ def _is_tight(fixer: Fixer, evaluation: Evaluation) -> bool:
     return any(fixer.evaluator.stands_by(finding, evaluation.job) for finding in tight)
 
 
-def _tuned(fixer: Fixer, evaluation: Evaluation) -> Step | None:
-    """A share that the user left unset is ours to choose well, even where the default would run."""
-    job, budget = evaluation.job, evaluation.context.budget
-    risks = [finding for finding in evaluation.findings if finding.rule in (KV_CACHE_CRAWLS, TIGHT_MEMORY)]
-    if not (risks and budget and job.engine) or job.written(job.engine.share_key) is not None:
-        return None
-    if evaluation.errors or not all(fixer.evaluator.stands_by(finding, job) for finding in risks):
-        return None
-    fitted = fit_engine(evaluation.context, job, budget.engine_sequences, lambda _: True)
-    step = fixer.attempt(evaluation, fitted.changes) if fitted else None
-    return step if step and len(step.after.findings) < len(evaluation.findings) and not step.after.errors else None
-
-
 def _suggested(fixer: Fixer, evaluation: Evaluation) -> Step | None:
     for finding in with_advice(fixer, evaluation):
         if finding.severity is Severity.ERROR and finding.suggestion:
@@ -57,10 +45,10 @@ def _suggested(fixer: Fixer, evaluation: Evaluation) -> Step | None:
 
 
 def with_advice(fixer: Fixer, evaluation: Evaluation) -> list[Finding]:
-    """The findings, with each lack of memory saying what would work."""
+    """The findings, with each lack of memory saying what would work, or else with what would be faster."""
     short = shortages(evaluation)
     if not short or evaluation.context.placement.missing_gpus:
-        return list(evaluation.findings)
+        return with_faster_setting(fixer.evaluator, evaluation)
     if step := fixer.make_fit(evaluation):  # left untaken by `--fix none`
         advice, suggestion = f"It would fit with {describe_edits(step.changes)}.", None
     else:

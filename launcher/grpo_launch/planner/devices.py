@@ -38,13 +38,15 @@ def place(job: Job, facts: Facts) -> Placement:
     chosen = _freest(candidates, needed)
     chosen_indices = {gpu.index for gpu in chosen}
     others = (gpu for gpu in named_gpus(job, facts) if gpu.index not in chosen_indices)
-    trainer_gpus = chosen[:ranks]
+    trainer_gpus, engine_gpus = chosen[:ranks], chosen[ranks + skipped_count :]
+    working_indices = {gpu.index for gpu in trainer_gpus + engine_gpus}
     return Placement(
         trainer_gpus=trainer_gpus,
         skipped_gpus=chosen[ranks : ranks + skipped_count],
-        engine_gpus=chosen[ranks + skipped_count :],
+        engine_gpus=engine_gpus,
         shared_gpu=trainer_gpus[position] if position is not None and position < len(trainer_gpus) else None,
         busy_gpus=tuple(gpu for gpu in others if is_busy(gpu) or gpu.index in facts.locked_gpus),
+        idle_gpus=tuple(gpu for gpu in candidates if gpu.index not in working_indices and not is_busy(gpu)),
         missing_gpus=needed - len(chosen),
     )
 

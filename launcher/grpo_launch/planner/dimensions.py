@@ -1,4 +1,4 @@
-"""The safe changes that save memory. Each dimension lists its options from the fastest to the lowest memory."""
+"""The safe changes that save memory. Each dimension lists its options from the highest memory to the lowest."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ from grpo_launch.config.sharding import Strategy
 from grpo_launch.estimate.memory.placement import GpuRole
 from grpo_launch.findings import Change
 
-_LARGEST_TENSOR_PARALLEL_SIZE = 8  # one NVLink domain
+LARGEST_TENSOR_PARALLEL_SIZE = 8  # one NVLink domain
 
 # No offload before offload, less sharding before more. FSDP2 serves where DeepSpeed is not installed.
 _SHARDINGS: tuple[tuple[Strategy, Offload], ...] = (
@@ -40,7 +40,7 @@ def shardings(job: Job) -> list[Change]:
             continue
         sets = {"launch.strategy": strategy.value} | ({"launch.offload": offload} if offload != current.offload else {})
         reason = (
-            "the least sharding that fits" if offload == "none" else "nothing fits without host RAM; this is slower"
+            "the fastest strategy that fits" if offload == "none" else "nothing fits without host RAM; this is slower"
         )
         changes.append(Change(reason, sets))
     return changes
@@ -50,7 +50,7 @@ def tensor_parallel_sizes(context: CheckContext) -> list[Change]:
     job = context.job
     if not (job.engine and job.engine.mode is EngineMode.COLOCATE):
         return []
-    sizes = range(job.engine.arguments.tensor_parallel_size + 1, _LARGEST_TENSOR_PARALLEL_SIZE + 1)
+    sizes = range(job.engine.arguments.tensor_parallel_size + 1, LARGEST_TENSOR_PARALLEL_SIZE + 1)
     return [
         Change(f"each GPU holds 1/{size} of vLLM's weights", {"vllm_tensor_parallel_size": size})
         for size in sizes
@@ -74,7 +74,7 @@ def wider_servers(context: CheckContext) -> list[Change]:
     servers = (gpus for gpus in budget.gpus if gpus.role is GpuRole.ENGINE)
     if all(gpus.keeps_margin and gpus.engine and gpus.engine.holds_one_request() for gpus in servers):
         return []
-    sizes = range(job.engine.arguments.tensor_parallel_size + 1, _LARGEST_TENSOR_PARALLEL_SIZE + 1)
+    sizes = range(job.engine.arguments.tensor_parallel_size + 1, LARGEST_TENSOR_PARALLEL_SIZE + 1)
     return [
         Change(f"each GPU holds 1/{size} of vLLM's weights", {"launch.server.tensor_parallel_size": size})
         for size in sizes

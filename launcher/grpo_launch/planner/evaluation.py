@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from grpo_launch.checks.registry import CheckContext, run_checks
 from grpo_launch.checks.safety import why_unsafe
 from grpo_launch.config.job import Job
 from grpo_launch.config.script import Script
 from grpo_launch.estimate.memory.budget import budget_for
+from grpo_launch.estimate.time.step import step_of
 from grpo_launch.facts import Facts
 from grpo_launch.findings import Change, Finding, Severity, Skipped
 from grpo_launch.log import log
@@ -38,6 +40,12 @@ class Evaluation:
     @property
     def errors(self) -> frozenset[Identity]:
         return frozenset(identity(finding) for finding in self.findings if finding.severity is Severity.ERROR)
+
+    @cached_property
+    def step_seconds(self) -> float:
+        context = self.context
+        assert context.budget is not None
+        return step_of(context.job, context.facts, context.placement, context.budget).seconds
 
     def has(self, finding: Finding) -> bool:
         return any(identity(other) == identity(finding) for other in self.findings)

@@ -42,11 +42,14 @@ class Fixer:
 
     def make_fit(self, evaluation: Evaluation) -> Step | None:
         """The fix that trains fastest, if memory is short."""
-        return self._first_accepted(evaluation, Search.candidates) if self._is_short(evaluation) else None
+        return self.fastest(evaluation) if self._is_short(evaluation) else None
+
+    def fastest(self, evaluation: Evaluation) -> Step | None:
+        return self._first_accepted(evaluation, Search.candidates)
 
     def free_the_margin(self, evaluation: Evaluation) -> Step | None:
         """For a job that runs as it is, so that neither offload nor a move of its server is worth it."""
-        step = self._first_accepted(evaluation, Search.candidates)
+        step = self.fastest(evaluation)
         changed = {key for change in step.changes for key in change.sets} if step else set()
         return step if changed.isdisjoint(("launch.offload", "vllm_mode")) else None
 

@@ -23,14 +23,14 @@ class Fitted:
 
 
 def fit_engine(
-    context: CheckContext, job: Job, wanted_sequences: int | None, may_change: Callable[[str], bool]
+    context: CheckContext, job: Job, may_change: Callable[[str], bool], *, fills_the_cache: bool
 ) -> Fitted | None:
     """Make `job` keep its margin and hold one request, by the engine's share alone.
 
-    A share that does both is kept, unless `wanted_sequences` asks for a pool that holds more.
+    A share that does both is kept, unless `fills_the_cache` asks for one that holds all it can of a generation.
     """
     budget = budget_for(job, context.facts, context.placement)
-    if budget.works and budget.concurrent_sequences >= (wanted_sequences or 0):
+    if budget.works and (not fills_the_cache or budget.concurrent_sequences == budget.engine_sequences):
         return Fitted((), budget)
     if not (job.engine and budget.engine and may_change(job.engine.share_key)):
         return Fitted((), budget) if budget.works else None
@@ -50,6 +50,8 @@ def fit_engine(
         return None
     # No more than the batch can use: the rest is better left as headroom.
     wanted = min(budget.engine_sequences, at(largest).concurrent_sequences)
+    if budget.works and wanted <= budget.concurrent_sequences:
+        return Fitted((), budget)
     smallest = 1 + bisect_left(_PERCENTS, True, hi=largest, key=lambda p: _holds(at(p), wanted))
     total_bytes = min(gpu.total_bytes for gpu in context.facts.machine.gpus)
     percent = min(largest, smallest + ceil(100 * _POOL_ERROR_BYTES / total_bytes))

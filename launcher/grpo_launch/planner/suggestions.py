@@ -12,11 +12,12 @@ from grpo_launch.log import log
 from grpo_launch.planner.devices import default_ranks, is_busy
 from grpo_launch.planner.dimensions import wider_servers
 from grpo_launch.planner.evaluation import Evaluation, Evaluator, describe_edits
-from grpo_launch.planner.fit import fewest_gpus
 from grpo_launch.planner.fixing import Fixer
-from grpo_launch.units import plural
+from grpo_launch.planner.gpu_count import fewest_gpus
+from grpo_launch.units import GIB, gib, plural
 
 _SHORTEST_USEFUL_COMPLETION_TOKENS = 256
+_SMALLER_MARGINS_GIB = (0, 0.5, 1)
 _SHARDING_FLAG = re.compile(r"--launch\.(strategy|offload)[= ]\w+ ?")
 
 
@@ -42,6 +43,8 @@ def what_would_work(evaluator: Evaluator, evaluation: Evaluation) -> tuple[str, 
         sets = {key: value for change in unproven.changes for key, value in change.sets.items()}
         best = Change(reason, sets, tuple(key for change in unproven.changes for key in change.removes))
         options.insert(0, f"{describe_edits([best])} ({reason})")
+    if near_miss := _near_miss(evaluator, evaluation):
+        options.insert(0, near_miss)
     if _fits_on_idle_gpus(evaluator, context):
         options.insert(0, "these GPUs free of other work")
     elif context.placement.trainer_gpus and not needs_only_a_new_launch:
@@ -53,6 +56,21 @@ def what_would_work(evaluator: Evaluator, evaluation: Evaluation) -> tuple[str, 
         f"It would fit with {', or with '.join(options)}." if options else "It needs a smaller model or larger GPUs."
     )
     return f"No safe change makes this fit. {advice}{command}", best
+
+
+def _near_miss(evaluator: Evaluator, evaluation: Evaluation) -> str | None:
+    """Safe changes that fit, but only within the margin."""
+    assert evaluation.context.budget is not None
+    margin_bytes = max((gpus.margin_bytes for gpus in evaluation.context.budget.gpus), default=0)
+    nearest = None
+    for margin_gib in (each for each in _SMALLER_MARGINS_GIB if each * GIB < margin_bytes):
+        smaller = Change("", {"launch.margin_gib": margin_gib})
+        step = Fixer(evaluator).make_fit(evaluator.evaluate(evaluation.job.changed(smaller)))
+        if step is None or step.after.context.budget is None:
+            break
+        spare = gib(min(gpus.spare_bytes for gpus in step.after.context.budget.gpus))
+        nearest = f"{describe_edits([*step.changes, smaller])} (a near miss: only {spare} to spare)"
+    return nearest
 
 
 def _relaunch_command(job: Job, sharding: Sharding) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from grpo_launch.estimate.memory.budget import Budget
 from grpo_launch.estimate.time.run_time import Range, RunTime
 from grpo_launch.findings import Finding
+from grpo_launch.planner.comparison import Alternative
 from grpo_launch.planner.fit import Fit
 from grpo_launch.planner.plan import Plan, Verdict
 from grpo_launch.report.rehearsal import rehearsal_json
@@ -66,6 +67,8 @@ def fit_json(fit: Fit) -> Json:
         "max_completion_length": fit.longest_completion_tokens,
         "per_device_train_batch_size": fit.largest_micro_batch,
         "fewest_gpus": {name: needed and asdict(needed) for name, needed in fit.fewest_gpus.items()},
+        "time": _time(fit.plan.time),
+        "same_batch": {name: each and _alternative(each) for name, each in fit.alternatives.items()},
     }
 
 
@@ -122,6 +125,17 @@ def _time(time: RunTime) -> Json:
         "counts_rewards": time.counts_rewards,
         "is_measured": time.is_measured,
         "unknown_because": time.unknown_because,
+    }
+
+
+def _alternative(alternative: Alternative) -> Json:
+    job = alternative.job
+    return {
+        "count": alternative.time.gpu_count,
+        "strategy": job.sharding.strategy.value,
+        "completions_per_step": job.batch.completions_per_step,
+        "time": _time(alternative.time),
+        "recipe": without_secrets(job.recipe),
     }
 
 

@@ -11,6 +11,7 @@ from grpo_launch.planner.fit import Fit
 from grpo_launch.planner.plan import Plan, Verdict
 from grpo_launch.report import wording
 from grpo_launch.report.bars import gpu_lines
+from grpo_launch.report.fit_tables import comparison_table, fewest_gpus_table
 from grpo_launch.report.screen import Screen
 from grpo_launch.run.commands.command import Invocation
 
@@ -48,14 +49,8 @@ def print_fit(fit: Fit, file: TextIO) -> None:
         "per_device_train_batch_size": fit.largest_micro_batch,
     }
     lines += [Text(f"  {key:<29}{f'up to {most:,}' if most else 'none fits'}") for key, most in limits.items()]
-    lines += [Text(), Text("Fewest GPUs for this recipe, with safe corrections but no new offload:", "bold")]
-    for name, needed in fit.fewest_gpus.items():
-        strategy = wording.strategy_name(needed.strategy) if needed and needed.count > 1 else ""
-        lines.append(
-            Text(
-                f"  {name:<12}{needed.count if needed else '-':>4}  {strategy if needed else 'no number fits'}".rstrip()
-            )
-        )
+    for title, rows in (fewest_gpus_table(fit), comparison_table(fit)):
+        lines += [Text(), *screen.wrapped("", title, style="bold"), *(Text(screen.clean(row)) for row in rows)]
     lines.append(Text())
     for each in fit.plan.assumptions:
         lines += screen.wrapped("assumed: ", f"{each.message}. {each.help}", "bold yellow", indent=2)

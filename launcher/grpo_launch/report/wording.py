@@ -8,7 +8,9 @@ from grpo_launch.config.job import Job
 from grpo_launch.config.sharding import Strategy
 from grpo_launch.estimate.memory.budget import Budget, GpuBudget
 from grpo_launch.estimate.memory.placement import GpuRole
+from grpo_launch.estimate.memory.training.loading import loading_of
 from grpo_launch.facts.machine import Gpu
+from grpo_launch.facts.model import Model
 from grpo_launch.findings import COMMAND_MARK, Change, Dependency, Finding
 from grpo_launch.planner.basis import Basis
 from grpo_launch.planner.plan import Correction, Plan, Verdict
@@ -122,11 +124,7 @@ def summary(plan: Plan) -> list[tuple[str, str]]:
     job, model, budget = plan.job, plan.facts.model, plan.budget
     rows = [("trainer", _trainer(job))]
     if model and budget:
-        method = "LoRA" if job.settings.use_peft else "full fine-tuning"
-        rows.insert(
-            0,
-            ("model", f"{model.name}, {_count(model.parameters)} parameters in {budget.trainer.load_dtype}, {method}"),
-        )
+        rows.insert(0, ("model", _model(job, model, budget)))
         rows += [("batch", _batch(job, budget)), *_engine(job, budget)]
         rows.append(("host", f"{gib(sum(budget.host.values()))} of RAM"))
         rows += time_rows(plan.time) if plan.verdict is not Verdict.REFUSED else []
@@ -163,6 +161,13 @@ def _common_reason(plan: Plan, check: str) -> str | None:
     ):
         return "checked when the script builds its trainer"
     return None
+
+
+def _model(job: Job, model: Model, budget: Budget) -> str:
+    bits, dtype = loading_of(job, model).bnb_bits, budget.trainer.load_dtype
+    precision = f"{bits}-bit" if bits else dtype + f" from a {model.quantization} checkpoint" * bool(model.quantization)
+    method = "full fine-tuning" if not job.settings.use_peft else "QLoRA" if bits == 4 else "LoRA"
+    return f"{model.name}, {_count(model.parameters)} parameters in {precision}, {method}"
 
 
 def _trainer(job: Job) -> str:

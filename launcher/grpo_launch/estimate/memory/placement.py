@@ -20,6 +20,7 @@ class Placement:
     trainer_gpus: tuple[Gpu, ...] = ()  # by local rank
     engine_gpus: tuple[Gpu, ...] = ()  # a server's that we start, or the spare GPU of an engine inside rank 0
     busy_gpus: tuple[Gpu, ...] = ()  # left out because something else is using them
+    idle_gpus: tuple[Gpu, ...] = ()  # free, but not needed
     missing_gpus: int = 0  # how many more the job needs than there are
     # Only for an engine inside rank 0, whose `vllm_device` is a position among the visible GPUs:
     skipped_gpus: tuple[Gpu, ...] = ()  # idle ones that stand between the trainer's and the engine's

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 from math import exp, inf
 from statistics import NormalDist
@@ -22,11 +22,11 @@ class Distribution:
     tokens: tuple[float, ...]  # ascending
     cumulative: tuple[float, ...]  # the share of sequences that are no longer
 
-    @property
+    @cached_property
     def mean(self) -> float:
         return self.longest_of(1)
 
-    @property
+    @cached_property
     def mean_position(self) -> float:
         """How many of its sequence's tokens come before a token, on average."""
         return Distribution(tuple(tokens**2 / 2 for tokens in self.tokens), self.cumulative).mean / self.mean

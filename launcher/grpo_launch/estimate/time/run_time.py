@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from math import ceil
 
 from grpo_launch.config.job import Job
 from grpo_launch.estimate.memory.budget import Budget
 from grpo_launch.estimate.memory.placement import Placement
 from grpo_launch.estimate.time import constants
-from grpo_launch.estimate.time.lengths import completion_lengths
-from grpo_launch.estimate.time.step import Step, generations_per_step
+from grpo_launch.estimate.time.step import generations_per_step, step_of
 from grpo_launch.estimate.time.step_count import steps_left
 from grpo_launch.facts import Facts
 
@@ -71,18 +71,13 @@ def run_time(job: Job, facts: Facts, placement: Placement, budget: Budget | None
             counts_rewards=True,
             is_measured=True,
         )
-    if reason := _why_unknown(job, placement, budget):
+    if reason := why_unknown(job, placement, budget):
         return replace(time, unknown_because=reason)
     assert budget is not None
     return _with_rewards(_estimated(time, job, facts, placement, budget), job, facts)
 
 
-def comparable_seconds(job: Job, facts: Facts, placement: Placement, budget: Budget) -> float:
-    """A step's seconds, for choosing between jobs on the same GPUs. Never to be shown: any GPU gets a figure."""
-    return sum(_phases(job, facts, placement, budget, _mean_completion_tokens(job, budget)).values())
-
-
-def _why_unknown(job: Job, placement: Placement, budget: Budget | None) -> str | None:
+def why_unknown(job: Job, placement: Placement, budget: Budget | None) -> str | None:
     if job.settings.use_cpu:
         return "a CPU's speed is not known"
     if budget is None:
@@ -99,17 +94,17 @@ def _why_unknown(job: Job, placement: Placement, budget: Budget | None) -> str |
 
 
 def _estimated(time: RunTime, job: Job, facts: Facts, placement: Placement, budget: Budget) -> RunTime:
-    mean_tokens, limit_tokens = _mean_completion_tokens(job, budget), budget.lengths.completion_tokens
-    phases = shortest = longest = _phases(job, facts, placement, budget, mean_tokens)
+    step = shortest = longest = step_of(job, facts, placement, budget)
     if is_assumed := job.launch.mean_completion_tokens is None:
-        shortest = _phases(job, facts, placement, budget, limit_tokens * constants.SHORT_LENGTH_FRACTION)
-        longest = _phases(job, facts, placement, budget, limit_tokens)
-    low, expected, high = (sum(each.values()) for each in (shortest, phases, longest))
+        limit_tokens = budget.lengths.completion_tokens
+        shortest = replace(step, mean_completion_tokens=ceil(limit_tokens * constants.SHORT_LENGTH_FRACTION))
+        longest = replace(step, mean_completion_tokens=limit_tokens)
+    low, high = shortest.seconds / constants.ERROR_FACTOR, longest.seconds * constants.ERROR_FACTOR
     return replace(
         time,
-        seconds_per_step=Range(low / constants.ERROR_FACTOR, expected, high * constants.ERROR_FACTOR),
-        phases=phases,
-        mean_completion_tokens=mean_tokens,
+        seconds_per_step=Range(low, step.seconds, high),
+        phases={phase.value: seconds for phase, seconds in step.seconds_by_phase.items()},
+        mean_completion_tokens=step.mean_completion_tokens,
         completion_is_assumed=is_assumed,
     )
 
@@ -125,13 +120,3 @@ def _with_rewards(time: RunTime, job: Job, facts: Facts) -> RunTime:
         phases={**time.phases, REWARD_PHASE: seconds},
         counts_rewards=True,
     )
-
-
-def _mean_completion_tokens(job: Job, budget: Budget) -> int:
-    limit = budget.lengths.completion_tokens
-    return min(limit, job.launch.mean_completion_tokens or max(1, round(limit * constants.MEAN_LENGTH_FRACTION)))
-
-
-def _phases(job: Job, facts: Facts, placement: Placement, budget: Budget, mean_tokens: float) -> dict[str, float]:
-    step = Step(job, facts, placement, budget, completion_lengths(mean_tokens, budget.lengths.completion_tokens))
-    return {phase.value: seconds for phase, seconds in step.seconds_by_phase.items()}

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import ceil
 
 from grpo_launch.config.engine import EngineMode
 from grpo_launch.config.job import Job
@@ -16,7 +17,7 @@ from grpo_launch.estimate.memory.training.resident import Resident, Residents, r
 from grpo_launch.estimate.time import constants
 from grpo_launch.estimate.time.engine import generation_seconds
 from grpo_launch.estimate.time.hardware import Hardware, hardware_of
-from grpo_launch.estimate.time.lengths import Distribution, prompt_lengths
+from grpo_launch.estimate.time.lengths import Distribution, completion_lengths, prompt_lengths
 from grpo_launch.estimate.time.passes import Passes, Shape
 from grpo_launch.facts import Facts
 from grpo_launch.units import ceil_div
@@ -43,19 +44,35 @@ class Step:
     facts: Facts
     placement: Placement
     budget: Budget
-    completions: Distribution
+    mean_completion_tokens: int
+
+    @property
+    def seconds(self) -> float:
+        return self.generation_seconds + self.training_seconds
 
     @property
     def seconds_by_phase(self) -> Mapping[Phase, float]:
+        seconds = {Phase.GENERATE: self.generation_seconds, **self._training_phases}
+        return {phase: seconds[phase] for phase in Phase if seconds.get(phase)}
+
+    @cached_property
+    def generation_seconds(self) -> float:
+        """The only part that depends on vLLM's settings and memory."""
+        return generations_per_step(self.job) * self._generation()
+
+    @property
+    def training_seconds(self) -> float:
+        return sum(self._training_phases.values())
+
+    @cached_property
+    def _training_phases(self) -> Mapping[Phase, float]:
         generations = generations_per_step(self.job)
-        seconds = {
+        return {
             Phase.WEIGHT_SYNC: min(1, generations) * self._weight_sync(),
-            Phase.GENERATE: generations * self._generation(),
             Phase.SCORE: generations * self._scoring(),
             Phase.BACKWARD: self.job.batch.accumulation_steps * self._micro_step(),
             Phase.OPTIMIZER_STEP: self._optimizer_step(),
         }
-        return {phase: each for phase, each in seconds.items() if each}
 
     def _weight_sync(self) -> float:
         engine, hardware, weights = self.job.engine, self._hardware, self._policy.resident.weights
@@ -67,17 +84,20 @@ class Step:
 
     def _generation(self) -> float:
         job, memory = self.job, self.budget.engine
+        if job.engine and memory is None:  # the user's own server
+            return 0
         if job.engine is None or memory is None:
             return self._policy.generate_seconds(self._padded(job.batch.sequences_per_rank))
+        assert self.facts.model is not None
         gpus = self.placement.engine_gpus or self.placement.trainer_gpus
         use_v1 = use_v1_of(job, job.rank_env(self.facts.machine.env))
         seconds = generation_seconds(
             job,
-            self._residents.policy.model,
+            self.facts.model,
             memory,
             hardware_of(gpus),
             self._prompts.mean,
-            self.completions,
+            self._completions,
             is_v0=is_v0(job.stack, gpus[0].compute_capability if gpus else None, use_v1),
         )
         return seconds + constants.SLEEP_SECONDS * job.engine.arguments.enable_sleep_mode
@@ -140,6 +160,10 @@ class Step:
     def _hardware(self) -> Hardware:
         return hardware_of(self.placement.trainer_gpus, machines=self.job.num_machines)
 
+    @property
+    def _completions(self) -> Distribution:
+        return completion_lengths(self.mean_completion_tokens, self.budget.lengths.completion_tokens)
+
     @cached_property
     def _prompts(self) -> Distribution:
         return prompt_lengths(self.facts.text, self.budget.lengths)
@@ -150,8 +174,8 @@ class Step:
         batch, padded = self.job.batch, self._micro_batch
         if not self.job.stack.has(trl.MICRO_BATCHES_ARE_TRIMMED):
             return padded
-        mean_tokens, sorted_batches = self.completions.mean, min(batch.accumulation_steps, batch.steps_per_generation)
-        longest_tokens = self.completions.longest_of(batch.micro_sequences * sorted_batches * batch.ranks)
+        mean_tokens, sorted_batches = self._completions.mean, min(batch.accumulation_steps, batch.steps_per_generation)
+        longest_tokens = self._completions.longest_of(batch.micro_sequences * sorted_batches * batch.ranks)
         return replace(padded, completion_tokens=mean_tokens + (longest_tokens - mean_tokens) / sorted_batches)
 
     @cached_property
@@ -165,4 +189,11 @@ class Step:
         """TRL pads to the longest of a rank's generation, and all ranks wait for the one with the longest."""
         completions = self.job.batch.completions_per_generation
         prompts = ceil_div(completions, self.job.batch.num_generations)
-        return Shape(sequences, self._prompts.longest_of(prompts), self.completions.longest_of(completions))
+        return Shape(sequences, self._prompts.longest_of(prompts), self._completions.longest_of(completions))
+
+
+def step_of(job: Job, facts: Facts, placement: Placement, budget: Budget) -> Step:
+    """Any GPU gets figures, so that jobs can be compared on it. `run_time` knows which are fit to be shown."""
+    limit_tokens = budget.lengths.completion_tokens
+    mean_tokens = job.launch.mean_completion_tokens or ceil(limit_tokens * constants.MEAN_LENGTH_FRACTION)
+    return Step(job, facts, placement, budget, min(limit_tokens, mean_tokens))
