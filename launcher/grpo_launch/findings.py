@@ -68,6 +68,7 @@ class Finding:
     suggestion: Change | None = None  # changes the experiment: taken only under `--fix all`
     workaround: Workaround | None = None
     fixed_by: tuple[Change, ...] = ()  # set by the planner once the finding is gone from the job that runs
+    is_measured: bool = False  # by a trial, although its rule is one that is estimated
 
     @property
     def code(self) -> str:

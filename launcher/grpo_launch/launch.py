@@ -32,6 +32,7 @@ from grpo_launch.run.outcome import Report
 from grpo_launch.run.output_folder import with_folder_locked, with_output_rules
 from grpo_launch.run.record import Ending
 from grpo_launch.run.stop_points import StopPoint
+from grpo_launch.system.trials import read_trials
 
 
 class Launch:
@@ -50,6 +51,7 @@ class Launch:
         self._target, self._fix, self._ignore, self._progress = target, fix, ignore, progress
         self._options = PlanOptions()  # what the stages have learned so far
         self._resume_from: str | None = None
+        self._stop_point: StopPoint | None = None
         self._started_at = time.time()
         self._reports: list[Report] = []  # one for each attempt
 
@@ -59,7 +61,7 @@ class Launch:
     def run(self, outputs: Outputs, *, resume: bool, stop_point: StopPoint | None = None) -> int:
         """Without a `stop_point`, a real run. With one, nothing is kept, and the plan is shown afterwards."""
         console = Console(sys.stderr if stop_point or outputs.as_json else sys.stdout, sys.stderr)
-        uses_devices = stop_point is None or stop_point.uses_devices
+        self._stop_point, uses_devices = stop_point, stop_point is None or stop_point.uses_devices
         with ExitStack() as stack:
             # Before anything is probed, so that the other machines hear of whatever stops this one.
             nodes = meet(self.job, self._ignore, console.say) if uses_devices and self.job.num_machines > 1 else None
@@ -69,9 +71,8 @@ class Launch:
             while True:
                 with Locks() as locks:
                     if uses_devices:
-                        plan = self._agree(self._lock(plan, locks, keeps_output=not stop_point), nodes)
-                    may_overturn = stop_point and stop_point.tests_estimates and not plan.is_refused_for_certain
-                    if plan.verdict is Verdict.REFUSED and not may_overturn:
+                        plan = self._agree(self._lock(plan, locks), nodes)
+                    if not self._starts(plan):
                         return _show_verdict(plan, outputs)
                     if stop_point:
                         folder = Path(stack.enter_context(TemporaryDirectory(prefix="grpo-launch-")))
@@ -81,6 +82,8 @@ class Launch:
                         self._say_where_it_starts(console, resume)
                     report = attempt.run(console)
                 self._reports.append(report)
+                if stop_point:
+                    stop_point.after_attempt(plan, report, console)
                 if not (uses_devices and (next_plan := self._plan_again(plan, console))):
                     break
                 plan = next_plan
@@ -95,6 +98,8 @@ class Launch:
         fix = "safe" if options.is_retry and self._fix == "all" else self._fix  # a retry keeps the experiment
         facts = with_models(gather_machine(job, self._target), job)
         facts = replace(facts, checkpoint=options.checkpoint or facts.checkpoint)
+        if not (self._stop_point and self._stop_point.uses_devices):  # a trial measures afresh
+            facts = replace(facts, trials=read_trials(self.job, facts.machine))
         if not self._target.is_dry_run:
             # Reading the data can take minutes, and no answer from it would lift this refusal.
             early = make_plan(self.job, facts, fix=fix, ignore=self._ignore, options=options)
@@ -123,12 +128,19 @@ class Launch:
         self._options = replace(self._options, locked_gpus=locked)
         return self.plan()
 
-    def _lock(self, plan: Plan, locks: Locks, *, keeps_output: bool) -> Plan:
-        while plan.verdict is not Verdict.REFUSED and (
+    def _starts(self, plan: Plan) -> bool:
+        """A refusal on one of several machines has already ended the launch on the others."""
+        point = self._stop_point
+        if point and not (point.uses_devices and self.job.num_machines > 1):
+            return point.starts(plan)
+        return plan.verdict is not Verdict.REFUSED
+
+    def _lock(self, plan: Plan, locks: Locks) -> Plan:
+        while self._starts(plan) and (
             taken := locks.take_gpus((*plan.placement.trainer_gpus, *plan.placement.engine_gpus))
         ):
             plan = self._plan_around_other_launches(just_taken={taken.index})
-        return with_folder_locked(plan, locks) if keeps_output else plan
+        return plan if self._stop_point else with_folder_locked(plan, locks)
 
     def _agree(self, plan: Plan, nodes: NodeGroup | None) -> Plan:
         if nodes is None:
@@ -151,13 +163,15 @@ class Launch:
 
     def _plan_again(self, failed: Plan, console: Console) -> Plan | None:
         """After running out of memory. None if there is no new attempt."""
-        report, retries = self._reports[-1], failed.job.launch.retries or 0
+        report, point = self._reports[-1], self._stop_point
+        retries = max(failed.job.launch.retries or 0, point.retries if point else 0)
         if not report.ran_out_of_memory or len(self._reports) > retries:
             return None
         if failed.job.num_machines > 1:
             console.say("launch.retries holds on one machine only, since each would plan from its own measurements")
             return None
-        checkpoint = retry.checkpoint_since(report.record.output_dir, self._reports[0].record.started_at)
+        output_dir = None if point else report.record.output_dir
+        checkpoint = retry.checkpoint_since(output_dir, self._reports[0].record.started_at)
         self._resume_from = str(checkpoint.path.absolute()) if checkpoint else self._resume_from
         self._options = retry.after_running_out(failed, report, self._options, checkpoint)
         plan = self._plan_around_other_launches()

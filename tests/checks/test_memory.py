@@ -1,8 +1,8 @@
 from dataclasses import replace
 
 from grpo_launch.config.script import Script
-from grpo_launch.facts import Overrun
 from grpo_launch.facts.text import Text
+from grpo_launch.facts.trial import Overrun
 from grpo_launch.findings import Dependency, Severity
 from grpo_launch.planner.plan import Verdict
 from grpo_launch.planner.planning import make_plan

@@ -7,7 +7,7 @@ import pytest
 from grpo_launch.config.launcher_config import LauncherConfig
 from grpo_launch.config.script import Script
 from grpo_launch.config.sharding import LOADS_ON_RANK_ZERO, Sharding, Strategy
-from grpo_launch.facts import Overrun
+from grpo_launch.facts.trial import Overrun
 from grpo_launch.findings import Severity
 from grpo_launch.models.config import model_from_config
 from grpo_launch.planner.gpu_count import fewest_gpus

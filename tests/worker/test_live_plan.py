@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import grpo_launch
-from grpo_launch.facts import Overrun
+from grpo_launch.facts.trial import Overrun
 from grpo_launch.findings import Dependency
 from grpo_launch.protocol.environment import LAST, RESUME_VARIABLE
 from grpo_launch.report.wording import verdict_sentence

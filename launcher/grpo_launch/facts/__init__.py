@@ -8,16 +8,8 @@ from grpo_launch.facts.model import Model
 from grpo_launch.facts.rehearsal import CountedMemory, Rehearsal
 from grpo_launch.facts.text import Text
 from grpo_launch.facts.timings import Timings
+from grpo_launch.facts.trial import Overrun, Trial
 from grpo_launch.findings import Skipped
-
-
-@dataclass(frozen=True)
-class Overrun:
-    """What an attempt that ran out of memory took beyond its plan, at the least."""
-
-    excess_bytes: int
-    micro_sequences: int
-    while_training: bool  # in a forward or backward pass, so that the excess is taken to grow with the micro-batch
 
 
 @dataclass(frozen=True)
@@ -31,6 +23,7 @@ class Facts:
     server_answers: bool = False  # a vLLM server already listens at the recipe's loopback address
     locked_gpus: frozenset[int] = frozenset()  # held by other launches, which may not have filled them yet
     overrun: Overrun | None = None
+    trials: tuple[Trial, ...] = ()  # of this script on this hardware and these releases, the newest first
     timings: Timings = field(default_factory=Timings)
     skipped: tuple[Skipped, ...] = ()  # what could not be read, and why
     rehearsal: Rehearsal | None = None

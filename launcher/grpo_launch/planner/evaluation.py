@@ -1,19 +1,26 @@
 """One look at one job: its devices, its budget and its findings."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from grpo_launch.checks.kv_cache import KV_CACHE_TOO_SMALL
+from grpo_launch.checks.memory import ENGINE_SHARE_NOT_FREE, ESTIMATED_MODEL, OUT_OF_MEMORY, RAN_OUT_OF_MEMORY
 from grpo_launch.checks.registry import CheckContext, run_checks
 from grpo_launch.checks.safety import why_unsafe
 from grpo_launch.config.job import Job
 from grpo_launch.config.script import Script
 from grpo_launch.estimate.memory.budget import budget_for
+from grpo_launch.estimate.memory.measured import had_as_little_room, trial_of
+from grpo_launch.estimate.memory.placement import Placement
 from grpo_launch.estimate.time.step import step_of
 from grpo_launch.facts import Facts
+from grpo_launch.facts.trial import Trial
 from grpo_launch.findings import Change, Finding, Severity, Skipped
 from grpo_launch.log import log
 from grpo_launch.planner.devices import place
+
+_SETTLED_BY_A_TRIAL = (ENGINE_SHARE_NOT_FREE, ESTIMATED_MODEL, KV_CACHE_TOO_SMALL, RAN_OUT_OF_MEMORY)
 
 Identity = tuple[str, tuple[str, ...]]
 
@@ -65,7 +72,11 @@ class Evaluator:
         budget = budget_for(job, self.facts, placement) if self.facts.model else None
         context = CheckContext(job, self.facts, placement, budget, self.ranks_were_chosen)
         outcomes = [*job.reading_findings, *run_checks(context)]
-        findings = (each for each in outcomes if isinstance(each, Finding) and each.code not in self.settled_codes)
+        findings: Iterable[Finding] = (
+            each for each in outcomes if isinstance(each, Finding) and each.code not in self.settled_codes
+        )
+        if trial := trial_of(job, self.facts, placement):
+            findings = _after_a_trial(findings, trial, placement)
         return Evaluation(
             context,
             findings=tuple(self._demoted(self._weighed(finding, job.script), job) for finding in findings),
@@ -108,6 +119,16 @@ class Evaluator:
         workaround = None if finding.code in self.ignored_codes else finding.workaround
         notes = (*finding.notes, remark)
         return replace(finding, severity=severity, notes=notes, correction=None, suggestion=None, workaround=workaround)
+
+
+def _after_a_trial(findings: Iterable[Finding], trial: Trial, placement: Placement) -> Iterator[Finding]:
+    has_run = not trial.ran_out and had_as_little_room(trial, placement)
+    for finding in findings:
+        if finding.rule is OUT_OF_MEMORY and not trial.limits:
+            note = "a trial of this job ran out, so that is a lower bound" if trial.ran_out else "a trial measured it"
+            yield replace(finding, is_measured=True, notes=(*finding.notes, note))
+        elif not (has_run and finding.rule in _SETTLED_BY_A_TRIAL):
+            yield finding
 
 
 def _override(finding: Finding, script: Script) -> str | None:

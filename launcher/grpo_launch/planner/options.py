@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from grpo_launch.estimate.memory.phases import Phase
-from grpo_launch.facts import Overrun
 from grpo_launch.facts.checkpoint import Checkpoint
 from grpo_launch.facts.machine import Machine
+from grpo_launch.facts.trial import Overrun
 from grpo_launch.findings import Change
 from grpo_launch.planner.plan import Plan
 

@@ -10,6 +10,7 @@ INTERVAL_VARIABLE = "GRPO_LAUNCH_HEARTBEAT_SECONDS"  # set only for processes th
 PATCHES_VARIABLE = "GRPO_LAUNCH_PATCHES"
 STOP_POINT_VARIABLE = "GRPO_LAUNCH_STOP_POINT"  # unset in a real run, and otherwise one of these:
 INSPECT = "inspect"
+TRIAL = "trial"
 REHEARSE = "rehearse"
 RESUME_VARIABLE = "GRPO_LAUNCH_RESUME"  # a checkpoint's path, or LAST where only the script knows its output folder
 LAST: Final = "last"

@@ -19,8 +19,9 @@ from grpo_launch.config.launcher_config import LauncherConfig
 from grpo_launch.config.script import Script
 from grpo_launch.config.sharding import Sharding
 from grpo_launch.disk import write_atomically
-from grpo_launch.facts import Facts, Overrun
+from grpo_launch.facts import Facts
 from grpo_launch.facts.machine import Gpu, Machine
+from grpo_launch.facts.trial import Overrun, Trial
 from grpo_launch.findings import Finding
 from grpo_launch.planner.options import Footprint, PlanOptions
 from grpo_launch.planner.plan import Fix, Plan
@@ -48,6 +49,7 @@ class CheckRequest:
     has_shown_a_budget: bool = False
     typed_line: str = ""
     overrun: Overrun | None = None
+    trials: tuple[Trial, ...] = ()
     num_machines: int = 1
     # Only where one process stands for all the ranks:
     ranks: int | None = None
@@ -82,6 +84,7 @@ def check_request(
         has_shown_a_budget=plan.budget is not None and not job.script.is_taken_on_trust,
         typed_line=job.launcher_config.typed_line,
         overrun=plan.facts.overrun,
+        trials=plan.facts.trials,
         num_machines=job.num_machines,
         ranks=job.ranks if in_one_process else None,
         versions=stated_versions(job.stack) if in_one_process else {},

@@ -11,9 +11,10 @@ from grpo_launch.protocol.environment import (
     PATCHES_VARIABLE,
     REHEARSE,
     STOP_POINT_VARIABLE,
+    TRIAL,
 )
 from grpo_launch.protocol.rehearsal import REQUEST_NAME, Request
-from grpo_launch.worker import heartbeat, inspection, metrics, resume, stopping
+from grpo_launch.worker import heartbeat, inspection, metrics, resume, stopping, trial
 from grpo_launch.worker.hooks import Harmless, after_import
 from grpo_launch.worker.workarounds import WORKAROUNDS
 
@@ -22,11 +23,14 @@ def attach() -> None:
     _apply_workarounds()
     with Harmless("the heartbeat"):
         heartbeat.start()
-    resume.install()
-    stopping.install()
     if STOP_POINT_VARIABLE not in os.environ:
         metrics.install()
     folder = Path(os.environ[ATTEMPT_VARIABLE])
+    if os.environ.get(STOP_POINT_VARIABLE) == TRIAL:
+        trial.install(folder)
+    else:
+        resume.install()
+        stopping.install()
     if os.environ.get(STOP_POINT_VARIABLE) == INSPECT:
         inspection.install(folder)
     if (folder / CHECK_REQUEST_NAME).exists():

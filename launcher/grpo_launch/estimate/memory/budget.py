@@ -1,7 +1,7 @@
 """The trainer, the engine and the overheads together, on each GPU."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from grpo_launch.config.engine import EngineMode
@@ -11,6 +11,7 @@ from grpo_launch.estimate.memory.counted import resting_usage, with_count
 from grpo_launch.estimate.memory.engine import EngineMemory, Load, engine_memory
 from grpo_launch.estimate.memory.engine.choice import use_v1_of
 from grpo_launch.estimate.memory.lengths import Lengths, lengths_of
+from grpo_launch.estimate.memory.measured import measured_phases, trial_of
 from grpo_launch.estimate.memory.phases import Phase, Usage
 from grpo_launch.estimate.memory.placement import GpuRole, Placement
 from grpo_launch.estimate.memory.trainer import TrainerMemory
@@ -18,6 +19,7 @@ from grpo_launch.estimate.memory.trainer_cache import remembered_trainer_memory
 from grpo_launch.facts import Facts
 from grpo_launch.facts.machine import Gpu
 from grpo_launch.facts.model import Model
+from grpo_launch.facts.trial import Trial
 from grpo_launch.units import GIB, ceil_div
 
 # The margin covers what the model cannot see. vLLM measures its own share, so it follows the trainer's part alone.
@@ -114,6 +116,9 @@ def budget_for(job: Job, facts: Facts, placement: Placement) -> Budget:
         budgets.append(_trainer_gpu(job, facts, model, trainer, (placement.shared_gpu,), colocated=True))
     budgets += [_engine_gpu(job, facts, model, lengths, gpus) for gpus in placement.engine_groups]
 
+    if trial := trial_of(job, facts, placement):
+        budgets = [_as_measured(budget, trial, job) for budget in budgets]
+
     engines = [budget.engine for budget in budgets if budget.engine]
     on_host = max(trainer.phases.values(), key=lambda usage: sum(usage.values())) if job.settings.use_cpu else {}
     host = {name: size * job.ranks_per_machine for name, size in {**trainer.host, **on_host}.items()}
@@ -131,6 +136,15 @@ def budget_for(job: Job, facts: Facts, placement: Placement) -> Budget:
         lengths=lengths,
         engine_sequences=_engine_sequences(job, engine),
     )
+
+
+def _as_measured(budget: GpuBudget, trial: Trial, job: Job) -> GpuBudget:
+    """The margin covers the estimate's error, and a whole trial leaves none."""
+    if (gpu := trial.gpus.get(budget.role.value)) is None:
+        return budget
+    margin_bytes = budget.margin_bytes if trial.ran_out or trial.limits else _margin_bytes(job, 0)
+    phases = measured_phases(budget.phases, budget.gpu.free_bytes, gpu, trial)
+    return replace(budget, phases=phases, margin_bytes=margin_bytes)
 
 
 def _trainer_gpu(

@@ -19,7 +19,7 @@ from grpo_launch.findings import Dependency, Severity
 from grpo_launch.gather import installed_stack
 from grpo_launch.planner.options import footprint_of
 from grpo_launch.planner.plan import Plan, Verdict
-from grpo_launch.protocol.environment import INSPECT, PATCHES_VARIABLE, REHEARSE
+from grpo_launch.protocol.environment import INSPECT, PATCHES_VARIABLE
 from grpo_launch.report.json import plan_json
 from grpo_launch.report.terminal import print_plan
 from grpo_launch.run.trainer_check import CheckReport, CheckRequest, read_request
@@ -144,8 +144,10 @@ def _decide(folder: Path, stop_point: str | None, arguments: dict[str, Any], ove
             _print_what_is_new(plan, request)
             report.write(folder)
     return _Decision(
-        # A rehearsal's count may overturn the formulas.
-        is_refused=plan.is_refused_for_certain if stop_point == REHEARSE else plan.verdict is Verdict.REFUSED,
+        # A rehearsal's count, or a trial, may overturn the formulas.
+        is_refused=plan.is_refused_for_certain
+        if stop_point and not request.overrun
+        else plan.verdict is Verdict.REFUSED,
         values=config_values(plan),
         env={name: value for workaround in plan.workarounds for name, value in workaround.env.items()},
         patches=tuple(workaround.patch for workaround in plan.workarounds if workaround.patch),
