@@ -30,6 +30,7 @@ from grpo_launch.run.trainer_check import CheckRequest
 from grpo_launch.secrets import without_secrets
 from grpo_launch.system.machine import this_machine
 from grpo_launch.system.nvml import used_bytes_by_process
+from grpo_launch.upstream.trainers import Trainer, trainer_of_config
 from grpo_launch.worker.trainer_check.arguments import TrainerArguments
 from grpo_launch.worker.trainer_check.observe import observe
 from grpo_launch.worker.trainer_check.reconfigure import config_values, reconfigure
@@ -142,13 +143,14 @@ def preflight(
     ignore: Collection[str] = (),
     **trainer_arguments: Any,
 ) -> Preflight[Config]:
-    """Check what you are about to give `GRPOTrainer`, under the same names. Train with the result's `config`.
+    """Check what you are about to give the trainer, under the same names. Train with the result's `config`.
 
     With `gpus`, the plan is for one rank on each of those instead of for this process. `launch` takes the keys of a
     recipe's `launch:`. Raises `RefusedError` if the run cannot work.
     """
-    _require_the_trainers_names(trainer_arguments)
-    _require_the_trainers_types(model, args, trainer_arguments.get("train_dataset"))
+    trainer = trainer_of_config(args)
+    _require_the_trainers_names(trainer, trainer_arguments)
+    _require_the_trainers_types(trainer, model, args, trainer_arguments.get("train_dataset"))
     described = Target(gpus).described()
     written = Draft(document_of({"launch": launch or {}})).launch()
     request = CheckRequest(
@@ -171,25 +173,25 @@ def preflight(
     return Preflight(**_fields(planned), config=config)
 
 
-def _require_the_trainers_names(names: Collection[str]) -> None:
+def _require_the_trainers_names(trainer: Trainer, names: Collection[str]) -> None:
     """The installed release says which it takes, beyond those that a plan reads."""
     unread = set(names).difference(field.name for field in fields(TrainerArguments))
     if not unread:
         return
-    taken = inspect.signature(importlib.import_module("trl").GRPOTrainer).parameters
+    taken = inspect.signature(getattr(importlib.import_module("trl"), trainer.class_name)).parameters
     if unknown := sorted(unread.difference(taken)):
-        raise TypeError(f"neither preflight nor GRPOTrainer takes the argument {unknown[0]!r}")
+        raise TypeError(f"neither preflight nor {trainer.class_name} takes the argument {unknown[0]!r}")
 
 
-def _require_the_trainers_types(model: object, args: object, train_dataset: object) -> None:
+def _require_the_trainers_types(trainer: Trainer, model: object, args: object, train_dataset: object) -> None:
     demands = {
         "model must be a loaded model, or its name as a str": isinstance(model, str) or hasattr(model, "config"),
-        "args must be a GRPOConfig": hasattr(args, "num_generations"),
+        f"args must be a {trainer.config_name}": hasattr(args, "num_generations"),
         "train_dataset must be one split, as in dataset['train']": not isinstance(train_dataset, Mapping),
     }
     for message, is_met in demands.items():
         if not is_met:
-            raise InputError(message, help="preflight takes what GRPOTrainer takes.")
+            raise InputError(message, help=f"preflight takes what {trainer.class_name} takes.")
 
 
 def _this_machine_without_us() -> Machine:

@@ -5,7 +5,7 @@ from random import Random
 
 from packaging.version import Version
 
-from grpo_launch.upstream import trl, trl_memory
+from grpo_launch.upstream import trl
 from grpo_launch.upstream.keys import keys_for
 from tests.model_configs import make_model
 from tests.oracles.trainer_settings import LORA, LORA_EVERYWHERE, batch, sharded
@@ -81,7 +81,7 @@ def _setting(random, stack, models=MODELS):
     drawn |= {"max_prompt_length": 1024, "max_steps": 1 + drawn.get("num_iterations", 1)}  # the last step generates
     prompt_tokens = random.choice([64, 200, 512, 1000])
     has_vision = make_model(model).has_vision  # TRL's own script would want its image processor
-    is_obeyed = stack.has(trl_memory.SCRIPT_FORWARDS_MODEL_ARGUMENTS)
+    is_obeyed = stack.has(trl.SCRIPT_FORWARDS_MODEL_ARGUMENTS)
     users_script = not is_obeyed or random.random() < 0.5 or has_vision
     return Setting(
         model,

@@ -7,7 +7,7 @@ from grpo_launch.config.job import Job
 from grpo_launch.facts.text import Data, Flaw, Split
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity, Skipped
 from grpo_launch.units import plural
-from grpo_launch.upstream import trl, trl_text
+from grpo_launch.upstream import trl
 
 _LISTED_NAMES = 12
 _SEPARATORS = {";": "semicolons", "\t": "tabs", "|": "bars"}
@@ -48,7 +48,7 @@ SPLIT_MISSING = Rule(
 PROMPT_COLUMN_MISSING = Rule(
     "prompt-column-missing",
     Severity.ERROR,
-    cause="GRPOTrainer reads its prompts from a column named prompt, which the dataset lacks.",
+    cause="The trainer reads its prompts from a column named prompt, which the dataset lacks.",
     fix="Rename the column that holds the prompts, or build it in a script. A CSV file must start with its header.",
     depends_on=(Dependency.DATA,),
 )
@@ -90,8 +90,8 @@ DATASET_SMALLER_THAN_BATCH = Rule(
 STREAMING_UNSUPPORTED = Rule(
     "streaming-unsupported",
     Severity.ERROR,
-    cause="GRPOTrainer takes a streamed dataset only from trl 1.9.",
-    fix="Turn streaming off, or use trl 1.9 or later.",
+    cause=f"The trainer takes a streamed dataset only from trl {trl.TRAINS_ON_STREAMS.since}.",
+    fix=f"Turn streaming off, or use trl {trl.TRAINS_ON_STREAMS.since} or later.",
     depends_on=(Dependency.DATA,),
 )
 STREAMING_WITHOUT_MAX_STEPS = Rule(
@@ -172,7 +172,7 @@ def data_fills_a_batch(context: CheckContext) -> Iterator[Outcome]:
     rows, batch = data.train.rows - data.held_out_rows, job.batch
     if not rows:
         yield DATASET_SMALLER_THAN_BATCH.found(f"{data.name} has no rows to train on", keys=_keys(data))
-    if not job.stack.has(trl_text.SAMPLER_DROPS_A_PARTIAL_BATCH):
+    if not job.stack.has(trl.SAMPLER_DROPS_A_PARTIAL_BATCH):
         return
     # Before generation spanned the accumulation steps, the sampler's batch did already.
     spans_accumulation = job.stack.has(trl.GENERATION_SPANS_ACCUMULATION)
@@ -196,8 +196,8 @@ def stream_can_be_trained_on(context: CheckContext) -> Iterator[Outcome]:
         return
     keys = [key] if key else []
     whole = Change("the dataset is loaded whole instead of streamed", {key: False}) if key else None
-    if not job.stack.has(trl_text.TRAINS_ON_STREAMS):
-        message = f"the dataset is streamed, which GRPOTrainer refuses in {job.stack.label('trl')}"
+    if not job.stack.has(trl.TRAINS_ON_STREAMS):
+        message = f"the dataset is streamed, which the trainer refuses in {job.stack.label('trl')}"
         yield STREAMING_UNSUPPORTED.found(message, keys=keys, suggestion=whole)
     elif job.settings.max_steps <= 0:
         message = "the dataset is streamed, but max_steps is not set"
@@ -222,7 +222,7 @@ def prompts_are_kept_whole(context: CheckContext) -> Iterator[Outcome]:
 
 def _streaming_key(job: Job) -> str | None:
     key = "streaming" if job.value("datasets") else "dataset_streaming"
-    is_honoured = job.script.is_trls_own and job.stack.has(trl_text.SCRIPT_HONOURS_STREAMING)
+    is_honoured = job.script.is_trls_own and job.stack.has(trl.SCRIPT_HONOURS_STREAMING)
     return key if is_honoured and job.value(key) else None
 
 

@@ -16,7 +16,7 @@ from grpo_launch.errors import InputError
 from grpo_launch.facts.text import Text
 from grpo_launch.findings import Dependency, Skipped
 from grpo_launch.models.hub import Repository
-from grpo_launch.upstream import trl_text
+from grpo_launch.upstream import transformers
 
 _Result = TypeVar("_Result")
 
@@ -64,7 +64,7 @@ class _Probe:
         if not files and not source:
             return Reading(None, None)
         convention = convention_of(self.job)
-        overrides = self.job.stack.has(trl_text.TOKENIZER_CLASS_OVERRIDES_ITS_FILE)
+        overrides = self.job.stack.has(transformers.TOKENIZER_CLASS_OVERRIDES_ITS_FILE)
         paths = [*(files or {}).values(), *(source.files if source else ())]
         entry = Entry((files, source, convention, overrides), paths)
         if cached := entry.load():

@@ -34,7 +34,7 @@ from grpo_launch.facts.text import Data, Reward, Split, Text, Token, Tokenizer
 from grpo_launch.findings import Place
 from grpo_launch.models.hub import Repository
 from grpo_launch.models.image_processors import ImageProcessor
-from grpo_launch.upstream.trl_text import BUILT_IN_REWARDS
+from grpo_launch.upstream.trl import BUILT_IN_REWARDS
 
 
 def live_text(
@@ -48,7 +48,7 @@ def live_text(
     model: Model | None = None,
     progress: Progress | None = None,
 ) -> Text:
-    """The arguments are GRPOTrainer's, and the model's `generation_config.eos_token_id`. None stands for not known."""
+    """The arguments are the trainer's, and the model's `generation_config.eos_token_id`. None stands for not known."""
     convention = convention_of(job)
     codec = tokenizer = data = rewards = None
     if processing_class is not None:

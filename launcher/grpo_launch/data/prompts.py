@@ -20,7 +20,7 @@ from grpo_launch.data.words import WordByWord
 from grpo_launch.facts.images import Image
 from grpo_launch.facts.text import Flaw, FlawedRows, Split
 from grpo_launch.models.image_processors import ImageProcessor
-from grpo_launch.upstream import trl_text
+from grpo_launch.upstream import trl
 
 Row = Mapping[str, Any]
 Progress = Callable[[int], None]  # told how many rows have been read so far
@@ -76,14 +76,14 @@ class Convention:
 def convention_of(job: Job) -> Convention:
     has, engine = job.stack.has, job.engine
     kwargs = job.value("chat_template_kwargs")
-    if engine and engine.mode is EngineMode.COLOCATE and has(trl_text.COLOCATED_ENGINE_MISSES_TEMPLATE_KWARGS):
+    if engine and engine.mode is EngineMode.COLOCATE and has(trl.COLOCATED_ENGINE_MISSES_TEMPLATE_KWARGS):
         kwargs = None
     return Convention(
-        last_role_decides=has(trl_text.LAST_ROLE_DECIDES_THE_ENDING),
-        chats_get_special_tokens=engine is not None and has(trl_text.ENGINE_IS_FED_RENDERED_TEXT),
-        text_gets_special_tokens=engine is not None or has(trl_text.PLAIN_PROMPTS_GET_SPECIAL_TOKENS),
-        reads_images=has(trl_text.READS_IMAGE_COLUMNS),
-        reads_lists_of_images=has(trl_text.READS_LISTS_OF_IMAGES),
+        last_role_decides=has(trl.LAST_ROLE_DECIDES_THE_ENDING),
+        chats_get_special_tokens=engine is not None and has(trl.ENGINE_IS_FED_RENDERED_TEXT),
+        text_gets_special_tokens=engine is not None or has(trl.PLAIN_PROMPTS_GET_SPECIAL_TOKENS),
+        reads_images=has(trl.READS_IMAGE_COLUMNS),
+        reads_lists_of_images=has(trl.READS_LISTS_OF_IMAGES),
         template_kwargs=kwargs if isinstance(kwargs, Mapping) else {},
     )
 

@@ -20,7 +20,7 @@ from grpo_launch.data.prompts import SAMPLE_ROWS, Codec, Convention, Progress, s
 from grpo_launch.errors import InputError
 from grpo_launch.facts.text import Data, Obstacle, Split
 from grpo_launch.findings import Change, Place
-from grpo_launch.upstream import trl_text
+from grpo_launch.upstream import trl
 
 _MEASURED_COLUMNS = ("prompt", *IMAGE_COLUMNS)
 _ARGUMENT_TYPES = {"path": str, "name": str, "data_dir": str, "data_files": str | list | dict, "split": str}
@@ -91,7 +91,7 @@ class Source:
 def find_source(job: Job) -> Source:
     mixture, name = job.value("datasets"), str(job.value("dataset_name"))
     is_streamed = job.value("streaming" if mixture else "dataset_streaming") is True
-    is_streamed &= job.stack.has(trl_text.SCRIPT_HONOURS_STREAMING)
+    is_streamed &= job.stack.has(trl.SCRIPT_HONOURS_STREAMING)
     outline = Data("the mixture" if mixture else name, "datasets" if mixture else "dataset_name", ())
     outline = replace(outline, is_streamed=is_streamed)
     wanted = {"dataset_train_split": str(job.value("dataset_train_split") or "train")}
@@ -145,7 +145,7 @@ def _other_form(name: str) -> Obstacle | None:
 
 
 def _refuse_misread_splits(job: Job, name: str) -> None:
-    is_misread = "datasets" in job.stack.stated and job.stack.has(trl_text.SAVED_SPLITS_ARE_MISREAD)
+    is_misread = "datasets" in job.stack.stated and job.stack.has(trl.SAVED_SPLITS_ARE_MISREAD)
     is_saved = os.path.isfile(f"{name}/dataset_dict.json")  # noqa: PTH113
     if is_misread and is_saved and not any(Path(name).glob("*/data-00001-*.arrow")):
         raise UnloadableError(

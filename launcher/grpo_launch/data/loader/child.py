@@ -1,4 +1,4 @@
-"""The child process. It loads the data as TRL's script does. Source: scripts/grpo.py and scripts/utils.py of TRL."""
+"""The child process. It loads the data as TRL's script does. Source: TRL's scripts/."""
 
 import os
 import pickle

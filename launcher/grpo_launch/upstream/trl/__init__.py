@@ -84,6 +84,7 @@ LAST_ROLE_DECIDES_THE_ENDING = VersionRange("trl", since="0.15", before="0.25")
 PLAIN_PROMPTS_GET_SPECIAL_TOKENS = VersionRange("trl", since="0.26")
 COLOCATED_ENGINE_MISSES_TEMPLATE_KWARGS = VersionRange("trl", since="0.25", before="0.26")
 READS_IMAGE_COLUMNS = VersionRange("trl", since="0.20")
+READS_LISTS_OF_IMAGES = VersionRange("trl", since="0.24")  # the column `images`
 # In a folder from DatasetDict.save_to_disk, each split's state.json wins the tie with its one Arrow file.
 SAVED_SPLITS_ARE_MISREAD = VersionRange("datasets", before="5.0")
 

@@ -1,4 +1,4 @@
-"""What a script hands to `GRPOTrainer`, as values that the planner can work on."""
+"""What a script hands to its trainer, as values that the planner can work on."""
 
 import os
 import random

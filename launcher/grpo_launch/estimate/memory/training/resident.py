@@ -19,7 +19,7 @@ from grpo_launch.estimate.memory.training.states import States, host_copy_bytes,
 from grpo_launch.estimate.memory.training.weights import Weights, weights_of
 from grpo_launch.estimate.memory.training.zero import zero_states
 from grpo_launch.facts.model import Model, Role
-from grpo_launch.upstream import trl_memory
+from grpo_launch.upstream import trl
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def _states(job: Job, model: Model, weights: Weights, loading: Loading) -> State
 
 def _reference(job: Job, model: Model, loading: Loading) -> Resident:
     weights = weights_of(job, model, loading, None, trains=False)
-    if job.sharding.strategy.is_fsdp and not job.stack.has(trl_memory.FSDP_SHARDS_THE_REFERENCE):
+    if job.sharding.strategy.is_fsdp and not job.stack.has(trl.FSDP_SHARDS_THE_REFERENCE):
         return _unsharded(model, loading, weights)
     return Resident(model, loading, weights, _states(job, model, weights, loading))
 
@@ -71,7 +71,7 @@ def _reward_model(job: Job, model: Model) -> Resident:
     model = replace(model, tensors=tuple(tensor for tensor in model.tensors if tensor.role is not Role.HEAD))
     loading = replace(loading_of(job, model), bnb_bits=None)
     strategy = job.sharding.strategy
-    prepared = job.sharding.deepspeed and job.stack.has(trl_memory.DEEPSPEED_PREPARES_REWARD_MODELS)
+    prepared = job.sharding.deepspeed and job.stack.has(trl.DEEPSPEED_PREPARES_REWARD_MODELS)
     if prepared or strategy is Strategy.ZERO3:
         weights = weights_of(job, model, loading, None, trains=False)
         return Resident(model, loading, weights, _states(job, model, weights, loading))

@@ -8,7 +8,7 @@ from grpo_launch.config.sharding import Strategy
 from grpo_launch.estimate.memory.training.loading import FLOAT32, HALF, Loading
 from grpo_launch.estimate.memory.training.lora import Lora
 from grpo_launch.facts.model import Model, Role, Tensor
-from grpo_launch.upstream import trl_memory
+from grpo_launch.upstream import transformers, trl
 
 OUTSIDE_THE_LAYERS = (Role.EMBEDDING, Role.HEAD, Role.VISION)
 _BNB_BLOCK = 64  # weights to a scale
@@ -122,22 +122,20 @@ def _table(weights: list[Weight], model: Model, role: Role) -> Weight:
 def _adapter_bytes(job: Job, loading: Loading) -> int:
     """PEFT keeps adapters in float32 over a 16-bit model, unless they are cast afterwards."""
     if job.sharding.deepspeed:
-        stays = job.sharding.strategy is Strategy.ZERO3 and job.stack.has(trl_memory.ZERO3_ADAPTERS_STAY_FLOAT32)
+        stays = job.sharding.strategy is Strategy.ZERO3 and job.stack.has(trl.ZERO3_ADAPTERS_STAY_FLOAT32)
         return FLOAT32 if stays else loading.stored_bytes
     if job.sharding.strategy is Strategy.DDP and loading.bnb_bits:
-        return HALF if job.settings.bf16 and job.stack.has(trl_memory.QUANTIZED_ADAPTERS_ARE_16_BIT) else FLOAT32
+        return HALF if job.settings.bf16 and job.stack.has(trl.QUANTIZED_ADAPTERS_ARE_16_BIT) else FLOAT32
     return FLOAT32
 
 
 def _packed_bytes(job: Job, model: Model, loading: Loading, tensor: Tensor) -> float | None:
     """Bytes to an element, scales included, if the tensor stays quantized."""
     if loading.bnb_bits is None:
-        unpacked = model.quantization in trl_memory.DEQUANTIZED_METHODS and job.stack.has(
-            trl_memory.DEQUANTIZES_CHECKPOINTS
-        )
+        unpacked = model.quantization in trl.DEQUANTIZED_METHODS and job.stack.has(trl.DEQUANTIZES_CHECKPOINTS)
         return model.packing.bits / 8 if model.packing and model.packing.covers(tensor) and not unpacked else None
     # bitsandbytes replaces nn.Linear, which stacked experts are not.
-    is_separate_expert = tensor.is_expert_matrix and not job.stack.has(trl_memory.EXPERTS_ARE_GROUPED)
+    is_separate_expert = tensor.is_expert_matrix and not job.stack.has(transformers.EXPERTS_ARE_GROUPED)
     if not (tensor.is_linear or is_separate_expert):
         return None
     if loading.bnb_bits == 8:
