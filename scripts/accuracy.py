@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from statistics import mean
 
+from grpo_launch.upstream.trainers import TRAINERS
 from tests.conftest import STACK_2025
 from tests.oracles import adapters, deepspeed_states, engine_logs, kv_cache, parameters, trainer_runs, trainer_trace
 from tests.oracles.trainer_draw import draw
@@ -26,11 +27,11 @@ ORACLES = {
 }
 
 
-def drawn_rows(folder, seed, count, overlays):
+def drawn_rows(folder, seed, count, overlays, trainer):
     """A setting that the trainer itself cannot run is named, and left out."""
     rows = []
     for index, overlay in enumerate(overlays):
-        settings = draw(seed, count, trainer_trace.installed_stack(overlay))
+        settings = draw(seed, count, trainer_trace.installed_stack(overlay).training_with(trainer))
         for trace in trainer_trace.traces(folder / str(index), settings, overlay):
             if trace.traced:
                 rows.append(trace.row)
@@ -76,8 +77,16 @@ def main():
         metavar="FOLDER",
         help="releases to draw for, each made with `pip install --no-deps --target FOLDER` (default: the tests' two)",
     )
+    trainers = {trainer.name: trainer for trainer in TRAINERS}
+    parser.add_argument("--trainer", choices=trainers, default=TRAINERS[0].name, help="whose settings to draw")
     arguments = parser.parse_args()
-    drawn = partial(drawn_rows, seed=arguments.seed, count=arguments.count, overlays=arguments.overlays)
+    drawn = partial(
+        drawn_rows,
+        seed=arguments.seed,
+        count=arguments.count,
+        overlays=arguments.overlays,
+        trainer=trainers[arguments.trainer],
+    )
     oracles = ORACLES if arguments.seed is None else {"Trainer peak, drawn settings, against a trace": drawn}
     print(f"  {'':<62} {'planned':>18} {'reference':>18} {'error':>8}")
     rows_by_oracle = {}

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from grpo_launch.upstream.bugs import BUGS, SUBJECTS
+from grpo_launch.upstream.trainers import RLOO
 from scripts.confirm_bugs import EXPERIMENTS
 from scripts.generate_findings_page import cell
 
@@ -16,6 +17,7 @@ INTRODUCTION = """\
 The plan reports a bug whose releases and case match the job, with the nearest release that has none of the job's bugs.
 A crash or a wrong result is an error, unless it hangs on something that cannot be seen; a bias is a warning. `explain`
 knows the crashes marked *log*. Rows marked *unseen* depend on the script or the data, so no plan reports them.
+Rows marked *RLOO* hold for that trainer too, in some cases on other releases.
 
 {confirmed} of the {rows} rows, marked *run*, were confirmed by training on both sides of the fix, on a CPU
 (`make confirm-bugs`). The others rest on the source, and none was run on a GPU. A number is a pull request of TRL's.
@@ -30,6 +32,7 @@ def page():
         lines += [f"## {subject}", "", "| Releases | With | It | Avoided by | Source |", "|---|---|---|---|---|"]
         for bug in bugs:
             marks = {"run": bug.name in confirmed, "log": bug.trace, "unseen": not (bug.when or bug.code)}
+            marks["RLOO"] = bug.when and bug.concerns(RLOO)
             source = ", ".join([f"`{bug.source}`", *(f"*{mark}*" for mark, holds in marks.items() if holds)])
             ways = [f"`{bug.setting}`"] * bool(bug.avoid) + [f"{bug.package} {bug.fixed_in}"] * bool(bug.fixed_in)
             effect = f"{bug.effect.value.capitalize()}: {bug.symptom}"

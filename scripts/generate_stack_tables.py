@@ -27,6 +27,7 @@ from grpo_launch.upstream.compatibility import PACKAGES
 from grpo_launch.upstream.declarations import literal
 from grpo_launch.upstream.key import Key
 from grpo_launch.upstream.tables import FOLDER
+from grpo_launch.upstream.trl.exports import exports_of_wheel
 
 OLDEST = {
     "trl": "0.14",
@@ -71,6 +72,11 @@ def keys_of(package: str, version: Version, cache: Path) -> Entries:
         names = set(archive.namelist())
         classes = read_classes(package, lambda path: archive.read(path).decode() if path in names else None)
     return {f"{key.owner}.{key.name}": entry_of(key) for keys in classes.values() for key in keys.values()}
+
+
+def trl_exports(version: Version, cache: Path) -> Entries:
+    with wheel("trl", version, cache) as archive:
+        return exports_of_wheel(archive.namelist(), lambda path: archive.read(path).decode())
 
 
 def entry_of(key: Key) -> Entries:
@@ -163,6 +169,7 @@ def make_tables(cache: Path) -> dict[str, dict[Version, Entries]]:
         "trl-requires": table(every("trl"), trl_requirements),
         "vllm-requires": table(every("vllm"), vllm_requirements),
         "trl-keys": table(every("trl"), partial(keys_of, "trl")),
+        "trl-exports": table(every("trl"), trl_exports),
         "transformers-keys": table(minors("transformers"), partial(keys_of, "transformers")),
         "transformers-models": table(minors("transformers"), transformers_models),
         "vllm-architectures": table(minors("vllm"), vllm_architectures),

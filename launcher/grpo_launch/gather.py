@@ -96,6 +96,8 @@ def gather_machine(job: Job, target: Target) -> Facts:
 
 
 def with_models(facts: Facts, job: Job) -> Facts:
+    if job.script.other_trainer:  # without a model there is no budget, which would be another trainer's
+        return facts
     revision = (job.settings.model_init_kwargs or {}).get("revision") or job.settings.model_revision
     policy, skipped = _model(job, "model_name_or_path", revision)
     reward, reward_skipped = _model(job, "reward_model_name_or_path", None)
@@ -110,6 +112,8 @@ def with_models(facts: Facts, job: Job) -> Facts:
 
 
 def with_text(facts: Facts, job: Job, progress: Callable[[int], None] | None = None) -> Facts:
+    if job.script.other_trainer:
+        return facts
     text, skipped = probe_text(job, is_here=facts.machine.is_here, progress=progress)
     for split in text.data.splits if text.data else ():
         longest = max(split.prompts_by_tokens, default="an unknown number of")

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 from grpo_launch.checks.safety import why_unsafe
 from grpo_launch.config.job import Job
+from grpo_launch.config.script import script_named
 from grpo_launch.estimate.memory.split import micro_batch_splits
 from grpo_launch.findings import Change
 from grpo_launch.planner import dimensions
 from grpo_launch.upstream.safe_corrections import KNOWN_SAFE, CorrectionKind
+from grpo_launch.upstream.trainers import GRPO, RLOO
 
 # The others need bitsandbytes, torchao or a package of their own.
 CPU_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "rmsprop", "adagrad", "adafactor")
@@ -76,13 +78,15 @@ CORRECTIONS = {
 }
 
 
-def compare(stack, correction, *, is_control=False, **keys):
+def compare(stack, correction, *, is_control=False, trainer=GRPO, **keys):
     _, needs, change = CORRECTIONS[correction]
     name = ", ".join([correction, *(f"{key}: {value}" for key, value in keys.items())])
     if kind := DEEPSPEED_OPTIMIZERS.get(keys.get("optim")):
         optimizer = {"type": kind, "params": _ADAM_PARAMETERS}
         keys |= {"optim": "adamw_torch", "launch.strategy": "zero1", "launch.deepspeed": {"optimizer": optimizer}}
-    written = Job(RECIPE, stack).changed(Change("", {**needs, **keys}))
+    name += f", {trainer.name}" * (trainer is not GRPO)
+    script = script_named(trainer.script_module, is_module=True)
+    written = Job(RECIPE, stack, script).changed(Change("", {**needs, **keys}))
     corrected = written.changed(change(written))
     assert bool(why_unsafe(written, corrected, None)) == is_control, f"the planner disagrees about {name}"
     return Comparison(name, written, corrected, is_control)
@@ -105,6 +109,7 @@ def rope(stack):
 def short_round(stack):
     """Each of the trainer's kinds once. An engine needs ranks of its own, and DeepSpeed's CPU Adam a compiler."""
     comparisons = [compare(stack, name) for name in CORRECTIONS if "engine" not in name and "offload" not in name]
+    comparisons.append(compare(stack, "split", trainer=RLOO))
     offload = compare(stack, "zero3 offload")
     keep_adamw = Change("", {"launch.deepspeed": {"zero_force_ds_cpu_optimizer": False}})
     comparisons.append(Comparison("offload of torch's AdamW", offload.written, offload.corrected.changed(keep_adamw)))
@@ -127,6 +132,6 @@ def full_round(stack, *, vllm):
             optimizers &= KNOWN_SAFE[CorrectionKind.ZERO].optimizers
         comparisons += [compare(stack, name, optim=optimizer) for optimizer in sorted(optimizers)]
         comparisons += [compare(stack, name, loss_type=loss) for loss in known.losses or () if loss in losses.choices]
-        comparisons.append(compare(stack, name, max_grad_norm=0.05))
+        comparisons += [compare(stack, name, max_grad_norm=0.05), compare(stack, name, trainer=RLOO)]
     comparisons.append(compare(stack, "zero2 offload", is_control=True, optim="sgd"))
     return [*comparisons, *controls(stack), *rope(stack)]

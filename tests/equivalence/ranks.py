@@ -12,11 +12,11 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+import trl
 from accelerate.state import AcceleratorState, GradientState
 from datasets import load_dataset
 from transformers import GenerationMixin
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
-from trl import GRPOConfig, GRPOTrainer
 
 from grpo_launch.worker.workarounds import WORKAROUNDS
 
@@ -63,7 +63,8 @@ def train(run):
     for patch in run["patches"]:
         WORKAROUNDS[patch]()
     data = load_dataset("data", split="train")
-    trainer = GRPOTrainer("model", token_sum, GRPOConfig(**run["config"]), data, data.select(range(4)))
+    trainer_class, config_class = (getattr(trl, name) for name in run["classes"])
+    trainer = trainer_class("model", token_sum, config_class(**run["config"]), data, data.select(range(4)))
     trainer.train()
     assert trainer.is_deepspeed_enabled == ("deepspeed" in run["config"])
     assert trainer.is_fsdp_enabled == ("ACCELERATE_USE_FSDP" in run["env"])

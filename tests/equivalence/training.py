@@ -68,7 +68,8 @@ def _run_of(job, patches):
         env["ACCELERATE_USE_FSDP"] = "true"
     if job.sharding.is_plain_ddp:
         env["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"  # or DDP is told of a GPU for each rank
-    return {"config": config, "env": env, "patches": patches}
+    classes = job.stack.trainer.class_name, job.stack.trainer.config_name
+    return {"classes": classes, "config": config, "env": env, "patches": patches}
 
 
 def _result(comparison, start, written, corrected):

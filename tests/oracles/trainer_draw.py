@@ -90,4 +90,5 @@ def _setting(random, stack, models=MODELS):
         prompt_tokens,
         reward_model,
         users_script=users_script,
+        trainer=stack.trainer,
     )

@@ -1,4 +1,4 @@
-"""The plan's tensor peak against a hollow-tensor trace of TRL's own GRPO script, at full model size."""
+"""The plan's tensor peak against a hollow-tensor trace of TRL's own script, at full model size."""
 
 import json
 import os
@@ -17,6 +17,7 @@ from grpo_launch.estimate.memory.trainer import trainer_memory
 from grpo_launch.facts.text import Text
 from grpo_launch.protocol.rehearsal import Request
 from grpo_launch.upstream.keys import keys_for
+from grpo_launch.upstream.trainers import GRPO, Trainer
 from grpo_launch.worker.rehearsal import ranks
 from tests.builders import make_stack
 from tests.cpu_stack import tiny, tiny_vision
@@ -57,6 +58,7 @@ class Setting:
     generates: bool = False  # transformers' `generate` really runs; otherwise the completions are given
     users_script: bool = False  # in place of TRL's own
     images: tuple = ()  # the sizes of each row's, on top of `prompt_tokens`
+    trainer: Trainer = GRPO
 
     @property
     def name(self):
@@ -125,6 +127,8 @@ def _planned(job, setting):
 
 
 def _prepare(folder, setting, stack):
+    trainer = setting.trainer
+    stack = stack.training_with(trainer)
     recipe = {
         **RECIPE,
         "model_name_or_path": str(_write_model(folder / "model", setting.model)),
@@ -142,9 +146,13 @@ def _prepare(folder, setting, stack):
     if "torch_dtype" in keys_for(stack) and "dtype" not in keys_for(stack):
         recipe["torch_dtype"] = recipe.pop("dtype")
     recipe = {key: value for key, value in recipe.items() if key in keys_for(stack) or key == "launch"}
-    job = Job(recipe, stack, Script("train.py", is_module=False) if setting.users_script else Script())
+    script = (
+        Script("train.py", False, trainer) if setting.users_script else Script(trainer.script_module, True, trainer)
+    )
+    job = Job(recipe, stack, script)
     (folder / "recipe.yaml").write_text(yaml.safe_dump({key: recipe[key] for key in recipe if key != "launch"}))
     options = {"generates": setting.generates, "users_script": setting.users_script, "env": _rank_env(job, folder)}
+    options |= {"trainer": trainer.class_name, "script": trainer.script_module}
     (folder / "options.json").write_text(json.dumps(options))
     return job
 

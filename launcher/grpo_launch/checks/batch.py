@@ -20,7 +20,7 @@ BATCH_NOT_DIVISIBLE = Rule(
 TOO_FEW_GENERATIONS = Rule(
     "too-few-generations",
     Severity.ERROR,
-    cause="GRPO compares the completions of one prompt with each other, so with one every advantage is zero.",
+    cause="Completions of one prompt are compared with each other, so with one every advantage is zero.",
     fix="Set num_generations to 2 or more.",
     depends_on=(Dependency.SETTINGS,),
 )
@@ -47,7 +47,8 @@ def group_size(context: CheckContext) -> Iterator[Finding]:
     if job.settings.num_generations < 2:
         sizes = _group_sizes(job.batch.completions_per_generation)
         yield TOO_FEW_GENERATIONS.found(
-            f"num_generations is {job.settings.num_generations}, but GRPO needs at least 2 completions to compare",
+            f"num_generations is {job.settings.num_generations}, but {job.stack.trainer.name} needs at least 2 "
+            "completions to compare",
             keys=["num_generations"],
             suggestion=Change("the smallest group that fits the batch", {"num_generations": sizes[0]})
             if sizes

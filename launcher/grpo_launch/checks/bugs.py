@@ -142,5 +142,5 @@ def _upgrade(bug: Bug, run: Run, job: Job) -> str | None:
     stated = tuple((name, version) for name, version in stack.versions.items() if name in in_use or name == "trl")
     fatal = (each for each in BUGS if _SEVERITIES[each.effect] is Severity.ERROR and not each.workaround)
     in_the_way = (bug, *(each for each in fatal if each.when and each.when(run) and each.surely(run)))
-    pins = nearest_trl_without(tuple(each.releases for each in in_the_way), stated)
+    pins = nearest_trl_without(tuple(each.releases for each in in_the_way), stated, stack.trainer)
     return f"upgrade: {shlex.join(['pip', 'install', *pins])}" if pins else f"use trl {bug.fixed_in} or later"

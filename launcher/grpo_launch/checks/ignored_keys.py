@@ -48,7 +48,7 @@ def ignored_by_the_script(context: CheckContext) -> Iterator[Finding]:
                 )
         elif not _is_in_model_init_kwargs(job, name):
             correction = _through_model_init_kwargs(job, name)
-            fixed_in = settings.SCRIPT_IGNORES[name].before
+            fixed_in = settings.SCRIPT_IGNORES[name].of(job.stack.trainer).before
             yield IGNORED_KEY.found(
                 f"TRL's script ignores {name} on {job.stack.label('trl')}",
                 help="Set it in model_init_kwargs."

@@ -51,8 +51,7 @@ def quantized_checkpoint(context: CheckContext) -> Iterator[Finding]:
     job, model = context.job, context.facts.model
     if not (model and model.quantization) or "quantization_config" in (job.settings.model_init_kwargs or {}):
         return
-    is_unpacked = model.quantization in trl.DEQUANTIZED_METHODS
-    is_unpacked = is_unpacked and job.stack.has(trl.DEQUANTIZES_CHECKPOINTS)
+    is_unpacked = trl.dequantizes(job.stack, model.quantization)
     stored = f"the checkpoint is quantized with {model.quantization}"
     advice = "Train from the model's 16-bit checkpoint."
     if not (is_unpacked or uses_peft(job)):

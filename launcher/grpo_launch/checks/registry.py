@@ -43,7 +43,12 @@ def check(function: Check) -> Check:
 
 
 def run_checks(context: CheckContext) -> list[Outcome]:
-    return [outcome for function in _ordered_checks() for outcome in function(context)]
+    outcomes = [outcome for function in _ordered_checks() for outcome in function(context)]
+    return list(filter(_holds_for_any_trainer, outcomes)) if context.job.script.other_trainer else outcomes
+
+
+def _holds_for_any_trainer(outcome: Outcome) -> bool:
+    return isinstance(outcome, Finding) and (not outcome.rule.depends_on or "output_dir" in outcome.keys)
 
 
 def all_rules() -> list[Rule]:

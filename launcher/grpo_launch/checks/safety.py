@@ -51,7 +51,7 @@ def optimizer_name(job: Job) -> str:
 def loss_name(job: Job) -> str:
     if job.script.has_own_loss:
         return UNNAMED
-    name = unlisted_choice(job, "loss_type") or job.settings.loss_type
+    name = unlisted_choice(job, "loss_type") or job.stack.trainer.only_loss or job.settings.loss_type
     return f"liger {name}" if uses_liger_loss(job) else name
 
 

@@ -66,13 +66,14 @@ DEEPSPEED = Grammar(
 )
 _GRAMMARS = {Launcher.ACCELERATE: ACCELERATE, Launcher.TORCHRUN: TORCHRUN, Launcher.DEEPSPEED: DEEPSPEED}
 
+TRL_SCRIPTS = {trainer.name.lower(): trainer.script_module for trainer in TRAINERS}  # by the subcommand of `trl`
 _PROGRAMS: Mapping[tuple[str, ...], Launcher] = {
     ("accelerate", "launch"): Launcher.ACCELERATE,
     ("accelerate-launch",): Launcher.ACCELERATE,
     ("torchrun",): Launcher.TORCHRUN,
     ("deepspeed",): Launcher.DEEPSPEED,
     ("ds",): Launcher.DEEPSPEED,
-    **{("trl", trainer.name.lower()): Launcher.TRL for trainer in TRAINERS},
+    **{("trl", subcommand): Launcher.TRL for subcommand in TRL_SCRIPTS},
 }
 _MODULES = {
     ("accelerate.commands.launch",): Launcher.ACCELERATE,

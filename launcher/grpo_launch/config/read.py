@@ -14,9 +14,9 @@ from grpo_launch.config.fsdp import fsdp_of_recipe
 from grpo_launch.config.job import Job
 from grpo_launch.config.launch import TOP_LEVEL_KEYS
 from grpo_launch.config.launcher_config import LauncherConfig
-from grpo_launch.config.launchers import LaunchCommand, Launcher
+from grpo_launch.config.launchers import TRL_SCRIPTS, LaunchCommand, Launcher
 from grpo_launch.config.request import Request
-from grpo_launch.config.script import Script
+from grpo_launch.config.script import Script, script_named
 from grpo_launch.config.secret_store import SecretStore
 from grpo_launch.config.sharding import Strategy
 from grpo_launch.config.text import Document, read_source
@@ -50,6 +50,7 @@ def read_job(request: Request, stack: Stack, examine: Callable[[Script], Script]
     elif command.launcher is not Launcher.OPAQUE:
         _name_script(draft, script)
 
+    stack = stack.training_with(script.trainer)
     keys = keys_for(stack) if script.keys is None else script.keys
     if command.launcher is Launcher.TRL:
         command = resolve_trl_command(command, draft, keys, stack)
@@ -104,18 +105,20 @@ def _script_of_command(command: LaunchCommand, examine: Callable[[Script], Scrip
         return Script(
             target, False, keys_are_complete=False, takes_config=False, takes_flags=False, overrides=overrides
         )
-    return examine(Script() if command.target is None else Script(command.target, command.is_module))
+    if command.launcher is Launcher.TRL:
+        return examine(script_named(TRL_SCRIPTS[command.program[-1]], is_module=True))
+    return examine(Script() if command.target is None else script_named(command.target, is_module=command.is_module))
 
 
 def _script_of_recipe(draft: Draft) -> Script:
     written = draft.launch().script
     if not written:
         return Script()
-    return Script(written.removeprefix(_MODULE_MARK).strip(), written.startswith(_MODULE_MARK))
+    return script_named(written.removeprefix(_MODULE_MARK).strip(), is_module=written.startswith(_MODULE_MARK))
 
 
 def _name_script(draft: Draft, script: Script) -> None:
-    if not script.is_trls_own:
+    if not script.is_trls_own or script.target != Script().target:
         draft.set("launch.script", _MODULE_MARK * script.is_module + script.target, COMMAND_LINE)
     elif draft.get("launch.script"):
         draft.pop("launch.script")

@@ -15,10 +15,20 @@ UNNAMED = "of the script"  # in the place of such an optimizer's or loss's name
 
 
 @dataclass(frozen=True)
+class MissingImport:
+    """Something that a script is sure to import from TRL, and that the release lacks."""
+
+    place: str
+    module: str
+    name: str | None  # None: the module itself
+
+
+@dataclass(frozen=True)
 class Script:
     target: str = GRPO.script_module  # a path, or a module name
     is_module: bool = True
     trainer: Trainer = GRPO
+    other_trainer: str | None = None  # the class that it builds, if that is none of those that are described
     # The keys that it declares, those it inherits from TRL included. None: they are those of TRL's own script.
     keys: Mapping[str, Key] | None = None
     # False if a dataclass could not be found, so that a key which we do not know may still be one of its own.
@@ -38,6 +48,7 @@ class Script:
     minds_its_output_folder: bool = False  # it empties it, or may refuse one with anything in it
     has_built_its_trainer: bool = False  # so no trainer check is left to settle what it overrides
     builds_its_model: bool = False  # it gives the trainer a model, and not a name
+    missing_imports: tuple[MissingImport, ...] = ()
     may_choose_the_cpu: bool = False  # it passes `use_cpu` in code
 
     @property
@@ -47,4 +58,9 @@ class Script:
 
     @property
     def is_trls_own(self) -> bool:
-        return self.is_module and any(self.target == trainer.script_module for trainer in TRAINERS)
+        return self.is_module and self.target == self.trainer.script_module
+
+
+def script_named(target: str, *, is_module: bool) -> Script:
+    own = (trainer for trainer in TRAINERS if is_module and target == trainer.script_module)
+    return Script(target, is_module, next(own, GRPO))

@@ -28,7 +28,9 @@ class Assumption:
 
 def assumptions_about_the_job(job: Job, facts: Facts, budget: Budget | None) -> Iterator[Assumption]:
     script = job.script
-    if script.has_built_its_trainer:
+    if script.other_trainer:
+        yield Assumption(f"its {script.other_trainer} fits and works", _ONLY_A_RUN)
+    elif script.has_built_its_trainer:
         for sign in dict.fromkeys(script.overrides.values()):
             yield Assumption(f"the run is like TRL's own, although {sign}", _ONLY_A_RUN)
     elif script.is_taken_on_trust:

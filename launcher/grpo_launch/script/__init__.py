@@ -10,6 +10,7 @@ from grpo_launch.facts.checkpoint import RESUME_KEY
 from grpo_launch.findings import Dependency
 from grpo_launch.script.checkpointing import surely_checkpoints
 from grpo_launch.script.code import Call, Code
+from grpo_launch.script.imports import missing_imports
 from grpo_launch.script.installed_keys import installed_classes, packages_to_read
 from grpo_launch.script.keys import interface_of
 from grpo_launch.script.overrides import engine_constructions, overrides_of
@@ -32,9 +33,12 @@ def examine_script(script: Script, stack: Stack, *, installed: bool) -> Script:
         return replace(script, keys_are_complete=knows_upstream)
     classes = read or classes_for(stack)
     if script.is_trls_own:
-        return replace(script, keys=keys_of_trls_script(classes, stack.trainer), keys_are_complete=knows_upstream)
+        return replace(script, keys=keys_of_trls_script(classes, script.trainer), keys_are_complete=knows_upstream)
     try:
-        examined = _read(script, Code(Project(_source_file(script))), classes)
+        code = Code(Project(_source_file(script)), stack)
+        examined = replace(
+            _read(script, code, classes), missing_imports=missing_imports(code, stack, installed=installed)
+        )
     except (UnreadableSourceError, RecursionError) as error:
         reason = error if isinstance(error, UnreadableSourceError) else "it is nested too deeply"
         overrides = dict.fromkeys(Dependency, f"its source could not be read: {reason}")
@@ -49,6 +53,8 @@ def _read(script: Script, code: Code, classes: Classes) -> Script:
     methods = {name for call in code.trainer_calls for name in code.own_methods(call.callee)}
     return replace(
         script,
+        trainer=code.trainer,
+        other_trainer=code.other_trainer,
         keys=interface.keys,
         keys_are_complete=interface.is_complete,
         takes_config=interface.takes_config,

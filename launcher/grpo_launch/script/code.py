@@ -7,6 +7,7 @@ from functools import cached_property
 
 from grpo_launch.script.source import Definition, Meaning, Module, Project
 from grpo_launch.upstream.declarations import last_name
+from grpo_launch.upstream.releases import Stack
 from grpo_launch.upstream.trainers import TRAINERS, Trainer
 
 PARSING_METHODS = ("parse_args_and_config", "parse_args_into_dataclasses", "parse_yaml_file", "parse_json_file")
@@ -49,7 +50,8 @@ class Call(Site):
 class Code:
     """Scopes are not told apart: a name is taken to hold one kind of thing throughout a project."""
 
-    def __init__(self, project: Project) -> None:
+    def __init__(self, project: Project, stack: Stack) -> None:
+        self._stack = stack
         self.project = project
         self.sites = [Site(used.module, node) for used in project.used_source() for node in ast.walk(used.node)]
         self.calls = [
@@ -71,7 +73,24 @@ class Code:
 
     @cached_property
     def trainer(self) -> Trainer:
-        return next(filter(self._calls_of, TRAINERS), TRAINERS[0])
+        return next(iter(self.trainers), TRAINERS[0])
+
+    @cached_property
+    def trainers(self) -> list[Trainer]:
+        """Those that it may build."""
+        return [trainer for trainer in TRAINERS if self._stack.has_trainer(trainer) and self._calls_of(trainer)]
+
+    @cached_property
+    def other_trainer(self) -> str | None:
+        """The trainer of TRL's or transformers' that it builds instead."""
+        names = {last_name(site.node) for site in self.sites}
+        if self.trainer_calls or any(each.class_name in names for each in TRAINERS if self._stack.has_trainer(each)):
+            return None
+        # One that takes rewards may be an experimental subclass, which the trainer check does see.
+        calls = (call for call in self.calls if not call.argument("reward_funcs"))
+        bases = (base for call in calls for base in self._ancestors(call.callee) if isinstance(base, str))
+        found = (base for base in bases if base.startswith(("trl.", "transformers.")) and base.endswith("Trainer"))
+        return next((base.rpartition(".")[2] for base in found), None)
 
     def _calls_of(self, trainer: Trainer) -> list[Call]:
         named_like_it = [one for one in self.calls if trainer.name in one.name.upper() and one.name.endswith("Trainer")]

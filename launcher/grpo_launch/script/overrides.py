@@ -22,7 +22,8 @@ _QUANTIZING_KEYS = ("load_in_4bit", "load_in_8bit")
 def overrides_of(code: Code, interface: Interface) -> dict[Dependency, str]:
     trainers = code.trainer_calls
     if not trainers:
-        return dict.fromkeys(Dependency, f"no construction of a {code.trainer.class_name} was found in its source")
+        why = f"it builds {code.other_trainer}" if code.other_trainer else "no trainer was found in its source"
+        return dict.fromkeys(Dependency, why)
     model = list(_model_signs(code, interface, trainers))
     signs: Mapping[Dependency, Iterator[str]] = {
         Dependency.SETTINGS: settings_signs(code, interface),

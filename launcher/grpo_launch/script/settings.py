@@ -86,6 +86,7 @@ def values_fixed(code: Code, interface: Interface) -> dict[str, Any]:
 
 def settings_signs(code: Code, interface: Interface) -> Iterator[str]:
     config = code.trainer.config_name
+    yield from (f"it may build a {other.class_name} instead" for other in code.trainers[1:])
     # The config that a trainer falls back on when it is given none has no keyword.
     built = (call for call in code.constructions_of(config) if call.node.keywords)
     yield from (f"{call} builds a {config} in code" for call in built)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import find_spec
+from itertools import accumulate
 from pathlib import Path
 
 from grpo_launch.units import MIB
@@ -94,6 +95,21 @@ class Project:
                     if isinstance(meaning, Definition) and self._is_project_code(meaning) and meaning not in found:
                         found.append(meaning)
         return found
+
+    def imports_at_start(self) -> Iterator[tuple[Module, ast.Import | ast.ImportFrom]]:
+        """Those that are sure to run: under no condition, in the script and in the project modules that it imports."""
+        modules = [self.main]
+        for module in modules:
+            for node in _unconditional_imports(module.tree.body, is_main=module is self.main):
+                yield module, node
+                level = getattr(node, "level", 0)
+                found = (self._import(module, name, level) for name in _modules_run_by(node))
+                sources = dict.fromkeys(one.module for one in found if isinstance(one, Definition))
+                modules += [source for source in sources if source not in modules and not source.is_library]
+
+    def has_its_own(self, package: str) -> bool:
+        """Whether a folder of the project's comes before the installed package."""
+        return any(_module_file(root, [package]) for root in self._roots if not _is_installed(root))
 
     def _is_project_code(self, meaning: Definition) -> bool:
         if meaning.module is self.main:
@@ -190,6 +206,21 @@ def find_module(dotted_name: str, roots: list[Path]) -> Path | None:
         return None
     found = next(filter(None, (_module_file(root, parts) for root in roots)), None)
     return found or next(filter(None, (_module_file(root, parts) for root in _installed_roots(parts[0]))), None)
+
+
+def _unconditional_imports(body: list[ast.stmt], *, is_main: bool) -> Iterator[ast.Import | ast.ImportFrom]:
+    for node in body:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            yield node
+        elif is_main and isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'":
+            yield from _unconditional_imports(node.body, is_main=False)
+
+
+def _modules_run_by(node: ast.Import | ast.ImportFrom) -> Iterator[str]:
+    """Each name, which may be a module's, and the packages on the way to it."""
+    above = [node.module] if isinstance(node, ast.ImportFrom) and node.module else []
+    for alias in node.names:
+        yield from accumulate(".".join([*above, alias.name]).split("."), lambda package, name: f"{package}.{name}")
 
 
 def _is_installed(path: Path) -> bool:

@@ -13,6 +13,7 @@ from grpo_launch.spelling import did_you_mean
 from grpo_launch.upstream.faults import BREAKS
 from grpo_launch.upstream.releases import Releases, Stack, VersionRange
 from grpo_launch.upstream.tables import entries_at, releases_in
+from grpo_launch.upstream.trainers import Trainer
 from grpo_launch.upstream.trl import OLDEST_VLLM_IS_BINDING
 
 # Every stack has one release of each. A package that is left out yields to those before it.
@@ -66,7 +67,10 @@ def _best_release(package: str, others: Mapping[str, Version]) -> Version:
     others = {name: min(others[name], newest_known(name, others[name])) for name in PACKAGES if name in others}
 
     def disagreements(release: Version) -> list[bool]:
-        return [not _agree(package, release, name, version) for name, version in others.items()]
+        # An old TRL sets no upper bound, and so would seem to suit a vLLM that is too new for every later one.
+        breaks = (one for one in BREAKS if package == "trl" and Stack({**others, "trl": release}).has(*one.ranges))
+        broken = {one.packages[1] for one in breaks if "trl" in one.packages}
+        return [name in broken or not _agree(package, release, name, version) for name, version in others.items()]
 
     releases = known_releases(package)[::-1]
     return next((one for one in releases if not any(disagreements(one))), None) or min(releases, key=disagreements)
@@ -105,14 +109,16 @@ def pins_for(stack: Stack, conflicts: list[Conflict]) -> list[str]:
 
 
 @lru_cache(maxsize=64)
-def nearest_trl_without(bugs: tuple[tuple[VersionRange, ...], ...], stated: Releases) -> tuple[str, ...]:
+def nearest_trl_without(
+    bugs: tuple[tuple[VersionRange, ...], ...], stated: Releases, trainer: Trainer
+) -> tuple[str, ...]:
     """The nearest later TRL that has none of the bugs, with what must move too. One that moves nothing comes first."""
     versions = dict(stated)
     misfits_already = _moved(versions).keys()
     nearest: tuple[str, ...] = ()
     for release in known_releases("trl"):
         candidate = {**versions, "trl": release}
-        if release <= versions["trl"] or any(Stack(candidate).has(*bug) for bug in bugs):
+        if release <= versions["trl"] or any(Stack(candidate, trainer=trainer).has(*bug) for bug in bugs):
             continue
         moved = _moved(candidate)
         if moved.keys() <= misfits_already:

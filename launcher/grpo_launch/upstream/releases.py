@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from packaging.version import Version
 
-from grpo_launch.upstream.trainers import GRPO, Trainer
+from grpo_launch.upstream.trainers import GRPO, TRAINERS, Trainer
 
 Releases = tuple[tuple[str, Version], ...]  # by package, and hashable
 _parsed = cache(Version)
@@ -19,6 +19,19 @@ class VersionRange(NamedTuple):
     package: str
     since: str | None = None
     before: str | None = None
+    exceptions: tuple[tuple[str, str | None, str | None], ...] = ()  # a trainer's name, and its own bounds
+
+    def but(self, trainer: Trainer, since: str | None = None, before: str | None = None) -> "VersionRange":
+        """With another bound for one trainer."""
+        own_bounds = (trainer.name, since or self.since, before or self.before)
+        return self._replace(exceptions=(*self.exceptions, own_bounds))
+
+    def only(self, trainer: Trainer) -> "VersionRange":
+        return self._replace(exceptions=tuple((other.name, "0", "0") for other in TRAINERS if other != trainer))
+
+    def of(self, trainer: Trainer) -> "VersionRange":
+        own = (VersionRange(self.package, *each[1:]) for each in self.exceptions if each[0] == trainer.name)
+        return next(own, self)
 
     def covers(self, release: Version | str) -> bool:
         version = _parsed(release) if isinstance(release, str) else release
@@ -51,7 +64,7 @@ class Stack:
         return f"{package} {self.versions[package]}"
 
     def _is_in(self, versions: VersionRange) -> bool:
-        return versions.package in self.versions and versions.covers(self.versions[versions.package])
+        return versions.package in self.versions and versions.of(self.trainer).covers(self.versions[versions.package])
 
     @cached_property
     def _answers(self) -> dict[tuple[VersionRange, ...], bool]:

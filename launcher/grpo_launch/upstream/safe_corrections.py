@@ -63,7 +63,7 @@ _SPLITTABLE = trl.GENERATION_SPANS_ACCUMULATION  # earlier, a smaller micro-batc
 TOKEN_NORMALISED_LOSSES = ("dapo", "cispo", "vespo")
 # Not bnpo, which is defined by the micro-batch.
 _INDEPENDENT_OF_THE_MICRO_BATCH = {
-    **dict.fromkeys(("grpo", "dr_grpo", "sapo", "luspo", *TOKEN_NORMALISED_LOSSES), _SPLITTABLE),
+    **dict.fromkeys(("grpo", "dr_grpo", "sapo", "luspo", "rloo", *TOKEN_NORMALISED_LOSSES), _SPLITTABLE),
     **{f"liger {loss}": _SPLITTABLE for loss in ("grpo", "dr_grpo", "sapo", "luspo")},
     **{f"liger {loss}": trl.LIGER_COUNTS_THE_STEPS_TOKENS for loss in TOKEN_NORMALISED_LOSSES},
 }

@@ -1,4 +1,7 @@
-"""The trainers of TRL's that are planned and checked. Their classes and modules are named here and nowhere else."""
+"""The trainers of TRL's that are planned and checked. Their classes and modules are named here and nowhere else.
+
+Where one of them got a behaviour in another release, or never, its `VersionRange` says so with `but` or `only`.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -23,6 +26,8 @@ class Trainer:
     config_module: str
     script_arguments_name: str
     script_module: str
+    only_loss: str | None = None  # None: loss_type chooses it
+    always_scores_first: bool = False  # it takes the old log-probabilities even of a batch that is on policy
     phases: Mapping[str, str] = field(default_factory=_PHASES.copy, compare=False)
     # A subclass that replaces one of these may make its prompts, or call its rewards, in a way of its own.
     data_methods: tuple[str, ...] = _DATA_METHODS
@@ -38,7 +43,19 @@ GRPO = Trainer(
     script_arguments_name="GRPOScriptArguments",
     script_module="trl.scripts.grpo",
 )
-TRAINERS = (GRPO,)
+RLOO = Trainer(
+    "RLOO",
+    since="0.22",  # the class of that name in earlier releases is another trainer, built like PPO's
+    class_name="RLOOTrainer",
+    module="trl.trainer.rloo_trainer",
+    config_name="RLOOConfig",
+    config_module="trl.trainer.rloo_config",
+    script_arguments_name="RLOOScriptArguments",
+    script_module="trl.scripts.rloo",
+    only_loss="rloo",
+    always_scores_first=True,
+)
+TRAINERS = (GRPO, RLOO)
 
 # Patterns for what a traceback shows.
 ANY_NAME = f"(?:{'|'.join(trainer.name for trainer in TRAINERS)})"

@@ -13,7 +13,6 @@ import psutil
 import torch
 import transformers
 import trl
-from trl.scripts import grpo
 
 from grpo_launch.worker.rehearsal import as_on_cuda, ranks
 from grpo_launch.worker.rehearsal.hollow_tensors import HollowTensors
@@ -32,14 +31,14 @@ def full_length_completions(model, input_ids, *, generation_config, **_):
     return torch.cat([input_ids, completions], dim=1)
 
 
-def users_script(script_arguments, arguments, model_arguments):
+def users_script(trainer, script_arguments, arguments, model_arguments):
     """Like open-r1's. TRL's own script ignored the dtype and the attention until 0.22."""
     loading = {"attn_implementation": model_arguments.attn_implementation}
     name = "dtype" if hasattr(model_arguments, "dtype") else "torch_dtype"
     arguments.model_init_kwargs = {name: getattr(model_arguments, name), **loading}
     folder = Path(model_arguments.model_name_or_path)
     has_images = (folder / "preprocessor_config.json").exists()
-    trl.GRPOTrainer(
+    trainer(
         model=model_arguments.model_name_or_path,
         reward_funcs=script_arguments.reward_model_name_or_path or no_reward,
         args=arguments,
@@ -59,7 +58,8 @@ def trace(folder):
     tensors = HollowTensors()
     peaks = PhasePeaks(tensors)
 
-    generation, trainer = transformers.GenerationMixin, trl.GRPOTrainer
+    script = importlib.import_module(options["script"])
+    generation, trainer = transformers.GenerationMixin, getattr(trl, options["trainer"])
     generate = generation.generate if options["generates"] else full_length_completions
     generation.generate = peaks.during("generate", generate, then="score")
     scoring = next(name for name in ("_generate_and_score_completions", "_prepare_inputs") if hasattr(trainer, name))
@@ -72,11 +72,11 @@ def trace(folder):
         torch.optim.lr_scheduler.zip = lambda *groups, **_: zip(*groups, strict=False)
     transformers.trainer.DEFAULT_CALLBACKS.append(peaks)
 
-    *arguments, _ = grpo.make_parser().parse_args_and_config(
+    *arguments, _ = script.make_parser().parse_args_and_config(
         ["--config", str(folder / "recipe.yaml")], return_remaining_strings=True
     )
     tensors.start()
-    users_script(*arguments[:3]) if options["users_script"] else grpo.main(*arguments)
+    users_script(trainer, *arguments[:3]) if options["users_script"] else script.main(*arguments)
     (folder / "peaks.json").write_text(json.dumps(peaks.peak_bytes))
 
 

@@ -12,7 +12,7 @@ from grpo_launch.estimate.memory.budget import Budget
 from grpo_launch.estimate.memory.engine.choice import is_v0, use_v1_of
 from grpo_launch.estimate.memory.phases import Phase
 from grpo_launch.estimate.memory.placement import Placement
-from grpo_launch.estimate.memory.training.loading import FLOAT32, HALF, scores_with_reference
+from grpo_launch.estimate.memory.training.loading import FLOAT32, HALF, scores_old_policy, scores_with_reference
 from grpo_launch.estimate.memory.training.resident import Resident, Residents, residents_of
 from grpo_launch.estimate.time import constants
 from grpo_launch.estimate.time.engine import generation_seconds
@@ -29,13 +29,6 @@ _OPTIMIZER_TRAFFIC = 10 * FLOAT32
 
 def generations_per_step(job: Job) -> float:
     return job.batch.accumulation_steps / (job.batch.steps_per_generation * max(1, job.settings.num_iterations))
-
-
-def _scores_old_policy(job: Job) -> bool:
-    batch = job.batch
-    is_off_policy = batch.accumulation_steps % (batch.steps_per_generation * max(1, job.settings.num_iterations))
-    corrects_sampling = job.settings.use_vllm and job.value("vllm_importance_sampling_correction")
-    return bool(is_off_policy or (corrects_sampling and job.stack.has(trl.SAMPLING_CORRECTION_SCORES_FIRST)))
 
 
 @dataclass(frozen=True)
@@ -105,7 +98,7 @@ class Step:
     def _scoring(self) -> float:
         """The passes without gradients over one generation."""
         job, residents = self.job, self._residents
-        scorers = [self._policy] * _scores_old_policy(job)
+        scorers = [self._policy] * scores_old_policy(job)
         if scores_with_reference(job):
             scorers.append(self._passes(residents.reference) if residents.reference else self._policy)
         seconds = job.batch.steps_per_generation * sum(each.forward_seconds(self._micro_batch) for each in scorers)

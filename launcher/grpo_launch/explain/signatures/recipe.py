@@ -62,7 +62,7 @@ SIGNATURES = (
     ),
     Signature(
         BATCH_NOT_DIVISIBLE,
-        ("train batch size (", "generation_batch_size ("),
+        ("train batch size (", "generation_batch_size (", "`generation_batch_size` ("),
         only_where="divisible by",
         help=f"Make the completions of a step, over all ranks, a multiple of num_generations; {_PLAN} lists the ways.",
         keys=("per_device_train_batch_size", "gradient_accumulation_steps", "num_generations"),
@@ -75,7 +75,7 @@ SIGNATURES = (
     ),
     Signature(
         GENERATION_BATCH_CONFLICT,
-        ("'steps_per_generation' can not be both configured",),
+        ("can not be both configured at the same time",),
         help="Keep one of the two.",
         keys=("generation_batch_size", "steps_per_generation"),
     ),
@@ -272,16 +272,16 @@ SIGNATURES = (
     Signature(
         REJECTED_SETTINGS,
         (
-            "vllm_mode must be either",
+            *("vllm_mode must be either", "`vllm_mode` must be either"),
             "importance sampling level: ",
-            "Invalid value for scale_rewards",
-            "Invalid multi_objective_aggregation",
+            *("Invalid value for scale_rewards", "Invalid value for `scale_rewards`"),
+            *("Invalid multi_objective_aggregation", "Invalid `multi_objective_aggregation`"),
             "dtype` passed to ",
             "Liger Kernels ",
             "Liger kernel does not support",
             "Liger loss ",
             "You passed `sync_ref_model=True`",
-            "auto_find_batch_size is not supported",
+            *("auto_find_batch_size is not supported", "`auto_find_batch_size` is not supported"),
             "needs `vllm_importance_sampling_correction=False`",
             "structured outputs need `top_k > 0`",
             "At most one of fp16 and bf16",

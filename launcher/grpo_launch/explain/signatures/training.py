@@ -52,7 +52,7 @@ SIGNATURES = (
     ),
     Signature(
         ADAPTER_ON_HEAD,
-        ("a PEFT adapter to `lm_head`", "when the lm_head carries a PEFT adapter"),
+        ("a PEFT adapter to `lm_head`", " carries a PEFT adapter"),
         help="Take lm_head out of lora_target_modules.",
         keys=("lora_target_modules",),
     ),

@@ -6,9 +6,12 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
+from packaging.version import Version
+
 from grpo_launch.findings import Workaround
 from grpo_launch.upstream.constraints import Lookup
 from grpo_launch.upstream.releases import VersionRange
+from grpo_launch.upstream.trainers import GRPO, Trainer
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,10 @@ class Bug:
     is_fixed: bool = True  # False: the later releases only reject the case
     code: str | None = None  # of its finding, if not the one for its effect
 
+    def concerns(self, trainer: Trainer) -> bool:
+        ends = (versions.of(trainer).before for versions in self.releases if versions.package == "trl")
+        return all(end is None or Version(end) > Version(trainer.since) for end in ends)
+
     @property
     def package(self) -> str:
         return self.releases[0].package
@@ -116,6 +123,12 @@ class Bug:
 
 
 def trl(since: str | None, before: str | None) -> VersionRange:
+    """Of a bug that is known in GRPO alone."""
+    return shared(since, before).only(GRPO)
+
+
+def shared(since: str | None, before: str | None) -> VersionRange:
+    """Of a bug that every trainer has."""
     return VersionRange("trl", since, before)
 
 

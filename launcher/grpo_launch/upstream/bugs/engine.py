@@ -1,7 +1,7 @@
 """Bugs in how TRL starts vLLM, calls it and sends it weights."""
 
 from grpo_launch.findings import Workaround
-from grpo_launch.upstream.bugs.bug import Bug, Effect, Run, Trace, trl
+from grpo_launch.upstream.bugs.bug import Bug, Effect, Run, Trace, shared, trl
 from grpo_launch.upstream.constraints import corrects_sampling, mapping_of
 from grpo_launch.upstream.releases import VersionRange
 from grpo_launch.upstream.trainers import TRAINER_FILE
@@ -147,7 +147,7 @@ BUGS = (
     ),
     Bug(
         "sleep-skips-a-sync",
-        (trl("0.25", "0.28"),),
+        (shared("0.25", "0.28"),),
         Effect.WRONG,
         "sleep mode and several generations in a step",
         "generates without the trained weights after the first generation of each step",
@@ -160,7 +160,7 @@ BUGS = (
     ),
     Bug(
         "sleep-skips-a-sync-to-evaluate",
-        (trl("0.25", "0.28"),),
+        (shared("0.25", "0.28"),),
         Effect.WRONG,
         "sleep mode and evaluation",
         "generates without the trained weights during and after each evaluation",
@@ -173,7 +173,7 @@ BUGS = (
     ),
     Bug(
         "sleep-reloads-the-checkpoint",
-        (trl("0.28", "1.10"),),
+        (shared("0.28", "1.10"),),
         Effect.WRONG,
         "sleep mode",
         "generates without the trained weights at every step",
@@ -188,7 +188,7 @@ BUGS = (
     _server_rejects_chats("0.28", "0.29", "#5155"),
     Bug(
         "structured-outputs-stay-a-mapping",
-        (trl("0.27", "0.29"),),
+        (shared("0.27", "0.29"),),
         Effect.CRASH,
         "a colocated engine and structured_outputs in generation_kwargs",
         "gives vLLM a mapping where it needs StructuredOutputsParams",
@@ -210,7 +210,7 @@ BUGS = (
     ),
     Bug(
         "colocate-distrusts-remote-code",
-        (trl("0.18", "1.8"),),
+        (shared("0.18", "1.8"),),
         Effect.CRASH,
         "a colocated engine and a model with code of its own",
         "does not pass trust_remote_code on to vLLM",
@@ -223,7 +223,7 @@ BUGS = (
     ),
     Bug(
         "adapters-race-with-tensor-parallel",
-        (trl("0.18", "1.7.1"),),
+        (shared("0.18", "1.7.1"),),
         Effect.CRASH,
         "adapters and a tensor-parallel colocated engine",
         "can hang in generation",

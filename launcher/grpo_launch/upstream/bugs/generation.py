@@ -3,9 +3,9 @@
 from packaging.version import InvalidVersion, Version
 
 from grpo_launch.findings import Workaround
-from grpo_launch.upstream.bugs.bug import Bug, Effect, Run, Trace, trl
+from grpo_launch.upstream.bugs.bug import Bug, Effect, Run, Trace, shared, trl
 from grpo_launch.upstream.releases import VersionRange
-from grpo_launch.upstream.trainers import TRAINER_FILE
+from grpo_launch.upstream.trainers import RLOO, TRAINER_FILE
 
 _MODEL_DEFAULTS_WIN = VersionRange("transformers", since="4.50", before="5.0")
 
@@ -20,7 +20,7 @@ def _was_saved_with_defaults_that_win(run: Run) -> bool:
 BUGS = (
     Bug(
         "model-overrules-sampling",
-        (trl(None, "0.26.2"), _MODEL_DEFAULTS_WIN),
+        (shared(None, "0.26.2"), _MODEL_DEFAULTS_WIN),
         Effect.BIAS,
         "no vLLM, a temperature of 1 and a model saved by transformers 4.50 or later",
         "samples with the temperature and top_p in the model's generation_config.json, if it has them",
@@ -63,7 +63,7 @@ BUGS = (
     ),
     Bug(
         "overlong-punishment-is-a-factory",
-        (trl("0.22", "0.23"),),
+        (shared("0.22", "0.23"),),
         Effect.CRASH,
         "get_soft_overlong_punishment in TRL's script",
         "calls the function that makes the reward as if it were the reward",
@@ -74,7 +74,7 @@ BUGS = (
     ),
     Bug(
         "truncation-cuts-images",
-        (trl("0.24", "0.26"),),
+        (shared("0.24", "0.26").but(RLOO, before="0.27"),),
         Effect.CRASH,
         "images and a max_prompt_length",
         "cuts image tokens out of a longer prompt, which then no longer matches its images",
@@ -86,7 +86,7 @@ BUGS = (
     ),
     Bug(
         "images-need-chats",
-        (trl("0.25", None),),
+        (shared("0.25", None),),
         Effect.CRASH,
         "images beside prompts that are plain text",
         "has no message to put the images in",

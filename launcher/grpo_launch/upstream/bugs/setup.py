@@ -1,9 +1,9 @@
 """Bugs in loading models and data, in evaluation and in resuming."""
 
 from grpo_launch.upstream import faults
-from grpo_launch.upstream.bugs.bug import Bug, Effect, Run, Trace, trl
+from grpo_launch.upstream.bugs.bug import Bug, Effect, Run, Trace, shared, trl
 from grpo_launch.upstream.releases import VersionRange
-from grpo_launch.upstream.trainers import TRAINER_FILE
+from grpo_launch.upstream.trainers import RLOO, TRAINER_FILE
 
 _TRAINERS_OWN_METRICS = ("loss", "runtime", "samples_per_second", "steps_per_second", "model_preparation_time")
 
@@ -69,7 +69,7 @@ BUGS = (
     ),
     Bug(
         "two-sources-load-neither",
-        (trl("0.22", "0.24"),),
+        (shared("0.22", "0.24"),),
         Effect.CRASH,
         "both datasets and dataset_name in TRL's script",
         "loads neither",
@@ -80,7 +80,7 @@ BUGS = (
     ),
     Bug(
         "tokenizer-ignores-the-revision",
-        (trl("0.26", "1.13"),),
+        (shared("0.26", "1.13").but(RLOO, since="1.5"),),
         Effect.BIAS,
         "a model_revision in TRL's script",
         "loads the tokenizer and its chat template from the main branch",
@@ -90,7 +90,7 @@ BUGS = (
     ),
     Bug(
         "reward-model-gets-the-revision",
-        (trl("0.26", "1.18"),),
+        (shared("0.26", "1.18").but(RLOO, since="1.5"),),
         Effect.CRASH,
         "a model_revision and a reward model in TRL's script",
         "looks for the policy's revision in the reward model's repository",
@@ -146,10 +146,10 @@ BUGS = (
     ),
     Bug(
         "best-model-misses-grpos-metrics",
-        (trl(None, "1.5"),),
+        (shared(None, "1.5"),),
         Effect.CRASH,
         "a metric_for_best_model such as eval_reward",
-        "logs GRPO's metrics without returning them, and stops after the first evaluation",
+        "logs its own metrics without returning them, and stops after the first evaluation",
         "#5811",
         when=lambda run: run.evaluates and _follows_a_metric_of_grpos(run),
         surely=lambda run: run.is_trls_script,  # a callback or a subclass can add the metric
@@ -171,7 +171,7 @@ BUGS = (
     ),
     Bug(
         "resume-shifts-the-generations",
-        (trl("0.17", "1.18"),),
+        (shared("0.17", "1.18"),),
         Effect.BIAS,
         "a checkpoint from between two generations",
         "restarts its count, so generations no longer line up with the batches of prompts",

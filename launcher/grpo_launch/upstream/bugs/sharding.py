@@ -1,8 +1,9 @@
 """Bugs under DDP, ZeRO and FSDP, and with adapters."""
 
-from grpo_launch.upstream.bugs.bug import Bug, Condition, Effect, Run, Trace, trl
+from grpo_launch.upstream.bugs.bug import Bug, Condition, Effect, Run, Trace, shared, trl
 from grpo_launch.upstream.constraints import mapping_of
 from grpo_launch.upstream.releases import VersionRange
+from grpo_launch.upstream.trainers import RLOO
 from grpo_launch.upstream.trl import REWARD_MODEL_IS_LEFT_SHARDED
 
 _STRATEGY = "launch.strategy"
@@ -54,7 +55,7 @@ BUGS = (
     ),
     _under_fsdp(
         "fsdp2-sync-keeps-adapter-names",
-        trl(None, "0.26"),
+        shared(None, "0.26"),
         "FSDP2, vLLM and adapters",
         "cannot send vLLM the weights of a model with adapters",
         "#4603",
@@ -62,7 +63,7 @@ BUGS = (
     ),
     _under_fsdp(
         "reference-is-wrapped-as-fsdp1",
-        trl("0.18", "0.29"),
+        shared("0.18", "0.29"),
         "FSDP2 and a beta above 0",
         "cannot wrap the reference model, as it gives FSDP1 the settings of FSDP2",
         "#4838",
@@ -138,7 +139,7 @@ BUGS = (
     ),
     Bug(
         "zero3-mixes-adapter-dtypes",
-        (VersionRange("deepspeed", since="0.19.2", before="0.19.3"), trl(None, "1.7")),
+        (VersionRange("deepspeed", since="0.19.2", before="0.19.3"), shared(None, "1.7")),
         Effect.CRASH,
         "adapters under ZeRO-3 in bf16",
         "gathers the float32 adapters into 16-bit buffers, and stops at the first optimizer step",
@@ -151,7 +152,7 @@ BUGS = (
     ),
     Bug(
         "generation-makes-checkpointing-reentrant",
-        (trl("0.22", "0.26"), VersionRange("transformers", before="5.0")),
+        (shared("0.22", "0.26"), VersionRange("transformers", before="5.0")),
         Effect.CRASH,
         "adapters under plain data parallel, no vLLM and use_reentrant: false",
         "turns checkpointing back on as reentrant after it generates, so gradients are marked as ready twice",
@@ -171,7 +172,7 @@ BUGS = (
     ),
     Bug(
         "qlora-rebuilds-the-config",
-        (trl("0.22", "0.23"),),
+        (shared("0.22", "0.23"),),
         Effect.CRASH,
         "adapters on a quantized model",
         "builds its config a second time, which then rejects the batch sizes that it filled in itself",
@@ -182,7 +183,7 @@ BUGS = (
     ),
     Bug(
         "qlora-freezes-given-adapters",
-        (trl("0.22", "0.23.1"),),
+        (shared("0.22", "0.23.1"),),
         Effect.WRONG,
         "a quantized model that already has its adapters",
         "freezes them, so nothing is trained",
@@ -217,7 +218,7 @@ BUGS = (
     ),
     Bug(
         "frozen-models-spread-over-gpus",
-        (trl("0.27", "0.28"),),
+        (shared("0.27", "0.28"),),
         Effect.CRASH,
         "a reference model and several ranks on a machine without DeepSpeed",
         "loads that model with device_map auto, so every rank spreads it over all the GPUs",
@@ -233,7 +234,7 @@ BUGS = (
     ),
     Bug(
         "qlora-adapters-are-always-bf16",
-        (trl("0.26", "1.18"),),
+        (shared("0.26", "1.18").but(RLOO, since="0.27"),),
         Effect.CRASH,
         "adapters on a quantized model in fp16",
         "casts the adapters to bfloat16, whose gradients the loss scaler may refuse",
@@ -246,7 +247,7 @@ BUGS = (
     ),
     Bug(
         "qlora-rounds-dora-magnitudes",
-        (trl("0.26", "1.15"),),
+        (shared("0.26", "1.15").but(RLOO, since="0.27"),),
         Effect.BIAS,
         "DoRA on a quantized model",
         "keeps the magnitudes in bfloat16, where small updates are lost to rounding",

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from grpo_launch.upstream.releases import Stack, VersionRange
+from grpo_launch.upstream.trainers import GRPO, RLOO
 
 # Batches, and where vLLM runs.
 # The micro-batch counts prompts, each of which becomes num_generations sequences; no divisibility rule applies.
@@ -20,13 +21,13 @@ EVAL_BATCH_HOLDS_WHOLE_GROUPS = VersionRange("trl", since="0.15")
 ENGINE_INSIDE_RANK_ZERO = VersionRange("trl", before="0.16")
 ENGINE_MAY_SHARE_A_LONE_GPU = VersionRange("trl", since="0.15", before="0.16")
 ENGINE_IS_ALWAYS_A_SERVER = VersionRange("trl", since="0.16", before="0.18")
-ENGINE_LENGTH_IS_SUM_OF_LIMITS = VersionRange("trl", since="0.18", before="0.26")
+ENGINE_LENGTH_IS_SUM_OF_LIMITS = VersionRange("trl", since="0.18", before="0.26").but(RLOO, before="0.27")
 ENGINE_SEQUENCES_FOLLOW_ACCUMULATION = VersionRange("trl", since="0.18", before="0.20")
 ENGINE_BATCHED_TOKENS_ARE_SET = VersionRange("trl", since="0.19")
 ENGINE_BATCHED_TOKENS_FIT_THE_BATCH = VersionRange("trl", since="1.18")
 ENGINE_BATCHED_TOKENS = 4096
 ENGINE_QUANTIZES_A_4BIT_POLICY = VersionRange("trl", since="0.26", before="1.18")
-ENGINE_RETURNS_RAW_LOGPROBS = VersionRange("trl", before="0.24")
+ENGINE_RETURNS_RAW_LOGPROBS = VersionRange("trl", before="0.24").but(RLOO, before="0.28")
 SLEEP_DISCARDS_THE_WEIGHTS = VersionRange("trl", since="0.25")  # level 2; TRL then sends named_parameters alone
 SAMPLING_MASK = (VersionRange("trl", since="1.17"), VersionRange("vllm", since="0.28"))
 SERVER_SAMPLING_MASK = VersionRange("trl", since="1.18")  # and only from a server that was started with the flag
@@ -35,8 +36,9 @@ GRAMMAR_NEEDS_SAMPLING_MASK = VersionRange("trl", since="1.18")
 OLDEST_VLLM_IS_BINDING = VersionRange("trl", since="0.24")
 COLOCATES_WITHOUT_EXTENSIBLE_CACHE = VersionRange("trl", since="1.20")
 
-TRUNCATES_PROMPTS = VersionRange("trl", before="0.26")
-ENGINE_GETS_TRUNCATED_PROMPTS = VersionRange("trl", since="0.19.1", before="0.26")  # earlier, only the trainer did
+TRUNCATES_PROMPTS = VersionRange("trl", before="0.26").but(RLOO, before="0.27")
+# Earlier, only the trainer did.
+ENGINE_GETS_TRUNCATED_PROMPTS = VersionRange("trl", since="0.19.1", before="0.26").but(RLOO, before="0.27")
 
 # Starting a run and its server. Sources: cli/, scripts/vllm_serve.py and vllm_client.py.
 # Before this, the `trl` command starts accelerate with its defaults and hands it no flag.
@@ -81,9 +83,9 @@ WORLD_SIZE_PATHS = (
 ENGINE_IS_FED_RENDERED_TEXT = VersionRange("trl", before="0.25")
 # A chat must end on a user's message, or on an assistant's, which is then continued.
 LAST_ROLE_DECIDES_THE_ENDING = VersionRange("trl", since="0.15", before="0.25")
-PLAIN_PROMPTS_GET_SPECIAL_TOKENS = VersionRange("trl", since="0.26")
-COLOCATED_ENGINE_MISSES_TEMPLATE_KWARGS = VersionRange("trl", since="0.25", before="0.26")
-READS_IMAGE_COLUMNS = VersionRange("trl", since="0.20")
+PLAIN_PROMPTS_GET_SPECIAL_TOKENS = VersionRange("trl", since="0.26").but(RLOO, since="0.27")
+COLOCATED_ENGINE_MISSES_TEMPLATE_KWARGS = VersionRange("trl", since="0.25", before="0.26").but(RLOO, before="0.27")
+READS_IMAGE_COLUMNS = VersionRange("trl", since="0.20").but(RLOO, since="0.24")
 READS_LISTS_OF_IMAGES = VersionRange("trl", since="0.24")  # the column `images`
 # In a folder from DatasetDict.save_to_disk, each split's state.json wins the tie with its one Arrow file.
 SAVED_SPLITS_ARE_MISREAD = VersionRange("datasets", before="5.0")
@@ -136,19 +138,22 @@ def reward_arguments(stack: Stack) -> tuple[str, ...]:
 
 # Loading.
 SCRIPT_BUILDS_THE_MODEL = VersionRange("trl", before="0.22")  # and the trainer then rejects model_init_kwargs
-SCRIPT_PASSES_ONLY_MODEL_INIT_KWARGS = VersionRange("trl", since="0.22", before="0.26")
-SCRIPT_OVERWRITES_MODEL_INIT_KWARGS = VersionRange("trl", since="0.26", before="1.14.1")
+SCRIPT_PASSES_ONLY_MODEL_INIT_KWARGS = VersionRange("trl", since="0.22", before="0.26").but(RLOO, before="1.5")
+SCRIPT_OVERWRITES_MODEL_INIT_KWARGS = VersionRange("trl", since="0.26", before="1.14.1").but(RLOO, since="1.5")
 SCRIPT_READS_MODEL_INIT_KWARGS = (SCRIPT_PASSES_ONLY_MODEL_INIT_KWARGS, VersionRange("trl", since="1.14.1"))
 LOADING_ARGUMENT_IS_TORCH_DTYPE = VersionRange("trl", before="0.23")
 SCRIPT_FORWARDS_MODEL_ARGUMENTS = VersionRange("trl", since="0.26")  # dtype, attn_implementation and load_in_4bit
-TRAINER_LOADS_THE_CHECKPOINTS_DTYPE = VersionRange("trl", since="0.26", before="0.27")
-TRAINER_ALWAYS_PASSES_DTYPE = VersionRange("trl", since="0.26")
+TRAINER_LOADS_THE_CHECKPOINTS_DTYPE = VersionRange("trl", since="0.26", before="0.27").only(GRPO)
+TRAINER_ALWAYS_PASSES_DTYPE = VersionRange("trl", since="0.26").but(RLOO, since="0.27")
 TRAINER_LOADS_FLOAT32 = VersionRange("trl", since="0.27")
-LONE_PROCESS_LOADS_ONTO_THE_GPU = VersionRange("trl", since="0.26")
-DEQUANTIZES_CHECKPOINTS = VersionRange("trl", since="1.18")
-DEQUANTIZED_METHODS = ("fp8", "mxfp4")
+LONE_PROCESS_LOADS_ONTO_THE_GPU = VersionRange("trl", since="0.26").but(RLOO, since="0.27")
+_DEQUANTIZED_METHODS = {
+    **dict.fromkeys(("fp8", "mxfp4"), VersionRange("trl", since="1.18")),
+    "mxfp8": VersionRange("trl", since="1.21"),
+}
 SCRIPT_LOADS_THE_VISION_TOWER = VersionRange("trl", since="0.22")
-TRAINER_KEEPS_A_DEVICE_MAP = VersionRange("trl", before="0.26")  # later it is dropped under DDP and DeepSpeed
+# Later it is dropped under DDP and DeepSpeed.
+TRAINER_KEEPS_A_DEVICE_MAP = VersionRange("trl", before="0.26").but(RLOO, before="0.27")
 TRAINER_FINDS_UNUSED_PARAMETERS = VersionRange("trl", since="1.16")
 TRAINER_REJECTS_CAUSAL_IMAGES = VersionRange("trl", since="1.18")
 ROUTER_LOSS_NEEDS_EXPERTS = VersionRange("trl", since="1.14")
@@ -158,6 +163,7 @@ REFERENCE_IGNORES_BETA = VersionRange("trl", before="0.16")
 ZERO3_REFERENCE_DESPITE_PEFT = VersionRange("trl", before="0.19")
 FSDP_REFERENCE_DESPITE_PEFT = VersionRange("trl", since="0.18", before="0.19")
 FSDP_SHARDS_THE_REFERENCE = VersionRange("trl", since="0.18")
+FSDP2_WRAPS_THE_REFERENCES_LAYERS = (VersionRange("trl", since="1.21"), VersionRange("accelerate", since="1.13"))
 DEEPSPEED_PREPARES_REWARD_MODELS = VersionRange("trl", since="0.17")
 REWARD_MODELS_BUILD_NO_CACHE = VersionRange("trl", since="1.18")
 REFERENCE_PASS_IS_IN_THE_LOSS = (VersionRange("trl", before="0.15"), VersionRange("trl", since="0.18", before="0.19"))
@@ -167,14 +173,15 @@ REWARD_MODEL_IS_LEFT_SHARDED = VersionRange("trl", before="0.17")
 FROZEN_MODELS_GET_THE_OPTIMIZER = VersionRange("trl", before="1.9.1")
 
 # Adapters.
-KBIT_TRAINING_UPCASTS_NORMS = VersionRange("trl", since="0.22", before="0.26")  # models/utils.py:prepare_peft_model
+# models/utils.py:prepare_peft_model
+KBIT_TRAINING_UPCASTS_NORMS = VersionRange("trl", since="0.22", before="0.26").but(RLOO, before="0.27")
 KBIT_TRAINING_UPCASTS_EMBEDDINGS = VersionRange("trl", since="0.22", before="0.25")
-QUANTIZED_ADAPTERS_ARE_16_BIT = VersionRange("trl", since="0.26")
+QUANTIZED_ADAPTERS_ARE_16_BIT = VersionRange("trl", since="0.26").but(RLOO, since="0.27")
 ZERO3_ADAPTERS_STAY_FLOAT32 = VersionRange("trl", before="1.7")  # DeepSpeed does not cast a model that zero.Init built
 ADAPTERS_GET_NO_INPUT_GRADIENTS = VersionRange("trl", before="0.16")
 TRAINER_FORCES_REENTRANT = VersionRange("trl", since="1.9")
 HEAD_TAKES_NO_ADAPTER = VersionRange("trl", since="1.15")
-LIGER_SKIPS_A_HEAD_ADAPTER = VersionRange("trl", since="1.7")
+LIGER_SKIPS_A_HEAD_ADAPTER = VersionRange("trl", since="1.7").only(GRPO)
 # ModelConfig turns a list of one name into text, which PEFT takes for a pattern of a module's whole path.
 LONE_TARGET_BECOMES_A_PATTERN = VersionRange("trl", before="1.17")
 # By default, and with either of these.
@@ -191,9 +198,10 @@ MODEL_OUTPUT_OUTLIVES_SCALING = VersionRange("trl", since="1.7")
 ENTROPY_BY_SEQUENCE = VersionRange("trl", since="0.20", before="0.23")
 ENTROPY_BY_CHUNK = VersionRange("trl", since="0.23")
 ENTROPY_CHUNK_TOKENS = 128
-LOGPROB_KERNEL = VersionRange("trl", since="1.14", before="1.15")  # with use_liger_kernel, the tiled head instead
+LOGPROB_KERNEL = VersionRange("trl", since="1.14", before="1.15")
+LIGER_KERNEL_TILES_THE_HEAD = LOGPROB_KERNEL.only(GRPO)
 FUSED_HEAD = VersionRange("trl", since="1.15")
-LIGER_KERNEL_FUSES_THE_LOSS = VersionRange("trl", since="0.25", before="1.14")
+LIGER_KERNEL_FUSES_THE_LOSS = VersionRange("trl", since="0.25", before="1.14").only(GRPO)
 LIGER_MAKES_A_SEQUENCES_LOGITS = VersionRange("liger-kernel", before="0.8")  # chunked_loss/fused_linear_ppo.py
 # Until then Liger is not given the step's token count, and normalises by the micro-batch's.
 LIGER_COUNTS_THE_STEPS_TOKENS = VersionRange("trl", since="1.11")
@@ -209,3 +217,8 @@ SYNC_GATHERS_THE_WHOLE_MODEL = VersionRange("trl", before="0.16")
 SYNC_MERGES_OUT_OF_PLACE = VersionRange("trl", since="1.18")
 SYNC_REJECTS_UNTIED_COPIES = VersionRange("trl", since="1.18")
 SYNC_SENDS_PACKED_WEIGHTS = VersionRange("trl", before="1.18")
+
+
+def dequantizes(stack: Stack, method: str | None) -> bool:
+    """Whether a checkpoint of this quantization is unpacked as it is loaded."""
+    return method in _DEQUANTIZED_METHODS and stack.has(_DEQUANTIZED_METHODS[method])

@@ -7,6 +7,7 @@ from packaging.version import Version
 
 from grpo_launch.upstream.constraints import Constraint, Lookup, corrects_sampling, mapping_of
 from grpo_launch.upstream.releases import VersionRange
+from grpo_launch.upstream.trainers import RLOO
 from grpo_launch.upstream.transformers import settings as transformers_settings
 
 # The names of one setting, oldest first. A recipe may use any of them for whichever the release has.
@@ -71,7 +72,7 @@ LOADING_ARGUMENTS = {
     "torch_dtype": "dtype",
     "trust_remote_code": "trust_remote_code",
 }
-_BEFORE_FORWARDING = VersionRange("trl", before="0.26")
+_BEFORE_FORWARDING = VersionRange("trl", before="0.26").but(RLOO, before="1.5")
 SCRIPT_IGNORES: Mapping[str, VersionRange] = {
     "attn_implementation": _BEFORE_FORWARDING,
     "dataset_streaming": VersionRange("trl", before="0.22"),
@@ -86,7 +87,7 @@ SCRIPT_IGNORES: Mapping[str, VersionRange] = {
 # Whatever the script.
 TRAINER_IGNORES: Mapping[str, VersionRange] = {
     "lora_target_parameters": VersionRange("trl", before="0.26"),
-    "max_prompt_length": VersionRange("trl", since="0.26"),
+    "max_prompt_length": VersionRange("trl", since="0.26").but(RLOO, since="0.27"),
     "vllm_device": VersionRange("trl", since="0.16"),
 }
 # Read only for an engine inside the trainer, each with the server's own name for it.

@@ -7,7 +7,7 @@ from grpo_launch.estimate.memory.training.optimizers import Optimizer
 from grpo_launch.estimate.memory.training.states import BACKWARD_POINTS, Point, States, host_copy_bytes
 from grpo_launch.estimate.memory.training.weights import OUTSIDE_THE_LAYERS, Weights
 from grpo_launch.facts.model import Model
-from grpo_launch.upstream import accelerate
+from grpo_launch.upstream import accelerate, trl
 
 
 def fsdp_states(job: Job, model: Model, weights: Weights, loading: Loading, optimizer: Optimizer) -> States:
@@ -22,7 +22,8 @@ def fsdp_states(job: Job, model: Model, weights: Weights, loading: Loading, opti
     gathered, reducing = _units_in_flight(job, weights, root, layer)
     if not reshards:
         gathered = dict.fromkeys(Point, weights.elements)
-    if job.sharding.strategy is Strategy.FSDP2 and not weights.trainable_elements:
+    is_reference = job.sharding.strategy is Strategy.FSDP2 and not weights.trainable_elements
+    if is_reference and not job.stack.has(*trl.FSDP2_WRAPS_THE_REFERENCES_LAYERS):
         # TRL's prepare_fsdp makes the reference one unit: a copy of its shard, the buffer, and the weights out of that.
         gathered = dict.fromkeys(Point, weights.elements / shards + 2 * weights.elements)
     trained_share = min(1, weights.trainable_elements / weights.elements)

@@ -29,7 +29,7 @@ def head_cost(job: Job, model: Model, weights: Weights, loading: Loading, sequen
     """`length` is the completion's."""
     if job.stack.has(trl.FUSED_HEAD):
         return _tiled(job, model, weights, loading, sequences * length, trl.TILE_VOCABULARY)
-    if job.value("use_liger_kernel") and job.stack.has(trl.LOGPROB_KERNEL):
+    if job.value("use_liger_kernel") and job.stack.has(trl.LIGER_KERNEL_TILES_THE_HEAD):
         return _tiled(job, model, weights, loading, sequences * length, trl.LIGER_TILE_VOCABULARY)
     full = _full_logits(job, model, weights, loading, sequences, length)
     return _liger(job, model, weights, loading, length, full) if uses_liger_loss(job) else full

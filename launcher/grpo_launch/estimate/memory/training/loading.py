@@ -9,6 +9,7 @@ from grpo_launch.config.job import Job
 from grpo_launch.config.sharding import Strategy
 from grpo_launch.facts.model import Model
 from grpo_launch.upstream import accelerate, transformers, trl
+from grpo_launch.upstream.constraints import corrects_sampling
 
 FLOAT32 = 4
 HALF = 2
@@ -104,6 +105,13 @@ def has_reference_model(job: Job) -> bool:
 
 def scores_with_reference(job: Job) -> bool:
     return job.settings.beta != 0 or job.stack.has(trl.REFERENCE_IGNORES_BETA)
+
+
+def scores_old_policy(job: Job) -> bool:
+    batch = job.batch
+    is_off_policy = batch.accumulation_steps % (batch.steps_per_generation * max(1, job.settings.num_iterations))
+    corrects = corrects_sampling(job.value) and job.stack.has(trl.SAMPLING_CORRECTION_SCORES_FIRST)
+    return bool(job.stack.trainer.always_scores_first or is_off_policy or corrects)
 
 
 def is_mixed_precision(job: Job) -> bool:

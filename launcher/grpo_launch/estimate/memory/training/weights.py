@@ -132,7 +132,7 @@ def _adapter_bytes(job: Job, loading: Loading) -> int:
 def _packed_bytes(job: Job, model: Model, loading: Loading, tensor: Tensor) -> float | None:
     """Bytes to an element, scales included, if the tensor stays quantized."""
     if loading.bnb_bits is None:
-        unpacked = model.quantization in trl.DEQUANTIZED_METHODS and job.stack.has(trl.DEQUANTIZES_CHECKPOINTS)
+        unpacked = trl.dequantizes(job.stack, model.quantization)
         return model.packing.bits / 8 if model.packing and model.packing.covers(tensor) and not unpacked else None
     # bitsandbytes replaces nn.Linear, which stacked experts are not.
     is_separate_expert = tensor.is_expert_matrix and not job.stack.has(transformers.EXPERTS_ARE_GROUPED)
