@@ -5,6 +5,7 @@ Run it from the repository's root, as `python -m scripts.bench`, on a machine th
 
 import argparse
 import os
+import shutil
 import sys
 import sysconfig
 import tempfile
@@ -34,6 +35,10 @@ FIT_CASES = {
     "70B on 64xH100": ("llama-3.1-70b", "64xH100"),
     "30B MoE on 8xH200": ("qwen3-30b-a3b", "8xH200"),
     "70B on 8xRTX4090, refused": ("llama-3.1-70b", "8xRTX4090"),
+}
+REHEARSALS = {  # and the most seconds of CPU
+    "8B": ("qwen3-8b", "1xH200", "ddp", 30),
+    "30B MoE under ZeRO-3": ("qwen3-30b-a3b", "8xH200", "zero3", 90),
 }
 
 
@@ -144,6 +149,22 @@ class Bench:
             run.check(0)
         yield Result("the supervisor's share of a core", 100 * share, 1, "%", f"8 ranks, over {IDLE_SECONDS} s")
 
+    def rehearse(self) -> Iterator[Result]:
+        """At full size, with the small model's tokenizer."""
+        from huggingface_hub import hf_hub_download
+
+        tokenizer = [hf_hub_download(MODEL, name) for name in ("tokenizer.json", "tokenizer_config.json")]
+        for subject, (model, gpus, strategy, cpu_seconds) in REHEARSALS.items():
+            folder = Path(tempfile.mkdtemp(dir=self.folder), model)
+            write_model(folder, model)
+            for file in tokenizer:
+                shutil.copy(file, folder)
+            keys = {**COLOCATED, "model_name_or_path": str(folder), "max_completion_length": 1024}
+            recipe = self._recipe(PROMPTS, **keys, launch={"strategy": strategy})
+            cost = cost_of(self._command(recipe, "--rehearse", "--gpus", gpus, prints="rehearsed: 2 steps at"))
+            yield Result(f"rehearse {subject}: CPU", cost.cpu_seconds, cpu_seconds, "s", _times(cost))
+            yield Result(f"rehearse {subject}: memory", cost.peak_bytes / GIB, 1.5, "GiB")
+
     def _command(self, *arguments: str, prints: str, status: int = 0) -> Command:
         return Command(("grpo-launch", *arguments), self.folder, self.env, prints, status)
 
@@ -161,7 +182,7 @@ class Bench:
         return self._recipe(PROMPTS, model_name_or_path=str(folder), **COLOCATED)
 
 
-BENCHMARKS = ("preflight", "prompts", "gpus", "fit", "explain", "demo", "idle")
+BENCHMARKS = ("preflight", "prompts", "gpus", "fit", "explain", "demo", "idle", "rehearse")
 
 
 def _download_model() -> str:

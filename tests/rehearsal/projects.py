@@ -38,7 +38,7 @@ FAULTY_REWARDS = Scene(
     make(rewards=[
         no_return, lowers_messages, searches_messages, divides_by_length, strips_the_answer, wants_a_column,
         one_for_all, not_a_number, never_applies, always_zero, trips_on_the_users, leaks, correct, trips_on_one_row,
-    ]).train()
+    ], max_completion_length=48).train()
     """,
     request={"completions": ("XYZZY",)},
 )
@@ -154,6 +154,16 @@ ROLLOUT = """
     make(rewards=[turns, asks_the_server], given={"rollout_func": rollout}, use_vllm=True, vllm_mode="server",
          vllm_server_host="127.0.0.1", vllm_server_port=PORT).train()
 """
+
+TOO_MANY_ROLLOUTS = Scene(
+    """
+    def rollout(prompts, trainer):  # repeats
+        ids = [[5]] * len(prompts) * trainer.num_generations
+        return {"prompt_ids": ids, "completion_ids": ids, "logprobs": [[0.0]] * len(ids)}
+
+    make(rewards=lambda completions, **_: [0.0] * len(completions), given={"rollout_func": rollout}).train()
+    """
+)
 
 FROZEN_ADAPTER = Scene(
     """

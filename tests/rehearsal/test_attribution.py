@@ -18,6 +18,17 @@ def in_library(file, code):
     return lambda: exec(compile(code, f"/site-packages/{file}", "exec"))
 
 
+def takes_nothing():
+    pass
+
+
+def test_a_wrong_call_by_a_library_is_shown_at_the_users_function():
+    with pytest.raises(TypeError) as raised:
+        in_library("trl/trainer/grpo_trainer.py", "takes_nothing(1)")()
+    entry = attribution.classify(raised.value, MadeUp.NOTHING, "it", Phase.SETUP, None)
+    assert entry.place.code == "def takes_nothing():"
+
+
 def wraps_a_refusal():
     try:
         fail(ConnectionRefusedError())

@@ -33,6 +33,7 @@ def newest(tmp_path_factory, server):
         "vision": projects.VISION,
         "tools": projects.TOOLS_AND_AN_ENVIRONMENT,
         "rollout": Scene(projects.ROLLOUT.replace("PORT", str(server.getsockname()[1]))),
+        "miscounted": projects.TOO_MANY_ROLLOUTS,
         "frozen": projects.FROZEN_ADAPTER,
         "metric": projects.UNKNOWN_BEST_METRIC,
         "import": projects.WRONG_IMPORT,
@@ -158,6 +159,11 @@ def test_a_rollout_runs_and_the_server_is_never_reached(newest, server):
     assert (lengths["empty"], lengths["full length"]) == (1, 256)
     with pytest.raises(BlockingIOError):
         server.accept()
+
+
+def test_too_many_rollouts_are_not_held_against_the_reward(newest):
+    problem = only_problem(newest["miscounted"])
+    assert (problem.kind, problem.place.code.split()[-1]) == (ProblemKind.WRONG_ROLLOUT_COUNT, "repeats")
 
 
 def test_an_adapter_that_is_not_trainable_fails(newest):

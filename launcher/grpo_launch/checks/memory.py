@@ -159,12 +159,15 @@ def last_attempt(context: CheckContext) -> Iterator[Finding]:
 def limits_of_the_estimate(context: CheckContext) -> Iterator[Outcome]:
     facts = context.facts
     for model in (facts.model, *facts.reward_models):
-        if model and model.estimate_reason:
+        if model and model.estimate_reason and (context.job.engine or not facts.counted_memory):
             key = "model_name_or_path" if model is facts.model else "reward_model_name_or_path"
             yield ESTIMATED_MODEL.found(f"{model.name}'s memory is an estimate: {model.estimate_reason}", keys=[key])
     if context.job.value("use_transformers_continuous_batching") and not context.job.engine:
         yield Skipped("generation memory", "continuous batching sizes its cache by what is free")
-    if facts.text.has_uncounted_images or (facts.model and facts.model.has_vision and facts.text.data is None):
+    may_have_images = facts.text.has_uncounted_images or (
+        facts.model and facts.model.has_vision and facts.text.data is None
+    )
+    if may_have_images and not facts.counted_memory:
         yield Skipped("image memory", "the memory that images take was not counted")
 
 

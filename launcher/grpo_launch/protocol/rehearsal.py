@@ -46,6 +46,7 @@ class ProblemKind(str, Enum):
     TEXT_FOR_MESSAGES = "text_for_messages"  # a list of messages is used as a string
     MESSAGES_FOR_TEXT = "messages_for_text"
     WRONG_COUNT = "wrong_count"
+    WRONG_ROLLOUT_COUNT = "wrong_rollout_count"  # the completions are not as many as the prompts
     NOT_NUMBERS = "not_numbers"  # None in place of the list, or a list of other things
     NOT_FINITE = "not_finite"
     ALWAYS_NONE = "always_none"

@@ -10,7 +10,14 @@ from pathlib import Path
 from grpo_launch.checks.trainable import NOTHING_TO_TRAIN
 from grpo_launch.explain import explain_log
 from grpo_launch.explain.places import help_for_a_reward
-from grpo_launch.explain.rules import BAD_REWARDS, NO_FAILURE_SHOWN, REWARD_FAILED, TRAINER_FAILED, UNKNOWN_FAILURE
+from grpo_launch.explain.rules import (
+    BAD_REWARDS,
+    COMPLETIONS_MISCOUNTED,
+    NO_FAILURE_SHOWN,
+    REWARD_FAILED,
+    TRAINER_FAILED,
+    UNKNOWN_FAILURE,
+)
 from grpo_launch.findings import Finding, Place, Rule, Severity, Skipped
 from grpo_launch.protocol import rehearsal as protocol
 from grpo_launch.protocol.rehearsal import Input, Limit, Phase, Problem, ProblemKind
@@ -19,7 +26,7 @@ SCRIPT_FAILED = Rule(
     "script-failed",
     Severity.ERROR,
     cause="The script raised an exception in a rehearsal, at a point where the real run would raise it too.",
-    fix="Fix the line that is shown. If only this machine lacks a file or a package, rehearse where the run will be.",
+    fix="Fix what the exception names. If only this machine lacks a file, rehearse where the run will be.",
 )
 REWARD_NEEDS_TEXT = Rule(
     "reward-needs-text",
@@ -61,11 +68,29 @@ _OF_A_FUNCTION: dict[ProblemKind, tuple[Rule, str | None]] = {
     ProblemKind.TEXT_FOR_MESSAGES: (REWARD_NEEDS_TEXT, None),
     ProblemKind.MESSAGES_FOR_TEXT: (REWARD_FAILED, "The prompts are plain text, so a completion is a string."),
     ProblemKind.WRONG_COUNT: (BAD_REWARDS, "Return one reward for each completion, with None for one that it skips."),
-    ProblemKind.NOT_NUMBERS: (BAD_REWARDS, "End it with `return rewards`: a list with one number for each completion."),
+    ProblemKind.WRONG_ROLLOUT_COUNT: (
+        COMPLETIONS_MISCOUNTED,
+        "Return one completion for each prompt that it is given. They are repeated num_generations times already.",
+    ),
+    ProblemKind.NOT_NUMBERS: (BAD_REWARDS, "Return a list with one number, or None, for each completion."),
     ProblemKind.NOT_FINITE: (BAD_REWARDS, "Return a finite number, or None for a completion that it cannot score."),
     ProblemKind.ALWAYS_NONE: (CONSTANT_REWARD, None),
     ProblemKind.CONSTANT: (CONSTANT_REWARD, None),
     ProblemKind.TOOL_EXCEPTION: (TOOL_FAILED, None),
+}
+# By a pattern for the message. The first that matches is shown.
+_FIXES = {
+    r"No module named": "Install it where the run will be. If it is there already, rehearse there.",
+    r"cannot import name .* from '(trl|transformers)|module '(trl|transformers)\S*' has no attribute"
+    r"|Trainer' object has no attribute '_": "The installed release has renamed or removed it. Update this line, or "
+    "install the release that the script was written for.",
+    r"\(\) (got an unexpected keyword|missing \d+ required|takes .* positional)": "Make the arguments match those of "
+    "the installed release. A function that TRL gives a row's columns to needs **kwargs.",
+    r"(Docstring|TypeHint)ParsingException": "A tool needs a type hint for each argument, and a docstring that "
+    "describes each under `Args:`.",
+    r"metric_for_best_model": "Set metric_for_best_model to one of the metrics that are listed.",
+    r"returned \[<coroutine": "Await each coroutine, as `await asyncio.gather(*calls)` does.",
+    r"returned None,": "End it with `return rewards`.",
 }
 _SHOWN_CHARACTERS = 70
 _FRAME = re.compile(r'^  File "(?P<file>[^"]+)", line (?P<line>\d+),? in ', re.MULTILINE)
@@ -76,9 +101,9 @@ def finding_of(problem: Problem) -> Finding:
     if problem.kind is ProblemKind.NO_GRADIENT:
         found = NOTHING_TO_TRAIN.found(problem.message)
     elif problem.function:
-        rule, help = _OF_A_FUNCTION.get(problem.kind, (REWARD_FAILED, help_for_a_reward(problem.message)))
+        rule, help = _OF_A_FUNCTION.get(problem.kind, (REWARD_FAILED, _fix_for_a_reward(problem)))
         message = f"raised {problem.message}" if problem.traceback else problem.message.removeprefix("it ")
-        found = rule.found(f"{problem.function} {message}", help=help)
+        found = rule.found(f"{problem.function} {message}", help=_fix_for(problem) or help)
     else:
         found = _explained(problem)
         notes += _raised_at(problem)
@@ -102,11 +127,21 @@ def where_it_was(report: protocol.Report) -> str:
 def _explained(problem: Problem) -> Finding:
     """With the cause and the fix that `explain` knows for this traceback."""
     message = f"{_WHEN[problem.phase]}: {problem.message}"
-    known = next(iter(explain_log(io.BytesIO(problem.traceback.encode(errors="replace")))), None)
-    if known is None or known.rule in (UNKNOWN_FAILURE, NO_FAILURE_SHOWN):
-        return SCRIPT_FAILED.found(message)
-    rule = SCRIPT_FAILED if known.rule is TRAINER_FAILED else replace(known.rule, depends_on=())  # it has happened
-    return rule.found(message, help=known.help, keys=known.keys)
+    fix = _fix_for(problem)
+    known = None if fix else next(iter(explain_log(io.BytesIO(problem.traceback.encode(errors="replace")))), None)
+    if known is None or known.rule in (UNKNOWN_FAILURE, NO_FAILURE_SHOWN, TRAINER_FAILED):
+        return SCRIPT_FAILED.found(message, help=fix)
+    return replace(known.rule, depends_on=()).found(message, help=known.help, keys=known.keys)  # it has happened
+
+
+def _fix_for(problem: Problem) -> str | None:
+    return next((fix for pattern, fix in _FIXES.items() if re.search(pattern, problem.message)), None)
+
+
+def _fix_for_a_reward(problem: Problem) -> str | None:
+    if problem.input and problem.input.row_index:  # the first row was tried first
+        return "It got past this line on the first row. Make it handle rows like this one, or filter them out."
+    return help_for_a_reward(problem.message)
 
 
 def _raised_at(problem: Problem) -> list[str]:

@@ -7,7 +7,7 @@ from grpo_launch.errors import InputError
 from grpo_launch.estimate.memory.counted import resting_usage, sequences_at_once
 from grpo_launch.estimate.memory.phases import Phase
 from grpo_launch.facts.rehearsal import Counted, CountedMemory, Rehearsal
-from grpo_launch.findings import Skipped
+from grpo_launch.findings import Dependency, Skipped
 from grpo_launch.planner.plan import Plan
 from grpo_launch.protocol import rehearsal as protocol
 from grpo_launch.protocol.rehearsal import EARLY_EXIT, THE_REST, TIMED_OUT_NAME, Outcome, read_report
@@ -76,7 +76,9 @@ def _unseen_by_the_formulas(plan: Plan, count: CountedMemory) -> str | None:
     if any(model and model.estimate_reason for model in (plan.facts.model, *plan.facts.reward_models)):
         return "an architecture that the formulas only estimate"
     # Where they agree, the script has done nothing to its model, and the formulas say more about the parts.
-    return "a model that the script builds itself" if plan.job.script.builds_its_model and count.differs else None
+    script = plan.job.script
+    is_changed = (script.builds_its_model and count.differs) or Dependency.LORA in script.overrides
+    return "a model that the script builds itself" if is_changed else None
 
 
 def _innermost_line(stacks: Path) -> protocol.Place | None:

@@ -22,6 +22,8 @@ PARTS = (
     Part("other models", "R", "#cc79a7", ("reference_model", "reward_models")),
     Part("activations", "A", "#e69f00", ("activations", "pixels")),
     Part("logits", "L", "#d55e00", ("logits",)),
+    Part("counted states", "S", "#2f5f98", ("counted_states",)),
+    Part("counted transients", "T", "#c47f17", ("counted_transients",)),
     Part("vLLM", "V", "#008f6b", ("engine_weights", "engine_activations", "engine_graphs", "engine_runtime")),
     Part("KV cache", "K", "#6cc794", ("kv_cache", "generation_cache")),
     OVERHEADS,

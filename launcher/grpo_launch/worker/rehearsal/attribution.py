@@ -1,5 +1,6 @@
 """Whether the real run would have raised an exception too. Whatever is unclear is a limit of ours."""
 
+import gc
 import inspect
 import itertools
 import linecache
@@ -11,6 +12,7 @@ import traceback
 from collections.abc import Iterator
 from enum import Enum
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 from grpo_launch.protocol.rehearsal import Input, Limit, Phase, Place, Problem, ProblemKind
@@ -175,10 +177,20 @@ def _place_of(error: BaseException, frames: traceback.StackSummary) -> Place | N
     """The user's innermost line, or failing that one of an installed package, which may be theirs too."""
     if isinstance(error, SyntaxError) and error.filename and error.lineno and Path(error.filename).is_file():
         return Place.at(error.filename, error.lineno)
+    if isinstance(error, TypeError) and frames and not is_users(frames[-1].filename) and (called := _called(error)):
+        return called
     outside = [frame for frame in frames if not _is_framework(frame.filename)]
     users = [frame for frame in outside if is_users(frame.filename)]
     frame = users[-1] if users else outside[0] if outside else None
     return Place.at(frame.filename, frame.lineno or 0) if frame else None
+
+
+def _called(error: TypeError) -> Place | None:
+    """The user's function that a library called with other arguments than it takes. No frame shows it."""
+    name = str(error).partition("() ")[0]
+    named = (each for each in gc.get_objects() if type(each) is FunctionType and each.__qualname__ == name)
+    places = {place for place in map(definition_of, named) if place and is_users(place.file)}
+    return places.pop() if len(places) == 1 and name != "<lambda>" else None
 
 
 def _is_framework(file: str) -> bool:

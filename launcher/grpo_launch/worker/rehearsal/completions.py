@@ -1,7 +1,8 @@
 """The completions that are written in place of generated ones."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ _FORMATS = {
     "answer after <reasoning>": "<reasoning>\n{prose}\n</reasoning>\n<answer>\n{answer}\n</answer>\n",
     "answer after ####": "{prose}\n#### {answer}",
 }
+_REASONING = re.compile(r"<(think|reasoning)>.*</\1>\s*", re.DOTALL)
 _WRONG = "<think>\n{prose}\n</think>\n<answer>\nIt is \\boxed{{unclear}}\n</answer>"
 
 
@@ -34,16 +36,22 @@ FULL_LENGTH = Completion("full length", _PROSE, tokens_short=0)
 LONGEST_BATCH = (FULL_LENGTH, Completion(FULL_LENGTH.kind, _PROSE, tokens_short=2))
 
 
-def written_for(row: Mapping[str, Any], users: Sequence[str]) -> list[Completion]:
+def written_for(row: Mapping[str, Any], users: Sequence[str], fits: Callable[[str], bool]) -> list[Completion]:
     whole = _answer_in(row)
     answer = whole.rpartition("####")[2].strip().strip("$")
+
+    def filled(form: str) -> str:
+        """With less reasoning where the limit would cut the answer off."""
+        long, short = (form.format(prose=prose, answer=answer) for prose in (PROSE.text, "So."))
+        return next(filter(fits, (long, short)), _REASONING.sub("", short))
+
     return [
         PROSE,
         EMPTY,
         FULL_LENGTH,
         Completion("answer", whole),
-        *(Completion(kind, form.format(prose=PROSE.text, answer=answer)) for kind, form in _FORMATS.items()),
-        Completion("wrong answer", _WRONG.format(prose=PROSE.text)),
+        *(Completion(kind, filled(form)) for kind, form in _FORMATS.items()),
+        Completion("wrong answer", filled(_WRONG)),
         *(Completion(f"yours, {number}", text) for number, text in enumerate(users, 1)),
     ]
 
@@ -91,6 +99,9 @@ class Writer:
         if images:
             return list(self.processor(text=[text], images=[images], add_special_tokens=False)["input_ids"][0])
         return list(self.tokenizer.encode(text, add_special_tokens=False))
+
+    def fits(self, text: str) -> bool:
+        return len(self.encode(text)) < self.max_tokens
 
     def decode(self, tokens: list[int]) -> str:
         return str(self.tokenizer.decode(tokens, skip_special_tokens=True)) if self.tokenizer else ""

@@ -67,8 +67,11 @@ class Probes:
         return Selection([first], first, scanned=1, is_whole=False)
 
     def _probe_row(self, row: Row, first_batch: Batch) -> None:
-        for completion in (*written_for(row.values, self._request.completions), *self._tool_calls):
+        for completion in (*self._written_for(row.values), *self._tool_calls):
             self._probe(row, completion, first_batch)
+
+    def _written_for(self, row: dict[str, Any]) -> list[Completion]:
+        return written_for(row, self._request.completions, self._writer.fits)
 
     def _probe(self, row: Row, completion: Completion, first_batch: Batch) -> None:
         self._reporter.report.input = describe(row, completion)
@@ -82,7 +85,7 @@ class Probes:
     def _try_as_it_comes(self, batch: Batch) -> None:
         """Different rows and completions side by side, which a reward may compare."""
         self._reporter.report.input = Input(chosen_for="the first batch")
-        kinds = [written_for(row, self._request.completions) for row in batch]
+        kinds = [self._written_for(row) for row in batch]
         self._note(*self._try(copy.deepcopy(batch), [each[i % len(each)] for i, each in enumerate(kinds)]), None)
 
     def _try(self, batch: Batch, completions: Sequence[Completion]) -> tuple[list[Call], list[Problem | Limit]]:

@@ -67,6 +67,7 @@ class _Proxy:
 class Rewards:
     def __init__(self, trainer: Any, reporter: Reporter, tensors: HollowTensors, writer: Writer) -> None:
         self.on_call: Callable[[Call], None] = self._note_in_a_step
+        self._rollout = getattr(trainer, "rollout_func", None)
         self._latest: dict[Reward, Call] = {}
         self._reporter, self._tensors, self._writer = reporter, tensors, writer
         settings = {**vars(trainer.args), **(getattr(trainer.args, "generation_kwargs", None) or {})}
@@ -127,11 +128,20 @@ class Rewards:
             call.failure = self._classify(call, error)
         else:
             call.values, call.failure = checked(reward, call.returned, len(arguments["prompts"]))
+        if isinstance(call.failure, Problem) and len(arguments["completions"]) != len(arguments["prompts"]):
+            reporter.end_with(self._miscounted(arguments))  # no reward could have done it right
         if isinstance(call.failure, Problem):
             call.failure = dataclasses.replace(call.failure, input=reporter.report.input)
         self.on_call(call)
         reporter.report.function = None
         reporter.report.phase = Phase.SCORE if phase is Phase.REWARD else phase
+
+    def _miscounted(self, arguments: dict[str, Any]) -> Problem:
+        message = f"gave {len(arguments['completions'])} completions for {len(arguments['prompts'])} prompts"
+        maker, place = (
+            ("rollout_func", attribution.definition_of(self._rollout)) if self._rollout else ("the trainer", None)
+        )
+        return Problem(ProblemKind.WRONG_ROLLOUT_COUNT, message, True, Phase.GENERATE, maker, place)
 
     def _classify(self, call: Call, error: Exception) -> Problem | Limit:
         reward = call.reward
