@@ -74,6 +74,7 @@ class Arguments:
     request: Request = field(default_factory=Request)
     dry_run: bool = False  # also when --gpus or --machine implies it
     inspect: bool = False
+    trial: bool = False
     rehearse: bool = False
     completions: str | None = None
     json: bool = False
@@ -112,6 +113,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--inspect", action="store_true", help="with --dry-run: run the script until it builds its trainer")
     add("--rehearse", action="store_true", help="take two steps with no GPU and no weights; implies --dry-run")
     add("--completions", metavar="FILE", help="with --rehearse: more for the rewards, a JSON string on each line")
+    add("--trial", action="store_true", help="take two real steps at full length, and keep only their measurements")
     add("--json", action="store_true", help="print one JSON object; a run's own output goes to standard error")
     add("-v", "--verbose", action="store_true", help="say what was read, and each change that was tried")
     fix_help = "none: judge the recipe as written\nsafe: keep what is learned (default)\nall: take suggestions too"
@@ -142,6 +144,9 @@ def parse_arguments(argv: Sequence[str]) -> Arguments:
     options["stack"] = _parse_stack(options["stack"])
     options["dry_run"] |= options["rehearse"] or options["gpus"] is not None or options["machine"] is not None
     arguments = Arguments(line.subcommand, **options)
+    if arguments.trial and (arguments.dry_run or arguments.inspect):
+        help = "Leave out --dry-run, --inspect, --rehearse, --gpus and --machine."
+        raise _bad_usage("--trial runs on this machine's devices", help)
     if arguments.inspect and not arguments.dry_run:
         raise _bad_usage("--inspect stops before training, so it needs --dry-run", "Write --dry-run --inspect.")
     if arguments.inspect and arguments.rehearse:

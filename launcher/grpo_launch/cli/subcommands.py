@@ -31,6 +31,7 @@ from grpo_launch.run.stop_points.inspection import Inspection
 from grpo_launch.system.gpu_catalog import COMMON_GPU_MODELS
 from grpo_launch.system.machine import described_machine, this_machine
 from grpo_launch.system.slurm import current_step
+from grpo_launch.trial import TrialRun
 
 
 def run(arguments: Arguments) -> int:
@@ -70,6 +71,8 @@ def launch(arguments: Arguments) -> int:
 def _stop_point(arguments: Arguments) -> StopPoint | None:
     if arguments.inspect:
         return Inspection()
+    if arguments.trial:
+        return TrialRun()
     if arguments.rehearse:
         from grpo_launch.rehearsal.stop_point import Rehearse  # it brings `explain`, which is slow to import
 

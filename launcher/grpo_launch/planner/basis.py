@@ -7,6 +7,7 @@ from enum import Enum
 from grpo_launch.config.job import Job
 from grpo_launch.estimate.memory.budget import Budget
 from grpo_launch.facts import Facts
+from grpo_launch.facts.trial import Trial
 from grpo_launch.findings import Finding, Severity
 
 _INSPECT = "The script is checked when it builds its trainer, or now with `--dry-run --inspect`."
@@ -16,6 +17,7 @@ _ONLY_A_RUN = "Only a run will show."
 class Basis(str, Enum):
     ASSUMED = "assumed"  # rests on a guess, such as a prompt length
     ESTIMATED = "estimated"  # worked out from what was read or stated
+    MEASURED = "measured"  # by a trial of this job on this hardware and these releases
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,10 @@ def assumptions_about_the_job(job: Job, facts: Facts, budget: Budget | None) -> 
     for model in (facts.model, *facts.reward_models):
         if model and model.estimate_reason:
             yield Assumption(f"{model.name} is built like the architectures whose tensors are known", _ONLY_A_RUN)
+
+
+def limits_of_a_trial(trial: Trial) -> Iterator[Assumption]:
+    return (Assumption(limit, _ONLY_A_RUN) for limit in trial.limits)
 
 
 def overruled_errors(findings: Iterable[Finding], ignored_codes: Collection[str]) -> Iterator[Assumption]:

@@ -10,13 +10,14 @@ from grpo_launch.planner.evaluation import Evaluation, describe_edits
 from grpo_launch.planner.faster import with_faster_setting
 from grpo_launch.planner.fixing import MOST_STEPS, SHORTAGES, Fixer, Step, shortages
 from grpo_launch.planner.suggestions import what_would_work
+from grpo_launch.planner.trials import TOO_CLOSE, as_tried, is_too_close_to_call
 from grpo_launch.planner.tuning import tuned_engine, widened_server
 
 
 def correcting_steps(fixer: Fixer, evaluation: Evaluation, *, takes_suggestions: bool) -> Iterator[Step]:
     was_tight = _is_tight(fixer, evaluation)  # a margin that the user's own values leave too small is only a warning
     for _ in range(MOST_STEPS):
-        step = fixer.direct(evaluation) or widened_server(fixer, evaluation)
+        step = as_tried(fixer, evaluation) or fixer.direct(evaluation) or widened_server(fixer, evaluation)
         step = step or fixer.make_fit(evaluation) or tuned_engine(fixer, evaluation)
         if step is None and not was_tight and _is_tight(fixer, evaluation):
             step = fixer.free_the_margin(evaluation)
@@ -53,6 +54,8 @@ def with_advice(fixer: Fixer, evaluation: Evaluation) -> list[Finding]:
         advice, suggestion = f"It would fit with {describe_edits(step.changes)}.", None
     else:
         advice, suggestion = what_would_work(fixer.evaluator, evaluation)
+    if is_too_close_to_call(short, evaluation):
+        advice = f"{TOO_CLOSE} {advice}"
     return [
         replace(each, help=advice, suggestion=suggestion) if each in short else each for each in evaluation.findings
     ]

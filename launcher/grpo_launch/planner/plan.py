@@ -1,17 +1,19 @@
 """The planner's answer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
 from typing import Any, Literal
 
 from grpo_launch.config.job import Job
 from grpo_launch.estimate.memory.budget import Budget
+from grpo_launch.estimate.memory.measured import trial_of
 from grpo_launch.estimate.memory.placement import Placement
 from grpo_launch.estimate.time.run_time import RunTime, run_time
 from grpo_launch.facts import Facts
+from grpo_launch.facts.trial import Trial
 from grpo_launch.findings import Finding, Skipped, Workaround
-from grpo_launch.planner.basis import Assumption, Basis, assumptions_about_the_job, overruled_errors
+from grpo_launch.planner.basis import Assumption, Basis, assumptions_about_the_job, limits_of_a_trial, overruled_errors
 
 Fix = Literal["none", "safe", "all"]
 
@@ -55,8 +57,15 @@ class Plan:
         """By more than the estimate of its memory."""
         return any(finding.blocks and not finding.rule.estimated for finding in self.findings)
 
+    @cached_property
+    def trial(self) -> Trial | None:
+        """Of the job that runs."""
+        return trial_of(self.job, self.facts, self.placement)
+
     @property
     def assumptions(self) -> tuple[Assumption, ...]:
+        if self.trial and not self.trial.ran_out:  # which also ran with whatever was overruled
+            return tuple(limits_of_a_trial(self.trial))
         return (
             *assumptions_about_the_job(self.job, self.facts, self.budget),
             *overruled_errors(self.findings, self.ignored_codes),
@@ -64,11 +73,16 @@ class Plan:
 
     @property
     def basis(self) -> Basis:
+        if self.trial and not self.assumptions:
+            return Basis.MEASURED
         return Basis.ASSUMED if self.assumptions else Basis.ESTIMATED
 
     @cached_property
     def time(self) -> RunTime:
-        return run_time(self.job, self.facts, self.placement, self.budget)
+        facts = self.facts
+        if self.trial and not self.trial.limits:
+            facts = replace(facts, timings=replace(facts.timings, steps=self.trial.steps))
+        return run_time(self.job, facts, self.placement, self.budget)
 
     @property
     def workarounds(self) -> tuple[Workaround, ...]:

@@ -6,11 +6,12 @@ from dataclasses import replace
 from grpo_launch.config.job import Job
 from grpo_launch.config.sharding import Strategy
 from grpo_launch.estimate.memory.lengths import implied_prompt_tokens
+from grpo_launch.estimate.memory.measured import overrun_in_a_trial
 from grpo_launch.facts import Facts
 from grpo_launch.findings import Change, Finding, Severity, Skipped, gravest_first
 from grpo_launch.log import log
 from grpo_launch.planner.correcting import correcting_steps, with_advice
-from grpo_launch.planner.devices import default_ranks
+from grpo_launch.planner.devices import default_ranks, place
 from grpo_launch.planner.evaluation import Evaluator, Identity, identity
 from grpo_launch.planner.fixing import Fixer, Step
 from grpo_launch.planner.options import PlanOptions
@@ -42,6 +43,10 @@ def make_plan(
         ranks_were_chosen=job.stated_ranks is None,
     )
     job = job.changed(Change("", {"launch.num_processes": job.stated_ranks or default_ranks(job, facts)}))
+
+    if facts.trials and not facts.overrun:
+        facts = replace(facts, overrun=overrun_in_a_trial(job, facts, place(job, facts)))
+        evaluator = replace(evaluator, facts=facts)
 
     fixer, first = Fixer(evaluator), evaluator.evaluate(job)
     log.debug("planning for %d ranks; errors: %s", job.ranks, sorted(code for code, _ in first.errors) or "none")

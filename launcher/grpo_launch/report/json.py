@@ -12,6 +12,7 @@ from grpo_launch.planner.comparison import Alternative
 from grpo_launch.planner.fit import Fit
 from grpo_launch.planner.plan import Plan, Verdict
 from grpo_launch.report.rehearsal import rehearsal_json
+from grpo_launch.report.trial import trial_json
 from grpo_launch.report.wording import help_of
 from grpo_launch.run.commands.command import Invocation
 from grpo_launch.secrets import redact, without_secrets
@@ -45,6 +46,7 @@ def plan_json(plan: Plan, invocation: Invocation | None = None) -> Json:
             for each in commands
         ],
         "rehearsal": plan.facts.rehearsal and rehearsal_json(plan.facts.rehearsal),
+        "trial": plan.trial and trial_json(plan.trial),
         "host": dict(plan.budget.host) if plan.budget else {},
         "stack": {name: str(version) for name, version in plan.job.stack.versions.items()},
     }

@@ -13,6 +13,7 @@ from grpo_launch.report import wording
 from grpo_launch.report.bars import gpu_lines
 from grpo_launch.report.fit_tables import comparison_table, fewest_gpus_table
 from grpo_launch.report.screen import Screen
+from grpo_launch.report.trial import trial_table
 from grpo_launch.run.commands.command import Invocation
 
 _SEVERITY_STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.NOTE: "bold cyan"}
@@ -32,6 +33,8 @@ def print_plan(plan: Plan, invocation: Invocation | None, file: TextIO) -> None:
         lines += screen.wrapped(label.ljust(9), text, "dim")
     for budget in wording.fullest_gpus(plan):
         lines += [Text(), *gpu_lines(screen, budget)]
+    if plan.trial:
+        lines += [Text(), *(Text(row) for row in trial_table(plan.trial))]
     lines.append(Text())
     for text in wording.skipped_briefly(plan):
         lines += screen.wrapped("skipped: ", text, "dim", "dim", indent=2)
@@ -97,5 +100,5 @@ def _verdict(screen: Screen, plan: Plan) -> list[Text]:
     for sentence in assumed:
         lines += screen.wrapped("assumed: ", sentence, style, indent=2)
     if plan.budget and plan.budget.gpus:
-        lines += screen.wrapped("", wording.TRUST, style="dim")
+        lines += screen.wrapped("", wording.trust_sentence(plan), style="dim")
     return lines

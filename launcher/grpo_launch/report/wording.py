@@ -53,7 +53,7 @@ _CHECKS_THAT_WAIT = {
 
 
 def help_of(finding: Finding) -> str:
-    if finding.blocks and finding.rule.estimated:
+    if finding.blocks and finding.rule.estimated and not finding.is_measured:
         prose, mark, command = finding.help.partition(COMMAND_MARK)
         return f"{prose} This rests on an estimate: `--ignore {finding.code}` overrules it.{mark}{command}"
     return finding.help
@@ -145,6 +145,10 @@ def verdict_sentence(plan: Plan) -> str:
     if plan.basis is Basis.ASSUMED:
         return f"it may run {how}, if what is assumed holds."
     return f"it runs {how}."
+
+
+def trust_sentence(plan: Plan) -> str:
+    return "This rests on a trial of the job on this hardware." if plan.basis is Basis.MEASURED else TRUST
 
 
 def assumption_sentences(plan: Plan) -> list[str]:

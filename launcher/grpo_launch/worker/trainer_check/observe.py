@@ -37,7 +37,7 @@ def observe(given: TrainerArguments, request: CheckRequest, overrides: Mapping[D
     stack = resolve_stack(request.versions) if request.versions else installed
     job = live_job(given, stack, request.launch, _how_it_was_started(given.args, request, installed), overrides)
 
-    facts = Facts(_machine(job, request), overrun=request.overrun)
+    facts = Facts(_machine(job, request), overrun=request.overrun, trials=request.trials)
     if ordered := os.environ.get(RESUME_VARIABLE):
         facts = replace(facts, checkpoint=_checkpoint(ordered, given.args))
     if stack.label("trl") != installed.label("trl"):
