@@ -48,7 +48,7 @@ TORCH_PYTHON := $(shell for python in $(CANDIDATES); do "$$python" $(HAS_TORCH) 
 endif
 CHECK_READY := $(if $(TORCH_PYTHON),,$(if $(HAS_GPU),$(GPU)/.gpu))
 
-gpu-check: $(CHECK_READY) ## Measure memory on this machine's GPUs, beside the plan: [ARGS='--only vllm']
+gpu-check: $(CHECK_READY) ## Run trials on this machine's GPUs, beside the plan: [ARGS='--only colocate']
 	@PYTHONPATH="$$PWD/launcher:$$PWD/scripts$${PYTHONPATH:+:$$PYTHONPATH}" \
 		"$(or $(TORCH_PYTHON),$(if $(CHECK_READY),$(GPU)/bin/python),$(PYTHON))" -m gpu_check $(ARGS)
 

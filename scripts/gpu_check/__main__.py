@@ -1,126 +1,88 @@
-"""Measure real memory on this machine's GPUs, print it beside the plan, and write it as JSON."""
+"""Run a short list of trials on this machine's GPUs, each of which prints what it measured beside the plan."""
 
 import argparse
-import json
 import os
-import signal
+import subprocess
 import sys
 import tempfile
-from collections import Counter
-from contextlib import ExitStack
-from dataclasses import asdict
 from pathlib import Path
 
-from grpo_launch.units import GIB
+import yaml
 
-from .cases import all_cases, describe, survey
-from .runner import run_cases
+from grpo_launch.system.machine import this_machine
 
-FORMAT_VERSION = 1
-_NO_GPU_STATUS = 2
-_LOG_LINES_SHOWN = 15
+from .shapes import SHAPES, write_description, write_weights
+
+_COLOCATED = {"use_vllm": True, "vllm_mode": "colocate"}
+CASES = {
+    "full-bf16": {},
+    "colocate": {**_COLOCATED, "vllm_enable_sleep_mode": False},
+    "colocate-sleep": {**_COLOCATED, "vllm_enable_sleep_mode": True},
+    "lora-bf16": {"use_peft": True},
+    "qlora": {"use_peft": True, "load_in_4bit": True},
+    "liger": {"use_liger_kernel": True},
+    "adam-8bit": {"optim": "adamw_bnb_8bit"},
+    "zero3": {"launch": {"strategy": "zero3"}},
+    "server": {"use_vllm": True, "vllm_mode": "server"},
+    "full-autocast": {"dtype": "float32"},
+    "full-fp32": {"dtype": "float32", "bf16": False},
+}
+_REWARD = "def by_position(completions, **columns):\n    return [float(row % 2) for row in range(len(completions))]\n"
+# Everything runs on this machine, which may have no other interface.
 _ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
-    "HF_DATASETS_OFFLINE": "1",
     "VLLM_NO_USAGE_STATS": "1",
-    # Everything runs on this machine, which may have no other interface.
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
-    "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # NVML's
-    "PYTHONUNBUFFERED": "1",
 }
 
 
-def lines_for(result):
-    title = " ".join(filter(None, [result.case, result.setting.get("model")]))
-    took = "" if result.status == "skipped" else f" in {result.seconds:.0f} s"
-    yield f"{title}: {result.status}{took}{result.reason and ', '}{result.reason}"
-    for figure in result.figures:
-        planned, measured = (_quantity(value, figure.unit) for value in (figure.planned, figure.measured))
-        error = f"{(figure.planned - figure.measured) / figure.measured:+.1%}" if figure.measured else ""
-        yield _row(figure.name, planned, measured, error)
-
-
-def _row(name, planned, measured, error):
-    return f"  {name:<16}{planned:>18}{measured:>18}{error:>10}".rstrip()
-
-
-def _quantity(value, unit):
-    if value is None:
-        return "not measured"
-    return f"{value / GIB:,.2f} GiB" if unit == "bytes" else f"{value:,} {unit}"
-
-
-def _parser(names):
-    parser = argparse.ArgumentParser(prog="gpu-check", description=__doc__)
-    add = parser.add_argument
-    add("--output", type=Path, default=Path("outputs/gpu-check.json"), help="the log goes beside it (%(default)s)")
-    add("--only", nargs="+", choices=names, default=names, metavar="CASE", help=f"of {', '.join(names)}")
-    add("--seconds", type=float, default=450, help="for all cases together (%(default)s)")
-    add("--case-seconds", type=float, default=180, help="for any one case (%(default)s)")
-    add("--tiny", action="store_true", help="use a two-layer model, to try the check itself")
-    add("--ignore", action="append", default=[], metavar="CODE", help="as for grpo-launch")
-    return parser
-
-
-def _enter(scratch):
-    """Work in `scratch`, and leave nothing in the user's caches."""
-    caches = {"HF_DATASETS_CACHE": str(scratch / "datasets"), "VLLM_CACHE_ROOT": str(scratch / "vllm-cache")}
-    for name, value in {**_ENVIRONMENT, **caches}.items():
-        os.environ.setdefault(name, value)
-    search_path = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
-    os.environ["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in search_path)
-    os.chdir(scratch)
-
-
-def _measure(arguments, gpus, machine, output, log):
-    cases = {case.name: case for case in all_cases(gpus, machine, tiny=arguments.tiny, ignore=arguments.ignore)}
-    chosen = [cases[name] for name in dict.fromkeys(arguments.only)]
-    report = {"format_version": FORMAT_VERSION, "machine": describe(gpus, machine), "cases": []}
-    print(_row("", "planned", "measured", "error"), flush=True)
-    with ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gpu-check-")))
-        stack.callback(os.chdir, Path.cwd())
-        _enter(scratch)
-        if machine:
-            from grpo_launch.system.nvml import held_open
-
-            stack.enter_context(held_open())
-        for result, text in run_cases(chosen, scratch, arguments.seconds, arguments.case_seconds):
-            report["cases"].append(asdict(result))
-            output.write_text(json.dumps(report, indent=1) + "\n")
-            print(f"===== {result.case}\n{text}", file=log, flush=True)
-            tail = text.splitlines()[-_LOG_LINES_SHOWN:] if result.status == "failed" else []
-            print(*lines_for(result), *(f"  | {line}" for line in tail), sep="\n", flush=True)
-    return Counter(case["status"] for case in report["cases"])
+def recipe_for(case, shape):
+    length = {"vllm_max_model_length": shape.prompt_tokens + 2 * shape.completion_tokens}
+    return {
+        "model_name_or_path": shape.name,
+        "dataset_name": f"{shape.name}/data",
+        "reward_funcs": ["rewards.by_position"],
+        "output_dir": "out",
+        "dtype": "bfloat16",
+        "bf16": True,
+        "gradient_checkpointing": True,
+        "per_device_train_batch_size": 8,
+        "gradient_accumulation_steps": 2,
+        "num_generations": 2,
+        "max_completion_length": shape.completion_tokens,
+        "launch": {"strategy": "ddp", "num_processes": 1},
+        **(length if CASES[case].get("vllm_mode") == "colocate" else {}),
+        **CASES[case],
+    }
 
 
 def main():
-    gpus, machine = survey()
-    parser = _parser([case.name for case in all_cases(gpus, machine)])
-    arguments = parser.parse_args()
-    if not gpus.count:
-        reason = f" ({gpus.problem})" if gpus.problem else ""
-        parser.exit(_NO_GPU_STATUS, f"No NVIDIA GPU was found{reason}, so nothing was measured.\n")
-    output = arguments.output.absolute()
-    log_path = output.with_name(f"{output.name.removesuffix('.json')}.log")
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        output.write_text("")
-        log = log_path.open("w", encoding="utf-8")
-    except OSError as error:
-        parser.error(f"cannot write {error.filename}: {error.strerror}. Name another file with --output.")
-    with log:
-        counts = _measure(arguments, gpus, machine, output, log)
-    print(f"\n{counts['measured']} measured, {counts['failed']} failed, {counts['skipped']} skipped.")
-    print(f"Figures: {output}\nLog: {log_path}")
-    return 0 if counts["measured"] and not counts["failed"] else 1
+    parser = argparse.ArgumentParser(prog="gpu-check", description=__doc__, epilog="Other flags go to grpo-launch.")
+    parser.add_argument("--only", nargs="+", choices=CASES, default=CASES, metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("--model", choices=SHAPES, default="qwen2.5-0.5b", help="a shape, with random weights")
+    parser.add_argument("--logs", type=Path, default=Path("outputs/gpu-check"), help="a folder (%(default)s)")
+    arguments, flags = parser.parse_known_args()
+    if not this_machine().gpus:
+        parser.exit(2, "No NVIDIA GPU was found, so nothing was measured.\n")
+    arguments.logs.mkdir(parents=True, exist_ok=True)
+    shape, failed = SHAPES[arguments.model], []
+    with tempfile.TemporaryDirectory(prefix="gpu-check-") as name:
+        folder = Path(name)
+        write_description(shape, folder / shape.name)
+        write_weights(shape, folder / shape.name)
+        (folder / "rewards.py").write_text(_REWARD)
+        env = {**_ENVIRONMENT, **os.environ, "XDG_CACHE_HOME": name}  # so that no trial rests on an earlier one
+        for case in arguments.only:
+            print(f"\n== {case}", flush=True)
+            (folder / f"{case}.yaml").write_text(yaml.safe_dump(recipe_for(case, shape)))
+            argv = [sys.executable, "-m", "grpo_launch", f"{case}.yaml", "--trial", "--fix", "none", *flags]
+            with (arguments.logs / f"{case}.log").open("w") as log:
+                failed += [case] * bool(subprocess.run(argv, cwd=folder, env=env, stderr=log).returncode)
+    print(f"\nRefused or failed: {', '.join(failed) or 'none'}. The logs are in {arguments.logs}.")
+    return int(bool(failed))
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that the weights are removed
-    try:
-        sys.exit(main())
-    except KeyboardInterrupt:  # the reaper ends the case, and the report holds those before it
-        sys.exit(128 + signal.SIGINT)
+    sys.exit(main())

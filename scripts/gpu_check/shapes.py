@@ -63,13 +63,15 @@ class Shape:
         return tensors if self.is_tied else {**tensors, "lm_head.weight": (self.vocabulary, hidden)}
 
 
-TINY = Shape("tiny", 512, 64, 128, 2, 2, 2, prompt_tokens=16, completion_tokens=8)
-# Largest first. Training stops at 1.5B: its weights must be written to disk, and generation must take seconds.
-FOR_TRAINING = (
-    Shape("qwen2.5-1.5b", 151936, 1536, 8960, 28, 12, 2),
-    Shape("qwen2.5-0.5b", 151936, 896, 4864, 24, 14, 2),
-)
-FOR_SERVING = (Shape("qwen2.5-7b", 152064, 3584, 18944, 28, 28, 4, is_tied=False), *FOR_TRAINING)
+SHAPES = {
+    shape.name: shape
+    for shape in (
+        Shape("tiny", 512, 64, 128, 2, 2, 2, prompt_tokens=16, completion_tokens=8),
+        Shape("qwen2.5-0.5b", 151936, 896, 4864, 24, 14, 2),
+        Shape("qwen2.5-1.5b", 151936, 1536, 8960, 28, 12, 2),
+        Shape("qwen2.5-7b", 152064, 3584, 18944, 28, 28, 4, is_tied=False),
+    )
+}
 
 
 def write_description(shape, folder):
@@ -92,9 +94,6 @@ def write_description(shape, folder):
 
 def write_weights(shape, folder):
     """A real checkpoint, so that loading takes its real path. It is streamed, at the speed of the disk."""
-    path, partial = folder / "model.safetensors", folder / "weights.partial"
-    if path.exists():
-        return
     header, end = {"__metadata__": {"format": "pt"}}, 0
     for name, size in shape.tensors.items():
         start, end = end, end + prod(size) * _BFLOAT16_BYTES
@@ -102,13 +101,12 @@ def write_weights(shape, folder):
     encoded = json.dumps(header).encode()
     encoded += b" " * (-len(encoded) % 8)
     noise = _noise()
-    with partial.open("wb") as file:
+    with (folder / "model.safetensors").open("wb") as file:
         file.write(len(encoded).to_bytes(8, "little") + encoded)
         for name, size in shape.tensors.items():
             block = _BFLOAT16_ONE * prod(size) if "norm" in name else noise
             repeats, rest = divmod(prod(size) * _BFLOAT16_BYTES, len(block))
             file.writelines([*[block] * repeats, block[:rest]])
-    partial.replace(path)
 
 
 def _noise():

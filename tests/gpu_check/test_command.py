@@ -1,19 +1,19 @@
 """`make gpu-check` as a user runs it, on the stand-ins."""
 
-import getpass
-import json
 import os
-import re
-import socket
 import subprocess
 import sys
+from math import prod
 from pathlib import Path
 
 import pytest
 
-from scripts.gpu_check.cases import PLANNER
-from scripts.gpu_check.shapes import TINY
+import grpo_launch
+from grpo_launch.models import model_from_config
+from scripts.gpu_check.__main__ import CASES, recipe_for
+from scripts.gpu_check.shapes import SHAPES, write_description
 from tests.fake_nvml import FakeGpu, fake_nvml_environment
+from tests.model_configs import make_model
 
 CHECKOUT = Path(__file__).parents[2]
 MAKE = ("make", "--no-print-directory", "--directory", str(CHECKOUT), "gpu-check")
@@ -32,17 +32,21 @@ def test_no_gpu_is_said_plainly(tmp_path):
     assert not (tmp_path / "outputs").exists()
 
 
-def test_measuring_nothing_is_no_success(tmp_path):
-    assert check(tmp_path, [FakeGpu()], "--seconds", "0").returncode == 1
-    report = json.loads((tmp_path / "outputs/gpu-check.json").read_text())
-    assert {case["status"] for case in report["cases"]} == {"skipped"}
+@pytest.mark.parametrize("name", [name for name in SHAPES if name != "tiny"])
+def test_a_shape_has_the_published_model_s_parameters(name):
+    written = sum(map(prod, SHAPES[name].tensors.values()))
+    assert written == model_from_config(name, SHAPES[name].config).parameters == make_model(name).parameters
 
 
-def test_it_starts_without_the_launcher_s_dependencies():
-    code = f"import sys; sys.modules.update(dict.fromkeys({PLANNER})); from scripts.gpu_check.__main__ import *\n"
-    code += "gpus, machine = survey(); print(machine, all_cases(gpus, machine)[0].prepare(None).argv[-1])"
-    done = subprocess.run([sys.executable, "-c", code], cwd=CHECKOUT, capture_output=True, text=True)
-    assert done.stdout == "None training\n", done.stderr
+def test_every_case_is_planned_as_it_is_written(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    shape = SHAPES["qwen2.5-0.5b"]
+    write_description(shape, Path(shape.name))
+    Path("rewards.py").write_text("def by_position(completions, **columns): ...")
+    for case in CASES:
+        plan = grpo_launch.plan(recipe_for(case, shape), gpus="2xH100", stack={"trl": "1.20.0"}, fix="none")
+        assert plan.verdict == "ready", plan
 
 
 @pytest.mark.parametrize("has_torch", [True, False])
@@ -57,33 +61,7 @@ def test_make_installs_only_if_no_python_has_torch(tmp_path, has_torch):
     assert f'"{"python3" if has_torch else tmp_path / "gpu/bin/python"}" -m gpu_check' in done.stdout
 
 
-@pytest.fixture(scope="module")
-def colocated(make_workspace):
-    """One real run stands for the training cases: they differ only in their recipes' keys."""
-    workspace = make_workspace(gpus=1, vllm=True)
-    output = workspace.folder / "report.json"
-    arguments = f"--tiny --ignore cpu-build --only nccl colocate --case-seconds 450 --output {output}"
-    run = workspace.run(*MAKE, f"PYTHON={sys.executable}", f"ARGS={arguments}").check()
-    return run, output.read_text()
-
-
-def test_the_real_trainer_and_engine_run_at_full_length_and_are_set_beside_the_plan(colocated):
-    run, text = colocated
-    skipped, case = json.loads(text)["cases"]
-    assert (skipped["reason"], case["status"]) == ("needs 2 GPUs", "measured")
-    figures = {figure["name"]: figure for figure in case["figures"]}
-    assert figures["completion"]["measured"] == TINY.completion_tokens
-    token_bytes = TINY.layers * 2 * TINY.hidden * 2  # keys and values, in bfloat16
-    assert figures["vLLM KV pool"]["measured"] == 2**30 // token_bytes  # the stand-ins' pool is 1 GiB
-    assert figures["vLLM weights"]["measured"] is not None
-    assert figures["GPU peak"]["planned"] == max(
-        sum(use.values()) for use in case["setting"]["planned_phases"].values()
-    )
-    assert re.search(r"GPU peak +[\d.]+ GiB +not measured", run.stdout)  # the stand-in GPU stays idle
-
-
-def test_the_report_does_not_tell_whose_machine_it_is(colocated):
-    _, text = colocated
-    assert json.loads(text)["machine"]["gpus"][0]["name"] == FakeGpu().name
-    for private in ('"/', "GPU-", f'"{socket.gethostname()}"', f'"{getpass.getuser()}"'):
-        assert private not in text
+def test_a_case_that_is_refused_is_named_and_fails_the_check(tmp_path):
+    done = check(tmp_path, [FakeGpu()], "--model", "tiny", "--only", "server")
+    assert (done.returncode, "error[no-gpu-for-engine]" in done.stdout) == (1, True)
+    assert "Refused or failed: server." in done.stdout
