@@ -26,7 +26,7 @@ SCHEDULER_LOSES_A_GROUP = Rule(
     Severity.ERROR,
     cause="With adapters, the optimizer's group without weight decay is empty. DeepSpeed removes it after this "
     "transformers has built the scheduler, and this torch stops on the difference at the first step.",
-    fix="FSDP2 is used instead. transformers 5.1 or later works too, and so does a torch before 2.10.",
+    fix="FSDP2 is used instead. A later transformers works too, and so does an earlier torch.",
     depends_on=(Dependency.SETTINGS, Dependency.LORA),
 )
 
@@ -95,7 +95,7 @@ def scheduler_keeps_its_groups(context: CheckContext) -> Iterator[Finding]:
     yield SCHEDULER_LOSES_A_GROUP.found(
         f"with adapters under DeepSpeed, the scheduler of {job.stack.label('transformers')} fails on "
         f"{job.stack.label('torch')}",
-        help="Use launch.strategy: fsdp2 or ddp, or transformers 5.1 or later.",
+        help=f"Use launch.strategy: fsdp2 or ddp, or transformers {faults.SCHEDULER_COUNTS_GROUPS_EARLY[0].before}.",
         keys=["use_peft", "launch.strategy"],
         severity=None if is_certain else Severity.WARNING,
         correction=to_fsdp2,

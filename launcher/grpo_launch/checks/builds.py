@@ -142,6 +142,6 @@ def _wheels_before_blackwell(gpus: Sequence[Gpu], stack: Stack) -> Iterator[Find
     if blackwell and stack.has(hardware.TORCH_WHEELS_LACK_BLACKWELL):
         yield GPU_NOT_IN_BUILD.found(
             f"these releases go with {stack.label('torch')}, whose wheels have no kernels for the {blackwell.name}",
-            help="Use torch 2.7 or later, built for CUDA 12.8, and a vLLM that goes with it.",
+            help=f"Use torch {hardware.TORCH_WHEELS_LACK_BLACKWELL.before} or later, built for CUDA 12.8.",
             severity=Severity.WARNING,  # it may have been built from source
         )

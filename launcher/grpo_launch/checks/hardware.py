@@ -114,7 +114,9 @@ def check_engine_generation(context: CheckContext) -> Iterator[Outcome]:
         key = _engine_dtype_key(job)
         yield GPU_TOO_OLD.found(
             f"vLLM would load the model in bfloat16, which needs compute capability 8.0, and {has}",
-            help=f"Set {key}: float16." if key else "Upgrade to vllm 0.9 or later, which falls back to float16.",
+            help=f"Set {key}: float16."
+            if key
+            else f"Use vllm {vllm.AUTO_DTYPE_KEEPS_UNSUPPORTED_BF16.before} or later, which falls back to float16.",
             keys=[key or "model_name_or_path"],
             suggestion=Change("this GPU has no bfloat16", sets={key: "float16"}) if key else None,
         )

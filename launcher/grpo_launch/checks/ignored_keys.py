@@ -158,7 +158,7 @@ def server_that_never_starts(context: CheckContext) -> Iterator[Finding]:
 @check
 def checkpointing_written_twice(context: CheckContext) -> Iterator[Finding]:
     job = context.job
-    old, new = "gradient_checkpointing", "activation_checkpointing"
+    old, new = settings.CHECKPOINTING_KEYS
     if old in job.recipe and job.value(new) not in (None, job.value(old)):
         yield IGNORED_KEY.found(f"{old} and {new} disagree, and {new} wins", help="Keep one of them.", keys=[old, new])
 

@@ -23,8 +23,8 @@ NO_REWARD = Rule(
 REWARD_FUNCS_IGNORED = Rule(
     "reward-funcs-ignored",
     Severity.ERROR,
-    cause="In trl 0.18 and 0.19, TRL's script gives the trainer only the reward model, and crashes without one.",
-    fix="Use trl 0.20 or later, or a script of your own.",
+    cause="In some releases, TRL's script gives the trainer only the reward model, and crashes without one.",
+    fix=f"Use trl {trl.SCRIPT_DROPS_REWARD_FUNCS.before} or later, or a script of your own.",
 )
 REWARD_NOT_FOUND = Rule(
     "reward-not-found",

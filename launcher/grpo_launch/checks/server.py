@@ -10,19 +10,21 @@ from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
 from grpo_launch.spelling import near_miss
 from grpo_launch.upstream import trl, vllm
 
+_VLLMS_OWN = f"trl {trl.SERVER_IS_VLLMS_OWN.since} or later, where the server is vLLM's own"
+
 SERVER_ARGUMENT_UNSUPPORTED = Rule(
     "server-argument-unsupported",
     Severity.WARNING,
     cause="launch.server holds an argument that this release's server cannot be given. The budget counts on it, but "
     "the server starts without it.",
-    fix="Drop it, or use trl 1.11 or later, where the server is vLLM's own and takes all of its arguments.",
+    fix=f"Drop it, or use {_VLLMS_OWN} and takes all of its arguments.",
 )
 SERVER_REPLICAS_UNSUPPORTED = Rule(
     "server-replicas-unsupported",
     Severity.ERROR,
     cause="TRL's own server starts its replicas in a way that vLLM allows only for mixtures of experts, and that "
     "puts them all on one GPU under its V0 engine.",
-    fix="Use tensor parallelism instead, or trl 1.11 or later, where the server is vLLM's own.",
+    fix=f"Use tensor parallelism instead, or {_VLLMS_OWN}.",
     depends_on=(Dependency.SETTINGS, Dependency.MODEL, Dependency.ENGINE),
 )
 

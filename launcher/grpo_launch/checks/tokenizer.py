@@ -32,7 +32,7 @@ TOKEN_ID_OUT_OF_VOCABULARY = Rule(
 NO_PAD_TOKEN = Rule(
     "no-pad-token",
     Severity.ERROR,
-    cause="The tokenizer has no pad token, so prompts cannot be batched. From trl 0.17 the EOS token stands in.",
+    cause="The tokenizer has no pad token, so prompts cannot be batched. In later releases the EOS token stands in.",
     fix="Set pad_token in the model's tokenizer_config.json, or tokenizer.pad_token in the script.",
     depends_on=(Dependency.TOKENIZER,),
 )
@@ -47,21 +47,21 @@ DOUBLE_BOS = Rule(
     "double-bos",
     Severity.NOTE,
     cause="Prompts start with the BOS token and the tokenizer adds another, which the model was not trained on.",
-    fix="Leave the BOS token out of plain prompts. For chats, trl 0.25 and later add none.",
+    fix=f"Leave the BOS token out of plain prompts. For chats, trl {trl.ENGINE_IS_FED_RENDERED_TEXT.before} adds none.",
     depends_on=(Dependency.TOKENIZER, Dependency.DATA),
 )
 TURN_END_DOES_NOT_STOP = Rule(
     "turn-end-does-not-stop",
     Severity.WARNING,
     cause="The chat template ends a turn with a token that is not an EOS token, so completions may run to their limit.",
-    fix="Make that token the eos_token in the model's tokenizer_config.json, or use trl 1.20 or later.",
+    fix=f"Make it the eos_token in tokenizer_config.json, or use trl {trl.END_OF_TURN_ENDS_A_COMPLETION.since}.",
     depends_on=(Dependency.TOKENIZER, Dependency.DATA),
 )
 FINISHED_COMPLETIONS_MASKED = Rule(
     "finished-completions-masked",
     Severity.ERROR,
     cause="Generation stops on a token that TRL does not take for EOS, so finished completions count as truncated.",
-    fix="Make that token the eos_token in the model's tokenizer_config.json, or turn mask_truncated_completions off.",
+    fix="Make it the eos_token in the model's tokenizer_config.json, or turn mask_truncated_completions off.",
     depends_on=(Dependency.SETTINGS, Dependency.TOKENIZER, Dependency.DATA),
 )
 NO_CHAT_TEMPLATE = Rule(

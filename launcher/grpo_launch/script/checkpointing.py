@@ -3,12 +3,11 @@
 import ast
 
 from grpo_launch.script.code import Call, Code
-
-_SWITCHES = ("gradient_checkpointing", "activation_checkpointing")
+from grpo_launch.upstream.trl.settings import CHECKPOINTING_KEYS
 
 
 def surely_checkpoints(code: Code) -> bool:
-    turns_off = code.calls_to(*(f"{switch}_disable" for switch in _SWITCHES))
+    turns_off = code.calls_to(*(f"{switch}_disable" for switch in CHECKPOINTING_KEYS))
     return not turns_off and any(not _conditions_of(call) for call in _enabling_calls(code))
 
 
@@ -22,7 +21,7 @@ def may_checkpoint(code: Code) -> list[Call]:
 
 def _enabling_calls(code: Code) -> list[Call]:
     in_trainers = code.inside_subclasses_of(code.trainer.class_name, "Trainer")  # a fork follows the config
-    calls = code.calls_to(*(f"{switch}_enable" for switch in _SWITCHES))
+    calls = code.calls_to(*(f"{switch}_enable" for switch in CHECKPOINTING_KEYS))
     return [call for call in calls if call.node not in in_trainers]
 
 
@@ -35,5 +34,6 @@ def _conditions_of(call: Call) -> list[ast.expr]:
 def _follows_the_config(code: Code, call: Call) -> bool:
     deciding = [*_conditions_of(call), call.argument("use_gradient_checkpointing")]
     return any(
-        isinstance(node, ast.Attribute) and node.attr in _SWITCHES and code.is_parsed(node.value) for node in deciding
+        isinstance(node, ast.Attribute) and node.attr in CHECKPOINTING_KEYS and code.is_parsed(node.value)
+        for node in deciding
     )

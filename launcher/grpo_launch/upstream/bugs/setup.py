@@ -2,19 +2,19 @@
 
 from grpo_launch.upstream import faults
 from grpo_launch.upstream.bugs.bug import Bug, Effect, Run, Trace, shared, trl
+from grpo_launch.upstream.evaluation import TRAINERS_METRICS
 from grpo_launch.upstream.releases import VersionRange
 from grpo_launch.upstream.trainers import RLOO, TRAINER_FILE
-
-_TRAINERS_OWN_METRICS = ("loss", "runtime", "samples_per_second", "steps_per_second", "model_preparation_time")
+from grpo_launch.upstream.trl import EVALUATION_RETURNS_ITS_METRICS
 
 
 def _pins_a_revision(run: Run) -> bool:
     return run.is_trls_script and run.value("model_revision") not in (None, "main")
 
 
-def _follows_a_metric_of_grpos(run: Run) -> bool:
+def _follows_a_metric_of_trls(run: Run) -> bool:
     name = run.value("metric_for_best_model")
-    return bool(name) and not str(name).endswith(_TRAINERS_OWN_METRICS)
+    return bool(name) and not str(name).endswith(TRAINERS_METRICS)
 
 
 def _evaluation_needs_training_groups(run: Run) -> bool:
@@ -146,12 +146,12 @@ BUGS = (
     ),
     Bug(
         "best-model-misses-grpos-metrics",
-        (shared(None, "1.5"),),
+        (shared(None, EVALUATION_RETURNS_ITS_METRICS.since),),
         Effect.CRASH,
         "a metric_for_best_model such as eval_reward",
         "logs its own metrics without returning them, and stops after the first evaluation",
         "#5811",
-        when=lambda run: run.evaluates and _follows_a_metric_of_grpos(run),
+        when=lambda run: run.evaluates and _follows_a_metric_of_trls(run),
         surely=lambda run: run.is_trls_script,  # a callback or a subclass can add the metric
         keys=("metric_for_best_model",),
         trace=Trace(

@@ -53,15 +53,9 @@ SERVER_DEFAULT_SHARE = 0.9  # TRL's in every release; vLLM's own default varies
 
 # What TRL's own server can be given, besides the model and the address.
 OWN_SERVER_ARGUMENTS = {
-    "revision": VersionRange("trl"),
-    "tensor_parallel_size": VersionRange("trl"),
-    "gpu_memory_utilization": VersionRange("trl"),
-    "dtype": VersionRange("trl"),
-    "max_model_len": VersionRange("trl"),
-    "enable_prefix_caching": VersionRange("trl"),
-    "data_parallel_size": VersionRange("trl", since="0.17"),
-    "enforce_eager": VersionRange("trl", since="0.17"),
-    "log_level": VersionRange("trl", since="0.17"),
+    **dict.fromkeys(("revision", "tensor_parallel_size", "gpu_memory_utilization", "dtype"), VersionRange("trl")),
+    **dict.fromkeys(("max_model_len", "enable_prefix_caching"), VersionRange("trl")),
+    **dict.fromkeys(("data_parallel_size", "enforce_eager", "log_level"), VersionRange("trl", since="0.17")),
     "kv_cache_dtype": VersionRange("trl", since="0.18"),
     "trust_remote_code": VersionRange("trl", since="0.19"),
     "vllm_model_impl": VersionRange("trl", since="0.21"),

@@ -10,6 +10,7 @@ from grpo_launch.upstream.releases import VersionRange
 from grpo_launch.upstream.trainers import RLOO
 from grpo_launch.upstream.transformers import settings as transformers_settings
 
+CHECKPOINTING_KEYS = ("gradient_checkpointing", "activation_checkpointing")
 # The names of one setting, oldest first. A recipe may use any of them for whichever the release has.
 SPELLINGS = (
     ("torch_dtype", "dtype"),
@@ -18,7 +19,7 @@ SPELLINGS = (
     ("vllm_importance_sampling_cap", "vllm_importance_sampling_clip_max"),
     ("wandb_log_unique_prompts", "log_unique_prompts"),
     ("use_transformers_paged", "use_transformers_continuous_batching"),
-    ("gradient_checkpointing", "activation_checkpointing"),
+    CHECKPOINTING_KEYS,
     ("gradient_checkpointing_kwargs", "activation_checkpointing_kwargs"),
     ("evaluation_strategy", "eval_strategy"),
     ("no_cuda", "use_cpu"),

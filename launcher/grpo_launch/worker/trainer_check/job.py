@@ -19,12 +19,12 @@ from grpo_launch.secrets import is_secret_key
 from grpo_launch.upstream.key import Key
 from grpo_launch.upstream.keys import keys_for
 from grpo_launch.upstream.releases import Stack
+from grpo_launch.upstream.trl.settings import CHECKPOINTING_KEYS
 from grpo_launch.worker.trainer_check.arguments import TrainerArguments
 
 # Read from the objects that they were turned into, or of no concern to a plan.
 _NOT_TAKEN = ("deepspeed", "fsdp", "fsdp_config", "accelerator_config", "model_init_kwargs", "generation_batch_size")
 _MOSTLY = 0.5  # with less frozen, as a vision tower is, a budget for all the weights is still near enough
-CHECKPOINTING_ALIASES = ("gradient_checkpointing", "activation_checkpointing")
 
 
 def live_job(
@@ -43,7 +43,7 @@ def live_job(
             is_taken = name in keys and name not in _NOT_TAKEN and not is_secret_key(name, value)
             if (
                 is_taken
-                and (value != keys[name].default or name in CHECKPOINTING_ALIASES)
+                and (value != keys[name].default or name in CHECKPOINTING_KEYS)
                 and _is_as_a_recipe_has_it(keys[name], value)
             ):
                 recipe[name] = value

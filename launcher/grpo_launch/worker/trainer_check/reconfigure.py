@@ -4,7 +4,8 @@ import os
 from typing import Any
 
 from grpo_launch.planner.plan import Plan
-from grpo_launch.worker.trainer_check.job import CHECKPOINTING_ALIASES, deepspeed_batch
+from grpo_launch.upstream.trl.settings import CHECKPOINTING_KEYS
+from grpo_launch.worker.trainer_check.job import deepspeed_batch
 
 _ACCUMULATION_VARIABLE = "ACCELERATE_GRADIENT_ACCUMULATION_STEPS"
 
@@ -12,8 +13,8 @@ _ACCUMULATION_VARIABLE = "ACCELERATE_GRADIENT_ACCUMULATION_STEPS"
 def config_values(plan: Plan) -> dict[str, Any]:
     """What to set on the config. Running its `__post_init__` again would reject the values that it derived."""
     values = {correction.key: plan.job.value(correction.key) for correction in plan.corrections}
-    for alias in set(CHECKPOINTING_ALIASES) & values.keys():
-        values |= dict.fromkeys(CHECKPOINTING_ALIASES, values[alias])
+    for alias in set(CHECKPOINTING_KEYS) & values.keys():
+        values |= dict.fromkeys(CHECKPOINTING_KEYS, values[alias])
     if plan.job.batch != plan.written.batch:
         values["steps_per_generation"] = plan.job.batch.steps_per_generation
     return values
