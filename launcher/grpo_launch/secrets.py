@@ -111,16 +111,16 @@ def redact(text: str, known: Iterable[str] = ()) -> str:
     return _replaced(text, known, lambda _: REDACTED)
 
 
-def redact_words(words: Iterable[str]) -> Iterator[str]:
-    """The words of a command line, in which a name tells more than it does in other text."""
+def redact_argv(argv: Iterable[str]) -> Iterator[str]:
+    """A command line, in which a name tells more than it does in other text."""
     flag = ""
-    for word in words:
-        name, equals, value = word.partition("=")
-        if flag and not word.startswith("--") and _is_private_argument(flag, word):
+    for argument in argv:
+        name, equals, value = argument.partition("=")
+        if flag and not argument.startswith("--") and _is_private_argument(flag, argument):
             yield REDACTED
         else:
-            yield f"{name}={REDACTED}" if equals and _is_private_argument(name, value) else redact(word)
-        flag = word if word.startswith("-") and not equals else ""
+            yield f"{name}={REDACTED}" if equals and _is_private_argument(name, value) else redact(argument)
+        flag = argument if argument.startswith("-") and not equals else ""
 
 
 def without_secrets(

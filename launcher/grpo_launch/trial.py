@@ -75,7 +75,7 @@ class TrialRun(StopPoint):
         if report.record.ending is not Ending.FINISHED:
             return _failed(replace(plan, facts=self._with_trials(plan.facts)), report)
         if not read_rank_trials(report.folder):
-            help = "Its output is above. --trial needs a script that trains a GRPOTrainer."
+            help = f"Its output is above. --trial needs a script that trains a {plan.job.script.trainer.class_name}."
             raise InputError(f"{plan.job.script.target} ended before it took a step", help=help)
         # From the job as it was written, just as any later plan will be made.
         checkpoint = plan.facts.checkpoint

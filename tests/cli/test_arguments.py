@@ -12,7 +12,7 @@ def parse(line):
 
 
 def typed(flags):
-    return " ".join(argument for flag in flags for argument in flag.words)
+    return " ".join(argument for flag in flags for argument in flag.argv)
 
 
 @pytest.mark.parametrize(

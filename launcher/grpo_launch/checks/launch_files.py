@@ -113,9 +113,9 @@ def one_strategy(context: CheckContext) -> Iterator[Outcome]:
     loses = f"so the accelerate file's {_FAMILIES[file_type]} settings are not used and {sharding.strategy.value} runs"
     flag = last_flag(job.launcher_config.command.flags, *TYPE_FLAGS)
     if flag and TYPE_FLAGS[flag.name] != file_type:
-        help = f"Drop {flag.words[0]} to train with {_FAMILIES[file_type]}."
+        help = f"Drop {flag.argv[0]} to train with {_FAMILIES[file_type]}."
         yield STRATEGY_OVERRULED.found(
-            f"{flag.words[0]} is given, {loses}", help=help, keys=[flag.name], place=flag.place
+            f"{flag.argv[0]} is given, {loses}", help=help, keys=[flag.name], place=flag.place
         )
     elif key := next((key for key in ("deepspeed", "fsdp") if job.value(key)), None):
         stage = sharding.deepspeed.get("zero_optimization", {}).get("stage")

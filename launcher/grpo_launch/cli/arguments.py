@@ -154,7 +154,7 @@ def parse_arguments(argv: Sequence[str]) -> Arguments:
     if arguments.completions is not None and not arguments.rehearse:
         raise _bad_usage("--completions is for a rehearsal", "Add --rehearse.")
     if line.subcommand in ("launch", "fit"):
-        return replace(arguments, request=replace(line.request(), words=tuple(argv)))
+        return replace(arguments, request=replace(line.request(), argv=tuple(argv)))
     if line.subcommand == "status":
         return replace(arguments, folder=next(iter(line.operands("[FOLDER]")), None))
     if line.subcommand == "explain":
@@ -215,7 +215,7 @@ class _CommandLine:
         spelling, is_switch = self._own[name_of(argv[0])]
         flag = take_flag(argv, is_switch=is_switch)
         self.ours.append(spelling if flag.value is None else f"{spelling}={flag.value}")
-        return len(flag.words)
+        return len(flag.argv)
 
     def _take_other(self, argv: Sequence[str]) -> int:
         name = name_of(argv[0])
@@ -231,7 +231,7 @@ class _CommandLine:
                 length += 1
             flag = Flag(tuple(argv[:length]))
         self._others.append(flag)
-        return len(flag.words)
+        return len(flag.argv)
 
     def _ends_values(self, argument: str) -> bool:
         names_the_job = not self._operands and (_is_recipe(argument) or argument.endswith(".py"))
@@ -260,7 +260,7 @@ class _CommandLine:
             raise _bad_usage(
                 "there is no recipe, script or command to launch", f"Try grpo-launch recipe.yaml. {_SEE_HELP}"
             )
-        argv = [*(argument for flag in flags for argument in flag.words), *self._script]
+        argv = [*(argument for flag in flags for argument in flag.argv), *self._script]
         return Request(None, overrides, parse_launcher(Launcher.ACCELERATE, (), argv))
 
     def _recipe_request(self) -> Request:
@@ -270,11 +270,11 @@ class _CommandLine:
             raise _bad_usage(f"{extra[0] if extra else 'a command after --'} cannot be given beside {recipe}", help)
         flags = tuple(flag for flag in self._others if flag.name in _BESIDE_A_RECIPE)
         # `--config RECIPE`, from habit, names the recipe too.
-        overrides = tuple(flag for flag in self._others if flag not in flags and flag.words != ("--config",))
+        overrides = tuple(flag for flag in self._others if flag not in flags and flag.argv != ("--config",))
         return Request(recipe, overrides, LaunchCommand(flags=flags))
 
     def _unknown(self, flag: Flag) -> InputError:
-        spelling = flag.words[0].partition("=")[0]
+        spelling = flag.argv[0].partition("=")[0]
         known = [own for own, _ in self._own.values()]
         if self._command is not None:
             otherwise = "The launcher's and the script's flags go after --, inside the command."

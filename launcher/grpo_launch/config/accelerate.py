@@ -99,7 +99,7 @@ class Accelerate:
     def _distributed_type(self) -> str | None:
         flags = [flag for flag in self._command.flags if flag.name in TYPE_FLAGS]
         if len({flag.name for flag in flags}) > 1:
-            message = f"{' and '.join(flag.words[0] for flag in flags)} exclude each other"
+            message = f"{' and '.join(flag.argv[0] for flag in flags)} exclude each other"
             raise bad_setting(message, help="Keep one of them.", key=flags[0].name, place=flags[-1].place)
         if not flags and not self._file.values:
             return None

@@ -1,4 +1,4 @@
-"""Command-line words as flags, and flags as recipe values, the way TRL's parser takes them."""
+"""Command-line arguments as flags, and flags as recipe values, the way TRL's parser takes them."""
 
 import json
 import math
@@ -12,32 +12,32 @@ from grpo_launch.config.json_file import parse_json
 from grpo_launch.config.text import Source
 from grpo_launch.errors import InputError
 from grpo_launch.findings import Place
-from grpo_launch.secrets import redact_words
+from grpo_launch.secrets import redact_argv
 from grpo_launch.upstream.key import ANY, Key
 
 COMMAND_LINE = Place("command line")
 
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*(=.*)?", re.DOTALL)  # not -1, and not a sentence that starts with a dash
 _NUMBER = re.compile(r"[-+]?(\d{1,30}\.?\d{0,30}|\.\d{1,30})([eE][-+]?\d{1,3})?", re.ASCII)
-_WORDS = {"true": True, "false": False, "null": None}
+_CONSTANTS = {"true": True, "false": False, "null": None}
 
 
 @dataclass(frozen=True)
 class Flag:
-    """A flag and its values, word for word. Words that follow no flag make one without a name."""
+    """A flag and its values, as typed. Arguments that follow no flag make one without a name."""
 
-    words: tuple[str, ...]
+    argv: tuple[str, ...]
 
     @property
     def name(self) -> str:
-        return name_of(self.words[0]) if is_flag(self.words[0]) else ""
+        return name_of(self.argv[0]) if is_flag(self.argv[0]) else ""
 
     @property
     def values(self) -> tuple[str, ...]:
         if not self.name:
-            return self.words
-        _, equals, attached = self.words[0].partition("=")
-        return (attached, *self.words[1:]) if equals else self.words[1:]
+            return self.argv
+        _, equals, attached = self.argv[0].partition("=")
+        return (attached, *self.argv[1:]) if equals else self.argv[1:]
 
     @property
     def value(self) -> str | None:
@@ -45,34 +45,34 @@ class Flag:
 
     @property
     def place(self) -> Place:
-        return Place(COMMAND_LINE.source, text=" ".join(redact_words(self.words))[:160])
+        return Place(COMMAND_LINE.source, text=" ".join(redact_argv(self.argv))[:160])
 
 
-def is_flag(word: str) -> bool:
-    return _FLAG.fullmatch(word) is not None
+def is_flag(argument: str) -> bool:
+    return _FLAG.fullmatch(argument) is not None
 
 
-def name_of(word: str) -> str:
-    return word.partition("=")[0].lstrip("-").replace("-", "_")
+def name_of(argument: str) -> str:
+    return argument.partition("=")[0].lstrip("-").replace("-", "_")
 
 
-def split_flags(words: Iterable[str]) -> tuple[Flag, ...]:
-    """Each flag takes the words up to the next one, unless its value is attached with `=`."""
+def split_flags(argv: Iterable[str]) -> tuple[Flag, ...]:
+    """Each flag takes the arguments up to the next one, unless its value is attached with `=`."""
     groups: list[list[str]] = []
-    for word in words:
-        if is_flag(word) or not groups or (is_flag(groups[-1][0]) and "=" in groups[-1][0]):
+    for argument in argv:
+        if is_flag(argument) or not groups or (is_flag(groups[-1][0]) and "=" in groups[-1][0]):
             groups.append([])
-        groups[-1].append(word)
+        groups[-1].append(argument)
     return tuple(Flag(tuple(group)) for group in groups)
 
 
-def take_flag(words: Sequence[str], *, is_switch: bool) -> Flag:
-    """The flag that `words` starts with, for a parser whose flags have one value or none."""
-    if is_switch or "=" in words[0]:
-        return Flag((words[0],))
-    if len(words) < 2 or is_flag(words[1]):
-        raise InputError(f"{words[0]} needs a value", help=f"Write {words[0]} VALUE.", place=COMMAND_LINE)
-    return Flag((words[0], words[1]))
+def take_flag(argv: Sequence[str], *, is_switch: bool) -> Flag:
+    """The flag that `argv` starts with, for a parser whose flags have one value or none."""
+    if is_switch or "=" in argv[0]:
+        return Flag((argv[0],))
+    if len(argv) < 2 or is_flag(argv[1]):
+        raise InputError(f"{argv[0]} needs a value", help=f"Write {argv[0]} VALUE.", place=COMMAND_LINE)
+    return Flag((argv[0], argv[1]))
 
 
 def last_flag(flags: Iterable[Flag], *names: str) -> Flag | None:
@@ -111,8 +111,8 @@ def value_of(flag: Flag, key: Key | None) -> Any:
 
 def guess_value(text: str) -> Any:
     """The value of a flag whose type is not known."""
-    if text.lower() in _WORDS:
-        return _WORDS[text.lower()]
+    if text.lower() in _CONSTANTS:
+        return _CONSTANTS[text.lower()]
     if _NUMBER.fullmatch(text) and math.isfinite(float(text)):
         return int(text) if text.lstrip("+-").isdigit() else float(text)
     if text.startswith(("{", "[")):

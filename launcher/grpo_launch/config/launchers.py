@@ -121,7 +121,7 @@ def parse_launcher(launcher: Launcher, program: Sequence[str], argv: Sequence[st
     flags = []
     while argv and is_flag(argv[0]):
         flags.append(take_flag(argv, is_switch=name_of(argv[0]) in grammar.switches))
-        argv = argv[len(flags[-1].words) :]
+        argv = argv[len(flags[-1].argv) :]
     if not argv:
         help = "Name the training script after the launcher's flags."
         raise InputError(f"the {launcher.value} command names no script", help=help, place=COMMAND_LINE)

@@ -25,7 +25,7 @@ from grpo_launch.config.trl_command import resolve_trl_command
 from grpo_launch.config.yaml_file import parse_yaml
 from grpo_launch.errors import InputError, LaunchError
 from grpo_launch.findings import Dependency
-from grpo_launch.secrets import redact, redact_words, secrets_in
+from grpo_launch.secrets import redact, redact_argv, secrets_in
 from grpo_launch.upstream.key import Key
 from grpo_launch.upstream.keys import keys_for
 from grpo_launch.upstream.releases import Stack
@@ -64,11 +64,11 @@ def read_job(request: Request, stack: Stack, examine: Callable[[Script], Script]
     store.take_from_recipe(draft)
     launcher_config = _inherit(draft, store.take_from_command(command), keys, is_a_command=request.recipe is None)
     launcher_config = _with_recipes_own(launcher_config, draft, keys, stack)
-    _override(draft, own_overrides, {})  # ours have the last word over a launcher's
+    _override(draft, own_overrides, {})  # ours override a launcher's
     store.take_from_recipe(draft)
     draft.launch()
-    words = () if command.launcher is Launcher.OPAQUE else request.words
-    typed_line = shlex.join(redact(word, secrets_in(store.variables)) for word in redact_words(words))
+    argv = () if command.launcher is Launcher.OPAQUE else request.argv
+    typed_line = shlex.join(redact(argument, secrets_in(store.variables)) for argument in redact_argv(argv))
     launcher_config = store.take_from_deepspeed(launcher_config)
     launcher_config = replace(launcher_config, secret_env=dict(sorted(store.variables.items())), typed_line=typed_line)
     findings = (*draft.findings, *store.findings())

@@ -17,4 +17,4 @@ class Request:
     recipe: str | os.PathLike[str] | Mapping[str, Any] | None = field(default=None, repr=False)
     overrides: tuple[Flag, ...] = field(default=(), repr=False)  # `--KEY VALUE`; nested keys are dotted
     command: LaunchCommand = field(default_factory=LaunchCommand, repr=False)
-    words: tuple[str, ...] = field(default=(), repr=False)  # the whole line after `grpo-launch`, if there was one
+    argv: tuple[str, ...] = field(default=(), repr=False)  # the whole line after `grpo-launch`, if there was one

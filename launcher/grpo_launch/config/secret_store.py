@@ -104,11 +104,11 @@ class SecretStore:
 
     def _take_from_flag(self, flag: Flag) -> Flag:
         if flag.name.startswith("env."):  # the recipe has its value by now
-            return Flag((flag.words[0].partition("=")[0], *(REDACTED for _ in flag.values)))
+            return Flag((flag.argv[0].partition("=")[0], *(REDACTED for _ in flag.values)))
         values = self._take(flag.values, flag.name or "argument")
         if not flag.name:
             return Flag(tuple(values))
-        spelling, equals, _ = flag.words[0].partition("=")
+        spelling, equals, _ = flag.argv[0].partition("=")
         return Flag((f"{spelling}={values[0]}", *values[1:]) if equals else (spelling, *values))
 
     def _take(self, value: Any, name: str = "") -> Any:

@@ -153,4 +153,4 @@ def _sharding_variables(sharding: Sharding, folder: Path) -> dict[str, str]:
 
 
 def _argv(flags: list[Flag]) -> list[str]:
-    return [argument for flag in flags for argument in flag.words]
+    return [argument for flag in flags for argument in flag.argv]

@@ -31,7 +31,7 @@ def delivery_of(plan: Plan, recipe: Mapping[str, Any], folder: Path) -> Delivery
     flags = [config] if has_file and not last_flag(written, "config") else []
     for flag in written:
         if flag.name == "config" and has_file:
-            flags += [Flag((*config.words, *flag.values[1:]))] if flag is last_flag(written, "config") else []
+            flags += [Flag((*config.argv, *flag.values[1:]))] if flag is last_flag(written, "config") else []
         elif flag.name and flag.name != "config" and script.takes_flags:
             flags += _rewritten(flag, plan, recipe)
         else:
@@ -49,8 +49,8 @@ def delivery_of(plan: Plan, recipe: Mapping[str, Any], folder: Path) -> Delivery
             file[name] = value
         elif script.takes_flags and name not in given and value not in (None, []):
             flag = flag_for(name, value)
-            flags.append(Flag(("=".join(flag.words),)) if _hides_a_dash(job, flag) else flag)
-    return Delivery(tuple(argument for flag in flags for argument in flag.words), file if has_file else None)
+            flags.append(Flag(("=".join(flag.argv),)) if _hides_a_dash(job, flag) else flag)
+    return Delivery(tuple(argument for flag in flags for argument in flag.argv), file if has_file else None)
 
 
 def _rewritten(flag: Flag, plan: Plan, recipe: Mapping[str, Any]) -> list[Flag]:
@@ -70,7 +70,7 @@ def _key_of(flag: Flag, job: Job) -> str:
 
 def _hides_a_dash(job: Job, flag: Flag) -> bool:
     """argparse would take such a secret for a flag, unless it is attached."""
-    named = PLACEHOLDER.fullmatch(flag.words[-1]) if len(flag.words) == 2 else None
+    named = PLACEHOLDER.fullmatch(flag.argv[-1]) if len(flag.argv) == 2 else None
     return bool(named and job.launcher_config.secret_env.get(named[1], "").startswith("-"))
 
 

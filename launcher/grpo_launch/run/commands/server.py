@@ -80,7 +80,7 @@ def _vllms_flags(arguments: Mapping[str, Any]) -> list[str]:
         elif isinstance(value, Mapping):
             argv += [f"--{spelling}", json.dumps(value)]
         else:
-            argv += flag_for(spelling, value).words
+            argv += flag_for(spelling, value).argv
     return argv
 
 
@@ -89,5 +89,5 @@ def _trls_flags(job: Job, arguments: Mapping[str, Any]) -> list[str]:
     for name, versions in trl.OWN_SERVER_ARGUMENTS.items():
         value = arguments.get(trl.VLLM_SPELLINGS.get(name, name))
         if value is not None and job.stack.has(versions):
-            argv += flag_for(name, value).words
+            argv += flag_for(name, value).argv
     return argv
