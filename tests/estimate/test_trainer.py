@@ -415,3 +415,10 @@ def test_a_larger_batch_or_a_longer_text_never_costs_less(model, trl, options, s
 
     smaller, larger = totals(*sizes), totals(*map(sum, zip(sizes, more, strict=True)))
     assert [phase for phase in smaller if larger[phase] < smaller[phase]] == []
+
+
+def test_fsdp_runs_adapters_in_16_bits_as_deepspeed_does():
+    lora = {"use_peft": True, "lora_target_modules": "all-linear", "lora_dropout": 0.0, "gradient_checkpointing": False}
+    fsdp, zero, ddp = (memory_of(**lora, **on(name)).phases[Phase.BACKWARD] for name in ("fsdp2", "zero2", "ddp"))
+    assert fsdp["activations"] == pytest.approx(zero["activations"], rel=0.02)
+    assert fsdp["activations"] < 0.9 * ddp["activations"]

@@ -32,6 +32,7 @@ class Loading:
     stream_bytes: int  # the residual stream
     compute_bytes: int  # a matrix product's operands and result
     frozen_linears_save_inputs: bool = False  # as ZeRO-3's replacement for functional.linear does
+    gathers_in_16_bits: bool = False  # FSDP's mixed precision: the layers see such copies of float32 adapters too
 
     @property
     def casts_weights(self) -> bool:
@@ -64,6 +65,7 @@ def loading_of(job: Job, model: Model) -> Loading:
             stored_bytes = HALF
         elif job.stack.has(trl.KBIT_TRAINING_UPCASTS_EMBEDDINGS):
             stored_bytes = FLOAT32
+    gathers_in_16_bits = mixed and job.sharding.strategy.is_fsdp
     skips_autocast = job.sharding.strategy is Strategy.FSDP2 and job.stack.has(accelerate.FSDP2_SKIPS_AUTOCAST)
     return Loading(
         dtype=dtype,
@@ -71,9 +73,10 @@ def loading_of(job: Job, model: Model) -> Loading:
         bnb_bits=bnb_bits,
         autocast=mixed and not job.sharding.deepspeed and not skips_autocast,
         stored_bytes=stored_bytes,
-        stream_bytes=HALF if mixed and job.sharding.strategy.is_fsdp else stream_bytes,
+        stream_bytes=HALF if gathers_in_16_bits else stream_bytes,
         compute_bytes=HALF if mixed else stream_bytes,
         frozen_linears_save_inputs=job.sharding.strategy is Strategy.ZERO3,
+        gathers_in_16_bits=gathers_in_16_bits,
     )
 
 

@@ -57,13 +57,17 @@ class Linear:
         return self.loading.stream_bytes if self.reads_the_stream else self.loading.projected_bytes
 
     @property
+    def adapter_bytes(self) -> int:
+        return self.loading.compute_bytes if self.loading.gathers_in_16_bits else self.weights.adapter_bytes
+
+    @property
     def copies_input(self) -> bool:
         lora = self.weights.lora
         if self.input_bytes > self.loading.compute_bytes:
             return True
         if lora is None or not self.weight.adapter_elements:
             return False
-        return lora.dropout or self.weights.adapter_bytes != self.loading.compute_bytes
+        return lora.dropout or self.adapter_bytes != self.loading.compute_bytes
 
     @property
     def saves_shared_input(self) -> bool:
@@ -91,7 +95,7 @@ class Linear:
 
     def _adapter(self, source: int, result: int) -> tuple[float, float]:
         """Bytes that it saves, and that it needs in passing, for an input and an output of so many elements."""
-        lora, tensor, own = self.weights.lora, self.weight.tensor, self.weights.adapter_bytes
+        lora, tensor, own = self.weights.lora, self.weight.tensor, self.adapter_bytes
         if lora is None or not self.weight.adapter_elements:
             return 0, 0
         operand = self.loading.compute_bytes if self.loading.autocast else own
