@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from itertools import product
+from math import prod
 
 from grpo_launch.checks.kv_cache import crawls
 from grpo_launch.checks.registry import CheckContext
@@ -24,8 +25,9 @@ from grpo_launch.units import GIB
 
 Changes = tuple[Change, ...]
 
-# The times are estimates, so each further change must be worth about their error.
+# The times are estimates, so a change to a written value must be worth about their error.
 WORTHWHILE_FACTOR = 1.15
+_UNSET_CHANGE_FACTOR = 1.03
 _MORE_SHARDING_FACTOR = 1.03  # and of two strategies that are about as fast, the simpler wins
 _LARGEST_HOST_BYTES = 4096 * GIB  # where the RAM is not stated, no offload is chosen that needs more
 
@@ -73,7 +75,7 @@ class Search:
             engine = size + sleep
             seconds = training_seconds(0) + self._step(sharding + engine, self._roomy_budget(size)).generation_seconds
             refine = partial(self._trainers_beside, sharding, engine, handicap, training_seconds)
-            yield _Entry(_cost(seconds, sharding + engine, handicap), refine)
+            yield _Entry(self._cost(seconds, sharding + engine, handicap), refine)
 
     def _trainers_beside(
         self, sharding: Changes, engine: Changes, handicap: float, training_seconds: Callable[[int], float]
@@ -84,14 +86,14 @@ class Search:
         generation_seconds = self._step(smallest.changes, smallest.budget).generation_seconds
         for index, trainer in enumerate(self._trainers):
             changes = sharding + trainer + engine
-            cost = _cost(training_seconds(index) + generation_seconds, changes, handicap)
+            cost = self._cost(training_seconds(index) + generation_seconds, changes, handicap)
             yield _Entry(cost, partial(self._worked_out, changes, handicap, training_seconds(index)))
 
     def _worked_out(self, changes: Changes, handicap: float, training_seconds: float) -> Iterator[_Entry]:
         if fitted := self._fit(changes):
             seconds = training_seconds + self._step(fitted.changes, fitted.budget).generation_seconds
             log.debug("%s: about %.3g s a step", describe_edits(fitted.changes) or "the settings as they are", seconds)
-            yield _Entry(_cost(seconds, changes, handicap), fitted=fitted)
+            yield _Entry(self._cost(seconds, changes, handicap), fitted=fitted)
 
     def _without_needless_changes(self, fastest: Fitted) -> Iterator[Changes]:
         """A correction is made to gain room, and never only to gain time."""
@@ -147,6 +149,10 @@ class Search:
         context = self.context
         return step_of(context.job.changed(*changes), context.facts, context.placement, budget or self._before)
 
+    def _cost(self, seconds: float, changes: Changes, handicap: float) -> float:
+        factors = (WORTHWHILE_FACTOR if self._overrules(change) else _UNSET_CHANGE_FACTOR for change in changes)
+        return seconds * handicap * prod(factors)
+
     def _overrules(self, change: Change) -> bool:
         job = self.context.job
         is_from_a_file = "launch.strategy" in change.sets and job.launcher_config.sharding is not None
@@ -200,10 +206,6 @@ class Search:
 
 def _holds_all(budget: Budget) -> bool:
     return budget.concurrent_sequences == budget.engine_sequences
-
-
-def _cost(seconds: float, changes: Changes, handicap: float) -> float:
-    return seconds * handicap * WORTHWHILE_FACTOR ** len(changes)
 
 
 def _reject(changes: Changes, reason: str) -> None:
