@@ -183,7 +183,7 @@ def test_two_changes_are_suggested_together_where_neither_is_enough():
 
 
 def test_a_fix_is_taken_with_the_correction_that_it_makes_necessary():
-    stack = stack_of(trl="0.26.2", transformers="4.57.6")
+    stack = stack_of(trl="0.25.1", transformers="4.57.6")
     keys = {"use_peft": True, "gradient_checkpointing": False, "max_completion_length": 4096}
     keys |= {"vllm_max_model_length": None, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
     plan = plan_of(make_facts("qwen3-1.7b", "2xRTX4090"), stack, **keys)

@@ -25,9 +25,9 @@ from grpo_launch.units import GIB
 
 Changes = tuple[Change, ...]
 
-# The times are estimates, so a change to a written value must be worth about their error.
+# The times are estimates, so each further change must be worth about their error.
 WORTHWHILE_FACTOR = 1.15
-_UNSET_CHANGE_FACTOR = 1.03
+_UNSET_ENGINE_FACTOR = 1.03  # but what is unset of vLLM's is ours to choose
 _MORE_SHARDING_FACTOR = 1.03  # and of two strategies that are about as fast, the simpler wins
 _LARGEST_HOST_BYTES = 4096 * GIB  # where the RAM is not stated, no offload is chosen that needs more
 
@@ -150,8 +150,8 @@ class Search:
         return step_of(context.job.changed(*changes), context.facts, context.placement, budget or self._before)
 
     def _cost(self, seconds: float, changes: Changes, handicap: float) -> float:
-        factors = (WORTHWHILE_FACTOR if self._overrules(change) else _UNSET_CHANGE_FACTOR for change in changes)
-        return seconds * handicap * prod(factors)
+        is_ours = (each in self._engine_changes and not self._overrules(each) for each in changes)
+        return seconds * handicap * prod(_UNSET_ENGINE_FACTOR if each else WORTHWHILE_FACTOR for each in is_ours)
 
     def _overrules(self, change: Change) -> bool:
         job = self.context.job
@@ -197,6 +197,10 @@ class Search:
     @cached_property
     def _sleeps(self) -> list[Changes]:
         return self._options(dimensions.sleep(self.context))
+
+    @cached_property
+    def _engine_changes(self) -> list[Change]:
+        return [change for changes in self._sizes + self._sleeps for change in changes]
 
     @property
     def _before(self) -> Budget:
