@@ -27,6 +27,7 @@ def plan(request, tmp_path, monkeypatch):
     assert hardware, "the first line must name the GPUs as --gpus does: # Hardware: 8xH100"
     model = yaml.safe_load(text)["model_name_or_path"]
     write_model(tmp_path / model, model.split("/")[1].lower().removesuffix("-instruct"))
+    (tmp_path / "recipes").symlink_to(request.param.parent)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))

@@ -11,6 +11,7 @@ from grpo_launch.checks.bug_conditions import bugs_of, run_of
 from grpo_launch.checks.bugs import known_bugs, rule_of
 from grpo_launch.checks.registry import CheckContext
 from grpo_launch.config.job import Job
+from grpo_launch.config.rollouts import Rollouts
 from grpo_launch.config.script import Script
 from grpo_launch.config.sharding import Sharding, Strategy
 from grpo_launch.facts.checkpoint import Checkpoint
@@ -41,6 +42,8 @@ QLORA = {**LORA, "load_in_4bit": True}
 EVALUATES = {"eval_strategy": "epoch"}
 SLEEPS = {**COLOCATED, "vllm_enable_sleep_mode": True}
 OWN_SCRIPT = {"script": Script("train.py", False)}
+TOOLS = {"script": Script("train.py", False, rollouts=Rollouts(has_tools=True))}
+ROLLOUT = {"script": Script("train.py", False, rollouts=Rollouts(is_custom=True))}
 
 
 def on_two(strategy="ddp"):
@@ -104,7 +107,13 @@ CASES = {
     "truncation-cuts-images": data(has_images=True, chat_prompts=9),
     "images-need-chats": data(has_images=True, text_prompts=9),
     "image-token-types-stop-short": data(has_images=True, chat_prompts=9),
-    "zero-tool-calls-means-any": {**OWN_SCRIPT, "max_tool_calling_iterations": 0},
+    "tools-reject-a-server": {**TOOLS, **SERVER},
+    "tools-lose-the-engine": {**TOOLS, **COLOCATED},
+    "server-mixes-up-tool-turns": {**TOOLS, **SERVER},
+    "liger-trains-on-tool-output": {**TOOLS, **LIGER},
+    "rollout-needs-a-server": {**ROLLOUT, **COLOCATED},
+    "rollout-needs-vllm": ROLLOUT,
+    "zero-tool-calls-means-any": {**TOOLS, "max_tool_calling_iterations": 0},
     "fsdp-is-never-gathered": {"fsdp_version": 1},
     "sync-lacks-fsdp2": {**COLOCATED, **on_two("fsdp2")},
     "fsdp2-sync-keeps-adapter-names": {**COLOCATED, **LORA, **on_two("fsdp2")},

@@ -112,7 +112,7 @@ def test_a_reward_with_a_config_of_its_own_is_no_model(look):
 
 def test_prompts_that_tools_will_lengthen_are_not_taken_as_measured(look):
     assert look().facts.text.longest_prompt_tokens
-    assert look(trainers={"tools": [print]}).facts.text.longest_prompt_tokens is None
+    assert look(trainers={"rollout_func": print}).facts.text.longest_prompt_tokens is None
 
 
 def test_a_budget_for_a_model_that_is_mostly_frozen_is_overridden_by_the_script(look, tiny_model):
@@ -176,7 +176,7 @@ def test_the_engine_that_the_script_chose_is_planned(look, monkeypatch):
 
 
 def test_a_length_that_the_config_no_longer_holds_is_still_budgeted(look):
-    assert look(trainers={"tools": [print]}, implied_prompt_tokens=700).budget.lengths.prompt_tokens == 700
+    assert look(trainers={"rollout_func": print}, implied_prompt_tokens=700).budget.lengths.prompt_tokens == 700
 
 
 def test_no_row_of_a_stream_is_used_up(look, config):
@@ -206,8 +206,8 @@ def test_preflight_takes_every_argument_of_the_trainer_and_no_other(tiny_model, 
     from trl import GRPOTrainer
 
     arguments = dict.fromkeys(inspect.signature(GRPOTrainer).parameters)
-    arguments |= {"model": str(tiny_model), "args": config, "tools": [print]}
-    assert "tools" in grpo_launch.preflight(**arguments, gpus="1xL4").assumptions[0].message
+    arguments |= {"model": str(tiny_model), "args": config, "rollout_func": print}
+    assert "rollout_func" in grpo_launch.preflight(**arguments, gpus="1xL4").assumptions[0].message
     with pytest.raises(TypeError, match="'gpu'"):
         grpo_launch.preflight(str(tiny_model), config, gpu="1xL4")
 

@@ -20,7 +20,8 @@ from grpo_launch.upstream.releases import Stack
 
 
 def bugs_of(run: Run, stack: Stack) -> Iterator[Bug]:
-    return (bug for bug in BUGS if bug.when and stack.has(*bug.releases) and bug.when(run))
+    reached = (bug for bug in BUGS if not (bug.is_in_generation and run.has_rollout_func))
+    return (bug for bug in reached if bug.when and stack.has(*bug.releases) and bug.when(run))
 
 
 def run_of(context: CheckContext) -> Run:
@@ -60,4 +61,7 @@ def run_of(context: CheckContext) -> Run:
         has_experts=bool(model and model.experts),
         has_chats=bool(train.chat_prompts) if train and (train.chat_prompts or train.text_prompts) else None,
         has_images=facts.text.has_images,
+        calls_tools=job.script.rollouts.calls_tools,
+        has_rollout_func=job.script.rollouts.is_custom,
+        has_built_its_trainer=job.script.has_built_its_trainer,
     )

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from grpo_launch.checks.registry import CheckContext, Outcome, check
+from grpo_launch.checks.tools import environment_supplies_prompts
 from grpo_launch.config.job import Job
 from grpo_launch.facts.text import Data, Flaw, Split
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity, Skipped
@@ -143,7 +144,7 @@ def prompts_are_usable(context: CheckContext) -> Iterator[Outcome]:
     if data is None:
         return
     for split in data.splits:
-        if split.rows and "prompt" not in split.columns:
+        if split.rows and "prompt" not in split.columns and not environment_supplies_prompts(context.job):
             yield _missing_prompt_column(data, split)
             return
         yield from _flaws(data, split)

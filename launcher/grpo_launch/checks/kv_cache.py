@@ -8,6 +8,7 @@ from grpo_launch.checks.registry import CheckContext, check
 from grpo_launch.config.engine import EngineMode
 from grpo_launch.config.job import Job
 from grpo_launch.estimate.memory.budget import Budget
+from grpo_launch.estimate.memory.conversations import results_are_unbounded
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
 from grpo_launch.units import gib
 
@@ -41,6 +42,8 @@ def crawls(budget: Budget) -> bool:
 
 def shorter_length(context: CheckContext) -> Change | None:
     """The engine's length lowered to what the data needs, if that is less."""
+    if results_are_unbounded(context.job):  # the length decides what becomes of a long result
+        return None
     needed, engine = needed_length(context), context.budget.engine if context.budget else None
     return needed if needed and engine and min(needed.sets.values()) < engine.max_model_len else None
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from grpo_launch.checks.hardware import runs_v0_engine
 from grpo_launch.checks.registry import CheckContext, Outcome, check
 from grpo_launch.config.job import Job
+from grpo_launch.estimate.memory.conversations import engine_tokens_after_prompt, server_reserves_each_turn
 from grpo_launch.estimate.memory.lengths import context_tokens, engine_prompt_tokens, lengths_of, rounded_length
 from grpo_launch.facts.model import Model
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity, Skipped
@@ -36,6 +37,14 @@ LENGTH_EXCEEDS_CONTEXT = Rule(
     fix="The engine's length is lowered to the context. Otherwise shorten max_completion_length.",
     depends_on=_DEPENDS_ON,
 )
+SERVER_REJECTS_LATER_TURN = Rule(
+    "server-rejects-later-turn",
+    Severity.ERROR,
+    cause="After a tool's result, TRL asks for max_completion_length tokens again. vLLM's server rejects a request "
+    "that would not fit its length, and only when such a conversation comes up.",
+    fix="The server's length is raised to the longest prompt plus twice max_completion_length.",
+    depends_on=_DEPENDS_ON,
+)
 ENGINE_BATCH_LIMIT = Rule(
     "engine-batch-limit",
     Severity.ERROR,
@@ -51,8 +60,9 @@ def needed_length(context: CheckContext) -> Change | None:
     prompt, completion = engine_prompt_tokens(job, context.facts.text), job.settings.max_completion_length
     if not (job.engine and job.engine.length_key and model and prompt and completion):
         return None
-    reason = f"longest prompt {prompt:,} + max_completion_length {completion:,}, rounded up"
-    length = rounded_length(max(prompt + completion, _warm_up_length(job)), job, model)
+    earlier = f" + earlier turns {completion:,}" * server_reserves_each_turn(job)
+    reason = f"longest prompt {prompt:,}{earlier} + max_completion_length {completion:,}, rounded up"
+    length = rounded_length(max(prompt + engine_tokens_after_prompt(job, completion), _warm_up_length(job)), job, model)
     return Change(reason, {job.engine.length_key: length})
 
 
@@ -99,12 +109,37 @@ def sequences_fit(context: CheckContext) -> Iterator[Outcome]:
         yield _past_the_context(job, prompt or 1, completion, longest)
 
 
+@check
+def later_turns_fit_the_server(context: CheckContext) -> Iterator[Finding]:
+    job, model, completion = context.job, context.facts.model, context.job.settings.max_completion_length
+    if not (job.engine and model and completion and server_reserves_each_turn(job)):
+        return
+    longest = context_tokens(job, model)
+    limit = job.engine.arguments.max_model_len or longest
+    after_prompt = engine_tokens_after_prompt(job, completion)
+    prompt = engine_prompt_tokens(job, context.facts.text)
+    if not limit or (prompt or 1) + after_prompt <= limit:
+        return
+    length = rounded_length(lengths_of(job, model, context.facts.text).prompt_tokens + after_prompt, job, model)
+    key = job.engine.length_key
+    can_be_raised = length >= (prompt or 1) + after_prompt
+    raised = Change(f"the prompt + twice max_completion_length {completion:,}", {key: length}) if key else None
+    yield SERVER_REJECTS_LATER_TURN.found(
+        f"a turn after a tool's result may ask the server for {(prompt or 1) + after_prompt:,} tokens, "
+        f"but its length is {limit:,}",
+        help=f"Give the server a length of at least {length:,}." if can_be_raised else "Shorten max_completion_length.",
+        keys=_length_keys(job),
+        correction=raised if can_be_raised else None,
+        severity=None if can_be_raised else Severity.WARNING,  # few conversations may come near the model's context
+    )
+
+
 def _past_the_engine(context: CheckContext, model: Model, prompt: int | None, completion: int, limit: int) -> Finding:
     job = context.job
     assert job.engine is not None
     key = job.engine.length_key
     budgeted = prompt or lengths_of(job, model, context.facts.text).prompt_tokens
-    length = rounded_length(budgeted + completion, job, model)
+    length = rounded_length(budgeted + engine_tokens_after_prompt(job, completion), job, model)
     if key is None:  # the length is the sum of the two limits, and a longer prompt limit changes what is trained on
         correction = None
         suggestion = Change("the longest prompt", {"max_prompt_length": prompt}) if prompt else None

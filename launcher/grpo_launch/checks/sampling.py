@@ -48,6 +48,8 @@ _NESTED = "generation_kwargs"
 @check
 def importance_ratio(context: CheckContext) -> Iterator[Finding]:
     job = context.job
+    if job.script.rollouts.is_custom:  # it chooses how to sample
+        return
     if not corrects_sampling(job.value) or not (keys := list(_biasing_keys(job))):
         return
     only_lacks_the_flag = _could_return_candidates(job) and not _returns_candidates(job)
@@ -67,7 +69,7 @@ def completion_limit(context: CheckContext) -> Iterator[Finding]:
     job = context.job
     name, limit = sampling_limit(job)
     planned = job.settings.max_completion_length
-    if limit is not None and limit != planned:
+    if limit is not None and limit != planned and not job.script.rollouts.is_custom:
         yield COMPLETION_LIMIT_OVERRULED.found(
             f"{_NESTED}.{name} is {limit:,}, and wins over max_completion_length ({show(planned)})",
             keys=[f"{_NESTED}.{name}", "max_completion_length"],
@@ -77,7 +79,12 @@ def completion_limit(context: CheckContext) -> Iterator[Finding]:
 @check
 def sampling_seed(context: CheckContext) -> Iterator[Finding]:
     job, key = context.job, f"{_NESTED}.seed"
-    if job.engine and job.engine.mode is EngineMode.COLOCATE and has_sampling_seed(job):
+    if (
+        job.engine
+        and job.engine.mode is EngineMode.COLOCATE
+        and has_sampling_seed(job)
+        and not job.script.rollouts.is_custom
+    ):
         others = {name: value for name, value in mapping_of(job.value, _NESTED).items() if name != "seed"}
         yield IDENTICAL_COMPLETIONS.found(
             f"with {key}, a colocated engine gives every completion of a group the same text",

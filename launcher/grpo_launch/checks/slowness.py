@@ -37,7 +37,7 @@ DEBUGGING_LEFT_ON = Rule(
 @check
 def generation_without_vllm(context: CheckContext) -> Iterator[Finding]:
     job = context.job
-    if job.engine or job.settings.use_vllm:
+    if job.engine or job.settings.use_vllm or job.script.rollouts.is_custom:
         return
     sharding = job.sharding
     is_spread = job.ranks > 1 or sharding.offload == "all"

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from grpo_launch.config.rollouts import Rollouts
 from grpo_launch.findings import Dependency
 from grpo_launch.upstream.key import Key
 from grpo_launch.upstream.trainers import GRPO, TRAINERS, Trainer
@@ -39,6 +40,7 @@ class Script:
     assigns: frozenset[str] = frozenset()  # keys that it overwrites in code
     fixed_values: Mapping[str, Any] = field(default_factory=dict)  # of those, the ones whose value is certain
     ignores: frozenset[str] = frozenset()  # keys of ModelConfig that it parses and, by all signs, never uses
+    rollouts: Rollouts = field(default_factory=Rollouts)
     builds_engine: bool = False  # it constructs vLLM's `LLM` itself
     own_optimizer: str | None = None  # what it gives the trainer in the place of `optim`
     has_own_loss: bool = False  # its trainer computes the loss, so `loss_type` may not say which

@@ -46,16 +46,17 @@ def live_text(
     reward_funcs: Any = None,
     eos_token_id: Any = None,
     model: Model | None = None,
+    convention: Convention | None = None,
     progress: Progress | None = None,
 ) -> Text:
     """The arguments are the trainer's, and the model's `generation_config.eos_token_id`. None stands for not known."""
-    convention = convention_of(job)
+    convention = convention or convention_of(job)
     codec = tokenizer = data = rewards = None
     if processing_class is not None:
         codec = live_codec(processing_class, convention)
         if model and model.has_vision:
             codec = _with_images(codec, job, model, processing_class)
-        tokenizer = _facts(_tokenizer_in(processing_class), codec, eos_token_id)
+        tokenizer = _facts(tokenizer_in(processing_class), codec, eos_token_id)
     if train_dataset is not None:
         train = _scan("train", [train_dataset], codec, convention, progress)
         evaluation = None
@@ -71,7 +72,7 @@ def live_text(
 
 
 def live_codec(processing_class: Any, convention: Convention) -> Codec:
-    tokenizer = _tokenizer_in(processing_class)
+    tokenizer = tokenizer_in(processing_class)
     of_text = tokenizer if tokenizer.chat_template else processing_class
     of_images = processing_class if processing_class.chat_template else tokenizer
 
@@ -142,7 +143,7 @@ def _from_source(name: str, function: Any) -> Reward | None:
     return reward_of(name, definition, place) if isinstance(definition, Function) else None
 
 
-def _tokenizer_in(processing_class: Any) -> Any:
+def tokenizer_in(processing_class: Any) -> Any:
     return processing_class if hasattr(processing_class, "get_added_vocab") else processing_class.tokenizer
 
 
@@ -166,7 +167,7 @@ def _facts(tokenizer: Any, codec: Codec, eos_token_id: Any) -> Tokenizer:
 def _scan(
     name: str, datasets: list[Any], codec: Codec | None, convention: Convention, progress: Progress | None
 ) -> Split:
-    if all(map(_has_row_numbers, datasets)):
+    if all(map(has_row_numbers, datasets)):
         return scan_split(name, chain.from_iterable(map(_rows, datasets)), codec, convention, progress=progress)
     # Nothing tells a stream that starts afresh from one that hands out each row once, so none is read.
     columns = tuple(getattr(datasets[0], "column_names", None) or ())
@@ -174,7 +175,7 @@ def _scan(
     return Split(name, rows=0, columns=columns, is_sample=True, has_images=has_images)
 
 
-def _has_row_numbers(dataset: Any) -> bool:
+def has_row_numbers(dataset: Any) -> bool:
     """torch's IterableDataset may have a length, and inherits a `__getitem__` that raises."""
     is_a_stream = any(base.__name__ == "IterableDataset" for base in type(dataset).__mro__)
     return isinstance(dataset, Sized) and hasattr(dataset, "__getitem__") and not is_a_stream

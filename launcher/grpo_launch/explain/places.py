@@ -99,6 +99,14 @@ _TAKING_REWARDS = _Site(
 _SITES = (
     _Site(
         COMPLETIONS_MISCOUNTED,
+        "__call__",
+        "while generating",
+        "Return that many entries in every field.",
+        exception="MiscountedCompletionsError",
+        is_innermost=True,
+    ),
+    _Site(
+        COMPLETIONS_MISCOUNTED,
         rf"{_CALLED_REWARDS_BEFORE_THAT}|_?compute_loss|_compute_advantages",
         "as TRL grouped the rewards by prompt",
         "The completions of all ranks must be a multiple of num_generations. Check what a rollout_func or a subclass "

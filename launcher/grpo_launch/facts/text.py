@@ -6,6 +6,7 @@ from enum import Enum
 from functools import cached_property
 
 from grpo_launch.facts.images import Images, RowImages
+from grpo_launch.facts.tools import ToolUse
 from grpo_launch.findings import Change, Place
 
 
@@ -127,6 +128,7 @@ class Text:
     rewards: tuple[Reward, ...] | None = None  # reward models included, in TRL's order; None: not known
     # What the recipe's own limits leave for a prompt, kept here since a correction may drop or raise them.
     implied_prompt_tokens: int = 0
+    tool_use: ToolUse = field(default_factory=ToolUse)
 
     @property
     def has_uncounted_images(self) -> bool:

@@ -6,6 +6,7 @@ from enum import Enum
 
 from grpo_launch.config.job import Job
 from grpo_launch.estimate.memory.budget import Budget
+from grpo_launch.estimate.memory.conversations import results_are_unbounded
 from grpo_launch.facts import Facts
 from grpo_launch.facts.trial import Trial
 from grpo_launch.findings import Finding, Severity
@@ -42,7 +43,8 @@ def assumptions_about_the_job(job: Job, facts: Facts, budget: Budget | None) -> 
             yield Assumption("the model fits, although it could not be read", "Plan where its config.json can be read.")
         return
     if budget.lengths.prompt_is_assumed:
-        can_be_inspected = not (script.is_trls_own or script.has_built_its_trainer)
+        is_unobserved = script.rollouts.has_environment and not facts.text.tool_use.observed_rows
+        can_be_inspected = is_unobserved or not (script.is_trls_own or script.has_built_its_trainer)
         yield Assumption(
             f"no prompt is longer than {budget.lengths.prompt_tokens:,} tokens",
             "State the longest in launch.max_prompt_tokens"
@@ -50,6 +52,8 @@ def assumptions_about_the_job(job: Job, facts: Facts, budget: Budget | None) -> 
         )
     if facts.text.has_uncounted_images and job.launch.reserve_gib is None:
         yield Assumption("encoding the images takes no memory", "State what it takes in launch.reserve_gib.")
+    if results_are_unbounded(job) and not job.engine:
+        yield Assumption("no tool's result is longer than max_completion_length", "This release of TRL sets no limit.")
     for model in (facts.model, *facts.reward_models):
         if model and model.estimate_reason:
             yield Assumption(f"{model.name} is built like the architectures whose tensors are known", _ONLY_A_RUN)

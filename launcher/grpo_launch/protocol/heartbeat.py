@@ -20,6 +20,7 @@ class Heartbeat:
     phases_entered: int = 0  # ranks that are in step have the same count
     progress: int = 0  # grows whenever the rank gets anywhere
     stack: str = ""  # of the main thread when it was last sampled, innermost first
+    waits_in: str | None = None  # the tool, environment or rollout_func that it was in at that time
     phase_seconds: dict[str, float] = field(default_factory=dict)  # so far, without the phases within each
     output_dir: str | None = None
     torch_peak_allocated_bytes: int | None = None

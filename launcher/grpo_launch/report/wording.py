@@ -14,6 +14,7 @@ from grpo_launch.facts.model import Model
 from grpo_launch.findings import COMMAND_MARK, Change, Dependency, Finding
 from grpo_launch.planner.basis import Basis
 from grpo_launch.planner.plan import Correction, Plan, Verdict
+from grpo_launch.report.conversations import conversation_rows
 from grpo_launch.report.time import time_rows
 from grpo_launch.units import gib, index_ranges, plural
 
@@ -125,7 +126,11 @@ def summary(plan: Plan) -> list[tuple[str, str]]:
     rows = [("trainer", _trainer(job))]
     if model and budget:
         rows.insert(0, ("model", _model(job, model, budget)))
-        rows += [("batch", _batch(job, budget)), *_engine(job, budget)]
+        rows += [
+            ("batch", _batch(job, budget)),
+            *conversation_rows(job, plan.facts.text.tool_use, budget.lengths),
+            *_engine(job, budget),
+        ]
         rows.append(("host", f"{gib(sum(budget.host.values()))} of RAM"))
         rows += time_rows(plan.time) if plan.verdict is not Verdict.REFUSED else []
     if overrides := job.script.overrides:

@@ -14,6 +14,7 @@ from grpo_launch.script.imports import missing_imports
 from grpo_launch.script.installed_keys import installed_classes, packages_to_read
 from grpo_launch.script.keys import interface_of
 from grpo_launch.script.overrides import engine_constructions, overrides_of
+from grpo_launch.script.rollouts import rollouts_of
 from grpo_launch.script.settings import keys_assigned, keys_ignored, values_fixed
 from grpo_launch.script.source import Project, UnreadableSourceError, find_module, search_roots
 from grpo_launch.upstream.argument_classes import Classes
@@ -37,7 +38,7 @@ def examine_script(script: Script, stack: Stack, *, installed: bool) -> Script:
     try:
         code = Code(Project(_source_file(script)), stack)
         examined = replace(
-            _read(script, code, classes), missing_imports=missing_imports(code, stack, installed=installed)
+            _read(script, code, classes, stack), missing_imports=missing_imports(code, stack, installed=installed)
         )
     except (UnreadableSourceError, RecursionError) as error:
         reason = error if isinstance(error, UnreadableSourceError) else "it is nested too deeply"
@@ -46,7 +47,7 @@ def examine_script(script: Script, stack: Stack, *, installed: bool) -> Script:
     return replace(examined, keys_are_complete=examined.keys_are_complete and knows_upstream)
 
 
-def _read(script: Script, code: Code, classes: Classes) -> Script:
+def _read(script: Script, code: Code, classes: Classes, stack: Stack) -> Script:
     interface = interface_of(code, classes)
     overrides = overrides_of(code, interface)
     sweeps = code.calls_to("iterdir", "listdir", "rmtree", "scandir")
@@ -63,6 +64,7 @@ def _read(script: Script, code: Code, classes: Classes) -> Script:
         assigns=frozenset(keys_assigned(code, interface)),
         fixed_values={} if Dependency.SETTINGS in overrides else values_fixed(code, interface),
         ignores=keys_ignored(code, interface) - ({"use_peft"} if Dependency.LORA in overrides else set()),
+        rollouts=rollouts_of(code, stack),
         builds_engine=bool(engine_constructions(code)),
         own_optimizer=UNNAMED if methods & OPTIMIZER_METHODS or _hands_over_an_optimizer(code) else None,
         has_own_loss=bool(methods & LOSS_METHODS),

@@ -14,7 +14,7 @@ from grpo_launch.protocol.environment import (
     TRIAL,
 )
 from grpo_launch.protocol.rehearsal import REQUEST_NAME, Request
-from grpo_launch.worker import heartbeat, inspection, metrics, resume, stopping, trial
+from grpo_launch.worker import heartbeat, inspection, metrics, resume, rollout_count, stopping, trial
 from grpo_launch.worker.hooks import Harmless, after_import
 from grpo_launch.worker.workarounds import WORKAROUNDS
 
@@ -31,6 +31,7 @@ def attach() -> None:
     else:
         resume.install()
         stopping.install()
+    rollout_count.install()
     if os.environ.get(STOP_POINT_VARIABLE) == INSPECT:
         inspection.install(folder)
     if (folder / CHECK_REQUEST_NAME).exists():
@@ -51,6 +52,7 @@ def attach_to_a_rehearsal() -> None:
     request = Request(**json.loads((folder / REQUEST_NAME).read_bytes()))
     rehearsal.install(folder, request)
     after_import("trl", lambda _: _apply_workarounds())
+    rollout_count.install()
     if request.checks_trainer:
         hook.install(folder, REHEARSE)
 

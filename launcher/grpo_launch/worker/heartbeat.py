@@ -21,6 +21,7 @@ from grpo_launch.protocol.environment import ATTEMPT_VARIABLE, INTERVAL_VARIABLE
 from grpo_launch.protocol.heartbeat import Heartbeat, heartbeat_path
 from grpo_launch.upstream.trainers import TRAINERS
 from grpo_launch.worker.hooks import after_import
+from grpo_launch.worker.users_calls import awaited_by
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _TOKEN = "token"  # not a phase: it is called once for each token generated
@@ -65,7 +66,7 @@ def start() -> None:
 class _Reporter:
     def __init__(self, attempt: Path, rank: int | None) -> None:
         self._heartbeat = Heartbeat(os.getpid(), rank)
-        self._trainer_state: Callable[[], Any] = lambda: None
+        self._trainer: Callable[[], Any] = lambda: None
         self._stacks_seen: set[int] = set()
         self._written = b""
         self._timed_at, self._timing = time.monotonic(), threading.RLock()
@@ -90,6 +91,8 @@ class _Reporter:
                 self._stacks_seen.add(hash(stack))
                 self._heartbeat.progress += 1
             self._heartbeat.stack = stack
+            with suppress(Exception):  # they are the script's objects, and another thread is changing them
+                self._heartbeat.waits_in = awaited_by(self._trainer(), sys._current_frames().get(main_thread))
             self._write()
 
     def _counted(self, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -121,17 +124,16 @@ class _Reporter:
         return in_phase
 
     def _follow(self, trainer: Any) -> None:
-        reference = weakref.ref(trainer)  # a script may drop its trainer to free the GPU
-        self._trainer_state = lambda: getattr(reference(), "state", None)
+        self._trainer = weakref.ref(trainer)  # a script may drop its trainer to free the GPU
         with suppress(AttributeError, TypeError):
             self._heartbeat.output_dir = str(Path(trainer.args.output_dir).absolute())
 
     def _mark(self, phase: str) -> None:
         heartbeat = self._heartbeat
         self._count_time()
-        heartbeat.phase = phase
+        heartbeat.phase, heartbeat.waits_in = phase, None
         heartbeat.progress += 1
-        heartbeat.step = getattr(self._trainer_state(), "global_step", heartbeat.step)
+        heartbeat.step = getattr(getattr(self._trainer(), "state", None), "global_step", heartbeat.step)
         self._stacks_seen.clear()
         with suppress(Exception):  # after a CUDA error, even this raises
             cuda = sys.modules["torch"].cuda

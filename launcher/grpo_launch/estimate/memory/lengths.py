@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from grpo_launch.config.job import Job
+from grpo_launch.estimate.memory.conversations import engine_tokens_after_prompt
 from grpo_launch.estimate.memory.engine.setup import default_max_model_len
 from grpo_launch.facts.images import RowImages
 from grpo_launch.facts.model import Model
@@ -36,7 +37,7 @@ class Lengths:
 def lengths_of(job: Job, model: Model, text: Text) -> Lengths:
     cap = job.settings.max_prompt_length if job.stack.has(trl.TRUNCATES_PROMPTS) else None
     known = known_prompt_tokens(job, text)
-    longest = known or cap or max(_LEAST_ASSUMED_PROMPT_TOKENS, text.implied_prompt_tokens, text.longest_text_tokens)
+    longest = known or cap or _assumed_prompt_tokens(text)
     prompt_tokens = min(longest, cap or longest)
     limit = (job.engine and job.engine.arguments.max_model_len) or context_tokens(job, model) or 2 * prompt_tokens
     _, sampled_tokens = sampling_limit(job)
@@ -50,12 +51,20 @@ def lengths_of(job: Job, model: Model, text: Text) -> Lengths:
     )
 
 
+def _assumed_prompt_tokens(text: Text) -> int:
+    use, counted = text.tool_use, text.longest_text_tokens
+    if not use.prompts_are_whole:
+        added = _LEAST_ASSUMED_PROMPT_TOKENS if use.observation_tokens is None else use.observation_tokens
+        counted = max(counted, use.preamble_tokens) + added
+    return max(_LEAST_ASSUMED_PROMPT_TOKENS, text.implied_prompt_tokens, counted)
+
+
 def known_prompt_tokens(job: Job, text: Text) -> int | None:
     """The longest prompt as measured, or else as the user states it. None: any figure would be a guess."""
     if text.longest_prompt_tokens and Dependency.DATA not in job.script.overrides:
         return text.longest_prompt_tokens
     stated = job.launch.max_prompt_tokens
-    return stated and max(stated, text.longest_text_tokens)
+    return stated and max(stated, text.longest_text_tokens, text.tool_use.observation_tokens or 0)
 
 
 def implied_prompt_tokens(job: Job, model: Model | None) -> int:
@@ -64,7 +73,9 @@ def implied_prompt_tokens(job: Job, model: Model | None) -> int:
     completion = job.settings.max_completion_length
     lengths = (_written_tokens(job, key) for key in _ENGINE_LENGTH_KEYS if job.engine)
     # The model's whole context is vLLM's default, and says nothing about the prompts.
-    rooms = (length - completion for length in lengths if completion and length < context)
+    rooms = (
+        length - engine_tokens_after_prompt(job, completion) for length in lengths if completion and length < context
+    )
     return int(min(max([_written_tokens(job, "max_prompt_length"), *rooms]), context))
 
 

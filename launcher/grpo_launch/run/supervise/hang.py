@@ -78,7 +78,11 @@ def _waits_for_others(heartbeat: Heartbeat) -> bool:
 
 
 def _one_of_each(ranks: Sequence[Heartbeat]) -> list[Heartbeat]:
-    return list({(heartbeat.phase, _innermost(heartbeat)): heartbeat for heartbeat in reversed(ranks)}.values())[::-1]
+    return list(
+        {
+            (heartbeat.phase, heartbeat.waits_in, _innermost(heartbeat)): heartbeat for heartbeat in reversed(ranks)
+        }.values()
+    )[::-1]
 
 
 def _name(heartbeat: Heartbeat) -> str:
@@ -90,7 +94,8 @@ def _are(ranks: Sequence[Heartbeat]) -> str:
 
 
 def _position(heartbeat: Heartbeat) -> str:
-    return f"in phase {heartbeat.phase}, after {plural(heartbeat.step, 'optimizer step')}"
+    call = f"in {heartbeat.waits_in}, " if heartbeat.waits_in else ""
+    return f"{call}in phase {heartbeat.phase}, after {plural(heartbeat.step, 'optimizer step')}"
 
 
 def _innermost(heartbeat: Heartbeat) -> str:

@@ -49,6 +49,9 @@ class Run:
     has_experts: bool
     has_chats: bool | None
     has_images: bool
+    calls_tools: bool
+    has_rollout_func: bool
+    has_built_its_trainer: bool  # until then, what its source passes may turn out to be None
 
     @property
     def uses_deepspeed(self) -> bool:
@@ -98,6 +101,7 @@ class Bug:
     avoid: Mapping[str, Any] = field(default_factory=dict)  # settings under which it does not occur
     avoiding_is_safe: bool = False  # they keep what is learned
     workaround: Workaround | None = None  # the run is then only warned of the bug
+    is_in_generation: bool = False  # in the part of it that a rollout_func replaces
     is_fixed: bool = True  # False: the later releases only reject the case
     code: str | None = None  # of its finding, if not the one for its effect
 

@@ -34,6 +34,7 @@ def _server_rejects_chats(since: str, before: str, source: str) -> Bug:
         surely=lambda run: run.has_chats,
         keys=("vllm_mode", "use_vllm"),
         trace=Trace("Tool calling is not yet implemented in VLLMClient"),
+        is_in_generation=True,
         avoid={"vllm_mode": "colocate"},
     )
 

@@ -16,6 +16,7 @@ from types import FunctionType
 from typing import Any
 
 from grpo_launch.protocol.rehearsal import Input, Limit, Phase, Place, Problem, ProblemKind
+from grpo_launch.worker.rollout_count import MiscountedCompletionsError
 
 _OURS = str(Path(__file__).parents[1]) + os.sep
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
@@ -69,6 +70,15 @@ def classify(error: BaseException, made_up: MadeUp, what: str, phase: Phase, cau
     frames = traceback.extract_tb(error.__traceback__)
     place = _place_of(error, frames)
     trace = "".join(traceback.format_exception(error))
+    if isinstance(error, MiscountedCompletionsError):
+        return Problem(
+            ProblemKind.WRONG_ROLLOUT_COUNT,
+            str(error),
+            True,
+            phase,
+            place=definition_of(error.rollout_func),
+            traceback=trace,
+        )
     if _NO_GRADIENT.search(str(error)):
         return Problem(ProblemKind.NO_GRADIENT, summary(error), True, phase, place=place, traceback=trace)
     if reason := _lacking_here(error, place) or _artifact_of_the_rehearsal(error, frames, made_up):

@@ -74,11 +74,6 @@ class TrainerArguments:
         return any(getattr(layer, "gradient_checkpointing", False) for layer in self.model.modules())
 
     @property
-    def has_own_rollouts(self) -> bool:
-        """Then the model is given more than the dataset's prompts, or others."""
-        return bool(self.tools) or self.rollout_func is not None or self.environment_factory is not None
-
-    @property
     def reward_models(self) -> list[Any]:
         rewards = self.reward_funcs if isinstance(self.reward_funcs, list) else [self.reward_funcs]
         return [each for each in rewards if isinstance(each, str) or hasattr(each, "save_pretrained")]

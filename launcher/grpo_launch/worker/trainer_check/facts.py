@@ -5,6 +5,7 @@ from typing import Any
 
 from grpo_launch.config.job import Job
 from grpo_launch.data.live import live_text
+from grpo_launch.data.prompts import convention_of
 from grpo_launch.errors import InputError
 from grpo_launch.facts import Facts
 from grpo_launch.facts.model import Model
@@ -12,9 +13,12 @@ from grpo_launch.facts.text import Text
 from grpo_launch.findings import Skipped
 from grpo_launch.models import model_from_config, probe_model
 from grpo_launch.worker.trainer_check.arguments import TrainerArguments
+from grpo_launch.worker.trainer_check.tools import Toolbox
 
 
-def with_live_objects(facts: Facts, job: Job, given: TrainerArguments, processing_class: Any) -> Facts:
+def with_live_objects(
+    facts: Facts, job: Job, given: TrainerArguments, processing_class: Any, toolbox: Toolbox
+) -> Facts:
     """`processing_class` is the script's, or the one that TRL is going to load."""
     skipped = []
     model = _model(given.model, given.loading_arguments.get("revision"))
@@ -25,21 +29,26 @@ def with_live_objects(facts: Facts, job: Job, given: TrainerArguments, processin
             skipped.append(Skipped("the files that vLLM loads", error.finding.message))
 
     generation_config = getattr(given.model, "generation_config", None)
+    convention = convention_of(job)
+    with_tools = {**convention.template_kwargs, **toolbox.template_arguments(processing_class)}
+    convention = replace(convention, template_kwargs=with_tools)
     text: Text = live_text(
         job,
         processing_class=processing_class,
-        train_dataset=None if given.has_own_rollouts else given.train_dataset,
+        train_dataset=None if job.script.rollouts.is_custom else given.train_dataset,
         eval_dataset=given.eval_dataset if job.settings.evaluates else None,
         reward_funcs=given.reward_funcs,
         eos_token_id=generation_config.eos_token_id if generation_config else model.config.get("eos_token_id"),
         model=model,
+        convention=convention,
     )
+    text = toolbox.added_to(text, processing_class, convention)
     return replace(
         facts,
         model=model,
         reward_models=tuple(_model(each, None) for each in given.reward_models),
         text=text,
-        skipped=(*facts.skipped, *skipped),
+        skipped=(*facts.skipped, *skipped, *toolbox.skipped),
     )
 
 

@@ -132,7 +132,7 @@ def _enter(folder: Path, stop_point: str | None, trainer: Any, arguments: dict[s
 
 def _decide(folder: Path, stop_point: str | None, arguments: dict[str, Any], overrides: Overrides) -> _Decision:
     request = read_request(folder)
-    observed = observe(TrainerArguments.among(arguments), request, overrides)
+    observed = observe(TrainerArguments.among(arguments), request, overrides, may_reset=stop_point == INSPECT)
     plan = observed.plan(request.fix, request.ignored_codes)
     trainer_experiment.update(experiment_of(plan.job))
     with Harmless("reporting the trainer check"):

@@ -12,6 +12,7 @@ from grpo_launch.config.flags import guess_value
 from grpo_launch.config.fsdp import fsdp_of_recipe, fsdp_sharding
 from grpo_launch.config.job import Job
 from grpo_launch.config.launcher_config import LauncherConfig
+from grpo_launch.config.rollouts import Rollouts
 from grpo_launch.config.script import Script
 from grpo_launch.config.sharding import Sharding
 from grpo_launch.findings import Dependency
@@ -33,6 +34,7 @@ def live_job(
     launch: Mapping[str, Any],
     launcher_config: LauncherConfig,
     overrides: Mapping[Dependency, str],
+    rollouts: Rollouts,
 ) -> Job:
     """A value that equals its default counts as unset. `launch` and `launcher_config` say how the ranks began."""
     keys = keys_for(stack.training_with(given.trainer))
@@ -53,8 +55,11 @@ def live_job(
         recipe.pop("gradient_checkpointing", None)
 
     recipe |= {"model_name_or_path": given.model_name, "model_init_kwargs": _loading(given), **_lora(given)}
-    if given.has_own_rollouts:
-        overrides = {**overrides, Dependency.DATA: "the script has tools or rollouts of its own"}
+    if rollouts.is_custom:
+        overrides = {
+            **overrides,
+            Dependency.DATA: "a rollout_func chooses its prompts and how long its completions are",
+        }
     if (frozen_share := given.frozen_share) > _MOSTLY:
         overrides = {
             **overrides,
@@ -67,6 +72,7 @@ def live_job(
         takes_config=False,
         takes_flags=False,
         overrides=overrides,
+        rollouts=rollouts,
         has_built_its_trainer=True,
         builds_its_model=not isinstance(given.model, str),
         checkpoints_its_model=given.model_checkpoints,
