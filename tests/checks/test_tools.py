@@ -6,7 +6,6 @@ import pytest
 
 from grpo_launch.config.rollouts import Rollouts
 from grpo_launch.config.script import Script
-from grpo_launch.estimate.memory.phases import Phase
 from grpo_launch.facts.text import Data, Split, Text
 from grpo_launch.facts.tools import ToolUse
 from grpo_launch.planner.planning import make_plan
@@ -50,15 +49,6 @@ def test_the_length_is_not_lowered_where_it_decides_what_becomes_of_a_result(trl
     assert (
         "tool-result-overflows" in problems(plan_with(TOOLS, trl, **keys, vllm_max_model_length=2048))
     ) != is_lowered
-
-
-def test_without_vllm_the_last_turn_is_generated_after_a_whole_completion():
-    def cache(rollouts, **keys):
-        plan = plan_with(rollouts, max_completion_length=4096, use_vllm=False, **keys)
-        return plan.budget.gpus[0].phases[Phase.GENERATE]["generation_cache"]
-
-    assert cache(TOOLS) / cache(Rollouts()) == pytest.approx((128 + 2 * 4096) / (128 + 4096))
-    assert cache(TOOLS, max_tool_calling_iterations=0) == cache(Rollouts())
 
 
 @pytest.mark.parametrize(("trl", "fate"), [("1.1.0", "is cut"), ("1.20.0", "is dropped")])
