@@ -62,13 +62,15 @@ def findings_json(findings: Iterable[Finding]) -> Json:
 
 
 def fit_json(fit: Fit) -> Json:
+    fewest = fit.fewest_gpus.items()
     return {
         **findings_json(fit.plan.findings),
         "verdict": fit.plan.verdict.value,
         **_basis(fit.plan),
         "max_completion_length": fit.longest_completion_tokens,
         "per_device_train_batch_size": fit.largest_micro_batch,
-        "fewest_gpus": {name: needed and asdict(needed) for name, needed in fit.fewest_gpus.items()},
+        "fewest_gpus": {name: each and {"count": each.count, "strategy": each.strategy.value} for name, each in fewest},
+        "fewest_gpus_completions_per_step": {name: each and each.completions_per_step for name, each in fewest},
         "time": _time(fit.plan.time),
         "same_batch": {name: each and _alternative(each) for name, each in fit.alternatives.items()},
     }
