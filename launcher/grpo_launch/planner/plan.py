@@ -13,7 +13,14 @@ from grpo_launch.estimate.time.run_time import RunTime, run_time
 from grpo_launch.facts import Facts
 from grpo_launch.facts.trial import Trial
 from grpo_launch.findings import Finding, Skipped, Workaround
-from grpo_launch.planner.basis import Assumption, Basis, assumptions_about_the_job, limits_of_a_trial, overruled_errors
+from grpo_launch.planner.basis import (
+    Assumption,
+    Basis,
+    assumptions_about_the_job,
+    limits_of_a_rehearsal,
+    limits_of_a_trial,
+    overruled_errors,
+)
 
 Fix = Literal["none", "safe", "all"]
 
@@ -67,15 +74,18 @@ class Plan:
         if self.trial and not self.trial.ran_out:  # which also ran with whatever was overruled
             return tuple(limits_of_a_trial(self.trial))
         return (
+            *limits_of_a_rehearsal(self.facts),
             *assumptions_about_the_job(self.job, self.facts, self.budget),
             *overruled_errors(self.findings, self.ignored_codes),
         )
 
     @property
     def basis(self) -> Basis:
-        if self.trial and not self.assumptions:
+        if self.assumptions:
+            return Basis.ASSUMED
+        if self.trial:
             return Basis.MEASURED
-        return Basis.ASSUMED if self.assumptions else Basis.ESTIMATED
+        return Basis.REHEARSED if self.facts.rehearsal else Basis.ESTIMATED
 
     @cached_property
     def time(self) -> RunTime:

@@ -12,6 +12,7 @@ from grpo_launch.planner.plan import Plan, Verdict
 from grpo_launch.report import wording
 from grpo_launch.report.bars import gpu_lines
 from grpo_launch.report.fit_tables import comparison_table, fewest_gpus_table
+from grpo_launch.report.rehearsal import limits_briefly, table_lines, what_was_rehearsed
 from grpo_launch.report.screen import Screen
 from grpo_launch.report.trial import trial_table
 from grpo_launch.run.commands.command import Invocation
@@ -29,6 +30,8 @@ def print_findings(findings: Iterable[Finding], file: TextIO) -> None:
 def print_plan(plan: Plan, invocation: Invocation | None, file: TextIO) -> None:
     screen = Screen(file)
     lines = _findings(screen, plan.findings)
+    if rehearsal := plan.facts.rehearsal:
+        lines += table_lines(screen, rehearsal)
     for label, text in wording.summary(plan):
         lines += screen.wrapped(label.ljust(9), text, "dim")
     for budget in wording.fullest_gpus(plan):
@@ -38,6 +41,10 @@ def print_plan(plan: Plan, invocation: Invocation | None, file: TextIO) -> None:
     lines.append(Text())
     for text in wording.skipped_briefly(plan):
         lines += screen.wrapped("skipped: ", text, "dim", "dim", indent=2)
+    if rehearsal:
+        lines += screen.wrapped("rehearsed: ", what_was_rehearsed(rehearsal), "dim", indent=2)
+        for text in limits_briefly(rehearsal):
+            lines += screen.wrapped("not rehearsed: ", text, "dim", "dim", indent=2)
     lines += _verdict(screen, plan)
     lines += [_command(screen, shlex.join(command.argv)) for command in (invocation.commands if invocation else ())]
     screen.write(lines)
