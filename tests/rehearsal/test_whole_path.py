@@ -37,7 +37,7 @@ RECIPE = {
     "vllm_mode": "colocate",
 }
 SCRIPTS = {
-    # The formulas train every weight, which needs 45 GiB.
+    # The formulas train every weight, which needs 42 GiB.
     "frozen": """
         model = transformers.AutoModelForCausalLM.from_pretrained("model", dtype=torch.float32)
         model.requires_grad_(False).model.norm.requires_grad_(True)
@@ -127,7 +127,10 @@ def test_the_count_of_a_model_that_the_script_froze_replaces_the_formulas(plans)
     plan = plans["frozen"]
     peak = plan.facts.counted_memory.peak
     assert (
-        peak.counted_bytes == plan.budget.trainer.peak_bytes < plan.budget.gpus[0].gpu.free_bytes < peak.formula_bytes
+        peak.counted_bytes
+        == sum(plan.budget.trainer.phases["backward"].values())
+        < plan.budget.gpus[0].gpu.free_bytes
+        < peak.formula_bytes
     )
     assert (plan.verdict, plan.basis, problems(plan), corrections(plan)) == (Verdict.READY, Basis.REHEARSED, {}, {})
 
