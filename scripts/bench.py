@@ -36,6 +36,14 @@ FIT_CASES = {
     "30B MoE on 8xH200": ("qwen3-30b-a3b", "8xH200"),
     "70B on 8xRTX4090, refused": ("llama-3.1-70b", "8xRTX4090"),
 }
+INIT_CASES = {
+    "0.5B on a T4": ("qwen2.5-0.5b", "1xT4"),
+    "7B on an H100, with LoRA": ("qwen2.5-7b", "1xH100"),
+    "8B on 8xH100": ("qwen3-8b", "8xH100"),
+    "30B MoE on 8xH200": ("qwen3-30b-a3b", "8xH200"),
+    "70B on 8xH100, with LoRA": ("llama-3.1-70b", "8xH100"),
+    "70B on 32xH100": ("llama-3.1-70b", "32xH100"),
+}
 REHEARSALS = {  # and the most seconds of CPU
     "8B": ("qwen3-8b", "1xH200", "ddp", 30),
     "30B MoE under ZeRO-3": ("qwen3-30b-a3b", "8xH200", "zero3", 90),
@@ -110,6 +118,14 @@ class Bench:
             [cost] = side_by_side(command, rounds=self.rounds)
             yield Result(f"fit: {subject}", cost.seconds, 2, "s", _times(cost))
 
+    def init(self) -> Iterator[Result]:
+        """With nothing cached, so the prompts are counted too."""
+        data = write_prompts(self.folder / f"prompts-{PROMPTS}", PROMPTS)
+        for subject, (model, gpus) in INIT_CASES.items():
+            command = self._command("init", self._with_a_tokenizer(model), data, "--gpus", gpus, prints="output_dir:")
+            [cost] = side_by_side(replace(command, prepare=partial(remove, self.cache)), rounds=self.rounds)
+            yield Result(f"init: {subject}: CPU", cost.cpu_seconds, 5, "s", _times(cost))
+
     def explain(self) -> Iterator[Result]:
         log = write_log(self.folder / "run.log", GIB)
         cost = cost_of(self._command("explain", log, prints="out-of-memory"))
@@ -150,16 +166,8 @@ class Bench:
         yield Result("the supervisor's share of a core", 100 * share, 1, "%", f"8 ranks, over {IDLE_SECONDS} s")
 
     def rehearse(self) -> Iterator[Result]:
-        """At full size, with the small model's tokenizer."""
-        from huggingface_hub import hf_hub_download
-
-        tokenizer = [hf_hub_download(MODEL, name) for name in ("tokenizer.json", "tokenizer_config.json")]
         for subject, (model, gpus, strategy, cpu_seconds) in REHEARSALS.items():
-            folder = Path(tempfile.mkdtemp(dir=self.folder), model)
-            write_model(folder, model)
-            for file in tokenizer:
-                shutil.copy(file, folder)
-            keys = {**COLOCATED, "model_name_or_path": str(folder), "max_completion_length": 1024}
+            keys = {**COLOCATED, "model_name_or_path": self._with_a_tokenizer(model), "max_completion_length": 1024}
             recipe = self._recipe(PROMPTS, **keys, launch={"strategy": strategy})
             cost = cost_of(self._command(recipe, "--rehearse", "--gpus", gpus, prints="rehearsed: 2 steps at"))
             yield Result(f"rehearse {subject}: CPU", cost.cpu_seconds, cpu_seconds, "s", _times(cost))
@@ -176,13 +184,23 @@ class Bench:
         data = write_prompts(self.folder / f"prompts-{prompts}", prompts)
         return write_recipe(Path(tempfile.mkdtemp(dir=self.folder), "recipe.yaml"), dataset_name=data, **keys)
 
+    def _with_a_tokenizer(self, model: str) -> str:
+        """At full size, with the small model's tokenizer."""
+        from huggingface_hub import hf_hub_download
+
+        folder = Path(tempfile.mkdtemp(dir=self.folder), model)
+        write_model(folder, model)
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copy(hf_hub_download(MODEL, name), folder)
+        return str(folder)
+
     def _recipe_for(self, model: str) -> str:
         folder = Path(tempfile.mkdtemp(dir=self.folder), model)
         write_model(folder, model)
         return self._recipe(PROMPTS, model_name_or_path=str(folder), **COLOCATED)
 
 
-BENCHMARKS = ("preflight", "prompts", "gpus", "fit", "explain", "demo", "idle", "rehearse")
+BENCHMARKS = ("preflight", "prompts", "gpus", "fit", "init", "explain", "demo", "idle", "rehearse")
 
 
 def _download_model() -> str:

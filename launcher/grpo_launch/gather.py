@@ -30,7 +30,7 @@ from grpo_launch.units import gib
 from grpo_launch.upstream.compatibility import PACKAGES, resolve_stack
 from grpo_launch.upstream.releases import Stack
 
-_USUAL_MOST_GPUS = 8  # in one machine
+USUAL_MOST_GPUS = 8  # in one machine
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ def with_text(facts: Facts, job: Job, progress: Callable[[int], None] | None = N
 def _one_of_several(machine: Machine, job: Job) -> Machine:
     """`--gpus` describes each machine, but 16xH100 on two surely means eight in each, unless the ranks need more."""
     share, remainder = divmod(len(machine.gpus), job.num_machines)
-    is_the_total = len(machine.gpus) > _USUAL_MOST_GPUS and not remainder and job.ranks_per_machine <= share
+    is_the_total = len(machine.gpus) > USUAL_MOST_GPUS and not remainder and job.ranks_per_machine <= share
     return replace(machine, gpus=machine.gpus[:share]) if is_the_total else machine
 
 

@@ -12,8 +12,8 @@ from grpo_launch.config.request import Request
 from grpo_launch.errors import InputError
 from grpo_launch.spelling import did_you_mean
 
-Subcommand = Literal["launch", "fit", "status", "explain", "doctor", "schema", "completion"]
-SUBCOMMANDS: tuple[Subcommand, ...] = ("fit", "status", "explain", "doctor", "schema", "completion")
+Subcommand = Literal["launch", "init", "fit", "status", "explain", "doctor", "schema", "completion"]
+SUBCOMMANDS: tuple[Subcommand, ...] = ("init", "fit", "status", "explain", "doctor", "schema", "completion")
 SHELLS = ("bash", "zsh", "fish")
 
 _RECIPE_SUFFIXES = (".yaml", ".yml")
@@ -25,6 +25,7 @@ _BESIDE_A_RECIPE = frozenset(
 )
 # Those of our flags that each subcommand honours. A launch honours them all.
 _FLAGS_OF: dict[Subcommand, tuple[str, ...]] = {
+    "init": ("-v", "--verbose", "--gpus", "--machine", "--stack"),
     "fit": ("--json", "-v", "--verbose", "--dry-run", "--fix", "--ignore", "--gpus", "--machine", "--stack"),
     "status": ("--json", "--html"),
     "explain": ("--json",),
@@ -38,6 +39,7 @@ _USAGE = """\
 grpo-launch RECIPE.yaml [options] [--KEY VALUE ...]
        grpo-launch [options] [accelerate's flags] SCRIPT [the script's arguments]
        grpo-launch [options] -- COMMAND ...
+       grpo-launch init MODEL DATASET [--KEY VALUE ...]
        grpo-launch fit RECIPE.yaml | status [FOLDER] | explain LOG | doctor | schema | completion SHELL"""
 
 _DESCRIPTION = """\
@@ -52,6 +54,7 @@ Plan a GRPO run, correct what is safe to correct, then launch it and stay with i
   grpo-launch -- torchrun --nproc_per_node 4 train.py
                                                     in front of torchrun, deepspeed, python or trl grpo
 
+  init MODEL DATA   write a recipe for these GPUs, or for --gpus
   fit RECIPE        what else would fit these GPUs
   status [FOLDER]   how a run is doing, or how it ended; with --html, its curves
   explain LOG       why a run failed, or learned nothing
@@ -155,6 +158,8 @@ def parse_arguments(argv: Sequence[str]) -> Arguments:
         raise _bad_usage("--completions is for a rehearsal", "Add --rehearse.")
     if line.subcommand in ("launch", "fit"):
         return replace(arguments, request=replace(line.request(), argv=tuple(argv)))
+    if line.subcommand == "init":
+        return replace(arguments, request=line.init_request())
     if line.subcommand == "status":
         return replace(arguments, folder=next(iter(line.operands("[FOLDER]")), None))
     if line.subcommand == "explain":
@@ -262,6 +267,14 @@ class _CommandLine:
             )
         argv = [*(argument for flag in flags for argument in flag.argv), *self._script]
         return Request(None, overrides, parse_launcher(Launcher.ACCELERATE, (), argv))
+
+    def init_request(self) -> Request:
+        if len(self._operands) != 2 or self._command is not None:
+            raise _bad_usage(
+                "init takes a model and a dataset", "Write grpo-launch init MODEL DATASET [--KEY VALUE ...]."
+            )
+        model, dataset = self._operands
+        return Request({"model_name_or_path": model, "dataset_name": dataset}, tuple(self._others))
 
     def _recipe_request(self) -> Request:
         recipe, *extra = self._operands

@@ -12,7 +12,9 @@ from grpo_launch.cli.progress import Progress
 from grpo_launch.config.job import Job
 from grpo_launch.config.request import Request
 from grpo_launch.errors import ExitStatus, InputError, LaunchError
+from grpo_launch.findings import Severity
 from grpo_launch.gather import Target, gather_job
+from grpo_launch.init import plan_new_recipe
 from grpo_launch.launch import Launch
 from grpo_launch.log import log
 from grpo_launch.outputs import Outputs, write_status_page
@@ -21,6 +23,7 @@ from grpo_launch.planner.plan import Verdict
 from grpo_launch.rehearsal.completions import read_completions
 from grpo_launch.report.doctor import doctor_json, print_doctor
 from grpo_launch.report.json import dumps, failure_json, findings_json, fit_json
+from grpo_launch.report.new_recipe import choices_to_know, new_recipe
 from grpo_launch.report.schema import recipe_schema
 from grpo_launch.report.status import print_status, print_summary, status_json
 from grpo_launch.report.terminal import print_findings, print_fit
@@ -39,7 +42,8 @@ def run(arguments: Arguments) -> int:
         logging.basicConfig(format="%(module)s: %(message)s")
         log.setLevel(logging.DEBUG)
     subcommands = {
-        subcommand.__name__: subcommand for subcommand in (launch, fit, status, explain, doctor, schema, completion)
+        subcommand.__name__: subcommand
+        for subcommand in (launch, init, fit, status, explain, doctor, schema, completion)
     }
     return subcommands[arguments.subcommand](arguments)
 
@@ -78,6 +82,20 @@ def _stop_point(arguments: Arguments) -> StopPoint | None:
 
         return Rehearse(() if arguments.completions is None else read_completions(arguments.completions))
     return None
+
+
+def init(arguments: Arguments) -> int:
+    new = plan_new_recipe(arguments.request, _target(arguments, is_dry_run=True), Progress(sys.stderr))
+    problems = (each for each in new.plan.findings if each.severity is not Severity.NOTE and not each.fixed_by)
+    print_findings(problems, sys.stderr)
+    if not new.has_layout:
+        lora = ", even with LoRA" * (new.plan.job.settings.use_peft and not new.plan.is_refused_for_certain)
+        print(f"No recipe was written, as none would run{lora}.", file=sys.stderr)
+        return ExitStatus.REFUSED
+    for choice in choices_to_know(new.plan, new.given):
+        print(choice, file=sys.stderr)
+    print(new_recipe(new.plan, new.given), end="")
+    return ExitStatus.OK
 
 
 def fit(arguments: Arguments) -> int:
@@ -147,7 +165,11 @@ def _empty_job(arguments: Arguments) -> Job:
     return gather_job(Request({}), Target(arguments.gpus, arguments.machine, arguments.stack))
 
 
-def _launch(arguments: Arguments, *, is_dry_run: bool) -> Launch:
+def _target(arguments: Arguments, *, is_dry_run: bool) -> Target:
     step = None if arguments.gpus or arguments.machine else current_step(os.environ)
-    target = Target(arguments.gpus, arguments.machine, arguments.stack, is_dry_run, step)
+    return Target(arguments.gpus, arguments.machine, arguments.stack, is_dry_run, step)
+
+
+def _launch(arguments: Arguments, *, is_dry_run: bool) -> Launch:
+    target = _target(arguments, is_dry_run=is_dry_run)
     return Launch(arguments.request, target, arguments.fix, arguments.ignore, Progress(sys.stderr))

@@ -43,6 +43,7 @@ class _Entry:
 class Search:
     evaluator: Evaluator
     context: CheckContext
+    is_from_scratch: bool = False  # the values that may change are our own, so time alone decides
 
     def candidates(self) -> Iterator[Changes]:
         """Changes that keep the margin on every GPU: the fastest first, offload last. The caller has to check each."""
@@ -53,7 +54,9 @@ class Search:
             ]
             while queue:
                 entry = heapq.heappop(queue)
-                if entry.fitted:
+                if entry.fitted and self.is_from_scratch:
+                    yield entry.fitted.changes
+                elif entry.fitted:
                     yield from self._without_needless_changes(entry.fitted)
                 for refined in entry.refine() if entry.refine else ():
                     heapq.heappush(queue, refined)
@@ -150,6 +153,8 @@ class Search:
         return step_of(context.job.changed(*changes), context.facts, context.placement, budget or self._before)
 
     def _cost(self, seconds: float, changes: Changes, handicap: float) -> float:
+        if self.is_from_scratch:
+            return seconds * handicap * _UNSET_ENGINE_FACTOR ** len(changes)
         is_ours = (each in self._engine_changes and not self._overrules(each) for each in changes)
         return seconds * handicap * prod(_UNSET_ENGINE_FACTOR if each else WORTHWHILE_FACTOR for each in is_ours)
 
@@ -183,8 +188,11 @@ class Search:
     def _trainers(self) -> list[Changes]:
         """From the trainer as it is to the one with the lowest memory."""
         job = self.context.job
-        each = (dimensions.checkpointing(job), micro_batch_splits(job), dimensions.eval_batch(job))
-        return [sum(options, ()) for options in product(*map(self._options, each))]
+        splits = self._options(micro_batch_splits(job))
+        if self.is_from_scratch:  # there is no experiment yet that a split could change
+            splits = [(), *((split,) for split in micro_batch_splits(job) if self.evaluator.allows(split, job))]
+        each = (self._options(dimensions.checkpointing(job)), splits, self._options(dimensions.eval_batch(job)))
+        return [sum(options, ()) for options in product(*each)]
 
     @cached_property
     def _sizes(self) -> list[Changes]:
