@@ -23,7 +23,12 @@ def fsdp_states(job: Job, model: Model, weights: Weights, loading: Loading, opti
     if not reshards:
         gathered = dict.fromkeys(Point, weights.elements)
     is_reference = job.sharding.strategy is Strategy.FSDP2 and not weights.trainable_elements
-    if is_reference and not job.stack.has(*trl.FSDP2_WRAPS_THE_REFERENCES_LAYERS):
+    stays_gathered = 0.0
+    if is_reference and job.stack.has(*trl.FSDP2_WRAPS_THE_REFERENCES_LAYERS):
+        # Only a backward pass reshards the root. So the reference's stays, and the policy's too if it scored first.
+        stays_gathered = root * loading.stream_bytes
+        gathered = {point: size + root for point, size in gathered.items()}
+    elif is_reference:
         # TRL's prepare_fsdp makes the reference one unit: a copy of its shard, the buffer, and the weights out of that.
         gathered = dict.fromkeys(Point, weights.elements / shards + 2 * weights.elements)
     trained_share = min(1, weights.trainable_elements / weights.elements)
@@ -35,7 +40,7 @@ def fsdp_states(job: Job, model: Model, weights: Weights, loading: Loading, opti
     loads_once = job.sharding.fsdp.get("fsdp_cpu_ram_efficient_loading")
     offloads = job.sharding.offload != "none"
     return States(
-        weights=0 if offloads else shard,
+        weights=(0 if offloads else shard) + stays_gathered,
         optimizer=0 if offloads else optimizer_bytes,
         gradients=0 if offloads else gradients,
         accumulated_gradients=max(0 if offloads else gradients, unreduced),
