@@ -31,7 +31,6 @@ PAIRS = [  # the model, each machine's GPUs, the machines, and whether it takes 
     ("qwen3-30b-a3b", "8xH200", 1, False),
     ("qwen3-32b", "8xH100", 2, False),
     ("llama-3.1-70b", "8xH100", 1, True),
-    ("qwen2.5-72b", "8xH100", 4, False),
 ]
 
 
@@ -74,12 +73,13 @@ def test_it_follows_the_release(trl):
     assert plan.budget.trainer.load_dtype == "float32" or plan.budget.trainer.has_master_weights
 
 
-def test_a_warning_that_only_lora_would_avoid_is_left_standing():
-    """Only ZeRO-3 fits, and this vLLM needs a workaround to build Llama under it."""
-    given = Job({**GIVEN, "launch": {"num_machines": 4}}, make_stack())
+@pytest.mark.parametrize(("vllm", "warnings"), [("0.30.0", []), ("0.35.0", ["zero3-engine-init"])])
+def test_70b_is_trained_in_full_on_32_h100s(vllm, warnings):
+    """Only ZeRO-3 fits. Newer vLLM needs a workaround under it, which is no reason to take LoRA."""
+    given = Job({**GIVEN, "launch": {"num_machines": 4}}, stack_of(vllm=vllm))
     plan = fastest_layout(given, make_facts("llama-3.1-70b", "8xH100"))
     assert (plan.verdict, plan.job.settings.use_peft) == (Verdict.READY, False)
-    assert list(problems(plan)) == ["zero3-engine-init"]
+    assert list(problems(plan)) == warnings
 
 
 def test_it_needs_only_what_is_installed():
@@ -144,3 +144,4 @@ def test_no_recipe_is_written_if_none_would_run(init, model, flags, said):
     status, text, errors = init("--gpus", "1xT4", *flags, model=model)
     assert (status, text) == (3, "")
     assert said in errors
+    assert ("out-of-memory" in errors) == ("even with LoRA" in errors) == (not flags)

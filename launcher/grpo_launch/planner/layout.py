@@ -1,13 +1,17 @@
 """The fastest job that fits, around the few keys that the user gave to `init`."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
+from grpo_launch.checks.memory import TIGHT_MEMORY
 from grpo_launch.checks.rewards import NO_REWARD
 from grpo_launch.config.job import Job
+from grpo_launch.estimate.memory.split import micro_batch_splits
 from grpo_launch.facts import Facts
 from grpo_launch.findings import Severity
+from grpo_launch.planner.dimensions import checkpointing
 from grpo_launch.planner.evaluation import Evaluation, Evaluator
 from grpo_launch.planner.fixing import MOST_STEPS, SHORTAGES, Fixer
 from grpo_launch.planner.options import PlanOptions
@@ -39,8 +43,18 @@ def fastest_layout(written: Job, facts: Facts) -> Plan:
                 fitted += [best] if states_dtype(written) or _keeps_small_updates(best) else []
         if fitted:
             return make_plan(_with_share_written(min(fitted, key=_rank)), facts, options=options)
-    nearest = min(tried, key=lambda each: (_obstacles(each), not each.job.settings.use_peft))
-    return make_plan(nearest.job, facts, fix="safe" if _obstacles(nearest) else "none", options=options)
+    return _refusal(min(reversed(tried), key=_obstacles), options)  # the last to be tried is the lightest
+
+
+def _refusal(nearest: Evaluation, options: PlanOptions) -> Plan:
+    """It speaks of memory only if nothing else is wrong, and then of the least that the trainer could take."""
+    job, facts = nearest.job, nearest.context.facts
+    if _obstacles(nearest):
+        settled_codes = options.settled_codes | {rule.code for rule in (*SHORTAGES, TIGHT_MEMORY)}
+        return make_plan(job, facts, fix="none", options=replace(options, settled_codes=settled_codes))
+    fixer = Fixer(Evaluator(facts, locked_keys=options.locked_keys))
+    savings = (each for each in checkpointing(job) + micro_batch_splits(job)[-1:] if fixer.evaluator.allows(each, job))
+    return make_plan(_corrected(fixer, job.changed(*savings)).job, facts, fix="none", options=options)
 
 
 def _attempts(written: Job, facts: Facts) -> Iterator[tuple[bool, bool, bool]]:

@@ -17,6 +17,7 @@ from grpo_launch.planner.devices import default_ranks, named_gpus
 from grpo_launch.planner.dimensions import LARGEST_TENSOR_PARALLEL_SIZE
 from grpo_launch.units import ceil_div
 from grpo_launch.upstream import hardware, trl
+from grpo_launch.upstream.trl.settings import CHECKPOINTING_KEYS
 
 Keys = Mapping[str, Any]
 
@@ -74,8 +75,9 @@ def _experiment(job: Job, facts: Facts) -> Keys:
     }
     if job.value("max_prompt_length") and (prompt_tokens := _prompt_tokens(job, facts)):  # its default cuts prompts
         keys["max_prompt_length"] = prompt_tokens
-    if "activation_checkpointing" not in job.recipe:
-        keys["gradient_checkpointing"] = False  # until the search needs it
+    if not any(key in job.recipe for key in CHECKPOINTING_KEYS):
+        newest = [key for key in CHECKPOINTING_KEYS if key in job.keys][-1:]
+        keys |= dict.fromkeys(newest, False)  # until the search needs it
     return {**keys, "reward_funcs": [MATH_REWARD]} if _suits_the_math_reward(job, facts) else keys
 
 

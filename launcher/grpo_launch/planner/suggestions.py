@@ -49,7 +49,8 @@ def what_would_work(evaluator: Evaluator, evaluation: Evaluation) -> tuple[str, 
         options.insert(0, "these GPUs free of other work")
     elif context.placement.trainer_gpus and not needs_only_a_new_launch:
         gpu = context.placement.trainer_gpus[0]
-        needed = fewest_gpus(job, context.facts, gpu, at_least=len(context.placement.visible_gpus) + 1)
+        present = len(context.placement.visible_gpus) * job.num_machines
+        needed = fewest_gpus(job, context.facts, gpu, at_least=present + 1)
         if needed:
             options.append(f"{plural(needed.count, 'GPU')} of this kind")
     advice = (
