@@ -1,10 +1,10 @@
 """Attaches to any trainer that scores completions with rewards, and keeps it from saving, reporting or pushing."""
 
-import sys
 from pathlib import Path
 from typing import Any
 
 from grpo_launch.protocol.rehearsal import THE_REST, Limit, Phase, Problem, ProblemKind, Request
+from grpo_launch.worker import keep_nothing
 from grpo_launch.worker.nothing_to_train import why_nothing_trains
 from grpo_launch.worker.rehearsal import no_gpu, shortcuts
 from grpo_launch.worker.rehearsal.attribution import MadeUp
@@ -12,17 +12,12 @@ from grpo_launch.worker.rehearsal.completions import Writer
 from grpo_launch.worker.rehearsal.hollow_tensors import HollowTensors
 from grpo_launch.worker.rehearsal.reporter import Reporter
 from grpo_launch.worker.rehearsal.steps import Steps
-from grpo_launch.worker.rehearsal.wrapping import around, do_nothing
+from grpo_launch.worker.rehearsal.wrapping import around
 
 # What GRPOTrainer, RLOOTrainer and their subclasses share. No class is named.
 _INTERFACE = ("reward_funcs", "reward_func_names", "num_generations", "_generate_and_score_completions")
 _QUIET = {
-    "report_to": [],
-    "push_to_hub": False,
-    "log_completions_hub_repo": None,
-    "enable_jit_checkpoint": False,
     "disable_tqdm": True,
-    "eval_on_start": False,
     "dataloader_num_workers": 0,
     "dataloader_persistent_workers": False,
     "dataloader_prefetch_factor": None,
@@ -32,7 +27,7 @@ _QUIET = {
 
 def install(module: Any, request: Request, reporter: Reporter, tensors: HollowTensors, writer: Writer) -> None:
     base = module.Trainer
-    base.save_model = base.save_state = base._save_checkpoint = base.push_to_hub = do_nothing
+    keep_nothing.forbid_saving(base)
     shortcuts.skip_repeated_micro_batches(base)
 
     def attach(trainer: Any) -> None:
@@ -75,16 +70,13 @@ def install(module: Any, request: Request, reporter: Reporter, tensors: HollowTe
 
 
 def _turn_off_outputs(config: Any, reporter: Reporter) -> None:
-    wandb = sys.modules.get("wandb")
-    if wandb and "wandb" in config.report_to and wandb.run is None:  # a reward may log to the trainer's run
-        wandb.init(mode="disabled")
     vars(config).update({key: value for key, value in _QUIET.items() if hasattr(config, key)})
     reporter.output_dirs.append(Path(config.output_dir).absolute())
-    config.output_dir = str(reporter.folder / "output")
+    keep_nothing.silence(config, reporter.folder / "output")
 
 
 def _remove_trackers(trainer: Any) -> None:
+    keep_nothing.remove_trackers(trainer)
     for callback in list(trainer.callback_handler.callbacks):
-        is_the_printer = type(callback).__name__ == "PrinterCallback"  # the figures of a hollow model mean nothing
-        if is_the_printer or type(callback).__module__.startswith("transformers.integrations"):
+        if type(callback).__name__ == "PrinterCallback":  # the figures of a hollow model mean nothing
             trainer.remove_callback(callback)
