@@ -69,7 +69,12 @@ def test_a_command_is_accepted(project, argv):
         argv = ["explain", "train.py", *argv[2:]]
     elif argv[0] not in NO_PLAN:
         hardware = [] if {"--gpus", "--machine"} & set(argv) else ["--gpus", "8xH100"]
-        argv = [*hardware, "--stack", "trl=1.20.0", *(argument for argument in argv if argument != "--inspect")]
+        argv = [
+            *hardware,
+            "--stack",
+            "trl=1.20.0",
+            *(argument for argument in argv if argument not in ("--inspect", "--trial")),
+        ]
     assert main(argv) == 0
 
 
