@@ -11,7 +11,6 @@ from grpo_launch.config.read import read_job
 from grpo_launch.config.request import Request
 from grpo_launch.config.server import server_is_local, server_url
 from grpo_launch.config.slurm import Step, in_step
-from grpo_launch.data import probe_text
 from grpo_launch.errors import InputError
 from grpo_launch.facts import Facts
 from grpo_launch.facts.machine import Machine
@@ -114,6 +113,8 @@ def with_models(facts: Facts, job: Job) -> Facts:
 def with_text(facts: Facts, job: Job, progress: Callable[[int], None] | None = None) -> Facts:
     if job.script.other_trainer:
         return facts
+    from grpo_launch.data import probe_text  # a refusal that needs no data does not wait for its readers
+
     text, skipped = probe_text(job, is_here=facts.machine.is_here, progress=progress)
     for split in text.data.splits if text.data else ():
         longest = max(split.prompts_by_tokens, default="an unknown number of")

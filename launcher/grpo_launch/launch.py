@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +12,6 @@ from grpo_launch import retry
 from grpo_launch.attempt import Attempt
 from grpo_launch.catalog import require_known_codes
 from grpo_launch.config.request import Request
-from grpo_launch.data.prompts import Progress
 from grpo_launch.errors import ExitStatus
 from grpo_launch.gather import Target, gather_job, gather_machine, with_models, with_text
 from grpo_launch.outputs import Outputs
@@ -44,7 +43,7 @@ class Launch:
         target: Target,
         fix: Fix = "safe",
         ignore: Collection[str] = (),
-        progress: Progress | None = None,
+        progress: Callable[[int], None] | None = None,  # told how many prompts have been measured
     ) -> None:
         self.job = gather_job(request, target)
         require_known_codes(ignore, self.job)
