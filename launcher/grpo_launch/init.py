@@ -1,11 +1,11 @@
 """From a model and a dataset to the plan of a new recipe."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from grpo_launch.config.job import Job
 from grpo_launch.config.request import Request
-from grpo_launch.data.prompts import Progress
 from grpo_launch.errors import InputError
 from grpo_launch.facts import Facts
 from grpo_launch.gather import USUAL_MOST_GPUS, Target, gather_job, gather_machine, with_models, with_text
@@ -22,7 +22,7 @@ class NewRecipe:
     has_layout: bool  # if not, the plan says why
 
 
-def plan_new_recipe(request: Request, target: Target, progress: Progress | None = None) -> NewRecipe:
+def plan_new_recipe(request: Request, target: Target, progress: Callable[[int], None] | None = None) -> NewRecipe:
     given = gather_job(request, target)
     job = with_defaults(given, {"output_dir": _output_dir(given), **_machines(target)})
     facts = _facts(job, target, progress)
@@ -35,7 +35,7 @@ def plan_new_recipe(request: Request, target: Target, progress: Progress | None 
     return NewRecipe(given, make_plan(layout.job, _facts(layout.job, target, progress), fix="none"), has_layout=True)
 
 
-def _facts(job: Job, target: Target, progress: Progress | None) -> Facts:
+def _facts(job: Job, target: Target, progress: Callable[[int], None] | None) -> Facts:
     return with_text(with_models(gather_machine(job, target), job), job, progress)
 
 
