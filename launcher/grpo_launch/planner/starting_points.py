@@ -116,7 +116,8 @@ def _engines(job: Job, facts: Facts) -> Iterator[Keys]:
 def _batch(job: Job, gpu_count: int) -> Keys:
     """Whole groups, in the largest micro-batch if the search may split it, and otherwise in the smallest."""
     settings, ranks, group = job.settings, job.ranks, job.batch.num_generations
-    completions = settings.generation_batch_size or group * max(_FEWEST_GROUPS_PER_STEP, gpu_count)
+    groups = 1 if settings.use_cpu else max(_FEWEST_GROUPS_PER_STEP, gpu_count)  # a CPU takes minutes for eight
+    completions = settings.generation_batch_size or group * groups
     least_rows = ceil_div(completions, ranks)
 
     def whole_groups(step: int, least: int = 1) -> int:
