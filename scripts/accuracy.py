@@ -10,7 +10,7 @@ from statistics import mean
 from grpo_launch.upstream.trainers import TRAINERS
 from tests.conftest import STACK_2025
 from tests.oracles import adapters, deepspeed_states, engine_logs, kv_cache, parameters, trainer_runs, trainer_trace
-from tests.oracles.trainer_draw import draw
+from tests.oracles.trainer_draw import draw, draw_with_images
 from tests.oracles.trainer_settings import FULL_LOGITS, FUSED_HEAD
 
 # Each takes a scratch folder, and returns rows of (name, planned, reference).
@@ -27,7 +27,7 @@ ORACLES = {
 }
 
 
-def drawn_rows(folder, seed, count, overlays, trainer):
+def drawn_rows(folder, seed, count, overlays, trainer, draw):
     """A setting that the trainer itself cannot run is named, and left out."""
     rows = []
     for index, overlay in enumerate(overlays):
@@ -77,6 +77,7 @@ def main():
         metavar="FOLDER",
         help="releases to draw for, each made with `pip install --no-deps --target FOLDER` (default: the tests' two)",
     )
+    parser.add_argument("--images", action="store_true", help="draw vision models with images, on the newest release")
     trainers = {trainer.name: trainer for trainer in TRAINERS}
     parser.add_argument("--trainer", choices=trainers, default=TRAINERS[0].name, help="whose settings to draw")
     arguments = parser.parse_args()
@@ -84,8 +85,9 @@ def main():
         drawn_rows,
         seed=arguments.seed,
         count=arguments.count,
-        overlays=arguments.overlays,
+        overlays=[None] if arguments.images else arguments.overlays,
         trainer=trainers[arguments.trainer],
+        draw=draw_with_images if arguments.images else draw,
     )
     oracles = ORACLES if arguments.seed is None else {"Trainer peak, drawn settings, against a trace": drawn}
     print(f"  {'':<62} {'planned':>18} {'reference':>18} {'error':>8}")

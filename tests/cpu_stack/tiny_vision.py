@@ -98,10 +98,22 @@ def load_processor(folder):
     package = {"Qwen2VLProcessor": "qwen2_vl", "Qwen2_5_VLProcessor": "qwen2_5_vl", "Qwen3VLProcessor": "qwen3_vl"}.get(
         name, name.removesuffix("Processor").lower()
     )
-    module = importlib.import_module(f"transformers.models.{package}.processing_{package}")
+    module = _import_without_torchvision(f"transformers.models.{package}.processing_{package}")
     images = _tiler(image) if package == "llama4" else AutoImageProcessor.from_pretrained(folder)
     with mock.patch.object(ProcessorMixin, "check_argument_for_proper_class"):
         return getattr(module, name)(images, AutoTokenizer.from_pretrained(folder), **settings, **template)
+
+
+def _import_without_torchvision(name):
+    """For a module that names it, but does not call it on our way."""
+    importlib.import_module("transformers.image_processing_backends")  # which must find it missing
+    absent = ("torchvision", "torchvision.transforms.v2")
+    sys.modules.update(dict.fromkeys(absent, mock.Mock()))
+    try:
+        return importlib.import_module(name)
+    finally:
+        for each in absent:
+            del sys.modules[each]
 
 
 def _tiler(settings):
@@ -110,8 +122,7 @@ def _tiler(settings):
     from transformers import BatchFeature
     from transformers.image_processing_backends import PilBackend
 
-    with mock.patch.dict(sys.modules, dict.fromkeys(("torchvision", "torchvision.transforms.v2"), mock.Mock())):
-        real = importlib.import_module("transformers.models.llama4.image_processing_llama4")
+    real = _import_without_torchvision("transformers.models.llama4.image_processing_llama4")
 
     class Tiler(PilBackend):
         valid_kwargs, size, resize_to_max_canvas = (
@@ -140,10 +151,10 @@ def write_model(folder):
     from transformers import AutoConfig, AutoModelForImageTextToText
 
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
-    text = {**sizes, "num_key_value_heads": 2, "head_dim": 32, "max_position_embeddings": 512, "sliding_window": 256}
+    text = {**sizes, "num_key_value_heads": 2, "head_dim": 32, "max_position_embeddings": 512}
     config = {
         "model_type": "gemma3",
-        "text_config": {**text, "vocab_size": max(IDS.values()) + 1, "sliding_window_pattern": 2},
+        "text_config": {**text, "vocab_size": max(IDS.values()) + 1, "layer_types": ["full_attention"] * 2},
         "vision_config": {**sizes, "image_size": 56, "patch_size": 7, "vision_use_head": False},
         "mm_tokens_per_image": 16,
     }

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image, ImageFile
 
 import grpo_launch
+from grpo_launch.checks.registry import CheckContext, run_checks
 from grpo_launch.data.image_headers import header_of
 from grpo_launch.data.live import live_text
 from grpo_launch.facts import Facts
@@ -18,7 +19,7 @@ from grpo_launch.models.families import FAMILIES
 from grpo_launch.models.vision import Wrapper
 from grpo_launch.planner.basis import Basis
 from grpo_launch.planner.planning import make_plan
-from tests.builders import make_job, make_machine
+from tests.builders import findings_of, make_job, make_machine
 from tests.cpu_stack.tiny_vision import encoded, load_processor, write_dataset, write_processor
 from tests.model_configs import make_config, make_model
 from tests.planning import make_facts, plan_of, problems
@@ -35,6 +36,7 @@ SMALL_LIMITS = {
     "llama4": {"size": {"height": 112, "width": 112}},
 }
 QWEN = "qwen2.5-vl-3b"
+COLOCATED, SERVER = ({"use_vllm": True, "vllm_mode": mode} for mode in ("colocate", "server"))
 PART = {"type": "image"}
 
 
@@ -115,6 +117,7 @@ def test_the_example_recipe_is_ready_on_its_own_images():
     Path("recipes").symlink_to(Path(__file__).parents[2] / "recipes")
     plan = grpo_launch.plan("recipes/qwen2.5-vl-3b-images-80gb.yaml", gpus="1xA100-80GB", stack={"trl": "1.20.0"})
     assert (plan.verdict, plan.basis) == ("ready", Basis.ESTIMATED)
+    assert all(finding.workaround for finding in problems(plan).values())
     assert [row.tokens for row in plan.budget.lengths.image_rows] == [(448 // 28) ** 2] * 8
 
 
@@ -143,6 +146,30 @@ def test_a_row_that_would_stop_the_run_is_refused(row, code, said):
     finding = problems(planned([row] * 16))[code]
     assert finding.blocks
     assert said in finding.message
+
+
+@pytest.mark.parametrize(
+    ("trl", "name", "side", "keys", "code", "outcome"),
+    [
+        ("0.24.0", QWEN, 896, {"max_prompt_length": 512}, "image-truncated", "refuses"),
+        ("0.24.0", QWEN, 448, {"max_prompt_length": 512}, "image-truncated", None),
+        ("1.20.0", "llama-4-scout", 400, {}, "tiled-images", "refuses"),
+        ("1.20.0", "llama-4-scout", 336, {}, "tiled-images", None),
+        ("1.20.0", QWEN, 64, COLOCATED, "images-expanded-twice", "is worked around"),
+        ("1.20.0", QWEN, 64, SERVER, "images-expanded-twice", None),
+        ("1.10.0", QWEN, 64, SERVER, "images-expanded-twice", "warns"),
+        ("1.20.0", "gemma-3-4b", 64, COLOCATED, "vision-tower-sync", "is worked around"),
+        ("1.20.0", "gemma-3-4b", 64, SERVER, "vision-tower-sync", "refuses"),
+        ("1.20.0", QWEN, 64, SERVER, "vision-tower-sync", None),
+    ],
+)
+def test_what_a_release_does_with_images(trl, name, side, keys, code, outcome):
+    facts = Facts(make_machine(), make_model(name), text=measured([asks(image=encoded((side, side)))], trl, name))
+    found = findings_of(run_checks(CheckContext(text_job(trl, **keys), facts)))
+    outcomes = [
+        "is worked around" if f.workaround else "refuses" if f.blocks else "warns" for f in found if f.code == code
+    ]
+    assert outcomes == [outcome] * bool(outcome)
 
 
 def test_images_for_a_model_that_takes_none_are_refused():

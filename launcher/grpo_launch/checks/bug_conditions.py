@@ -61,6 +61,7 @@ def run_of(context: CheckContext) -> Run:
         has_experts=bool(model and model.experts),
         has_chats=bool(train.chat_prompts) if train and (train.chat_prompts or train.text_prompts) else None,
         has_images=facts.text.has_images,
+        longest_prompt_tokens=facts.text.longest_prompt_tokens,
         calls_tools=job.script.rollouts.calls_tools,
         has_rollout_func=job.script.rollouts.is_custom,
         has_built_its_trainer=job.script.has_built_its_trainer,

@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 
 from grpo_launch.checks.registry import CheckContext, check
+from grpo_launch.config.engine import EngineMode
 from grpo_launch.facts.text import Data, Flaw, Split
-from grpo_launch.findings import Dependency, Finding, Rule, Severity
+from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity, Workaround
 from grpo_launch.units import plural
+from grpo_launch.upstream import images
 
 _DEPENDS_ON = (Dependency.DATA, Dependency.MODEL)
 
@@ -40,6 +42,35 @@ IMAGE_TOKENS_DIFFER = Rule(
     "The run then stops, or samples from one image and trains on another.",
     fix="Resize the images in the dataset instead, or save the model with the changed processor and train that copy.",
     depends_on=(*_DEPENDS_ON, Dependency.ENGINE),
+)
+IMAGES_EXPANDED_TWICE = Rule(
+    "images-expanded-twice",
+    Severity.WARNING,
+    cause="TRL sends vLLM a prompt that holds each image's tokens already, and vLLM adds them again. It then samples "
+    "from a longer prompt than the one that is trained on, which may not fit its length.",
+    fix="With vllm_mode: colocate, a workaround has them added once.",
+    depends_on=(*_DEPENDS_ON, Dependency.ENGINE),
+)
+TOWER_SYNC = Rule(
+    "vision-tower-sync",
+    Severity.ERROR,
+    cause="transformers has renamed the weights of this vision tower and vLLM has not, so the first weight sync fails.",
+    fix="With vllm_mode: colocate, a workaround translates the names.",
+    depends_on=(Dependency.MODEL, Dependency.ENGINE),
+)
+IMAGE_TRUNCATED = Rule(
+    "image-truncated",
+    Severity.ERROR,
+    cause="A prompt that has lost some of its image tokens no longer matches its images, and stops the run.",
+    fix="Raise max_prompt_length, or use smaller images.",
+    depends_on=(*_DEPENDS_ON, Dependency.SETTINGS),
+)
+TILED_IMAGES = Rule(
+    "tiled-images",
+    Severity.ERROR,
+    cause="This model's processor cuts a large image into tiles, and TRL cannot tell which tiles belong to which row.",
+    fix="Resize the images to one tile, or use another model.",
+    depends_on=_DEPENDS_ON,
 )
 LARGEST_IMAGE = Rule(
     "largest-image",
@@ -83,6 +114,60 @@ def engine_sees_the_same_images(context: CheckContext) -> Iterator[Finding]:
                 keys=["use_vllm"],
             )
             return
+
+
+@check
+def images_are_expanded_once(context: CheckContext) -> Iterator[Finding]:
+    job, stack = context.job, context.job.stack
+    if not (job.engine and context.facts.text.has_images and stack.has(images.SENDS_EXPANDED_PROMPTS)):
+        return
+    is_colocated = job.engine.mode is EngineMode.COLOCATE
+    if is_colocated or stack.has(images.SERVER_EXPANDS_PROMPTS):
+        workaround = Workaround("vLLM leaves an expanded prompt as it is", patch="expand-images-once")
+        yield IMAGES_EXPANDED_TWICE.found(
+            f"with {stack.label('trl')}, vLLM would see each image's tokens twice",
+            keys=["use_vllm"],
+            workaround=workaround if is_colocated and stack.has(images.EXPANSION_RETURNS_NO_TEXT) else None,
+        )
+
+
+@check
+def tower_can_be_synced(context: CheckContext) -> Iterator[Finding]:
+    job, model = context.job, context.facts.model
+    if not (job.engine and model and model.family.has_siglip_tower and job.stack.has(*images.SYNC_MISNAMES_SIGLIP)):
+        return
+    is_colocated = job.engine.mode is EngineMode.COLOCATE
+    is_certain = not is_colocated and "transformers" in job.stack.stated
+    yield TOWER_SYNC.found(
+        f"vLLM does not know the names that {job.stack.label('transformers')} gives this model's vision tower",
+        keys=["use_vllm", "vllm_mode"],
+        severity=None if is_certain else Severity.WARNING,
+        workaround=Workaround("vLLM takes either name", patch="siglip-names") if is_colocated else None,
+        suggestion=None
+        if is_colocated
+        else Change("the workaround reaches only that engine", {"vllm_mode": "colocate"}),
+    )
+
+
+@check
+def images_are_kept_whole(context: CheckContext) -> Iterator[Finding]:
+    job, text = context.job, context.facts.text
+    limit = job.settings.max_prompt_length if job.stack.has(images.TRUNCATES_PROMPTS_WITH_IMAGES) else None
+    if limit and text.heaviest_rows and (row := text.heaviest_rows[0]).tokens > limit:
+        yield IMAGE_TRUNCATED.found(
+            f"max_prompt_length is {limit:,}, but the images of row {row.row:,} alone are {row.tokens:,} tokens",
+            keys=["max_prompt_length"],
+            suggestion=Change("no prompt is cut", {"max_prompt_length": text.longest_prompt_tokens}),
+        )
+
+
+@check
+def tiles_stay_with_their_row(context: CheckContext) -> Iterator[Finding]:
+    rows = context.facts.text.heaviest_rows if context.job.stack.has(images.LOSES_COUNT_OF_TILES) else ()
+    if tiled := next(((row.row, image) for row in rows for image in row.images if image.tiles > 1), None):
+        row, image = tiled
+        message = f"the {image.stored} image in row {row:,} becomes {image.tiles} tiles of {image.tile}"
+        yield TILED_IMAGES.found(message, keys=["model_name_or_path"])
 
 
 @check

@@ -15,6 +15,7 @@ class Family:
     default_tokens: Mapping[str, str] | None = None  # of the tokenizer class of this name, where the files name none
     tokenizer_drops_split_rules: bool = False  # that class builds its own, whatever tokenizer.json says
     # transformers' vision towers
+    has_siglip_tower: bool = False
     tower_rotates_in_fp32: bool = False
     tower_splits_images: bool = False  # it is given patches, and attends to each image's in a call of its own
     joins_images: bool = False  # it attends over a whole batch's patches at once, under a mask

@@ -195,6 +195,7 @@ FAMILIES: Mapping[str, Family] = {
         vision.gemma3,
         _encoder(768, 3072, 12, 16, image_size=224, vision_use_head=True),
         image_processors.one_size,
+        has_siglip_tower=True,
         checkpoints_a_frozen_tower=True,
         images_attend_both_ways=True,
         rotary_tables=2,

@@ -3,7 +3,7 @@
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
@@ -16,6 +16,7 @@ LONE_RANK_VARIABLES = "lone-rank-variables"
 FLOAT32_ROPE = "float32-rope"
 GENERATE_UNCHECKPOINTED = "generate-uncheckpointed"
 EXPAND_IMAGES_ONCE = "expand-images-once"
+SIGLIP_NAMES = "siglip-names"
 
 
 def _build_the_engine_outside_zero3() -> None:
@@ -150,6 +151,22 @@ def _expand_images_once() -> None:
     after_import("vllm.multimodal.processing", wrap_expansion)
 
 
+def _take_siglip_weights_by_either_name() -> None:
+    """Put back the level that transformers has dropped from the names of a SigLIP tower's weights."""
+    level = "vision_model."
+
+    def wrap_loading(module: ModuleType) -> None:
+        load = getattr(module.SiglipVisionModel, "load_weights", None)
+
+        def load_by_either_name(tower: Any, weights: Iterable[tuple[str, Any]]) -> Any:
+            renamed = ((level + name.removeprefix(level), value) for name, value in weights)
+            return load(tower, renamed) if load else module.AutoWeightsLoader(tower).load_weights(renamed)
+
+        module.SiglipVisionModel.load_weights = load_by_either_name
+
+    after_import("vllm.model_executor.models.siglip", wrap_loading)
+
+
 WORKAROUNDS: Mapping[str, Callable[[], None]] = {
     ZERO3_ENGINE_INIT: _build_the_engine_outside_zero3,
     EARLY_PRECISION: _state_the_precision_early,
@@ -157,4 +174,5 @@ WORKAROUNDS: Mapping[str, Callable[[], None]] = {
     FLOAT32_ROPE: _keep_rope_in_float32,
     GENERATE_UNCHECKPOINTED: _generate_without_checkpointing,
     EXPAND_IMAGES_ONCE: _expand_images_once,
+    SIGLIP_NAMES: _take_siglip_weights_by_either_name,
 }

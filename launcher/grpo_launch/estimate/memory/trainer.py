@@ -16,7 +16,7 @@ from grpo_launch.estimate.memory.training.loading import FLOAT32, Attention, sco
 from grpo_launch.estimate.memory.training.passes import Moment
 from grpo_launch.estimate.memory.training.resident import Resident, Residents, residents_of
 from grpo_launch.estimate.memory.training.states import BACKWARD_POINTS, States, loads_onto_the_gpu
-from grpo_launch.estimate.memory.training.tower import Tower, TowerCost, heaviest_images, pixel_values
+from grpo_launch.estimate.memory.training.tower import Tower, TowerCost, heaviest_images, pixel_values, stored_bytes
 from grpo_launch.estimate.memory.training.transfers import (
     checkpoint_bytes,
     host_usage,
@@ -142,8 +142,9 @@ class _Step:
     def score(self) -> _Sizes:
         """The passes without gradients: old and reference log-probabilities, reward models and evaluation."""
         policy = self._policy_scoring() if _scores_first(self.job) else self.during_rollout
-        # The pixels are then dealt into micro-batches, as copies.
-        dealing = {**self.during_rollout, "pixels": 3 * self._pixel_bytes}
+        # Beside the last generation's pixels and this one's, the images are logged; then the pixels are dealt out.
+        copies = max(self._gathered_image_bytes(), self._pixel_bytes)
+        dealing = {**self.during_rollout, "pixels": 2 * self._pixel_bytes + copies}
         return _largest([policy, dealing, *map(self._reward_scoring, self.residents.reward_models)])
 
     def backward(self) -> _Sizes:
@@ -246,6 +247,11 @@ class _Step:
         """Of a rank's whole generation. Under DeepSpeed, Trainer casts them as it moves them."""
         element_bytes = self.policy.loading.compute_bytes if self.job.sharding.deepspeed else FLOAT32
         return pixel_values(self.policy.model, self._images(self.job.batch.sequences_per_rank)) * element_bytes
+
+    def _gathered_image_bytes(self) -> int:
+        """To log the prompts, every rank's images are gathered through the GPU at their stored size."""
+        images = self._images(self.job.batch.sequences_per_rank)
+        return (self.job.ranks + 1) * stored_bytes(images) if self.job.ranks > 1 else 0
 
     def _head(self, policy: Resident, sequences: int) -> HeadCost:
         length = self.completion_tokens

@@ -49,6 +49,7 @@ class Run:
     has_experts: bool
     has_chats: bool | None
     has_images: bool
+    longest_prompt_tokens: int | None
     calls_tools: bool
     has_rollout_func: bool
     has_built_its_trainer: bool  # until then, what its source passes may turn out to be None

@@ -1,5 +1,7 @@
 """Bugs between the prompt and the reward."""
 
+from math import inf
+
 from packaging.version import InvalidVersion, Version
 
 from grpo_launch.findings import Workaround
@@ -80,8 +82,8 @@ BUGS = (
         "images and a max_prompt_length",
         "cuts image tokens out of a longer prompt, which then no longer matches its images",
         "truncate_with_protected_tokens",
-        when=lambda run: run.has_images and run.value("max_prompt_length") is not None,
-        surely=lambda run: False,  # what an image adds to a prompt is not measured
+        when=lambda run: run.has_images and run.number("max_prompt_length", inf) < (run.longest_prompt_tokens or inf),
+        surely=lambda run: False,  # the cut may end before the first image
         keys=("max_prompt_length",),
         avoid={"max_prompt_length": None},
     ),

@@ -1,6 +1,7 @@
 """Makes this process the first of a group whose other ranks are imagined. Each of them seems to send what it sends."""
 
 import os
+import pickle
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,6 +20,7 @@ def environment(request: Request) -> dict[str, str]:
 
 
 def _use_a_fake_process_group(distributed: Any) -> None:
+    import torch
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     @around(distributed, "init_process_group")
@@ -29,6 +31,12 @@ def _use_a_fake_process_group(distributed: Any) -> None:
     @around(distributed, "new_group")
     def _(new_group: Any, ranks: Any = None, *_args: Any, **_kwargs: Any) -> Any:
         return new_group(ranks)
+
+    @around(distributed, "all_gather_object")  # a message with images is large enough to be hollow, and unreadable
+    def _(_gather: Any, received: list[Any], value: Any, *_args: Any, **_kwargs: Any) -> None:
+        message = pickle.dumps(value)
+        torch.empty(len(message) * (len(received) + 1), dtype=torch.uint8)  # what is sent, and what comes back
+        received[:] = [pickle.loads(message)] * len(received)
 
     distributed.barrier = distributed.monitored_barrier = do_nothing
 

@@ -99,6 +99,15 @@ def gumbel_sample_cpu(logits, idx_mapping, temperature, seeds, positions, apply_
     return scores.argmax(dim=-1)
 
 
+def apply_logit_bias_cpu(
+    logits, idx_mapping, _positions, allowed, _allowed_ids, counts, ids, biases, _least, stops, *_
+):
+    for row, request in enumerate(idx_mapping.tolist()):
+        assert not allowed[request]
+        assert not stops[request]
+        logits[row, ids[request, : counts[request]].long()] += biases[request, : counts[request]].to(logits.dtype)
+
+
 def cpu_attn_get_scheduler_metadata(**_shapes):
     return torch.empty(0)  # only divides the work between the compiled kernel's threads
 
@@ -136,6 +145,7 @@ KERNELS = (
     combine_sampled_and_draft_tokens_cpu,
     post_update_cpu,
     gumbel_sample_cpu,
+    apply_logit_bias_cpu,
     cpu_attn_get_scheduler_metadata,
     cpu_attn_reshape_and_cache,
     cpu_attention_with_kv_cache,

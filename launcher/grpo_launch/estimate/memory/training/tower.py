@@ -36,6 +36,10 @@ def pixel_values(model: Model, images: Sequence[Image]) -> int:
     return sum(areas) * _CHANNELS * int(model.vision_config.get("temporal_patch_size", 1))
 
 
+def stored_bytes(images: Sequence[Image]) -> int:
+    return sum(prod(image.stored) for image in images) * _CHANNELS
+
+
 @dataclass(frozen=True)
 class TowerCost:
     stored: float = 0  # from its forward pass until its backward pass, which follows the language model's
