@@ -6,6 +6,7 @@ import pytest
 
 from grpo_launch.config.rollouts import Rollouts
 from grpo_launch.config.script import Script
+from grpo_launch.estimate.memory.phases import Phase
 from grpo_launch.facts.text import Data, Split, Text
 from grpo_launch.facts.tools import ToolUse
 from grpo_launch.planner.planning import make_plan
@@ -51,6 +52,15 @@ def test_the_length_is_not_lowered_where_it_decides_what_becomes_of_a_result(trl
     ) != is_lowered
 
 
+def test_without_vllm_the_last_turn_is_generated_after_a_whole_completion():
+    def cache(rollouts, **keys):
+        plan = plan_with(rollouts, max_completion_length=4096, use_vllm=False, **keys)
+        return plan.budget.gpus[0].phases[Phase.GENERATE]["generation_cache"]
+
+    assert cache(TOOLS) / cache(Rollouts()) == pytest.approx((128 + 2 * 4096) / (128 + 4096))
+    assert cache(TOOLS, max_tool_calling_iterations=0) == cache(Rollouts())
+
+
 @pytest.mark.parametrize(("trl", "fate"), [("1.1.0", "is cut"), ("1.20.0", "is dropped")])
 def test_the_plan_shows_the_turns_and_what_becomes_of_a_long_result(trl, fate):
     rows = dict(summary(plan_with(TOOLS, trl, max_tool_calling_iterations=3)))
@@ -77,7 +87,7 @@ def test_tools_need_chats_and_a_completion_limit():
     text = Text(128, 128, data=Data("d", None, (), Split("train", 64, ("prompt",), text_prompts=64)))
     assert problems(plan_with(TOOLS, text=text))["tools-cannot-run"].blocks
     assert "tools-cannot-run" in problems(plan_with(TOOLS, max_completion_length=None))
-    assert "tools-cannot-run" not in problems(plan_with(Rollouts(), text=text))
+    assert "tools-cannot-run" not in problems(plan_with(ENVIRONMENT, text=text))  # it has no tools
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,6 @@ def test_tools_and_environments_train_and_each_fault_is_named(make_workspace):
         shutil.copy(example, workspace.folder)
     config = workspace.folder / "model" / "config.json"
     longer = json.loads(config.read_text()) | {"max_position_embeddings": 4096}
-    config.unlink()
     config.write_text(json.dumps(longer))
     workspace.write("train.py", SCRIPT)
     run = workspace.launch("--", "python", "train.py").check(1)

@@ -132,6 +132,11 @@ def test_what_trl_would_raise_is_refused(given, more, code, named):
     assert named in finding.message
 
 
+def test_the_template_is_checked_although_the_environment_is_not_seen(given):
+    plan = plan_of(given | {"environment_factory": lambda: Silent(), "processing_class": None})
+    assert problems(plan)["template-cannot-call-tools"].blocks
+
+
 def test_a_template_whose_responses_trl_cannot_parse_is_refused(given):
     given["processing_class"].chat_template += "{# edited #}"
     assert "Unrecognized" in problems(plan_of(given | {"tools": [add]}))["template-cannot-call-tools"].message

@@ -24,6 +24,7 @@ UNUSABLE_TOOL = Rule(
     cause="A tool's schema is made from its signature and docstring, and every public method of an environment is a "
     "tool.",
     fix="Give it type hints and a docstring with every argument under Args:. Start a helper method's name with _.",
+    depends_on=(Dependency.DATA,),
 )
 UNUSABLE_ENVIRONMENT = Rule(
     "unusable-environment",
@@ -31,6 +32,7 @@ UNUSABLE_ENVIRONMENT = Rule(
     cause="TRL calls an environment's reset with every column of the row by keyword, and appends what it returns to "
     "the prompt.",
     fix="Define reset(self, **kwargs), and return text or None from it.",
+    depends_on=(Dependency.DATA,),
 )
 TOOLS_CANNOT_RUN = Rule(
     "tools-cannot-run",
@@ -77,6 +79,8 @@ def tool_loop_can_run(context: CheckContext) -> Iterator[Finding]:
         what = "an environment" if given.has_environment else "tools"
         message = f"TRL refuses {what} beside {job.stack.label('transformers')}"
         yield TOOLS_CANNOT_RUN.found(message, help=f"Upgrade: pip install 'transformers>={needed.since}'")
+    if not (given.has_tools or given.tool_names):  # an environment may have none
+        return
     if has_later_turns(job) and job.settings.max_completion_length is None:
         yield TOOLS_CANNOT_RUN.found(
             "max_completion_length is None, which TRL compares a conversation with at the first tool call",

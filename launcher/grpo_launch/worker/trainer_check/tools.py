@@ -56,7 +56,7 @@ class Toolbox:
 
     def template_arguments(self, processing_class: Any) -> dict[str, Any]:
         """What TRL adds to its call of `apply_chat_template`. Of several environments, the one with most to say."""
-        if processing_class is None or not any(self._tool_sets):
+        if processing_class is None or not self.rollouts.calls_tools:
             return {}
         arguments = {}
         try:
@@ -94,6 +94,8 @@ class Toolbox:
             return None
         if hasattr(trl, "supports_tool_calling") and not trl.supports_tool_calling(processing_class):
             raise ValueError("it cannot render a tool's call and its result")
+        if not any(self._tool_sets):
+            return None
         parsers = (getattr(tokenizer, "response_template", None), getattr(tokenizer, "response_schema", None))
         if not any((*parsers, getattr(processing_class, "response_schema", None))):
             trl.add_response_schema(_shallow_copy(processing_class))  # it sets an attribute
