@@ -37,9 +37,8 @@ def install(reporter: Reporter, tensors: HollowTensors) -> None:
         around(modeling.PreTrainedModel, "resize_token_embeddings")(hollow)
         modeling.PreTrainedModel.save_pretrained = modeling.PreTrainedModel.push_to_hub = skip_saving
 
-    def patch_adapters(peft: Any) -> None:
-        around(peft.tuners.tuners_utils.BaseTuner, "inject_adapter")(hollow)
-        peft.PeftModel.save_pretrained = peft.PeftModel.push_to_hub = skip_saving
+    def patch_adapted_models(module: Any) -> None:
+        module.PeftModel.save_pretrained = module.PeftModel.push_to_hub = skip_saving
 
     @around(torch.nn.functional, "embedding")  # every model begins with one
     def _(embed: Any, input: Any, weight: Any, *args: Any, **kwargs: Any) -> Any:
@@ -53,7 +52,9 @@ def install(reporter: Reporter, tensors: HollowTensors) -> None:
     reporter.patch("safetensors.torch", lambda module: around(module, "save_file")(save_unless_hollow))
     reporter.patch("transformers.modeling_utils", patch_models)
     reporter.patch("transformers.quantizers.auto", functools.partial(_ignore_quantized_checkpoints, reporter))
-    reporter.patch("peft", patch_adapters)
+    # Not `peft` itself: where it is what first imports torch, it is still empty now.
+    reporter.patch("peft.tuners.tuners_utils", lambda module: around(module.BaseTuner, "inject_adapter")(hollow))
+    reporter.patch("peft.peft_model", patch_adapted_models)
 
 
 def _load_no_weights(reporter: Reporter, tensors: HollowTensors, modeling: Any) -> None:
