@@ -8,6 +8,7 @@ from math import ceil
 from grpo_launch.config.checkpointing import recomputes_layers
 from grpo_launch.config.job import Job
 from grpo_launch.config.sharding import Strategy
+from grpo_launch.estimate.memory.conversations import history_tokens
 from grpo_launch.estimate.memory.phases import Phase, Usage
 from grpo_launch.estimate.memory.training import passes
 from grpo_launch.estimate.memory.training.head import HeadCost, head_cost
@@ -134,7 +135,7 @@ class _Step:
             return self.during_rollout
         policy, job = self.policy, self.job
         sequences = max(job.batch.sequences_per_rank, self._evaluation_sequences)
-        prefill = self._layers(policy, sequences, self.prompt_tokens)
+        prefill = self._layers(policy, sequences, self.prompt_tokens + history_tokens(job, self.completion_tokens))
         moments = passes.generation_moments(prefill, self._tower(prefill).cost(), self.completion_tokens)
         gathers = job.sharding.strategy is Strategy.ZERO3 and job.value("ds3_gather_for_generation") is not False
         return self._peak(moments, policy.weights.total_bytes if gathers else policy.states.most_gathered)
