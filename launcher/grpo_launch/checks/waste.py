@@ -9,7 +9,8 @@ from grpo_launch.config.engine import EngineMode
 from grpo_launch.findings import Finding, Rule, Severity
 from grpo_launch.units import index_ranges
 
-FASTER_SETTING = Rule(  # found by the planner, which can try other settings
+# Found by the planner, which can try other settings.
+FASTER_SETTING = Rule(
     "faster-setting",
     Severity.NOTE,
     cause="A setting works and is kept, but another also fits and should take a third less time, or better.",
