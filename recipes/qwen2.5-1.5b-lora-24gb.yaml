@@ -1,5 +1,5 @@
 # Hardware: 1xRTX4090
-# LoRA on one 24 GB card, which the trainer shares with vLLM.
+# LoRA on one 24 GB GPU, which the trainer shares with vLLM.
 model_name_or_path: Qwen/Qwen2.5-1.5B-Instruct
 dtype: bfloat16
 use_peft: true

@@ -1,5 +1,5 @@
 # Hardware: 4xL40S
-# Full fine-tuning on cards without NVLink. ZeRO-2 keeps the weights whole, so no pass has to gather them over PCIe.
+# Full fine-tuning on GPUs without NVLink. ZeRO-2 keeps the weights whole, so no pass has to gather them over PCIe.
 model_name_or_path: Qwen/Qwen2.5-3B-Instruct
 dtype: bfloat16 # DeepSpeed keeps float32 master weights
 

@@ -1,5 +1,5 @@
 # Hardware: 1xA100-80GB
-# LoRA on a 7B model on one 80 GB card. The weights are there twice: the trainer's and vLLM's.
+# LoRA on a 7B model on one 80 GB GPU. The weights are there twice: the trainer's and vLLM's.
 model_name_or_path: Qwen/Qwen2.5-7B-Instruct
 dtype: bfloat16
 use_peft: true

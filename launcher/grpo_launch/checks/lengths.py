@@ -26,7 +26,7 @@ COMPLETIONS_CUT_SHORT = Rule(
     "completions-cut-short",
     Severity.ERROR,
     cause="The engine's length covers prompt and completion together. When it is too small, vLLM silently ends "
-    "completions early, and the run trains on the stumps.",
+    "completions early, and the run trains on truncated text.",
     fix="The engine's length is raised to the longest prompt plus max_completion_length.",
     depends_on=_DEPENDS_ON,
 )
