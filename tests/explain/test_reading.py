@@ -47,7 +47,7 @@ def test_a_failure_may_lie_across_two_blocks(edge, early_bytes):
     assert (finding.message, finding.place.line) == (explained(LOG)[0].message, edge - early_bytes + 6)
 
 
-def test_the_filter_never_misses_a_needle():
+def test_the_filter_never_misses_a_keyword():
     keywords = [keyword.encode() for signature in SIGNATURES for keyword in signature.keywords]
     sieve = KeywordFilter(keywords)
     assert all(keyword in sieve.possible_in(b"x" * shift + keyword) for keyword in keywords[::5] for shift in range(8))

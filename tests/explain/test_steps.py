@@ -18,7 +18,7 @@ def test_a_constant_reward_is_named_and_longer_completions_are_not_advised(as_te
     assert "max_completion_length" not in repr(finding)
 
 
-def test_a_log_that_is_still_growing_is_given_the_patience_of_a_run():
+def test_a_log_that_is_still_growing_is_judged_no_sooner_than_a_run():
     assert [each.code for each in explained(printed(EMPTY) * 63)] == ["no-failure-shown"]
     assert [each.code for each in explained(printed(EMPTY) * 64)] == ["rewards-never-differ"]
 

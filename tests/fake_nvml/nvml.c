@@ -1,7 +1,7 @@
 /* A stand-in for libnvidia-ml.so.1. It answers from the file named by FAKE_NVML, which it reads at every nvmlInit:
  *
  *   INIT_STATUS DRIVER_VERSION CUDA_VERSION
- *   PARENT STATUS MIG MAJOR MINOR TOTAL RESERVED USED PID UUID NAME    (a card, whose PARENT is -1, or a MIG slice)
+ *   PARENT STATUS MIG MAJOR MINOR TOTAL RESERVED USED PID UUID NAME    (a GPU, whose PARENT is -1, or a MIG slice)
  */
 #include <stdio.h>
 #include <stdlib.h>

@@ -51,7 +51,7 @@ RULES = (REWARDS_NEVER_DIFFER, REWARD_NOT_FINITE, ALL_COMPLETIONS_MASKED, NO_UPD
 
 
 @dataclass(frozen=True)
-class _Patience:
+class _Window:
     """Whichever is reached first."""
 
     steps: int
@@ -60,9 +60,9 @@ class _Patience:
 
 # For what a healthy run shows too. One with a signal in only 1 step of 12 begins with 64 empty ones once in 260 runs,
 # and one in which 1 prompt of 100 gives a signal begins with 512 empty ones once in 170.
-_LONG = _Patience(steps=64, prompts=512)
-_SHORT = _Patience(steps=10, prompts=64)
-_WHILE_THE_LOSS_SCALE_SETTLES = _Patience(steps=40)  # fp16 skips its first steps: up to one for each bit of the scale
+_LONG = _Window(steps=64, prompts=512)
+_SHORT = _Window(steps=10, prompts=64)
+_WHILE_THE_LOSS_SCALE_SETTLES = _Window(steps=40)  # fp16 skips its first steps: up to one for each bit of the scale
 _FEWEST_STEPS = 3
 _AFTER_A_SIGNAL = 4  # times as long: a run that has learned has earned more trust
 STEPS_JUDGED = 2048  # the longest wait, where 8 steps share each generation
@@ -163,8 +163,8 @@ def _rewards_alike(series: Series) -> Finding | None:
 
 
 def _no_learning_rate(series: Series) -> Finding | None:
-    patience = _for_skipped_steps(series)
-    steps = _lasting(series, lambda step: step.metrics.get("learning_rate") == 0, patience, every_step=True)
+    window = _for_skipped_steps(series)
+    steps = _lasting(series, lambda step: step.metrics.get("learning_rate") == 0, window, every_step=True)
     if len(steps) < _FEWEST_STEPS:  # a warm-up starts at 0, and a decay ends there
         return None
     help = "Set learning_rate above 0, and check its schedule."
@@ -182,9 +182,7 @@ def _no_gradient(series: Series) -> Finding | None:
     return NO_UPDATE.found(f"the gradient was 0 in {_span(steps)}, though the rewards differed in {len(differing):,}")
 
 
-def _lasting(
-    series: Series, holds: Callable[[Step], bool], patience: _Patience, *, every_step: bool = False
-) -> list[Step]:
+def _lasting(series: Series, holds: Callable[[Step], bool], window: _Window, *, every_step: bool = False) -> list[Step]:
     """The latest steps in which it `holds`, the last first; or none, if those are too few to tell."""
     steps = list(takewhile(holds, (step for step in reversed(series.latest) if every_step or step.has_generated)))
     if not steps:
@@ -193,12 +191,12 @@ def _lasting(
     if is_since_the_start and series.has_finished:
         return steps
     times = 1 if is_since_the_start else _AFTER_A_SIGNAL
-    has_many_prompts = len(steps) >= _FEWEST_STEPS and sum(step.prompts for step in steps) >= times * patience.prompts
-    return steps if has_many_prompts or len(steps) >= times * patience.steps else []
+    has_many_prompts = len(steps) >= _FEWEST_STEPS and sum(step.prompts for step in steps) >= times * window.prompts
+    return steps if has_many_prompts or len(steps) >= times * window.steps else []
 
 
-def _for_skipped_steps(series: Series) -> _Patience:
-    return _Patience(_SHORT.steps) if series.settings.get("fp16") is False else _WHILE_THE_LOSS_SCALE_SETTLES
+def _for_skipped_steps(series: Series) -> _Window:
+    return _Window(_SHORT.steps) if series.settings.get("fp16") is False else _WHILE_THE_LOSS_SCALE_SETTLES
 
 
 def _is_since_the_start(series: Series, steps: Sequence[Step], *, every_step: bool = False) -> bool:
