@@ -11,10 +11,12 @@ from grpo_launch.config.dotted import leaves
 from grpo_launch.config.job import Job
 from grpo_launch.estimate.memory.phases import Phase
 from grpo_launch.estimate.memory.placement import GpuRole
+from grpo_launch.facts import Facts
 from grpo_launch.facts.checkpoint import RESUME_KEY, Checkpoint
 from grpo_launch.findings import Change
 from grpo_launch.planner.options import PlanOptions, footprint_of
 from grpo_launch.planner.plan import Plan, Verdict
+from grpo_launch.planner.planning import make_plan
 from grpo_launch.protocol.environment import LAST
 from grpo_launch.run.folders import log_path
 from grpo_launch.run.outcome import Report
@@ -51,6 +53,12 @@ def resuming(job: Job, checkpoint: Checkpoint) -> Change:
     if checkpoint.ranks and job.stated_ranks is None and job.num_machines == 1:
         sets["launch.num_processes"] = checkpoint.ranks
     return Change("as the checkpoint was saved", sets)
+
+
+def plan_again(plan: Plan, facts: Facts) -> Plan:
+    """From the job as it was written, just as any later plan will be made."""
+    options = PlanOptions(changes=(resuming(plan.written, facts.checkpoint),) if facts.checkpoint else ())
+    return make_plan(plan.written, facts, fix=plan.fix, ignore=plan.ignored_codes, options=options)
 
 
 def after_running_out(plan: Plan, report: Report, before: PlanOptions, checkpoint: Checkpoint | None) -> PlanOptions:

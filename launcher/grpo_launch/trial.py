@@ -19,7 +19,6 @@ from grpo_launch.findings import Change, Rule, Severity, gravest_first
 from grpo_launch.planner.devices import default_ranks
 from grpo_launch.planner.options import PlanOptions
 from grpo_launch.planner.plan import Plan
-from grpo_launch.planner.planning import make_plan
 from grpo_launch.protocol.environment import CHECK_REQUEST_NAME, TRIAL
 from grpo_launch.protocol.trial import RankTrial, read_rank_trials
 from grpo_launch.run.commands import invocation_for
@@ -61,7 +60,7 @@ class TrialRun(StopPoint):
         ranks = read_rank_trials(report.folder) if report.record.ending is Ending.FINISHED else []
         if not (ranks or report.ran_out_of_memory) or report.record.ending is Ending.REFUSED:
             return
-        observed = report.check.observed if report.check else None
+        observed = report.observed
         checked = observed.plan(plan.fix, plan.ignored_codes) if observed else None
         for each in filter(None, (plan, checked)):
             self._trials.append(_trial(each, checked or plan, report, ranks))
@@ -71,17 +70,13 @@ class TrialRun(StopPoint):
                 console.say(f"warning: the trial could not be kept, so no later plan will rest on it: {error}")
 
     def plan_after(self, plan: Plan, report: Report) -> Plan:
-        observed = report.check.observed if report.check else None
+        observed = report.observed
         if report.record.ending is not Ending.FINISHED:
             return _failed(replace(plan, facts=self._with_trials(plan.facts)), report)
         if not read_rank_trials(report.folder):
             help = f"Its output is above. --trial needs a script that trains a {plan.job.script.trainer.class_name}."
             raise InputError(f"{plan.job.script.target} ended before it took a step", help=help)
-        # From the job as it was written, just as any later plan will be made.
-        checkpoint = plan.facts.checkpoint
-        options = PlanOptions(changes=(retry.resuming(plan.written, checkpoint),) if checkpoint else ())
-        facts = self._with_trials(plan.facts)
-        plan = make_plan(plan.written, facts, fix=plan.fix, ignore=plan.ignored_codes, options=options)
+        plan = retry.plan_again(plan, self._with_trials(plan.facts))
         return replace(observed, facts=self._with_trials(observed.facts)).plan_after(plan) if observed else plan
 
     def _with_trials(self, facts: Facts) -> Facts:

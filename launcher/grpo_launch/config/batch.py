@@ -14,12 +14,17 @@ class Batch:
     eval_sequences: int  # in one evaluation pass on one rank
     accumulation_steps: int
     steps_per_generation: int  # micro-batches that one generation serves
+    num_iterations: int  # how often each of them is trained on
     num_generations: int
 
     @property
     def sequences_per_rank(self) -> int:
         """One rank's share of a generation."""
         return self.micro_sequences * self.steps_per_generation
+
+    @property
+    def micro_steps_between_generations(self) -> int:
+        return self.steps_per_generation * self.num_iterations
 
     @property
     def completions_per_generation(self) -> int:
@@ -48,5 +53,6 @@ def batch_of(settings: Settings, ranks: int, stack: Stack) -> Batch:
         eval_sequences=max(1, settings.per_device_eval_batch_size) * per_row,
         accumulation_steps=accumulation_steps,
         steps_per_generation=max(1, steps_per_generation),
+        num_iterations=max(1, settings.num_iterations),
         num_generations=num_generations,
     )

@@ -31,6 +31,10 @@ class Strategy(str, Enum):
         return self in (Strategy.FSDP1, Strategy.FSDP2)
 
     @property
+    def shards_weights(self) -> bool:
+        return self is Strategy.ZERO3 or self.is_fsdp
+
+    @property
     def offloads(self) -> tuple[Offload, ...]:
         """What it can keep in host RAM, least first. FSDP moves everything or nothing."""
         if self is Strategy.ZERO3:

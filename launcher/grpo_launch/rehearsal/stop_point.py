@@ -10,9 +10,7 @@ from grpo_launch.errors import InputError
 from grpo_launch.facts import Facts
 from grpo_launch.findings import Dependency
 from grpo_launch.gather import installed_stack
-from grpo_launch.planner.options import PlanOptions
 from grpo_launch.planner.plan import Plan
-from grpo_launch.planner.planning import make_plan
 from grpo_launch.protocol.environment import REHEARSE
 from grpo_launch.protocol.rehearsal import REQUEST_NAME, Request
 from grpo_launch.rehearsal.result import read_result
@@ -46,7 +44,7 @@ class Rehearse(StopPoint):
         return replace(invocation, files={**invocation.files, REQUEST_NAME: json.dumps(asdict(request))})
 
     def plan_after(self, plan: Plan, report: Report) -> Plan:
-        observed = report.check.observed if report.check else None
+        observed = report.observed
         rehearsed = observed.plan(plan.fix, plan.ignored_codes) if observed else plan
         rehearsal, reward_seconds = read_result(report, rehearsed, _timeout_seconds(plan))
 
@@ -63,8 +61,7 @@ class Rehearse(StopPoint):
             return replace(observed, script=script, facts=with_rehearsal(observed.facts)).plan_after(plan)
         # A recipe's every key can still be corrected, and keeps its file and line.
         facts = replace(plan.facts, text=observed.facts.text) if observed else plan.facts
-        options = PlanOptions(changes=(retry.resuming(plan.written, facts.checkpoint),) if facts.checkpoint else ())
-        return make_plan(plan.written, with_rehearsal(facts), fix=plan.fix, ignore=plan.ignored_codes, options=options)
+        return retry.plan_again(plan, with_rehearsal(facts))
 
 
 def _require_the_planned_release(plan: Plan) -> None:

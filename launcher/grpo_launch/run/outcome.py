@@ -6,7 +6,7 @@ from pathlib import Path
 from grpo_launch.checks.memory import OUT_OF_MEMORY
 from grpo_launch.findings import Finding, Severity
 from grpo_launch.run.record import Ending, Record
-from grpo_launch.run.trainer_check import CheckReport
+from grpo_launch.run.trainer_check import CheckReport, Observed
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,10 @@ class Report:
     record: Record
     findings: tuple[Finding, ...]  # the cause of a failure first
     check: CheckReport | None  # None if no rank came to the trainer check
+
+    @property
+    def observed(self) -> Observed | None:
+        return self.check.observed if self.check else None
 
     @property
     def ran_out_of_memory(self) -> bool:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from grpo_launch.config.job import Job
 from grpo_launch.config.sharding import Strategy
-from grpo_launch.estimate.memory.training.loading import FLOAT32, HALF, Attention
+from grpo_launch.estimate.memory.training.loading import FLOAT32, HALF, Attention, gathers_for_generation
 from grpo_launch.estimate.memory.training.resident import Resident
 from grpo_launch.estimate.time import constants
 from grpo_launch.estimate.time.hardware import Hardware
@@ -74,8 +74,7 @@ class Passes:
         token = Shape(shape.sequences, 0, 1)
         gpu_seconds = sum(self._layers(token)) + sum(self._head(token)) + cache_seconds
 
-        is_zero3 = self.job.sharding.strategy is Strategy.ZERO3
-        gathers_once = is_zero3 and self.job.value("ds3_gather_for_generation") is not False
+        gathers_once = gathers_for_generation(self.job)
         token_seconds = max(gpu_seconds, self._launch_seconds(token.tokens, is_gathered=gathers_once))
         token_seconds += 0 if gathers_once else self.gather_seconds
         return self.forward_seconds(Shape(shape.sequences, shape.prompt_tokens, 0)) + (
@@ -86,7 +85,7 @@ class Passes:
     def gather_seconds(self) -> float:
         """To bring every weight to this rank once."""
         sharding, size_bytes = self.job.sharding, self.resident.weights.total_bytes
-        if not (sharding.strategy is Strategy.ZERO3 or sharding.strategy.is_fsdp):
+        if not sharding.strategy.shards_weights:
             return 0
         from_host = size_bytes / self.job.ranks / self.hardware.pcie_bytes if sharding.offload == "all" else 0
         return from_host + self.hardware.gather_seconds(size_bytes, self.job.ranks)

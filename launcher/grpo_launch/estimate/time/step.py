@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil
 
+from grpo_launch.config.checkpointing import recomputes_layers
 from grpo_launch.config.engine import EngineMode
 from grpo_launch.config.job import Job
 from grpo_launch.config.sharding import Strategy
@@ -28,7 +29,7 @@ _OPTIMIZER_TRAFFIC = 10 * FLOAT32
 
 
 def generations_per_step(job: Job) -> float:
-    return job.batch.accumulation_steps / (job.batch.steps_per_generation * max(1, job.settings.num_iterations))
+    return job.batch.accumulation_steps / job.batch.micro_steps_between_generations
 
 
 @dataclass(frozen=True)
@@ -106,10 +107,7 @@ class Step:
         return seconds + sum(self._passes(reward).forward_seconds(whole) for reward in residents.reward_models)
 
     def _micro_step(self) -> float:
-        job, shape = self.job, self._trained_batch
-        recomputes = (
-            job.settings.gradient_checkpointing or job.sharding.fsdp.get("fsdp_activation_checkpointing") is True
-        )
+        shape, recomputes = self._trained_batch, recomputes_layers(self.job)
         seconds = self._policy.forward_seconds(shape) + self._policy.backward_seconds(shape, recomputes=recomputes)
         return seconds + (self._reduction() if self._shards_gradients else 0)
 
@@ -128,7 +126,7 @@ class Step:
     def _reduction(self) -> float:
         """Below stage 3, DeepSpeed all-reduces as DDP does."""
         strategy, size_bytes = self.job.sharding.strategy, self._policy.resident.weights.trainable_bytes
-        rounds = 1 if strategy is Strategy.ZERO3 or strategy.is_fsdp else 2
+        rounds = 1 if strategy.shards_weights else 2
         seconds = rounds * self._hardware.gather_seconds(size_bytes, self.job.ranks)
         return seconds + (0 if self.job.sharding.offload == "none" else self._shard_over_pcie())
 

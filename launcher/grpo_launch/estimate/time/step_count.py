@@ -34,5 +34,5 @@ def _micro_batches_per_epoch(job: Job, rows: int) -> int:
     if job.stack.has(trl.SAMPLER_DROPS_A_PARTIAL_BATCH):
         spans_accumulation = job.stack.has(trl.GENERATION_SPANS_ACCUMULATION)
         drawn = batch.completions_per_generation if spans_accumulation else batch.completions_per_step
-        completions = completions // drawn * drawn * max(1, job.settings.num_iterations)
+        completions = completions // drawn * drawn * job.batch.num_iterations
     return ceil_div(completions, batch.micro_sequences * batch.ranks)

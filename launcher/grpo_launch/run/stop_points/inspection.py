@@ -18,8 +18,8 @@ class Inspection(StopPoint):
         return invocation_in_one_process(plan, folder, ports, INSPECT)
 
     def plan_after(self, plan: Plan, report: Report) -> Plan:
-        if report.check and report.check.observed:
-            return report.check.observed.plan_after(plan)
+        if report.observed:
+            return report.observed.plan_after(plan)
         if report.findings and report.findings[0].rule in all_rules():  # such as a batch that TRL's config rejects
             raise BadValueError(replace(report.findings[0], place=None))
         ending = f"failed with status {report.exit_status}" if report.exit_status else "ended"

@@ -14,7 +14,6 @@ from grpo_launch.estimate.memory.training.operations import LayerCost, Linear, O
 from grpo_launch.estimate.memory.training.weights import Weight, Weights
 from grpo_launch.facts.model import Layer, Mixer, Model, Role
 
-_OUTPUT_PROJECTIONS = ("o_proj", "out_proj", "down_proj", "c_proj", "dense", "dense_4h_to_h", "fc2", "w2")
 _LINEAR_MIXERS = ("linear_attn", "mamba", "mixer", "conv")
 _DELTA_RULE_CHUNK_TOKENS = 64
 
@@ -175,8 +174,8 @@ class Layers:
         narrow = routed * model.hidden_size * element_bytes
         wide = routed * model.expert_intermediate_size * element_bytes
         tensors = [w for w in self.weights.all if w.tensor.role is Role.EXPERT and not w.tensor.name.endswith("bias")]
-        down = [weight for weight in tensors if _is_output(weight)]
-        up = [weight for weight in tensors if not _is_output(weight)]
+        down = [weight for weight in tensors if weight.is_output]
+        up = [weight for weight in tensors if not weight.is_output]
         scores = self.tokens * model.experts * FLOAT32
         # DeepSeek routes in float32. Clamping keeps both projections twice, and writes the activation out.
         upcast = self.tokens * model.hidden_size * (FLOAT32 - loading.compute_bytes) if self._has("kv_b_proj") else 0
@@ -209,7 +208,7 @@ class Layers:
         """Projections of one input, which autograd keeps once unless each of them makes a copy of its own."""
         operations = []
         for weight in group:
-            reads_the_stream = weight.tensor.shape[1] == self.model.hidden_size and not _is_output(weight)
+            reads_the_stream = weight.tensor.shape[1] == self.model.hidden_size and not weight.is_output
             linear = Linear(weight, self.weights, self.loading, self.tokens, reads_the_stream)
             operations.append(linear.operation(input_is_saved=input_is_saved))
             input_is_saved = input_is_saved or linear.saves_shared_input
@@ -226,7 +225,7 @@ class Layers:
             and weight.tensor.name.startswith(include)
             and not weight.tensor.name.startswith(exclude)
         ]
-        outputs = [weight for weight in matrices if _is_output(weight)]
+        outputs = [weight for weight in matrices if weight.is_output]
         # An unknown architecture has names of its own, but its block too must end at the stream's width.
         outputs = outputs or [weight for weight in matrices if weight.tensor.shape[0] == self.model.hidden_size][-1:]
         return [weight for weight in matrices if all(weight is not output for output in outputs)], outputs
@@ -241,7 +240,3 @@ class Layers:
 
 def _is_matrix(weight: Weight, role: Role) -> bool:
     return weight.tensor.role is role and len(weight.tensor.shape) == 2
-
-
-def _is_output(weight: Weight) -> bool:
-    return weight.tensor.name.removesuffix(".weight").endswith(_OUTPUT_PROJECTIONS)

@@ -111,10 +111,13 @@ def scores_with_reference(job: Job) -> bool:
 
 
 def scores_old_policy(job: Job) -> bool:
-    batch = job.batch
-    is_off_policy = batch.accumulation_steps % (batch.steps_per_generation * max(1, job.settings.num_iterations))
+    is_off_policy = job.batch.accumulation_steps % job.batch.micro_steps_between_generations
     corrects = corrects_sampling(job.value) and job.stack.has(trl.SAMPLING_CORRECTION_SCORES_FIRST)
     return bool(job.stack.trainer.always_scores_first or is_off_policy or corrects)
+
+
+def gathers_for_generation(job: Job) -> bool:
+    return job.sharding.strategy is Strategy.ZERO3 and job.value("ds3_gather_for_generation") is not False
 
 
 def is_mixed_precision(job: Job) -> bool:

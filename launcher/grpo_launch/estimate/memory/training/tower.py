@@ -17,7 +17,6 @@ from grpo_launch.facts.model import Model, Role
 
 _CHANNELS = 3
 _LAYER_LISTS = (".blocks.", ".layers.")
-_OUTPUT_PROJECTIONS = ("attn.proj", "out_proj", "o_proj", "fc2", "down_proj")
 _DEFAULT_HEADS = 16
 
 
@@ -163,7 +162,7 @@ class Tower:
     def _linears(self, group: Iterable[Weight], tokens: int, *, is_saved: bool = False) -> list[Operation]:
         operations = []
         for weight in group:
-            linear = _Linear(weight, self.text.weights, self.text.loading, tokens, not _is_output(weight))
+            linear = _Linear(weight, self.text.weights, self.text.loading, tokens, not weight.is_output)
             operations.append(linear.operation(input_is_saved=is_saved))
             is_saved = is_saved or linear.saves_shared_input
         return operations
@@ -247,9 +246,5 @@ def _is_matrix(weight: Weight) -> bool:
     return len(weight.tensor.shape) == 2 and "embed" not in weight.tensor.name
 
 
-def _is_output(weight: Weight) -> bool:
-    return weight.tensor.name.removesuffix(".weight").endswith(_OUTPUT_PROJECTIONS)
-
-
 def _inputs_and_outputs(matrices: list[Weight]) -> tuple[list[Weight], list[Weight]]:
-    return [weight for weight in matrices if not _is_output(weight)], list(filter(_is_output, matrices))
+    return [each for each in matrices if not each.is_output], [each for each in matrices if each.is_output]

@@ -13,6 +13,7 @@ from grpo_launch.upstream import transformers, trl
 OUTSIDE_THE_LAYERS = (Role.EMBEDDING, Role.HEAD, Role.VISION)
 _BNB_BLOCK = 64  # weights to a scale
 _BNB_NESTED_BLOCK = 256  # scales to a scale of scales
+_OUTPUTS = ("o_proj", "out_proj", "attn.proj", "down_proj", "c_proj", "dense", "dense_4h_to_h", "fc2", "w2")
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,11 @@ class Weight:
     @property
     def trainable_elements(self) -> int:
         return (self.tensor.elements if self.trains else 0) + self.adapter_elements
+
+    @property
+    def is_output(self) -> bool:
+        """Whether it is the last projection of an attention or an MLP."""
+        return self.tensor.name.removesuffix(".weight").endswith(_OUTPUTS)
 
 
 @dataclass(frozen=True)
