@@ -3,12 +3,12 @@
 import contextlib
 import os
 import pickle
-from types import SimpleNamespace
 
 from grpo_launch.gather import Target
 from grpo_launch.launch import Launch
 from grpo_launch.rehearsal.stop_point import Rehearse
 from grpo_launch.run.commands.command import Ports
+from grpo_launch.run.outcome import Report
 from grpo_launch.run.trainer_check import read_check_report
 from tests.rehearsal.scenes import run_in_forks
 
@@ -29,7 +29,7 @@ def plans_after_rehearsing(folder, launches):
     for name, plan in plans.items():
         attempt = folder / name / "attempt"
         with _inside(folder / name):
-            report = SimpleNamespace(folder=attempt, exit_status=0, check=read_check_report(attempt))
+            report = Report(attempt, exit_status=0, record=None, findings=(), check=read_check_report(attempt))
             plans[name] = Rehearse().plan_after(plan, report)
     return plans
 

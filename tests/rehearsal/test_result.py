@@ -3,7 +3,6 @@
 import io
 import os
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 from pydantic import TypeAdapter
@@ -20,6 +19,7 @@ from grpo_launch.rehearsal.stop_point import DEFAULT_TIMEOUT_SECONDS, Rehearse
 from grpo_launch.report.html import plan_page
 from grpo_launch.report.json import plan_json
 from grpo_launch.report.terminal import print_plan
+from grpo_launch.run import outcome
 from grpo_launch.units import GIB
 from tests.planning import corrections, make_facts, plan_of, problems
 
@@ -42,7 +42,7 @@ def after(tmp_path):
         (tmp_path / protocol.REPORT_NAME).write_bytes(TypeAdapter(Report).dump_json(report))
         (tmp_path / protocol.TIMED_OUT_NAME).write_text(stacks)
         os.utime(tmp_path / protocol.TIMED_OUT_NAME, (DEFAULT_TIMEOUT_SECONDS, DEFAULT_TIMEOUT_SECONDS))
-        attempt = SimpleNamespace(folder=tmp_path, exit_status=exit_status, check=None)
+        attempt = outcome.Report(tmp_path, exit_status, record=None, findings=(), check=None)
         return Rehearse().plan_after(plan or plan_of(), attempt)
 
     return after
