@@ -9,7 +9,7 @@ from grpo_launch.estimate.memory.conversations import has_later_turns, results_a
 from grpo_launch.estimate.memory.lengths import context_tokens
 from grpo_launch.facts.tools import Culprit
 from grpo_launch.findings import Dependency, Finding, Rule, Severity
-from grpo_launch.upstream.trl import rollouts
+from grpo_launch.upstream import transformers, trl
 
 TEMPLATE_CANNOT_CALL_TOOLS = Rule(
     "template-cannot-call-tools",
@@ -47,7 +47,7 @@ TOOL_RESULT_OVERFLOWS = Rule(
     Severity.WARNING,
     cause="Older releases of TRL send a tool's result to vLLM however long it is. Past vLLM's length, a server rejects "
     "it, and beside a colocated engine its start is trained on as if the model had written it.",
-    fix=f"Shorten results in the tool, or use trl {rollouts.DROPS_RESULTS_PAST_THE_COMPLETION.since} or later.",
+    fix=f"Shorten results in the tool, or use trl {trl.DROPS_RESULTS_PAST_THE_COMPLETION.since} or later.",
     depends_on=(Dependency.SETTINGS, Dependency.ENGINE),
 )
 
@@ -59,7 +59,7 @@ _RULES = {
 
 
 def environment_supplies_prompts(job: Job) -> bool:
-    return job.script.rollouts.has_environment and job.stack.has(rollouts.ENVIRONMENT_SUPPLIES_THE_PROMPT)
+    return job.script.rollouts.has_environment and job.stack.has(trl.ENVIRONMENT_SUPPLIES_THE_PROMPT)
 
 
 @check
@@ -74,7 +74,7 @@ def tool_loop_can_run(context: CheckContext) -> Iterator[Finding]:
     given = job.script.rollouts
     if not given.calls_tools:
         return
-    needed = rollouts.METHODS_CAN_BE_TOOLS if given.has_environment else rollouts.TOOLS_CAN_BE_PARSED
+    needed = transformers.METHODS_CAN_BE_TOOLS if given.has_environment else transformers.TOOLS_CAN_BE_PARSED
     if "transformers" in job.stack.stated and not job.stack.has(needed):
         what = "an environment" if given.has_environment else "tools"
         message = f"TRL refuses {what} beside {job.stack.label('transformers')}"

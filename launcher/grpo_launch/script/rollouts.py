@@ -5,19 +5,19 @@ import ast
 from grpo_launch.config.rollouts import Rollouts
 from grpo_launch.script.code import Call, Code
 from grpo_launch.script.source import Definition
+from grpo_launch.upstream import trl
 from grpo_launch.upstream.declarations import last_name
 from grpo_launch.upstream.releases import Stack
-from grpo_launch.upstream.trl import rollouts
 
 
 def rollouts_of(code: Code, stack: Stack) -> Rollouts:
     """On a release that lacks an argument, one of that name belongs to a trainer of the script's own."""
-    tools = _given(code, "tools") if stack.has(rollouts.TAKES_TOOLS) else []
+    tools = _given(code, "tools") if stack.has(trl.TAKES_TOOLS) else []
     listed = (item for value in tools if isinstance(value, ast.List | ast.Tuple) for item in value.elts)
     return Rollouts(
         has_tools=bool(tools),
-        has_environment=stack.has(rollouts.TAKES_ENVIRONMENTS) and bool(_given(code, "environment_factory")),
-        is_custom=stack.has(rollouts.TAKES_ROLLOUT_FUNC) and bool(_given(code, "rollout_func")),
+        has_environment=stack.has(trl.TAKES_ENVIRONMENTS) and bool(_given(code, "environment_factory")),
+        is_custom=stack.has(trl.TAKES_ROLLOUT_FUNC) and bool(_given(code, "rollout_func")),
         tool_names=tuple(dict.fromkeys(last_name(one) for one in listed if isinstance(one, ast.Name | ast.Attribute))),
     )
 

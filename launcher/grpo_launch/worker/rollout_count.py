@@ -8,7 +8,7 @@ from typing import Any
 
 from grpo_launch.units import plural
 from grpo_launch.upstream.trainers import GRPO
-from grpo_launch.upstream.trl.rollouts import SERVER_ROLLOUT_GETS_UNIQUE_PROMPTS
+from grpo_launch.upstream.trl import SERVER_ROLLOUT_GETS_UNIQUE_PROMPTS
 from grpo_launch.worker.hooks import after_import
 
 # A trainer that replaces one of these may pair completions with prompts in a way of its own.

@@ -3,7 +3,6 @@
 from grpo_launch.config.engine import EngineMode
 from grpo_launch.config.job import Job
 from grpo_launch.upstream import trl
-from grpo_launch.upstream.trl import rollouts
 
 ROUNDS_KEY = "max_tool_calling_iterations"
 
@@ -13,7 +12,7 @@ def tool_rounds(job: Job) -> int | None:
     if not job.script.rollouts.calls_tools:
         return 0
     rounds = job.value(ROUNDS_KEY) if ROUNDS_KEY in job.keys else None
-    if not isinstance(rounds, int) or (rounds == 0 and not job.stack.has(rollouts.ZERO_ITERATIONS_MEANS_NONE)):
+    if not isinstance(rounds, int) or (rounds == 0 and not job.stack.has(trl.ZERO_ITERATIONS_MEANS_NONE)):
         return None
     return max(0, rounds)
 
@@ -24,7 +23,7 @@ def has_later_turns(job: Job) -> bool:
 
 def results_are_unbounded(job: Job) -> bool:
     """Whether only the engine's length, or the model's context, limits what a later turn starts from."""
-    return has_later_turns(job) and not job.stack.has(rollouts.DROPS_RESULTS_PAST_THE_COMPLETION)
+    return has_later_turns(job) and not job.stack.has(trl.DROPS_RESULTS_PAST_THE_COMPLETION)
 
 
 def history_tokens(job: Job, completion_tokens: int) -> int:

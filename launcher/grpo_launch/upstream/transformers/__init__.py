@@ -20,6 +20,8 @@ SOFT_CAPS_NEED_EAGER_ATTENTION = VersionRange("transformers", since="5.21")  # G
 DEFAULT_ADAM_IS_FUSED = (VersionRange("transformers", since="4.55"), VersionRange("torch", since="2.8"))
 LORA_REACHES_EXPERTS = VersionRange("transformers", before="5.0")  # later, only in families that PEFT converts
 
+TOOLS_CAN_BE_PARSED = VersionRange("transformers", since="5.0.0.dev0")
+METHODS_CAN_BE_TOOLS = VersionRange("transformers", since="5.2")
 
 # Without the flash-attn package, a kernel from the Hub stands in if `kernels` is installed.
 HUB_KERNELS_REPLACE_FLASH_ATTN = VersionRange("transformers", since="4.56")

@@ -206,6 +206,19 @@ SAMPLING_CORRECTION_SCORES_FIRST = VersionRange("trl", since="0.23", before="1.1
 SCORING_BUILDS_A_KV_CACHE = VersionRange("trl", before="0.22")
 SDPA_LENGTH_MULTIPLE = 128  # pad_to_multiple_of: auto
 
+# Tools, environments and a rollout_func. In every release the turns and the tools' results share
+# max_completion_length, yet each turn is sampled up to that length, and cut afterwards.
+TAKES_ROLLOUT_FUNC = VersionRange("trl", since="0.25")
+TAKES_TOOLS = VersionRange("trl", since="0.26")
+TAKES_ENVIRONMENTS = VersionRange("trl", since="0.29")
+# The first rank passes each prompt once, and takes num_generations completions for it.
+SERVER_ROLLOUT_GETS_UNIQUE_PROMPTS = VersionRange("trl", before="0.28")
+# Before, a result of any length is sent to generation, as long as the conversation is within the model's length.
+DROPS_RESULTS_PAST_THE_COMPLETION = VersionRange("trl", since="1.2")
+ZERO_ITERATIONS_MEANS_NONE = VersionRange("trl", since="1.9")
+ENVIRONMENT_HAS_A_REWARD = VersionRange("trl", since="1.8")  # before, `get_reward` is a tool like any other method
+ENVIRONMENT_SUPPLIES_THE_PROMPT = VersionRange("trl", since="1.9")
+
 # Weight sync.
 SYNC_GATHERS_THE_WHOLE_MODEL = VersionRange("trl", before="0.16")
 SYNC_MERGES_OUT_OF_PLACE = VersionRange("trl", since="1.18")

@@ -12,8 +12,8 @@ from typing import Any
 
 from grpo_launch.facts.tools import Culprit, ToolFault
 from grpo_launch.findings import Place
+from grpo_launch.upstream import trl
 from grpo_launch.upstream.releases import Stack
-from grpo_launch.upstream.trl import rollouts
 
 ROUTING_COLUMN = "environment"
 _MOST_RESETS = 64
@@ -28,7 +28,7 @@ class Environment:
 
     def tools(self, stack: Stack) -> list[Any]:
         """Its methods, bound as TRL passes them to the chat template."""
-        reserved = {"reset", "get_reward"} if stack.has(rollouts.ENVIRONMENT_HAS_A_REWARD) else {"reset"}
+        reserved = {"reset", "get_reward"} if stack.has(trl.ENVIRONMENT_HAS_A_REWARD) else {"reset"}
         members = inspect.getmembers(self.kind, inspect.isfunction) if self.kind else []
         return [
             MethodType(function, self)
