@@ -7,7 +7,7 @@ from grpo_launch.config.engine import EngineMode
 from grpo_launch.facts.text import Data, Flaw, Split
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity, Workaround
 from grpo_launch.units import plural
-from grpo_launch.upstream import images
+from grpo_launch.upstream import trl, vllm
 
 _DEPENDS_ON = (Dependency.DATA, Dependency.MODEL)
 
@@ -119,22 +119,22 @@ def engine_sees_the_same_images(context: CheckContext) -> Iterator[Finding]:
 @check
 def images_are_expanded_once(context: CheckContext) -> Iterator[Finding]:
     job, stack = context.job, context.job.stack
-    if not (job.engine and context.facts.text.has_images and stack.has(images.SENDS_EXPANDED_PROMPTS)):
+    if not (job.engine and context.facts.text.has_images and stack.has(trl.SENDS_EXPANDED_PROMPTS)):
         return
     is_colocated = job.engine.mode is EngineMode.COLOCATE
-    if is_colocated or stack.has(images.SERVER_EXPANDS_PROMPTS):
+    if is_colocated or stack.has(trl.SERVER_EXPANDS_PROMPTS):
         workaround = Workaround("vLLM leaves an expanded prompt as it is", patch="expand-images-once")
         yield IMAGES_EXPANDED_TWICE.found(
             f"with {stack.label('trl')}, vLLM would see each image's tokens twice",
             keys=["use_vllm"],
-            workaround=workaround if is_colocated and stack.has(images.EXPANSION_RETURNS_NO_TEXT) else None,
+            workaround=workaround if is_colocated and stack.has(vllm.EXPANSION_RETURNS_NO_TEXT) else None,
         )
 
 
 @check
 def tower_can_be_synced(context: CheckContext) -> Iterator[Finding]:
     job, model = context.job, context.facts.model
-    if not (job.engine and model and model.family.has_siglip_tower and job.stack.has(*images.SYNC_MISNAMES_SIGLIP)):
+    if not (job.engine and model and model.family.has_siglip_tower and job.stack.has(*trl.SYNC_MISNAMES_SIGLIP)):
         return
     is_colocated = job.engine.mode is EngineMode.COLOCATE
     is_certain = not is_colocated and "transformers" in job.stack.stated
@@ -152,7 +152,7 @@ def tower_can_be_synced(context: CheckContext) -> Iterator[Finding]:
 @check
 def images_are_kept_whole(context: CheckContext) -> Iterator[Finding]:
     job, text = context.job, context.facts.text
-    limit = job.settings.max_prompt_length if job.stack.has(images.TRUNCATES_PROMPTS_WITH_IMAGES) else None
+    limit = job.settings.max_prompt_length if job.stack.has(trl.TRUNCATES_PROMPTS_WITH_IMAGES) else None
     if limit and text.heaviest_rows and (row := text.heaviest_rows[0]).tokens > limit:
         yield IMAGE_TRUNCATED.found(
             f"max_prompt_length is {limit:,}, but the images of row {row.row:,} alone are {row.tokens:,} tokens",
@@ -163,7 +163,7 @@ def images_are_kept_whole(context: CheckContext) -> Iterator[Finding]:
 
 @check
 def tiles_stay_with_their_row(context: CheckContext) -> Iterator[Finding]:
-    rows = context.facts.text.heaviest_rows if context.job.stack.has(images.LOSES_COUNT_OF_TILES) else ()
+    rows = context.facts.text.heaviest_rows if context.job.stack.has(trl.LOSES_COUNT_OF_TILES) else ()
     if tiled := next(((row.row, image) for row in rows for image in row.images if image.tiles > 1), None):
         row, image = tiled
         message = f"the {image.stored} image in row {row:,} becomes {image.tiles} tiles of {image.tile}"

@@ -219,6 +219,17 @@ ZERO_ITERATIONS_MEANS_NONE = VersionRange("trl", since="1.9")
 ENVIRONMENT_HAS_A_REWARD = VersionRange("trl", since="1.8")  # before, `get_reward` is a tool like any other method
 ENVIRONMENT_SUPPLIES_THE_PROMPT = VersionRange("trl", since="1.9")
 
+# Images. Sources also: vLLM's multimodal/processing and models/siglip.py; transformers' modeling_siglip.py.
+# Up to 0.23 it raises if the image tokens alone are over the limit. Later it cuts them, and the model raises.
+TRUNCATES_PROMPTS_WITH_IMAGES = VersionRange("trl", since="0.20", before="0.26")
+# It sends the processor's token ids beside the images, and vLLM expands the first placeholder that it finds again.
+SENDS_EXPANDED_PROMPTS = VersionRange("trl", since="0.29.1")
+SERVER_EXPANDS_PROMPTS = VersionRange("trl", before="1.11")
+# SiglipVisionModel lost its inner `vision_model`, which vLLM's still has. TRL 1.21 sends the checkpoint's names.
+SYNC_MISNAMES_SIGLIP = (VersionRange("trl", before="1.21"), VersionRange("transformers", since="5.6"))
+# It cuts `pixel_values` by row or by image, or asks the processor for `num_patches`, which only InternVL's returns.
+LOSES_COUNT_OF_TILES = VersionRange("trl", since="0.20", before="1.21")
+
 # Weight sync.
 SYNC_GATHERS_THE_WHOLE_MODEL = VersionRange("trl", before="0.16")
 SYNC_MERGES_OUT_OF_PLACE = VersionRange("trl", since="1.18")

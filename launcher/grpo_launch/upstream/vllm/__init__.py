@@ -103,6 +103,8 @@ SLEEP_BREAKS_ON_EXPANDABLE_SEGMENTS = {
 # The warm-up batch is max_num_batched_tokens long, even when max_num_seqs requests cannot add up to that.
 WARM_UP_IGNORES_THE_BATCH = VersionRange("vllm", before="0.35")
 WARM_UP_IS_KNOWN_TO_CRASH = VersionRange("vllm", since="0.23")  # TRL 1.20 says so of the releases that it supports
+# multimodal/processing, in the form that the workaround for expanded image placeholders is written for.
+EXPANSION_RETURNS_NO_TEXT = VersionRange("vllm", since="0.11.1")
 # engine/arg_utils.py: the V0 engine, chosen by VLLM_USE_V1=0 or an old GPU, chunks prefill only for long contexts.
 HAS_V0_ENGINE = VersionRange("vllm", before="0.11")
 V0_CHUNKS_PREFILL_ABOVE_TOKENS = 32768
