@@ -189,6 +189,7 @@ def test_trl_0_18_runs_the_reference_while_the_policys_logits_wait():
     keys = {"beta": 0.04, "bf16": True, "per_device_train_batch_size": 8, **on("zero2")}
     before, within = (memory_of(trl=trl, **keys).phases[Phase.BACKWARD]["logits"] for trl in ("0.17.0", "0.18.2"))
     assert within - before == about(8 * 1025 * 152064 * 2)
+    assert ["logits" in memory_of(trl=trl, **keys).phases[Phase.SCORE] for trl in ("0.17.0", "0.18.2")] == [True, False]
 
 
 def test_liger_spares_the_logits_of_a_large_batch():

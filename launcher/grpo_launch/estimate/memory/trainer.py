@@ -273,7 +273,7 @@ class _Step:
 
 
 def _scores_first(job: Job) -> bool:
-    """Whether the policy or its reference makes a pass without gradients."""
+    """Whether the policy or its reference makes a pass without gradients, other than within the loss."""
     batch = job.batch
     is_off_policy = batch.accumulation_steps % (batch.steps_per_generation * max(1, job.settings.num_iterations))
     corrects_sampling = (
@@ -281,7 +281,8 @@ def _scores_first(job: Job) -> bool:
         and job.value("vllm_importance_sampling_correction")
         and job.stack.has(trl_memory.SAMPLING_CORRECTION_SCORES_FIRST)
     )
-    return bool(scores_with_reference(job) or job.settings.evaluates or is_off_policy or corrects_sampling)
+    reference_scores = scores_with_reference(job) and not _scores_within_the_loss(job)
+    return bool(reference_scores or job.settings.evaluates or is_off_policy or corrects_sampling)
 
 
 def _scores_within_the_loss(job: Job) -> bool:
