@@ -1,10 +1,13 @@
 """Rehearsals on the real TRL, transformers and DeepSpeed. Each release is imported once."""
 
 import socket
+import subprocess
+import sys
+import textwrap
 
 import pytest
 
-from grpo_launch.protocol.rehearsal import Outcome, Phase, ProblemKind
+from grpo_launch.protocol.rehearsal import EARLY_EXIT, Outcome, Phase, ProblemKind, read_report
 from tests.rehearsal import projects
 from tests.rehearsal.scenes import Scene, rehearse
 
@@ -181,3 +184,16 @@ def test_an_import_that_fails_is_reported(newest):
     problem = only_problem(newest["import"])
     assert (newest["import"].report.outcome, problem.phase) == (Outcome.FAILED, Phase.SETUP)
     assert problem.place.code.endswith("# imports")
+
+
+def test_a_script_may_begin_with_a_library_that_imports_torch(tmp_path):
+    script = f"""
+        import pathlib, sys
+        from grpo_launch.worker import rehearsal
+
+        rehearsal.install(pathlib.Path({str(tmp_path)!r}), rehearsal.Request())
+        assert "huggingface_hub" not in sys.modules  # the script may yet set HF_HOME
+        import safetensors.torch
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(script)], check=True)
+    assert read_report(tmp_path).limits == [EARLY_EXIT]

@@ -3,6 +3,7 @@
 import faulthandler
 import importlib
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from grpo_launch.protocol.rehearsal import TIMED_OUT_NAME, Request
@@ -37,6 +38,9 @@ def install(folder: Path, request: Request) -> None:
     writer = Writer(reporter)
     vllm_stand_in.install(reporter, writer)
     reporter.patch("torch", lambda _: _install_with_torch(request, reporter, writer))
+    # Left to the script, torch may be imported by a library that has to be patched, and is then only half loaded.
+    with suppress(ImportError):  # the script will meet it too
+        importlib.import_module("torch")
 
 
 def _install_with_torch(request: Request, reporter: Reporter, writer: Writer) -> None:
