@@ -16,6 +16,7 @@ from types import FunctionType
 from typing import Any
 
 from grpo_launch.protocol.rehearsal import Input, Limit, Phase, Place, Problem, ProblemKind
+from grpo_launch.worker.rehearsal import places
 from grpo_launch.worker.rollout_count import MiscountedCompletionsError
 
 _OURS = str(Path(__file__).parents[1]) + os.sep
@@ -83,6 +84,7 @@ def classify(error: BaseException, made_up: MadeUp, what: str, phase: Phase, cau
         return Problem(ProblemKind.NO_GRADIENT, summary(error), True, phase, place=place, traceback=trace)
     if reason := _lacking_here(error, place) or _artifact_of_the_rehearsal(error, frames, made_up):
         return Limit(what, f"{reason} ({summary(error)})", place, trace)
+    place = place or places.setting_named_in(str(error), users_running_files())
     return Problem(ProblemKind.EXCEPTION, summary(error), True, phase, place=place, input=cause, traceback=trace)
 
 
@@ -97,6 +99,10 @@ def summary(error: BaseException) -> str:
 
 def is_users(file: str) -> bool:
     return not _is_framework(file) and not _INSTALLED.search(file)
+
+
+def users_running_files() -> list[str]:
+    return list(filter(is_users, places.running_files()))
 
 
 def is_in(package: str, file: str) -> bool:

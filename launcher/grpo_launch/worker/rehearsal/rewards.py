@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from grpo_launch.protocol.rehearsal import Limit, Phase, Problem, ProblemKind
-from grpo_launch.worker.rehearsal import attribution
+from grpo_launch.worker.rehearsal import attribution, places
 from grpo_launch.worker.rehearsal.attribution import MadeUp
 from grpo_launch.worker.rehearsal.completions import Writer
 from grpo_launch.worker.rehearsal.hollow_tensors import HollowTensors
@@ -47,7 +47,10 @@ class Reward:
         return any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
 
     def problem(self, kind: ProblemKind, message: str, *, is_fatal: bool = True) -> Problem:
-        return Problem(kind, message, is_fatal, Phase.REWARD, self.name, attribution.definition_of(self.function))
+        place = attribution.definition_of(self.function)
+        if kind in (ProblemKind.NOT_NUMBERS, ProblemKind.NOT_FINITE, ProblemKind.WRONG_COUNT):
+            place = places.only_return_of(place)
+        return Problem(kind, message, is_fatal, Phase.REWARD, self.name, place)
 
 
 class _Proxy:

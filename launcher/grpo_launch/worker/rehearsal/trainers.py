@@ -6,8 +6,8 @@ from typing import Any
 from grpo_launch.protocol.rehearsal import THE_REST, Limit, Phase, Problem, ProblemKind, Request
 from grpo_launch.worker import keep_nothing
 from grpo_launch.worker.nothing_to_train import why_nothing_trains
-from grpo_launch.worker.rehearsal import no_gpu, shortcuts
-from grpo_launch.worker.rehearsal.attribution import MadeUp
+from grpo_launch.worker.rehearsal import no_gpu, places, shortcuts
+from grpo_launch.worker.rehearsal.attribution import MadeUp, users_running_files
 from grpo_launch.worker.rehearsal.completions import Writer
 from grpo_launch.worker.rehearsal.hollow_tensors import HollowTensors
 from grpo_launch.worker.rehearsal.reporter import Reporter
@@ -60,7 +60,8 @@ def install(module: Any, request: Request, reporter: Reporter, tensors: HollowTe
             if resume_from_checkpoint:
                 reporter.skip("resuming", "the checkpoint was not read")
             if reason := why_nothing_trains(trainer):
-                reporter.end_with(Problem(ProblemKind.NO_GRADIENT, reason, True, Phase.SETUP))
+                place = places.cause_of_freezing(reason, users_running_files())
+                reporter.end_with(Problem(ProblemKind.NO_GRADIENT, reason, True, Phase.SETUP, place=place))
             train(trainer, None, *args, **kwargs)
         except Exception as error:
             reporter.end_with(
