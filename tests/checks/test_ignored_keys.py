@@ -5,6 +5,7 @@ import pytest
 from grpo_launch.config.script import Script
 from grpo_launch.findings import Dependency
 from tests.checks.judging import corrected, findings_for, job_on, only_finding
+from tests.planning import plan_of, stack_of
 
 
 @pytest.mark.parametrize(("release", "name"), [("0.22", "torch_dtype"), ("0.23", "dtype")])
@@ -17,6 +18,13 @@ def test_without_a_way_to_restore_it_the_key_is_only_named():
     finding = only_finding(job_on("0.18", torch_dtype="bfloat16", model_revision="main"), "ignored-key")
     assert (finding.blocks, finding.correction) == (False, None)
     assert only_finding(job_on("0.18", model_revision="step-100"), "ignored-key").blocks
+
+
+@pytest.mark.parametrize(("transformers", "dtype"), [("4.52.4", "float32"), ("5.0.0", "bfloat16")])
+def test_it_names_the_dtype_that_is_loaded_instead(transformers, dtype):
+    plan = plan_of(stack=stack_of(trl="0.18.2", transformers=transformers), torch_dtype="float16")
+    (finding,) = [each for each in plan.findings if each.code == "ignored-key" and "torch_dtype" in each.keys]
+    assert finding.notes == (f"the model is loaded in {dtype}",)
 
 
 def test_model_init_kwargs_follows_the_release():

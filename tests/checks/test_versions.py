@@ -7,6 +7,7 @@ from grpo_launch.config.script import Script
 from grpo_launch.findings import Severity
 from grpo_launch.upstream.compatibility import resolve_stack
 from tests.checks.judging import AS_A_RANK, findings_for, job_on, only_finding, outcomes_for
+from tests.planning import plan_of, problems
 
 
 def job_with(named, **recipe):
@@ -57,6 +58,12 @@ def test_releases_outside_the_tables():
     assert not only_finding(job_with({"trl": "2.0", "vllm": "0.35.0"}), "newer-than-tables").blocks
     assert findings_for(job_with({"trl": "1.20.7"})) == []
     assert "no GRPO" in only_finding(job_with({"trl": "0.13.0"}), "unsupported-versions").message
+
+
+def test_a_release_without_the_trainer_gets_no_other_finding():
+    keys = {"stack": resolve_stack({"trl": "0.9.6"}), "learning_rte": 1}
+    assert [finding.code for finding in plan_of(**keys).findings] == ["unsupported-versions"]
+    assert problems(plan_of(**keys, ignore=["unsupported-versions"]))["unknown-key"].blocks
 
 
 def workarounds(job, **facts):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from grpo_launch.checks.registry import CheckContext, check
 from grpo_launch.config.engine import EngineMode
 from grpo_launch.config.job import Job
+from grpo_launch.estimate.memory.training.loading import loading_of
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
 from grpo_launch.upstream import trl
 from grpo_launch.upstream.constraints import mapping_of
@@ -48,6 +49,7 @@ def ignored_by_the_script(context: CheckContext) -> Iterator[Finding]:
                 )
         elif not _is_in_model_init_kwargs(job, name):
             correction = _through_model_init_kwargs(job, name)
+            model, loses_dtype = context.facts.model, name.endswith("dtype") and not correction
             fixed_in = settings.SCRIPT_IGNORES[name].of(job.stack.trainer).before
             yield IGNORED_KEY.found(
                 f"TRL's script ignores {name} on {job.stack.label('trl')}",
@@ -55,7 +57,7 @@ def ignored_by_the_script(context: CheckContext) -> Iterator[Finding]:
                 if correction
                 else f"Use trl {fixed_in} or later, or your own script.",
                 keys=[name],
-                notes=["the model is loaded in float32"] if name.endswith("dtype") and not correction else [],
+                notes=[f"the model is loaded in {loading_of(job, model).dtype}"] if model and loses_dtype else [],
                 severity=Severity.ERROR if name == "model_revision" else None,  # another model would be trained
                 correction=correction,
             )

@@ -74,12 +74,14 @@ def kv_cache(context: CheckContext) -> Iterator[Finding]:
         return
     is_guess = bool(length_key) and budget.lengths.prompt_is_assumed
     if not engine.kv_tokens:
+        others_bytes = engine.charged_for_others_bytes
+        others = f"{job.stack.label('vllm')} counts all else on the GPU against that share: {gib(others_bytes)}"
         yield KV_CACHE_TOO_SMALL.found(
             f"vLLM's share of {engine.share:g} leaves no room for a KV cache "
             f"beside {gib(engine.weights_bytes)} of weights",
             help=f"Raise {share_key}, or the tensor parallel size.",
             keys=[share_key],
-            notes=[_NEVER_ON_A_GUESS] * is_guess,
+            notes=[others] * bool(others_bytes) + [_NEVER_ON_A_GUESS] * is_guess,
         )
         return
     is_unset = job.engine.arguments.max_model_len is None

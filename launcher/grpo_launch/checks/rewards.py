@@ -92,7 +92,8 @@ def rewards_load(context: CheckContext) -> Iterator[Outcome]:
         yield REWARD_FUNCS_IGNORED.found(message, keys=[_KEY])
     if not rewards and job.script.is_trls_own:
         keys = [key for key in (_KEY, _MODEL_KEY) if key in job.keys]
-        yield NO_REWARD.found("the recipe names no reward", help=f"Set {' or '.join(keys)}.", keys=keys)
+        unread = f" that {job.stack.label('trl')} reads" if job.recipe.get(_KEY) else ""
+        yield NO_REWARD.found(f"the recipe names no reward{unread}", help=f"Set {' or '.join(keys)}.", keys=keys)
     for reward in rewards:
         if reward.problem:
             yield REWARD_NOT_FOUND.found(f"the reward {reward.name} cannot be loaded: {reward.problem}", keys=[_KEY])

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
+from grpo_launch.checks.versions import UNSUPPORTED_VERSIONS
 from grpo_launch.config.job import Job
 from grpo_launch.config.sharding import Strategy
 from grpo_launch.estimate.memory.lengths import implied_prompt_tokens
@@ -50,9 +51,10 @@ def make_plan(
 
     fixer, first = Fixer(evaluator), evaluator.evaluate(job)
     log.debug("planning for %d ranks; errors: %s", job.ranks, sorted(code for code, _ in first.errors) or "none")
-    steps = [] if fix == "none" else list(correcting_steps(fixer, first, takes_suggestions=fix == "all"))
+    fatal = _without_a_trainer(job, first.findings)
+    steps = [] if fix == "none" or fatal else list(correcting_steps(fixer, first, takes_suggestions=fix == "all"))
     last = steps[-1].after if steps else first
-    remaining = with_advice(fixer, last)
+    remaining = fatal or with_advice(fixer, last)
     findings = gravest_first([*_fixed(steps, remaining), *remaining])
     return Plan(
         written=written,
@@ -66,6 +68,12 @@ def make_plan(
         fix=fix,
         ignored_codes=evaluator.ignored_codes,
     )
+
+
+def _without_a_trainer(job: Job, findings: Iterable[Finding]) -> list[Finding]:
+    """All else that could be said of such a release would hold for the first one that has the trainer."""
+    has_trainer = job.stack.has_trainer(job.stack.trainer)
+    return [each for each in findings if each.rule is UNSUPPORTED_VERSIONS and each.blocks and not has_trainer]
 
 
 def _fixed(steps: Sequence[Step], remaining: Iterable[Finding]) -> list[Finding]:

@@ -26,6 +26,7 @@ class EngineMemory:
     layout: CacheLayout
     required_free_bytes: int  # what vLLM's start-up check demands; 0 where it has none
     profiles_wrong_gpu: bool  # it sees none of its own memory, and gives the pool the whole share
+    charged_for_others_bytes: int  # of its share, what goes to the rest that is on the GPU
     # Without the process's CUDA context.
     generating: Usage  # at its peak
     idle: Usage  # while the trainer works: what sleep leaves, if it sleeps
@@ -125,6 +126,7 @@ def engine_memory(
         layout=sizing.layout,
         required_free_bytes=ceil(setup.share * gpu.total_bytes) if checks_free_memory else 0,
         profiles_wrong_gpu=sizing.profiles_wrong_gpu,
+        charged_for_others_bytes=_charged_for_others(others_bytes, setup, stack),
         generating={**awake, "engine_activations": activation_bytes},
         idle=kept if sleeps else awake,
         syncing=loaded if sleeps else awake,
@@ -139,12 +141,15 @@ def _sizing(
     charged_bytes = weights + overheads.profiled_bytes + overheads.non_torch_bytes
     if stack.has(vllm.SHARE_COVERS_GRAPHS):
         charged_bytes += overheads.graph_bytes
-    if stack.has(vllm.SHARE_COVERS_THE_WHOLE_GPU) and not setup.is_v0:
-        charged_bytes += others_bytes
+    charged_bytes += _charged_for_others(others_bytes, setup, stack)
     is_wrong = engine.mode is EngineMode.RANK_ZERO and not beside_trainer and stack.has(vllm.PROFILES_THE_FIRST_GPU)
     return _Sizing(
         setup, cache_layout(model, setup, stack), weights, overheads, is_wrong, 0 if is_wrong else charged_bytes
     )
+
+
+def _charged_for_others(others_bytes: int, setup: Setup, stack: Stack) -> int:
+    return others_bytes if stack.has(vllm.SHARE_COVERS_THE_WHOLE_GPU) and not setup.is_v0 else 0
 
 
 def _pool_bytes(sizing: _Sizing, gpu: Gpu, others_bytes: int) -> int:
