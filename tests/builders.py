@@ -1,5 +1,8 @@
 """Jobs, machines and stacks for tests, without files."""
 
+import re
+from pathlib import Path
+
 from packaging.version import Version
 
 from grpo_launch.config.job import Job
@@ -8,13 +11,10 @@ from grpo_launch.findings import Finding
 from grpo_launch.units import GIB
 from grpo_launch.upstream.releases import Stack
 
+_PINS = dict(re.findall(r"(?m)^(\S+)==(\S+)", (Path(__file__).parent / "requirements/stack.txt").read_text()))
 NEWEST = {
-    "trl": "1.20.0",
-    "vllm": "0.35.0",
-    "transformers": "5.25.1",
-    "accelerate": "1.16.0",
-    "deepspeed": "0.20.3",
-    "torch": "2.14.0",
+    **{name: _PINS[name] for name in ("trl", "vllm", "transformers", "accelerate", "deepspeed")},
+    "torch": "2.14.0",  # what that vLLM asks for
 }
 
 HEALTHY_RECIPE = {
