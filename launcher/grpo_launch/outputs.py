@@ -4,9 +4,9 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from grpo_launch.config.dotted import strings_in
 from grpo_launch.config.flags import COMMAND_LINE, last_flag
 from grpo_launch.config.job import Job
 from grpo_launch.config.request import Request
@@ -117,16 +117,8 @@ def _inputs(job: Job) -> list[str]:
     names |= {job.launch.config_file or "", job.script.target, *command.program}
     names |= {value for flag in command.arguments for value in flag.values}
     names |= {value.partition("=")[2] for value in names}
-    names |= set(_texts_in(job.recipe))
+    names |= set(strings_in(job.recipe))
     return list(filter(os.path.isfile, names))
-
-
-def _texts_in(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, Mapping | list):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _texts_in(item)
 
 
 def _text_of(name: str) -> str:

@@ -2,11 +2,10 @@
 
 import glob
 import os
-from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
+from grpo_launch.config.dotted import strings_in
 from grpo_launch.data.errors import AbsentError, UnreadError
 from grpo_launch.data.loader.protocol import Call, HubFiles
 from grpo_launch.disk import huggingface_home
@@ -30,7 +29,7 @@ def locate(call: Call, token: str | None) -> tuple[Call, list[Path]]:
     if find_spec("datasets") is None:
         raise UnreadError("reading it takes `datasets`: pip install datasets")
     libraries = [Path(spec.origin) for spec in map(find_spec, _LIBRARIES) if spec and spec.origin]
-    path, patterns = call.arguments["path"], list(_strings(call.arguments.get("data_files")))
+    path, patterns = call.arguments["path"], list(strings_in(call.arguments.get("data_files")))
     if any("://" in pattern for pattern in patterns):
         raise UnreadError("its data_files are URLs")
     is_folder = os.path.isdir(path)  # noqa: PTH112 - unlike pathlib, it does not raise for an impossible name
@@ -50,14 +49,6 @@ def locate(call: Call, token: str | None) -> tuple[Call, list[Path]]:
         if Path(path).parent.is_dir():  # a bare word, or one inside a folder here, is likelier a mistyped path
             raise AbsentError(f"there is no dataset at {path}, nor in the cache, and {error}") from None
         raise UnreadError(f"{path} is not in the cache, and {error}") from None
-
-
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, Mapping | list):
-        for inner in value.values() if isinstance(value, Mapping) else value:
-            yield from _strings(inner)
 
 
 def _matching(root: Path, patterns: list[str]) -> list[Path]:

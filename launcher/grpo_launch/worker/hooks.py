@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType, TracebackType
+from typing import Any
 
 Callback = Callable[[ModuleType], object]
 
@@ -11,6 +12,11 @@ Callback = Callable[[ModuleType], object]
 def warn(message: str) -> None:
     # Not `warnings` or `logging`: the script owns those, and may have silenced them or made them fatal.
     print(f"grpo-launch: warning: {message}", file=sys.stderr, flush=True)
+
+
+def is_rl_trainer(trainer: Any) -> bool:
+    """A script may first warm up with another, to which the run's checkpoints and metrics do not belong."""
+    return hasattr(trainer.args, "num_generations")
 
 
 class Harmless:

@@ -16,7 +16,7 @@ from unittest.mock import patch
 from grpo_launch.protocol.environment import ATTEMPT_VARIABLE
 from grpo_launch.protocol.metrics import SETTINGS, Begun, Diverged, Stepped, append, report_divergence
 from grpo_launch.protocol.stop import EXIT_STATUS_VARIABLE
-from grpo_launch.worker.hooks import Harmless, after_import
+from grpo_launch.worker.hooks import Harmless, after_import, is_rl_trainer
 from grpo_launch.worker.weights import not_finite
 
 _AFTER_A_STEP = "_maybe_log_save_evaluate"
@@ -33,7 +33,7 @@ def _wrap_train(module: ModuleType) -> None:
 
     @functools.wraps(train)
     def observed_train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (hasattr(trainer.args, "num_generations") and hasattr(trainer, _AFTER_A_STEP)):
+        if not (is_rl_trainer(trainer) and hasattr(trainer, _AFTER_A_STEP)):
             return train(trainer, *args, **kwargs)
         observer = callback_class(trainer)
         trainer.add_callback(observer)

@@ -18,7 +18,7 @@ from grpo_launch.protocol.output_rules import read_output_rules
 from grpo_launch.system.checkpoint_files import checkpoint_folders, last_complete, read_checkpoint, saved_at
 from grpo_launch.system.output_folder import is_of_this_requeued_job, requeued_job
 from grpo_launch.worker import output_folder
-from grpo_launch.worker.hooks import Harmless, after_import, warn
+from grpo_launch.worker.hooks import Harmless, after_import, is_rl_trainer, warn
 
 _IMPORTED_AT = time.time()  # a checkpoint saved since is of an earlier train() in this process
 
@@ -33,7 +33,7 @@ def _wrap_train(module: ModuleType) -> None:
     @functools.wraps(train)
     def train_resuming(trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as patches:
-            if _trains_by_grpo(trainer):
+            if is_rl_trainer(trainer):
                 with Harmless("choosing the checkpoint to resume from"):
                     resume_from_checkpoint = _checkpoint(trainer.args, resume_from_checkpoint)
                     if resume_from_checkpoint:
@@ -49,11 +49,6 @@ def _wrap_train(module: ModuleType) -> None:
             return train(trainer, resume_from_checkpoint, *args, **kwargs)
 
     module.Trainer.train = train_resuming
-
-
-def _trains_by_grpo(trainer: Any) -> bool:
-    """A script may first warm up with another trainer, to which the checkpoint does not belong."""
-    return hasattr(trainer.args, "num_generations")
 
 
 def _checkpoint(arguments: Any, passed: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from grpo_launch.protocol.environment import ATTEMPT_VARIABLE
 from grpo_launch.protocol.stop import EXIT_STATUS_VARIABLE, StopFiles, Stopped
 from grpo_launch.worker import signals
-from grpo_launch.worker.hooks import Harmless, after_import
+from grpo_launch.worker.hooks import Harmless, after_import, is_rl_trainer
 
 
 def install() -> None:
@@ -34,7 +34,7 @@ def _wrap_train(module: ModuleType) -> None:
 
     @functools.wraps(train)
     def train_until_stopped(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        if not hasattr(trainer.args, "num_generations"):  # a warm-up, whose checkpoint --resume would not use
+        if not is_rl_trainer(trainer):
             return train(trainer, *args, **kwargs)
         trainer.add_callback(callback_class())  # last, so that it sees what the others have decided
         try:

@@ -52,6 +52,16 @@ def no_reward(completions, **_):
     return [0.0] * len(completions)
 
 
+def during(peaks, phase, function, then):
+    def wrapper(*args, **kwargs):
+        peaks.enter(phase)
+        result = function(*args, **kwargs)
+        peaks.enter(then)
+        return result
+
+    return wrapper
+
+
 def trace(folder):
     options = json.loads((folder / "options.json").read_text())
     os.environ.update(options["env"])
@@ -61,10 +71,10 @@ def trace(folder):
     script = importlib.import_module(options["script"])
     generation, trainer = transformers.GenerationMixin, getattr(trl, options["trainer"])
     generate = generation.generate if options["generates"] else full_length_completions
-    generation.generate = peaks.during("generate", generate, then="score")
+    generation.generate = during(peaks, "generate", generate, then="score")
     scoring = next(name for name in ("_generate_and_score_completions", "_prepare_inputs") if hasattr(trainer, name))
-    setattr(trainer, scoring, peaks.during("score", getattr(trainer, scoring), None))
-    trainer.compute_loss = peaks.during("backward", trainer.compute_loss, then="backward")
+    setattr(trainer, scoring, during(peaks, "score", getattr(trainer, scoring), None))
+    trainer.compute_loss = during(peaks, "backward", trainer.compute_loss, then="backward")
     trainer.save_model = lambda *_, **__: None
     if transformers.__version__.startswith("4."):
         transformers.PreTrainedModel._initialize_weights = lambda *_: None  # it fails on weights that ZeRO-3 sharded

@@ -1,7 +1,6 @@
 """The most bytes that are alive in each phase of a step."""
 
 import gc
-from collections.abc import Callable
 from typing import Any
 
 from transformers import TrainerCallback
@@ -23,15 +22,6 @@ class PhasePeaks(TrainerCallback):  # type: ignore[misc]
         if self._phase:
             self.peak_bytes[self._phase] = max(self.peak_bytes.get(self._phase, 0), self._tensors.peak_bytes)
         self._phase, self._tensors.peak_bytes = phase, 0
-
-    def during(self, phase: str, function: Callable[..., Any], then: str | None) -> Callable[..., Any]:
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            self.enter(phase)
-            result = function(*args, **kwargs)
-            self.enter(then)
-            return result
-
-        return wrapper
 
     def on_step_begin(self, *_args: Any, **_kwargs: Any) -> None:
         gc.collect()

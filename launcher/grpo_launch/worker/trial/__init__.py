@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from grpo_launch.worker import keep_nothing
-from grpo_launch.worker.hooks import after_import, warn
+from grpo_launch.worker.hooks import after_import, is_rl_trainer, warn
 from grpo_launch.worker.trial import worst_case
 from grpo_launch.worker.trial.steps import Steps
 
@@ -31,7 +31,7 @@ def _attach(folder: Path, module: ModuleType) -> None:
 
     @functools.wraps(train)
     def try_training(trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> NoReturn:
-        if not hasattr(trainer.args, "num_generations"):
+        if not is_rl_trainer(trainer):
             warn(f"{type(trainer).__name__} is about to train, and generates no completions. A trial stops here.")
             _exit(0)
         try:
