@@ -15,6 +15,7 @@ from grpo_launch.estimate.memory.phases import Phase
 from grpo_launch.estimate.memory.trainer import trainer_memory
 from grpo_launch.facts.text import Text
 from grpo_launch.units import GIB
+from grpo_launch.upstream.trainers import GRPO, RLOO
 from tests.builders import make_job, make_recipe, make_stack
 from tests.model_configs import CONFIGS, make_model
 from tests.oracles import trainer_runs
@@ -190,6 +191,14 @@ def test_trl_0_18_runs_the_reference_while_the_policys_logits_wait():
     before, within = (memory_of(trl=trl, **keys).phases[Phase.BACKWARD]["logits"] for trl in ("0.17.0", "0.18.2"))
     assert within - before == about(8 * 1025 * 152064 * 2)
     assert ["logits" in memory_of(trl=trl, **keys).phases[Phase.SCORE] for trl in ("0.17.0", "0.18.2")] == [True, False]
+
+
+def test_rloo_scores_even_a_batch_that_is_on_policy():
+    def scoring(trainer):
+        job = Job(make_recipe(beta=0.0, use_vllm=False), stack_of("0.24.0"), replace(USERS_SCRIPT, trainer=trainer))
+        return trainer_memory(job, QWEN, (), 256, 1024).phases[Phase.SCORE]
+
+    assert ("logits" in scoring(GRPO), "logits" in scoring(RLOO)) == (False, True)
 
 
 def test_liger_spares_the_logits_of_a_large_batch():

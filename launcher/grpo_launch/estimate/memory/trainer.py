@@ -13,7 +13,13 @@ from grpo_launch.estimate.memory.phases import Phase, Usage
 from grpo_launch.estimate.memory.training import passes
 from grpo_launch.estimate.memory.training.head import HeadCost, head_cost
 from grpo_launch.estimate.memory.training.layers import Layers
-from grpo_launch.estimate.memory.training.loading import FLOAT32, Attention, scores_with_reference, while_training
+from grpo_launch.estimate.memory.training.loading import (
+    FLOAT32,
+    Attention,
+    scores_old_policy,
+    scores_with_reference,
+    while_training,
+)
 from grpo_launch.estimate.memory.training.passes import Moment
 from grpo_launch.estimate.memory.training.resident import Resident, Residents, residents_of
 from grpo_launch.estimate.memory.training.states import BACKWARD_POINTS, States, loads_onto_the_gpu
@@ -274,15 +280,8 @@ class _Step:
 
 def _scores_first(job: Job) -> bool:
     """Whether the policy or its reference makes a pass without gradients, other than within the loss."""
-    batch = job.batch
-    is_off_policy = batch.accumulation_steps % (batch.steps_per_generation * max(1, job.settings.num_iterations))
-    corrects_sampling = (
-        job.settings.use_vllm
-        and job.value("vllm_importance_sampling_correction")
-        and job.stack.has(trl_memory.SAMPLING_CORRECTION_SCORES_FIRST)
-    )
     reference_scores = scores_with_reference(job) and not _scores_within_the_loss(job)
-    return bool(reference_scores or job.settings.evaluates or is_off_policy or corrects_sampling)
+    return reference_scores or scores_old_policy(job) or job.settings.evaluates
 
 
 def _scores_within_the_loss(job: Job) -> bool:
