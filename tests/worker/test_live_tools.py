@@ -132,6 +132,11 @@ def test_what_trl_would_raise_is_refused(given, more, code, named):
     assert named in finding.message
 
 
+def test_a_reset_that_plainly_returns_a_pair_is_refused_without_being_called(given):
+    finding = problems(plan_of(given | {"environment_factory": ReturnsAPair}))["unusable-environment"]
+    assert (finding.blocks, finding.place.source) == (True, __file__)
+
+
 def test_the_template_is_checked_although_the_environment_is_not_seen(given):
     plan = plan_of(given | {"environment_factory": lambda: Silent(), "processing_class": None})
     assert problems(plan)["template-cannot-call-tools"].blocks

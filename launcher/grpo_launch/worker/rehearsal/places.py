@@ -5,12 +5,12 @@ import inspect
 import linecache
 import re
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from grpo_launch.protocol.rehearsal import Place
+from grpo_launch.worker.returns import FUNCTIONS, returns_in
 
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 # By a word of the reason why nothing trains, the code that brings it about. The first that matches counts.
 _FREEZING = {
     "is_trainable": r"PeftModel\w*\.from_pretrained|\w+\.load_adapter",
@@ -23,9 +23,9 @@ def only_return_of(definition: Place | None) -> Place | None:
     """Of several, any may have given the value, so the function's first line stays."""
     if definition is None:
         return None
-    functions = (node for node in ast.walk(_parsed(definition.file)) if isinstance(node, _FUNCTIONS))
+    functions = (node for node in ast.walk(_parsed(definition.file)) if isinstance(node, FUNCTIONS))
     function = next((each for each in functions if _first_line(each) == definition.line), None)
-    returns = list(_returns_in(function)) if function else []
+    returns = list(returns_in(function)) if function else []
     return Place.at(definition.file, returns[0].lineno) if len(returns) == 1 else definition
 
 
@@ -59,14 +59,6 @@ def _acted_on(node: ast.AST) -> str:
         case ast.keyword(arg=str(name)):
             return name
     return ""
-
-
-def _returns_in(node: ast.AST) -> Iterator[ast.Return]:
-    for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.Return):
-            yield child
-        elif not isinstance(child, _FUNCTIONS):
-            yield from _returns_in(child)
 
 
 def _first_line(function: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> int:

@@ -14,6 +14,7 @@ from grpo_launch.facts.tools import Culprit, ToolFault
 from grpo_launch.findings import Place
 from grpo_launch.upstream import trl
 from grpo_launch.upstream.releases import Stack
+from grpo_launch.worker.returns import returns_in
 
 ROUTING_COLUMN = "environment"
 _MOST_RESETS = 64
@@ -39,16 +40,8 @@ class Environment:
     @property
     def may_add_to_prompts(self) -> bool:
         """False only if the source of its reset returns nothing, and all its tools were seen."""
-        reset = getattr(self.kind, "reset", None)
-        if not inspect.isfunction(reset) or hasattr(reset, "__wrapped__"):
-            return True
-        try:
-            nodes = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(reset))))
-        except (OSError, SyntaxError):
-            return True
-        return any(
-            isinstance(node, ast.Return) and ast.unparse(node) not in ("return", "return None") for node in nodes
-        )
+        returns = self._returns_of_reset()
+        return returns is None or any(ast.unparse(node) not in ("return", "return None") for node in returns)
 
     def faults(self, columns: Collection[str] | None) -> Iterator[ToolFault]:
         """`columns` are those of every row, where they are known."""
@@ -59,6 +52,9 @@ class Environment:
             yield ToolFault(Culprit.ENVIRONMENT, f"the environment {name} has no reset method")
         elif inspect.iscoroutinefunction(reset):
             yield ToolFault(Culprit.ENVIRONMENT, f"{name}.reset is async, but TRL does not await it", place_of(reset))
+        elif (returns := self._returns_of_reset()) and all(isinstance(each.value, ast.Tuple) for each in returns):
+            message = f"{name}.reset returns a tuple, which TRL cannot append to a prompt"  # as Gym's do
+            yield ToolFault(Culprit.ENVIRONMENT, message, place_of(reset))
         elif columns is not None and inspect.isfunction(reset) and not self._is_static("reset"):
             passed = self._passed(dict.fromkeys(columns))
             try:
@@ -76,6 +72,17 @@ class Environment:
                 yield self.instance.reset(**self._passed(row))
             if time.monotonic() > deadline:
                 return
+
+    def _returns_of_reset(self) -> list[ast.Return] | None:
+        """None if its source does not tell."""
+        reset = getattr(self.kind, "reset", None)
+        if not inspect.isfunction(reset) or hasattr(reset, "__wrapped__"):
+            return None
+        try:
+            [function] = ast.parse(textwrap.dedent(inspect.getsource(reset))).body
+        except (OSError, SyntaxError, ValueError):
+            return None
+        return list(returns_in(function)) if isinstance(function, ast.FunctionDef) else None
 
     def _passed(self, row: Mapping[str, Any]) -> dict[str, Any]:
         return {column: value for column, value in row.items() if self.name is None or column != ROUTING_COLUMN}
