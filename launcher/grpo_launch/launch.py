@@ -13,6 +13,7 @@ from grpo_launch.attempt import Attempt
 from grpo_launch.catalog import require_known_codes
 from grpo_launch.config.request import Request
 from grpo_launch.errors import ExitStatus
+from grpo_launch.findings import Change
 from grpo_launch.gather import Target, gather_job, gather_machine, with_models, with_text
 from grpo_launch.outputs import Outputs
 from grpo_launch.planner.options import PlanOptions
@@ -87,7 +88,7 @@ class Launch:
                     break
                 plan = next_plan
             if stop_point and report.record.ending is not Ending.SIGNALLED:
-                return _show_verdict(stop_point.plan_after(plan, report), outputs)
+                return _show_verdict(stop_point.plan_after(plan, report), outputs, launched=plan)
         outputs.add_measurements(report.record)
         return report.exit_status
 
@@ -183,11 +184,23 @@ class Launch:
         return plan
 
 
-def _show_verdict(plan: Plan, outputs: Outputs) -> int:
+def _show_verdict(plan: Plan, outputs: Outputs, launched: Plan | None = None) -> int:
     """With the commands that a launch would start. Nothing is created or locked for them."""
     is_refused = plan.verdict is Verdict.REFUSED
-    outputs.show(plan, None if is_refused else invocation_for(plan, next_folder(plan.job), Ports()))
+    started = _as_started(plan, launched) if launched and plan.job.script.has_built_its_trainer else plan
+    outputs.show(plan, None if is_refused else invocation_for(started, next_folder(started.job), Ports()), started)
     return ExitStatus.REFUSED if is_refused else ExitStatus.OK
+
+
+def _as_started(checked: Plan, launched: Plan) -> Plan:
+    """The trainer check knows the script's config, but neither the script's own keys nor the command that starts it."""
+    script = launched.job.script
+    corrections = checked.corrections if script.takes_config or script.takes_flags else ()
+    changes = (
+        Change("", removes=(each.key,)) if each.after is None else Change("", {each.key: each.after})
+        for each in corrections
+    )
+    return replace(launched, job=launched.job.changed(*changes), findings=checked.findings)
 
 
 def _ports(plan: Plan, locks: Locks) -> Ports:

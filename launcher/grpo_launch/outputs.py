@@ -56,13 +56,13 @@ class Outputs:
         self._original = _text_of(source) if source and self._recipe else ""
         self._replaces_original = _is_same_file(source, self._recipe)
 
-    def show(self, plan: Plan, invocation: Invocation | None) -> None:
+    def show(self, plan: Plan, invocation: Invocation | None, to_save: Plan | None = None) -> None:
         """Standard output gets one JSON object, so a later attempt's plan goes with the log."""
         # The files come first, so that a failure is that one object. The machines of one job would race for them.
         if not plan.job.launcher_config.machine_rank:
             self._last = (plan, invocation) if invocation else self._last
             if self._recipe:
-                self._save_recipe(self._recipe, plan)
+                self._save_recipe(self._recipe, to_save or plan)
             if self._page:
                 _write_page(self._page, plan, invocation)
                 _say(f"the plan's page is in {self._page}")

@@ -124,12 +124,13 @@ def test_inspect_plans_for_the_named_gpus_from_one_process_and_trains_nothing(wo
     lora = "peft_config=__import__('peft').LoraConfig(r=4)"
     write_script(workspace, extra=lora, per_device_train_batch_size=1, bf16=True, tf32=True, **COLOCATED)
     before = set(workspace.folder.iterdir())
-    plan = json.loads(
-        workspace.run("grpo-launch", "--gpus", "4xL4", "--inspect", "--json", "train.py", "out").check().stdout
-    )
+    flags = ("--gpus", "4xL4", "--inspect", "--json", "--save-recipe", "saved.yaml")
+    plan = json.loads(workspace.run("grpo-launch", *flags, "train.py", "out").check().stdout)
+    assert "script: train.py" in (workspace.folder / "saved.yaml").read_text()
     assert (plan["verdict"], len(plan["gpus"]), plan["recipe"]["lora_r"]) == ("ready", 4, 4)
+    assert plan["commands"][-1]["argv"][-2:] == ["train.py", "out"]
     assert plan["engine"]["kv_tokens"] > 0
-    assert {path.name for path in set(workspace.folder.iterdir()) - before} <= {"__pycache__", ".cache"}
+    assert {path.name for path in set(workspace.folder.iterdir()) - before} <= {"__pycache__", ".cache", "saved.yaml"}
 
 
 def test_a_trainer_without_a_config_is_checked_like_any_other(workspace):
