@@ -21,13 +21,13 @@ from grpo_launch.outputs import Outputs
 from grpo_launch.planner import plan as planner
 from grpo_launch.planner.basis import Basis as Basis  # `grpo_launch.Basis` is looked up here
 from grpo_launch.planner.plan import Fix, Verdict
-from grpo_launch.rehearsal.stop_point import Rehearse
 from grpo_launch.report.html import plan_fragment
 from grpo_launch.report.json import plan_json
 from grpo_launch.report.terminal import print_plan
 from grpo_launch.run.commands.command import Invocation
 from grpo_launch.run.trainer_check import CheckRequest
 from grpo_launch.secrets import without_secrets
+from grpo_launch.stop_points.rehearsal import Rehearse
 from grpo_launch.system.machine import this_machine
 from grpo_launch.system.nvml import used_bytes_by_process
 from grpo_launch.upstream.trainers import Trainer, trainer_of_config

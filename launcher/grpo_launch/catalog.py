@@ -17,7 +17,7 @@ from grpo_launch.spelling import did_you_mean
 STAGES = {
     "reading": ("errors", "config"),
     "planning": ("checks",),
-    "running": ("learning", "run", "trial"),
+    "running": ("learning", "run", "stop_points.trial"),
     "rehearsing": ("rehearsal",),
     "explaining": ("explain",),
 }

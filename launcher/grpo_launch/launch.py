@@ -31,7 +31,7 @@ from grpo_launch.run.multinode.rendezvous import meet
 from grpo_launch.run.outcome import Report
 from grpo_launch.run.output_folder import with_folder_locked, with_output_rules
 from grpo_launch.run.record import Ending
-from grpo_launch.run.stop_points import StopPoint
+from grpo_launch.stop_points import StopPoint
 from grpo_launch.system.trials import read_trials
 
 

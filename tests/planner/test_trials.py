@@ -13,8 +13,8 @@ from grpo_launch.protocol.trial import RankTrial
 from grpo_launch.report.json import plan_json
 from grpo_launch.run.outcome import Report
 from grpo_launch.run.record import Ending, GpuRecord, Record
+from grpo_launch.stop_points.trial import TrialRun
 from grpo_launch.system.trials import read_trials
-from grpo_launch.trial import TrialRun
 from grpo_launch.units import GIB
 from tests.planning import corrections, make_facts, plan_of, problems, stack_of
 

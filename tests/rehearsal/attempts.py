@@ -6,10 +6,10 @@ import pickle
 
 from grpo_launch.gather import Target
 from grpo_launch.launch import Launch
-from grpo_launch.rehearsal.stop_point import Rehearse
 from grpo_launch.run.commands.command import Ports
 from grpo_launch.run.outcome import Report
 from grpo_launch.run.trainer_check import read_check_report
+from grpo_launch.stop_points.rehearsal import Rehearse
 from tests.rehearsal.scenes import run_in_forks
 
 

@@ -15,11 +15,11 @@ from grpo_launch.planner.plan import Verdict
 from grpo_launch.protocol import rehearsal as protocol
 from grpo_launch.protocol.rehearsal import Input, Limit, Outcome, Phase, Place, Problem, ProblemKind, Report, Score
 from grpo_launch.rehearsal.completions import read_completions
-from grpo_launch.rehearsal.stop_point import DEFAULT_TIMEOUT_SECONDS, Rehearse
 from grpo_launch.report.html import plan_page
 from grpo_launch.report.json import plan_json
 from grpo_launch.report.terminal import print_plan
 from grpo_launch.run import outcome
+from grpo_launch.stop_points.rehearsal import DEFAULT_TIMEOUT_SECONDS, Rehearse
 from grpo_launch.units import GIB
 from tests.planning import corrections, make_facts, plan_of, problems
 

@@ -44,7 +44,7 @@ def run_of(context: CheckContext) -> Run:
         micro_sequences=job.batch.micro_sequences,
         accumulation_steps=job.batch.accumulation_steps,
         steps_per_generation=job.batch.steps_per_generation,
-        num_iterations=max(1, job.settings.num_iterations),
+        num_iterations=job.batch.num_iterations,
         num_generations=job.batch.num_generations,
         evaluates=job.settings.evaluates,
         resumed_step=facts.checkpoint.step if facts.checkpoint else 0,

@@ -29,12 +29,12 @@ from grpo_launch.report.status import print_status, print_summary, status_json
 from grpo_launch.report.terminal import print_findings, print_fit
 from grpo_launch.run.folders import attempt_in, latest_attempt_below
 from grpo_launch.run.status import read_status
-from grpo_launch.run.stop_points import StopPoint
-from grpo_launch.run.stop_points.inspection import Inspection
+from grpo_launch.stop_points import StopPoint
+from grpo_launch.stop_points.inspection import Inspection
+from grpo_launch.stop_points.trial import TrialRun
 from grpo_launch.system.gpu_catalog import COMMON_GPU_MODELS
 from grpo_launch.system.machine import described_machine, this_machine
 from grpo_launch.system.slurm import current_step
-from grpo_launch.trial import TrialRun
 
 
 def run(arguments: Arguments) -> int:
@@ -78,7 +78,7 @@ def _stop_point(arguments: Arguments) -> StopPoint | None:
     if arguments.trial:
         return TrialRun()
     if arguments.rehearse:
-        from grpo_launch.rehearsal.stop_point import Rehearse  # it brings `explain`, which is slow to import
+        from grpo_launch.stop_points.rehearsal import Rehearse  # it brings `explain`, which is slow to import
 
         return Rehearse(() if arguments.completions is None else read_completions(arguments.completions))
     return None

@@ -16,6 +16,7 @@ from grpo_launch.estimate.memory.training.layers import Layers
 from grpo_launch.estimate.memory.training.loading import (
     FLOAT32,
     Attention,
+    gathers_for_generation,
     scores_old_policy,
     scores_with_reference,
     while_training,
@@ -34,7 +35,7 @@ from grpo_launch.estimate.memory.training.transfers import (
 from grpo_launch.facts.images import Image, RowImages
 from grpo_launch.facts.model import Model
 from grpo_launch.units import round_up
-from grpo_launch.upstream import trl_memory
+from grpo_launch.upstream import transformers, trl
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ class _Step:
     def during_rollout(self) -> _Sizes:
         """A generation that does not line up with the optimizer's steps finds gradients there."""
         batch, states = self.job.batch, self.policy.states
-        if batch.steps_per_generation * max(1, self.job.settings.num_iterations) % batch.accumulation_steps:
+        if batch.micro_steps_between_generations % batch.accumulation_steps:
             return {**self.between_steps, "gradients": states.accumulated_gradients}
         return self.between_steps
 
@@ -143,7 +144,7 @@ class _Step:
         sequences = max(job.batch.sequences_per_rank, self._evaluation_sequences)
         prefill = self._layers(policy, sequences, self.prompt_tokens + history_tokens(job, self.completion_tokens))
         moments = passes.generation_moments(prefill, self._tower(prefill).cost(), self.completion_tokens)
-        gathers = job.sharding.strategy is Strategy.ZERO3 and job.value("ds3_gather_for_generation") is not False
+        gathers = gathers_for_generation(job)
         return self._peak(moments, policy.weights.total_bytes if gathers else policy.states.most_gathered)
 
     def score(self) -> _Sizes:
@@ -191,7 +192,7 @@ class _Step:
     def _policy_scoring(self) -> _Sizes:
         job = self.job
         sequences = max(job.batch.micro_sequences, self._evaluation_sequences)
-        if scores_with_reference(job) and job.stack.has(trl_memory.REFERENCE_PASS_IS_NOT_SPLIT):
+        if scores_with_reference(job) and job.stack.has(trl.REFERENCE_PASS_IS_NOT_SPLIT):
             sequences = max(sequences, job.batch.sequences_per_rank)
         gathered = max((self.residents.reference or self.policy).states.most_gathered, self.policy.states.most_gathered)
         return self._peak(self._scoring_moments(sequences, repeats=job.batch.sequences_per_rank > sequences), gathered)
@@ -206,13 +207,13 @@ class _Step:
             self._tower(layers).cost(),
             max(head.inference + leftover, head.scoring),
             leftover,
-            builds_cache=self.job.stack.has(trl_memory.SCORING_BUILDS_A_KV_CACHE),
+            builds_cache=self.job.stack.has(trl.SCORING_BUILDS_A_KV_CACHE),
         )
 
     def _reward_scoring(self, reward: Resident) -> _Sizes:
         """A reward model takes a rank's whole generation at once."""
         layers = self._layers(reward, max(self.job.batch.sequences_per_rank, self._evaluation_sequences), self._length)
-        builds_cache = not self.job.stack.has(trl_memory.REWARD_MODELS_BUILD_NO_CACHE)
+        builds_cache = not self.job.stack.has(trl.REWARD_MODELS_BUILD_NO_CACHE)
         return self._peak(
             passes.inference_moments(layers, TowerCost(), 0, builds_cache=builds_cache), reward.states.most_gathered
         )
@@ -240,7 +241,7 @@ class _Step:
             sequences,
             length,
             fused_kernels=resident.model is self.policy.model and bool(self.job.value("use_liger_kernel")),
-            grouped_experts=self.job.stack.has(trl_memory.EXPERTS_ARE_GROUPED),
+            grouped_experts=self.job.stack.has(transformers.EXPERTS_ARE_GROUPED),
         )
 
     def _tower(self, text: Layers) -> Tower:
@@ -262,7 +263,7 @@ class _Step:
 
     def _head(self, policy: Resident, sequences: int) -> HeadCost:
         length = self.completion_tokens
-        if self.job.settings.use_cpu and self.job.stack.has(trl_memory.FUSED_HEAD):
+        if self.job.settings.use_cpu and self.job.stack.has(trl.FUSED_HEAD):
             length += self.prompt_tokens  # without Triton it scores every position
         return head_cost(self.job, policy.model, policy.weights, policy.loading, sequences, length)
 
@@ -285,7 +286,7 @@ def _scores_first(job: Job) -> bool:
 
 
 def _scores_within_the_loss(job: Job) -> bool:
-    return scores_with_reference(job) and any(map(job.stack.has, trl_memory.REFERENCE_PASS_IS_IN_THE_LOSS))
+    return scores_with_reference(job) and any(map(job.stack.has, trl.REFERENCE_PASS_IS_IN_THE_LOSS))
 
 
 def _gradients_at(moment: Moment, states: States, *, accumulates: bool) -> float:
@@ -316,7 +317,7 @@ def _whole_bytes(usage: _Sizes) -> Usage:
 def _length_multiple(job: Job, policy: Resident) -> int:
     multiple = job.value("pad_to_multiple_of")
     if multiple == "auto":
-        return trl_memory.SDPA_LENGTH_MULTIPLE if policy.loading.attention is Attention.SDPA else 1
+        return trl.SDPA_LENGTH_MULTIPLE if policy.loading.attention is Attention.SDPA else 1
     return int(multiple) if str(multiple).isdecimal() and int(multiple) > 0 else 1
 
 

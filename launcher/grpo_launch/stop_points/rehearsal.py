@@ -18,8 +18,8 @@ from grpo_launch.run.commands import invocation_in_one_process, running_recipe
 from grpo_launch.run.commands.command import Invocation, Ports
 from grpo_launch.run.commands.launcher import rank_variables
 from grpo_launch.run.outcome import Report
-from grpo_launch.run.stop_points import StopPoint
 from grpo_launch.run.trainer_check import needs_trainer_check
+from grpo_launch.stop_points import StopPoint
 
 DEFAULT_TIMEOUT_SECONDS = 300
 

@@ -10,7 +10,7 @@ from grpo_launch.protocol.environment import INSPECT
 from grpo_launch.run.commands import invocation_in_one_process
 from grpo_launch.run.commands.command import Invocation, Ports
 from grpo_launch.run.outcome import Report
-from grpo_launch.run.stop_points import StopPoint
+from grpo_launch.stop_points import StopPoint
 
 
 class Inspection(StopPoint):

@@ -26,8 +26,8 @@ from grpo_launch.run.commands.command import Invocation, Ports
 from grpo_launch.run.console import Console
 from grpo_launch.run.outcome import Report
 from grpo_launch.run.record import Ending
-from grpo_launch.run.stop_points import StopPoint
 from grpo_launch.run.trainer_check import needs_trainer_check
+from grpo_launch.stop_points import StopPoint
 from grpo_launch.system.trials import keep_trial
 
 TRIAL_FAILED = Rule(
