@@ -129,7 +129,7 @@ def rehearse(
 class _KeptPlan(Outputs):
     plan: planner.Plan | None = None
 
-    def show(self, plan: planner.Plan, invocation: Invocation | None) -> None:
+    def show(self, plan: planner.Plan, invocation: Invocation | None, to_save: planner.Plan | None = None) -> None:
         self.plan = plan
 
 
