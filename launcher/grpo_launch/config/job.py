@@ -105,6 +105,15 @@ class Job:
         A key that the script does not declare has no effect, and is None. One that no release has is our own
         misspelling, and raises KeyError.
         """
+        if name not in self._values:
+            self._values[name] = self._read(name)
+        return self._values[name]
+
+    @cached_property
+    def _values(self) -> dict[str, Any]:
+        return {}
+
+    def _read(self, name: str) -> Any:
         key = self.keys.get(name)
         if key is None:
             if name not in every_key_name():
@@ -132,7 +141,19 @@ class Job:
             for dotted_key, value in change.sets.items():
                 is_literal = dotted_key in recipe  # a key of the user's may itself hold a dot
                 recipe = {**recipe, dotted_key: value} if is_literal else with_value(recipe, dotted_key, value)
-        return replace(self, recipe=recipe)
+        if recipe is self.recipe:
+            return self
+        job = replace(self, recipe=recipe)
+        # A search makes thousands of jobs, each a key or two away from the last, so the others are not parsed again.
+        job._values.update(self._values)
+        for name, _ in _entries(recipe) ^ _entries(self.recipe):
+            job._values.pop(name, None)
+        return job
+
+
+def _entries(recipe: Mapping[str, Any]) -> set[tuple[str, int]]:
+    """By identity, as 1 equals true and a list has no hash."""
+    return {(name, id(value)) for name, value in recipe.items()}
 
 
 def _path(recipe: Mapping[str, Any], dotted_key: str) -> list[str]:

@@ -13,6 +13,7 @@ from math import prod
 
 from grpo_launch.checks.kv_cache import crawls
 from grpo_launch.checks.registry import CheckContext
+from grpo_launch.config.job import Job
 from grpo_launch.estimate.memory.budget import Budget, budget_for
 from grpo_launch.estimate.memory.split import micro_batch_splits
 from grpo_launch.estimate.time.step import Step, step_of
@@ -44,6 +45,9 @@ class Search:
     evaluator: Evaluator
     context: CheckContext
     is_from_scratch: bool = False  # the values that may change are our own, so time alone decides
+    _jobs: dict[str, Job] = field(
+        default_factory=dict, init=False
+    )  # by their edits, with all that they have worked out
 
     def candidates(self) -> Iterator[Changes]:
         """Changes that keep the margin on every GPU: the fastest first, offload last. The caller has to check each."""
@@ -114,7 +118,7 @@ class Search:
             yield self._explained(fastest)
 
     def _fit(self, changes: Changes, *, fills_the_cache: bool = True) -> Fitted | None:
-        job = self.context.job.changed(*changes)
+        job = self._job(changes)
         is_ours = fills_the_cache and job.engine is not None and job.written(job.engine.share_key) is None
         fitted = fit_engine(self.context, job, self._may_change, fills_the_cache=is_ours)
         if fitted is None:
@@ -145,12 +149,18 @@ class Search:
         budget = self._budgets_by_size[self._sizes.index(size)]
         return replace(budget, engine=budget.engine and replace(budget.engine, kv_cache_bytes=2**60))
 
+    def _job(self, changes: Changes) -> Job:
+        edits = repr([(change.sets, change.removes) for change in changes])
+        if edits not in self._jobs:
+            self._jobs[edits] = self.context.job.changed(*changes)
+        return self._jobs[edits]
+
     def _budget(self, changes: Changes) -> Budget:
-        return budget_for(self.context.job.changed(*changes), self.context.facts, self.context.placement)
+        return budget_for(self._job(changes), self.context.facts, self.context.placement)
 
     def _step(self, changes: Changes, budget: Budget | None = None) -> Step:
         context = self.context
-        return step_of(context.job.changed(*changes), context.facts, context.placement, budget or self._before)
+        return step_of(self._job(changes), context.facts, context.placement, budget or self._before)
 
     def _cost(self, seconds: float, changes: Changes, handicap: float) -> float:
         if self.is_from_scratch:
@@ -177,8 +187,7 @@ class Search:
         return [(), *((change,) for change in changes if self.evaluator.may_correct(change, self.context.job))]
 
     def _shardings(self, *, offloaded: bool) -> list[Changes]:
-        job = self.context.job
-        return [each for each in self._all_shardings if (job.changed(*each).sharding.offload != "none") == offloaded]
+        return [each for each in self._all_shardings if (self._job(each).sharding.offload != "none") == offloaded]
 
     @cached_property
     def _all_shardings(self) -> list[Changes]:

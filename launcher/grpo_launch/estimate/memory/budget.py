@@ -150,9 +150,9 @@ def _as_measured(budget: GpuBudget, trial: Trial, job: Job) -> GpuBudget:
 def _trainer_gpu(
     job: Job, facts: Facts, model: Model, trainer: TrainerMemory, gpus: tuple[Gpu, ...], colocated: bool
 ) -> GpuBudget:
+    overheads, slack_bytes = _overheads(job, facts, gpus[0]), _slack_bytes(job, facts, trainer)
     phases = {
-        phase: {**usage, **_overheads(job, facts, gpus[0], _slack_bytes(trainer, phase))}
-        for phase, usage in trainer.phases.items()
+        phase: {**usage, "allocator_slack": slack_bytes[phase], **overheads} for phase, usage in trainer.phases.items()
     }
     fraction = _MARGIN_FRACTION_FOR_AN_ESTIMATED_MODEL if _is_estimated(facts) else _MARGIN_FRACTION
     trainer_peak_bytes = max(sum(usage.values()) for usage in phases.values())
@@ -192,20 +192,23 @@ def _use_v1(job: Job, facts: Facts) -> bool | None:
     return use_v1_of(job, job.rank_env(facts.machine.env))
 
 
-def _slack_bytes(trainer: TrainerMemory, phase: Phase) -> int:
-    tensor_bytes = sum(trainer.phases[phase].values())
+def _slack_bytes(job: Job, facts: Facts, trainer: TrainerMemory) -> dict[Phase, int]:
+    # On running out, torch unmaps the free pages of expandable segments, so none are stranded. Sleep mode forgoes them.
+    setting = job.rank_env(facts.machine.env).get("PYTORCH_CUDA_ALLOC_CONF", "")
+    if "expandable_segments:True" in setting and not job.settings.vllm_enable_sleep_mode:
+        return dict.fromkeys(trainer.phases, 0)
     lasting_bytes = sum(resting_usage(trainer).values())
+    return {phase: _stranded_bytes(sum(usage.values()), lasting_bytes) for phase, usage in trainer.phases.items()}
+
+
+def _stranded_bytes(tensor_bytes: int, lasting_bytes: int) -> int:
     of_transients = max(0, tensor_bytes - lasting_bytes) * constants.ALLOCATOR_SLACK_FRACTION_OF_TRANSIENTS
     return int(min(of_transients, tensor_bytes * constants.ALLOCATOR_SLACK_FRACTION))
 
 
-def _overheads(job: Job, facts: Facts, gpu: Gpu, slack_bytes: int) -> Usage:
-    # On running out, torch unmaps the free pages of expandable segments, so none are stranded. Sleep mode forgoes them.
-    setting = job.rank_env(facts.machine.env).get("PYTORCH_CUDA_ALLOC_CONF", "")
-    expands = "expandable_segments:True" in setting and not job.settings.vllm_enable_sleep_mode
+def _overheads(job: Job, facts: Facts, gpu: Gpu) -> Usage:
     uses_nccl = job.ranks > 1 or (job.engine is not None and job.engine.mode is EngineMode.SERVER)
     return {
-        "allocator_slack": 0 if expands else slack_bytes,
         "cuda_context": constants.CUDA_CONTEXT_BYTES,
         "cublas_workspaces": _THREADS_THAT_MULTIPLY * _cublas_workspace_bytes(gpu),
         "nccl": constants.TRAINER_NCCL_BYTES if uses_nccl else 0,
