@@ -68,9 +68,10 @@ class Search:
     def lowest_memory_candidates(self) -> Iterator[Changes]:
         """Those without new offload and with the lowest memory, which are much quicker to find than the best."""
         for sharding in filter(self._trainer_can_fit, [(), *self._shardings(offloaded=False)]):
+            lightest = self._lightest_trainer(sharding)
             # Tensor parallelism costs NCCL buffers, so for a small model the largest size does not take the least.
             for size in self._sizes:
-                if fitted := self._fit(sharding + size + self._trainers[-1] + self._sleeps[-1], fills_the_cache=False):
+                if fitted := self._fit(sharding + size + lightest + self._sleeps[-1], fills_the_cache=False):
                     yield fitted.changes
 
     def _engines(self, sharding: Changes, handicap: float) -> Iterator[_Entry]:
@@ -88,7 +89,7 @@ class Search:
         self, sharding: Changes, engine: Changes, handicap: float, training_seconds: Callable[[int], float]
     ) -> Iterator[_Entry]:
         """Each trainer, as if it left the engine as much room as the smallest does."""
-        if (smallest := self._fit(sharding + self._trainers[-1] + engine)) is None:
+        if (smallest := self._fit(sharding + self._lightest_trainer(sharding) + engine)) is None:
             return
         generation_seconds = self._step(smallest.changes, smallest.budget).generation_seconds
         for index, trainer in enumerate(self._trainers):
@@ -140,10 +141,18 @@ class Search:
         return replace(first, reason=f"{first.reason}; the optimizer gains float32 master weights"), *others
 
     def _trainer_can_fit(self, sharding: Changes) -> bool:
-        smallest = sharding + self._trainers[-1]
+        smallest = sharding + self._lightest_trainer(sharding)
         if overflows := self._budget(smallest).trainer_alone_overflows:
             _reject(smallest, "the trainer alone does not fit")
         return not overflows
+
+    def _lightest_trainer(self, sharding: Changes) -> Changes:
+        """FSDP keeps whole gradients while it accumulates, so there the first split may cost more than it saves."""
+        split = self._trainers[-1]
+        if self.context.job.batch.accumulation_steps > 1 or not self._job(sharding).sharding.strategy.is_fsdp:
+            return split
+        whole = tuple(change for change in split if "gradient_accumulation_steps" not in change.sets)
+        return min(split, whole, key=lambda trainer: self._budget(sharding + trainer).trainer.peak_bytes)
 
     def _roomy_budget(self, size: Changes) -> Budget:
         budget = self._budgets_by_size[self._sizes.index(size)]
@@ -195,7 +204,7 @@ class Search:
 
     @cached_property
     def _trainers(self) -> list[Changes]:
-        """From the trainer as it is to the one with the lowest memory."""
+        """From the trainer as it is to the one with every saving."""
         job = self.context.job
         splits = self._options(micro_batch_splits(job))
         if self.is_from_scratch:  # there is no experiment yet that a split could change
