@@ -7,7 +7,7 @@ from grpo_launch.facts.machine import Driver
 from grpo_launch.findings import Severity
 from grpo_launch.system.machine import described_machine
 from tests.machines import facts_on, found, skipped
-from tests.planning import stack_of
+from tests.planning import plan_of, stack_of
 
 FP16 = {"bf16": False, "fp16": True}
 SERVER = {"vllm_mode": "server", **FP16}
@@ -44,6 +44,19 @@ def test_only_older_vllm_keeps_a_checkpoints_bf16_on_turing():
     assert found("gpu-too-old", facts_on("2xT4"), stack_of(trl="0.18.2", vllm="0.8.5"), **SERVER).blocks
     assert not found("gpu-too-old", facts_on("2xT4"), **SERVER)
     assert found("gpu-too-old", facts_on("2xT4"), launch={"server": {"dtype": "bfloat16"}}, **SERVER).blocks
+
+
+def test_float16_is_a_warning_for_the_trainer_and_an_error_for_vllm_where_the_family_overflows():
+    gemma, half = facts_on("2xT4", "gemma-3-1b"), {"server": {"dtype": "half"}}
+    assert found("float16-overflows", gemma, **FP16).severity is Severity.WARNING
+    assert not found("float16-overflows", gemma, bf16=False, dtype="float32")
+    assert found("float16-overflows", gemma, vllm_mode="server", bf16=False, launch=half).blocks
+    assert not found("float16-overflows", facts_on("2xT4"), launch=half, **SERVER)
+
+
+def test_without_bf16_vllm_loads_such_a_family_in_float32():
+    t4, l4 = (plan_of(facts_on(gpu, "gemma-3-1b"), fix="none").budget.engine for gpu in ("1xT4", "1xL4"))
+    assert t4.weights_bytes == pytest.approx(2 * l4.weights_bytes, rel=0.02)
 
 
 def test_fp8_needs_turing():

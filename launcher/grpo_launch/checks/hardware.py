@@ -8,6 +8,7 @@ from grpo_launch.config.engine import EngineMode
 from grpo_launch.config.job import Job
 from grpo_launch.estimate.memory.engine.choice import is_v0, use_v1_of
 from grpo_launch.estimate.memory.placement import GpuRole
+from grpo_launch.estimate.memory.training.loading import loading_of
 from grpo_launch.facts.machine import Gpu, Machine, MajorMinor, dotted
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity, Skipped, Workaround
 from grpo_launch.upstream import hardware, vllm
@@ -17,6 +18,14 @@ GPU_TOO_OLD = Rule(
     Severity.ERROR,
     cause="bf16, tf32, FlashAttention and some quantized formats need a newer generation of GPU than this one.",
     fix="Use fp16 and `attn_implementation: sdpa`, or a GPU of compute capability 8.0 or later.",
+    depends_on=(Dependency.SETTINGS, Dependency.MODEL),
+)
+FLOAT16_OVERFLOWS = Rule(
+    "float16-overflows",
+    Severity.ERROR,
+    cause="Some model families have activations too large for float16. vLLM refuses to load them in it. For the "
+    "trainer this is a warning: its loss may become NaN.",
+    fix="Use bfloat16, or float32 on a GPU that lacks it.",
     depends_on=(Dependency.SETTINGS, Dependency.MODEL),
 )
 MIXED_GPUS = Rule(
@@ -92,9 +101,12 @@ def check_trainer_generation(context: CheckContext) -> Iterator[Outcome]:
             suggestion=Change("this GPU has no tf32", removes=("tf32",)),
         )
     if job.settings.bf16:
+        model = context.facts.model
         yield GPU_TOO_OLD.found(
             f"bf16 needs compute capability 8.0, and {has}: torch emulates it slowly, and Triton kernels may refuse it",
-            help="Set bf16: false and fp16: true, and keep the trained weights in float32.",
+            help="Set bf16: false, and load the model in float32."
+            if model and model.family.overflows_in_float16
+            else "Set bf16: false and fp16: true, and keep the trained weights in float32.",
             keys=["bf16"],
             notes=[] if "bf16" in job.recipe else ["bf16 is on by default in this release of TRL"],
             severity=Severity.WARNING,
@@ -111,14 +123,14 @@ def check_engine_generation(context: CheckContext) -> Iterator[Outcome]:
     arguments = job.engine.arguments
     keeps_bf16 = model.checkpoint_dtype == "bfloat16" and job.stack.has(vllm.AUTO_DTYPE_KEEPS_UNSUPPORTED_BF16)
     if arguments.dtype == "bfloat16" or (arguments.dtype == "auto" and keeps_bf16):
-        key = _engine_dtype_key(job)
+        key, dtype = _engine_dtype_key(job), "float32" if model.family.overflows_in_float16 else "float16"
         yield GPU_TOO_OLD.found(
             f"vLLM would load the model in bfloat16, which needs compute capability 8.0, and {has}",
-            help=f"Set {key}: float16."
+            help=f"Set {key}: {dtype}."
             if key
             else f"Use vllm {vllm.AUTO_DTYPE_KEEPS_UNSUPPORTED_BF16.before} or later, which falls back to float16.",
             keys=[key or "model_name_or_path"],
-            suggestion=Change("this GPU has no bfloat16", sets={key: "float16"}) if key else None,
+            suggestion=Change("this GPU has no bfloat16", sets={key: dtype}) if key else None,
         )
     quantization = arguments.quantization or model.quantization
     on_turing = quantization == "fp8" and not job.stack.has(vllm.FP8_NEEDS_AMPERE)
@@ -128,6 +140,32 @@ def check_engine_generation(context: CheckContext) -> Iterator[Outcome]:
             f"vLLM's {quantization} kernels need compute capability {dotted(needed)}, and {has}",
             help="Use the model's unquantized checkpoint, or a newer GPU.",
             keys=["model_name_or_path"],
+        )
+
+
+@check
+def check_float16(context: CheckContext) -> Iterator[Outcome]:
+    job, model = context.job, context.facts.model
+    if not (model and model.family.overflows_in_float16):
+        return
+    oldest_gpu = oldest(gpus_in_use(context))
+    dtype = "float32" if oldest_gpu and oldest_gpu[1] < hardware.AMPERE else "bfloat16"
+    if job.settings.fp16 or loading_of(job, model).dtype == "float16":
+        yield FLOAT16_OVERFLOWS.found(
+            f"{model.model_type} overflows in float16, so the loss may become NaN",
+            help=f"Load the model in {dtype}, and leave fp16 off.",
+            keys=["fp16" if job.settings.fp16 else "dtype"],
+            severity=Severity.WARNING,
+        )
+    if job.engine and job.engine.arguments.dtype in ("float16", "half") and (key := _engine_dtype_key(job)):
+        refuses = job.stack.has(vllm.REFUSES_FLOAT16_THAT_OVERFLOWS)
+        effect = "refuses to start" if refuses else "may generate noise"
+        yield FLOAT16_OVERFLOWS.found(
+            f"{model.model_type} overflows in float16, so vLLM {effect}",
+            help=f"Set {key}: {dtype}.",
+            keys=[key],
+            suggestion=Change("the model overflows in float16", sets={key: dtype}),
+            severity=None if refuses else Severity.WARNING,
         )
 
 

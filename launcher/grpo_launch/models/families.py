@@ -187,6 +187,7 @@ FAMILIES: Mapping[str, Family] = {
         | {"attn_logit_softcapping": 50.0},
         norms=_GEMMA_NORMS,
         full_every=2,
+        overflows_in_float16=True,
         norm_scales_in_fp32=True,
         lora_targets_since=_ALWAYS,
     ),
@@ -201,6 +202,7 @@ FAMILIES: Mapping[str, Family] = {
         rotary_tables=2,
         profiled_image_tokens=256,
         images_have_one_size=True,
+        overflows_in_float16=True,
         **_GEMMA3,
     ),
     "gemma3_text": Decoder(
@@ -210,6 +212,7 @@ FAMILIES: Mapping[str, Family] = {
         full_every=6,
         lora_targets_since="0.16",
         rotary_tables=2,
+        overflows_in_float16=True,
         **_GEMMA3,
     ),
     "phi3": replace(
@@ -223,7 +226,7 @@ FAMILIES: Mapping[str, Family] = {
         lora_converts_expert_targets=True,
     ),
     "glm": Decoder(_GLM, output_bias=False, fused_gate_up=True),
-    "glm4": Decoder(_GLM, norms=_GLM_NORMS, output_bias=False, fused_gate_up=True),
+    "glm4": Decoder(_GLM, norms=_GLM_NORMS, output_bias=False, fused_gate_up=True, overflows_in_float16=True),
     "glm4_moe": Decoder(
         _defaults(151552, 4096, 10944, 46, 96, 8, 131072, partial_rotary_factor=0.5)
         | _experts(128, 8, 1408, n_shared_experts=1, first_k_dense_replace=1),

@@ -116,6 +116,7 @@ REJECTS_SPARE_ROWS = VersionRange("vllm", before="0.10.2")
 
 # config/model.py, platforms/, layers/quantization/ and device_communicators/shm_broadcast.py.
 AUTO_DTYPE_KEEPS_UNSUPPORTED_BF16 = VersionRange("vllm", before="0.9")  # later releases fall back to float16
+REFUSES_FLOAT16_THAT_OVERFLOWS = VersionRange("vllm", since="0.9.1")  # and without bf16, "auto" is float32 for those
 FP8_NEEDS_AMPERE = VersionRange("vllm", before="0.11")  # Turing is enough by 0.17
 DEVICE_IDS_MUST_BE_INTEGERS = VersionRange("vllm", before="0.24")  # UUIDs work by 0.32
 TARGET_DEVICE_PICKS_THE_BACKEND = VersionRange("vllm", since="0.32")  # earlier, the variable only steers a build

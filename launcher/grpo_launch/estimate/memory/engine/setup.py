@@ -6,7 +6,7 @@ from grpo_launch.config.engine import Engine, EngineMode
 from grpo_launch.estimate.memory.engine import choice
 from grpo_launch.facts.machine import Gpu
 from grpo_launch.facts.model import Mixer, Model
-from grpo_launch.upstream import trl, vllm
+from grpo_launch.upstream import hardware, trl, vllm
 from grpo_launch.upstream.releases import Stack
 
 _V0_SEQUENCES = 256
@@ -44,7 +44,7 @@ def setup_of(engine: Engine, model: Model, gpu: Gpu, stack: Stack, use_v1: bool 
     # A value out of range is the checks' to report, so it is only kept from breaking the arithmetic.
     max_model_len = _positive(arguments.max_model_len) or default_max_model_len(model, stack)
     batch = _v0_batch(engine, model, stack, max_model_len) if is_v0 else _v1_batch(engine, gpu, stack, max_model_len)
-    dtype_bytes = 4 if arguments.dtype in ("float32", "float") else 2  # "auto" lowers a float32 checkpoint
+    dtype_bytes = 4 if _is_float32(arguments.dtype, model, gpu, stack) else 2
     share = arguments.gpu_memory_utilization
     return Setup(
         share=trl.SERVER_DEFAULT_SHARE if share is None else share,
@@ -65,6 +65,14 @@ def setup_of(engine: Engine, model: Model, gpu: Gpu, stack: Stack, use_v1: bool 
         uses_second_runner=_uses_second_runner(model, stack),
         returns_processed_logprobs=is_colocated and not stack.has(trl.ENGINE_RETURNS_RAW_LOGPROBS),
     )
+
+
+def _is_float32(dtype: str, model: Model, gpu: Gpu, stack: Stack) -> bool:
+    """config/model.py:_resolve_auto_dtype lowers even a float32 checkpoint, if it has a 16-bit type for it."""
+    if dtype != "auto":
+        return dtype in ("float32", "float")
+    lacks_bf16 = gpu.compute_capability is not None and gpu.compute_capability < hardware.AMPERE
+    return lacks_bf16 and model.family.overflows_in_float16 and stack.has(vllm.REFUSES_FLOAT16_THAT_OVERFLOWS)
 
 
 def default_max_model_len(model: Model, stack: Stack) -> int:
