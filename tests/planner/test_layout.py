@@ -8,6 +8,7 @@ import yaml
 
 from grpo_launch.cli import main
 from grpo_launch.config.job import Job
+from grpo_launch.findings import Change
 from grpo_launch.planner.layout import fastest_layout
 from grpo_launch.planner.plan import Verdict
 from grpo_launch.planner.planning import make_plan
@@ -31,6 +32,7 @@ PAIRS = [  # the model, each machine's GPUs, the machines, and whether it takes 
     ("qwen3-30b-a3b", "8xH200", 1, False),
     ("qwen3-32b", "8xH100", 2, False),
     ("llama-3.1-70b", "8xH100", 1, True),
+    ("llama-3.1-70b", "8xH100", 4, False),
 ]
 
 
@@ -73,13 +75,28 @@ def test_it_follows_the_release(trl):
     assert plan.budget.trainer.load_dtype == "float32" or plan.budget.trainer.has_master_weights
 
 
-@pytest.mark.parametrize(("vllm", "warnings"), [("0.30.0", []), ("0.35.0", ["zero3-engine-init"])])
-def test_70b_is_trained_in_full_on_32_h100s(vllm, warnings):
-    """Only ZeRO-3 fits. Newer vLLM needs a workaround under it, which is no reason to take LoRA."""
-    given = Job({**GIVEN, "launch": {"num_machines": 4}}, stack_of(vllm=vllm))
-    plan = fastest_layout(given, make_facts("llama-3.1-70b", "8xH100"))
-    assert (plan.verdict, plan.job.settings.use_peft) == (Verdict.READY, False)
-    assert list(problems(plan)) == warnings
+def test_fsdp_is_corrected_without_the_split_that_would_keep_whole_gradients():
+    facts = make_facts("llama-3.1-70b", "8xH100")
+    _, written = written_for(facts, launch={"num_machines": 4, "strategy": "fsdp2"})
+    plan = make_plan(written.job.changed(Change("", {"activation_checkpointing": False})), facts)
+    assert plan.verdict is not Verdict.REFUSED
+    assert (plan.job.settings.use_peft, plan.job.batch.accumulation_steps) == (False, 1)
+
+
+@pytest.mark.parametrize("takes_lora", [False, True])
+def test_a_model_that_overflows_in_float16_gets_float32_without_bf16(takes_lora):
+    _, plan = written_for(make_facts("gemma-3-1b", "1xT4" if takes_lora else "4xV100-32GB"), use_peft=takes_lora)
+    assert (plan.budget.trainer.load_dtype, plan.job.settings.fp16) == ("float32", False)
+
+
+def test_a_named_server_is_used_and_none_is_started():
+    _, plan = written_for(make_facts("qwen3-1.7b", "4xH100"), vllm_server_host="generator")
+    assert (plan.job.written("vllm_mode"), plan.job.launch.server, plan.job.ranks) == ("server", None, 4)
+
+
+def test_a_key_of_vllms_is_never_met_by_turning_vllm_off():
+    plan = fastest_layout(Job({**GIVEN, "vllm_mode": "server"}, make_stack()), make_facts("qwen3-0.6b", "1xH100"))
+    assert plan.job.settings.use_vllm
 
 
 def test_it_needs_only_what_is_installed():
@@ -115,6 +132,7 @@ def test_without_a_reward_it_is_refused_until_the_example_is_followed(init, tmp_
     status, text, errors = init("--gpus", "1xH100")
     assert status == 0
     assert "You have to supply the reward" in errors
+    assert "The prompts were not measured (model has no tokenizer.json)" in errors
     launch = ["recipe.yaml", "--gpus", "1xH100", "--stack", "trl=1.20.0", "--fix", "none"]
     (tmp_path / "recipe.yaml").write_text(text)
     assert main(launch) == 3

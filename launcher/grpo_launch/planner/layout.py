@@ -61,7 +61,9 @@ def _attempts(written: Job, facts: Facts) -> Iterator[tuple[bool, bool, bool]]:
     """With LoRA, offload and vLLM or not, the most wanted first. Offload into RAM that is not known comes last."""
     loras = [False, True] if written.written("use_peft") is None else [written.settings.use_peft]
     vllms = [True, False] if written.written("use_vllm") is None else [written.settings.use_vllm]
-    if written.settings.use_cpu:
+    if written.launch.server is not None or any(key.startswith("vllm_") for key in written.recipe):
+        vllms = vllms[:1]  # without vLLM, those keys would do nothing
+    elif written.settings.use_cpu:
         vllms = vllms[-1:]
     methods = [(lora, may_offload) for lora in loras for may_offload in (False, True)]
     if facts.machine.host.memory_bytes is None:

@@ -73,6 +73,8 @@ def _experiment(job: Job, facts: Facts) -> Keys:
         "logging_steps": 1,
         "report_to": "none",
     }
+    if job.written("max_steps") is None:  # the default, written out because the whole cost follows it
+        keys["num_train_epochs"] = round(job.value("num_train_epochs"))
     if job.value("max_prompt_length") and (prompt_tokens := _prompt_tokens(job, facts)):  # its default cuts prompts
         keys["max_prompt_length"] = prompt_tokens
     if not any(key in job.recipe for key in CHECKPOINTING_KEYS):
@@ -100,8 +102,9 @@ def _engines(job: Job, facts: Facts) -> Iterator[Keys]:
     if prompt_tokens and job.settings.max_completion_length:
         length = rounded_length(prompt_tokens + job.settings.max_completion_length, job, facts.model)
     mode = job.written("vllm_mode")
-    if names_a_server(job) and mode != "colocate":
-        yield {"use_vllm": True, "vllm_mode": "server"}
+    on_a_server = {"use_vllm": True, "vllm_mode": "server"}
+    if names_a_server(with_defaults(job, on_a_server)):
+        yield on_a_server
         return
     if mode != "server" and job.launch.server is None:
         yield {"use_vllm": True, "vllm_mode": "colocate"} | ({"vllm_max_model_length": length} if length else {})
@@ -110,7 +113,7 @@ def _engines(job: Job, facts: Facts) -> Iterator[Keys]:
     size = next(sizes, None)
     if mode == "server" or job.launch.server is not None or (size and mode is None):
         server = {"launch.server.tensor_parallel_size": size or 1, "launch.server.max_model_len": length}
-        yield {"use_vllm": True, "vllm_mode": "server"} | {key: value for key, value in server.items() if value}
+        yield on_a_server | {key: value for key, value in server.items() if value}
 
 
 def _batch(job: Job, gpu_count: int) -> Keys:
@@ -141,7 +144,8 @@ def _in_each_precision(job: Job, facts: Facts) -> Iterator[StartingPoint]:
     gpu = oldest(named_gpus(job, facts))
     has_bf16 = not (job.settings.fp16 or job.written("bf16") is False) and (gpu is None or gpu[1] >= hardware.AMPERE)
     half, mixed = ("bfloat16", {"bf16": True}) if has_bf16 else ("float16", {"bf16": False, "fp16": True})
-    if job.settings.use_cpu:
+    would_overflow = not has_bf16 and facts.model is not None and facts.model.family.overflows_in_float16
+    if job.settings.use_cpu or (would_overflow and not job.written("bf16")):
         half, mixed = "float32", {"bf16": False}
     elif job.written("bf16"):
         half, mixed = "bfloat16", {}

@@ -20,7 +20,7 @@ _PARAGRAPHS = (
     ("dataset_", "reward_"),
     ("learning_rate", "num_generations", "max_prompt", "max_completion", "per_device_", "gradient_accumulation", ""),
     ("use_vllm", "vllm_"),
-    ("output_dir", "max_steps", "save_", "logging_", "report_to"),
+    ("output_dir", "num_train_epochs", "max_steps", "save_", "logging_", "report_to"),
     ("launch",),
 )
 
@@ -50,6 +50,12 @@ def choices_to_know(plan: Plan, given: Job) -> Iterator[str]:
             yield "This trains a LoRA adapter, as full training does not fit this machine."
     if not (plan.job.engine or plan.job.settings.use_cpu) and given.written("use_vllm") is None:
         yield "This generates slowly, without vLLM. --use_vllm true takes LoRA to fit it, or says what it lacks."
+    if plan.budget and plan.budget.lengths.prompt_is_assumed:
+        reasons = {each.check: f" ({each.reason})" for each in plan.skipped}
+        yield (
+            f"The prompts were not measured{reasons.get('dataset') or reasons.get('tokenizer', '')}, so this assumes "
+            f"{plan.budget.lengths.prompt_tokens:,} tokens. State the longest with --launch.max_prompt_tokens."
+        )
     if given.written("reward_funcs") is None and plan.job.written("reward_funcs"):
         yield (
             f"The reward is a guess from the column `solution`: {MATH_REWARD} compares a \\boxed{{}} answer with it, "
@@ -79,6 +85,7 @@ def _comments(plan: Plan) -> dict[str, str]:
         "num_generations": "completions of each prompt, which are compared with each other",
         "max_completion_length": "raise it if completions/clipped_ratio is high",
         "gradient_accumulation_steps": f"{job.batch.completions_per_step:,} completions a step",
+        "num_train_epochs": "TRL's default; max_steps overrides it",
         "vllm_mode": "colocate shares the trainer's GPUs, and a server has its own",
         "vllm_max_model_length": "the longest prompt and a completion",
         "vllm_enable_sleep_mode": "vLLM gives its memory back while the trainer works",
@@ -89,6 +96,8 @@ def _comments(plan: Plan) -> dict[str, str]:
         is_half = budget.trainer.load_dtype != "float32"
         why = "the optimizer keeps a float32 copy" if is_half else "16-bit weights would round small updates away"
         comments |= dict.fromkeys(("dtype", "torch_dtype"), why)
+    if plan.facts.model and plan.facts.model.family.overflows_in_float16 and not job.settings.bf16:
+        comments |= dict.fromkeys(("dtype", "torch_dtype"), "this model overflows in float16")
     return comments
 
 
