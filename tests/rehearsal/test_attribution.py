@@ -41,6 +41,8 @@ def wraps_a_refusal():
     [
         (lambda: json.loads("prose"), MadeUp.NOTHING, Problem),
         (lambda: fail(FileNotFoundError("/data/gpu-runs/prompts.json")), MadeUp.NOTHING, Problem),
+        (lambda: takes_nothing(use_liger_loss=True), MadeUp.NOTHING, Problem),
+        (lambda: float("Eight GPUs"), MadeUp.NOTHING, Problem),
         (lambda: {}["loss"], MadeUp.TENSOR_VALUES, Problem),
         (lambda: fail(), MadeUp.TENSOR_VALUES, Problem),
         (lambda: fail(AssertionError("the loss is 0")), MadeUp.TENSOR_VALUES, Limit),

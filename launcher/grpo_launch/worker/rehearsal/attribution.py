@@ -35,6 +35,8 @@ _NAMES_A_GPU = re.compile(
 _NAMES_A_RESOURCE = re.compile(
     r"allocate memory|api.?key|credential|offline|\.(safetensors|bin|pth?|gguf)\b", re.IGNORECASE
 )
+# Whatever words these quote, such as `use_liger_loss` or a row about GPUs, nothing is lacking.
+_ONLY_QUOTES = re.compile(r"\(\) got an unexpected keyword|^could not convert string to|^invalid literal for")
 _SERVICE_ERRORS = re.compile(r"Connect|Timeout|HTTP|URLError|gaierror|Offline|LocalEntryNotFound|Authenticat|APIError")
 _WRONG_CALL = re.compile(r"\(\) (got an unexpected keyword|missing \d+ required|takes .* positional argument)")
 # These follow from shapes and types, which are real here.
@@ -82,7 +84,8 @@ def classify(error: BaseException, made_up: MadeUp, what: str, phase: Phase, cau
         )
     if _NO_GRADIENT.search(str(error)):
         return Problem(ProblemKind.NO_GRADIENT, summary(error), True, phase, place=place, traceback=trace)
-    if reason := _lacking_here(error, place) or _artifact_of_the_rehearsal(error, frames, made_up):
+    lacking = None if _ONLY_QUOTES.search(str(error)) else _lacking_here(error, place)
+    if reason := lacking or _artifact_of_the_rehearsal(error, frames, made_up):
         return Limit(what, f"{reason} ({summary(error)})", place, trace)
     place = place or places.setting_named_in(str(error), users_running_files())
     return Problem(ProblemKind.EXCEPTION, summary(error), True, phase, place=place, input=cause, traceback=trace)
