@@ -24,6 +24,10 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "loader_child: loads data in a real child process")
+    # A recipe's `data`, where there is no such folder, would be read from any dataset of that name in the user's cache.
+    home = TemporaryDirectory(prefix="huggingface-")
+    config.add_cleanup(home.cleanup)
+    os.environ["HF_HOME"] = home.name
     importlib.import_module("huggingface_hub.constants")  # it reads the variables once, so before a test changes them
     missing = _missing_packages() + ([] if STACK_2025.is_dir() else [str(STACK_2025)])
     if missing and config.getoption("--require-stack"):

@@ -36,7 +36,7 @@ def test_a_repeat_starts_no_process_and_imports_no_heavy_package():
         "import subprocess, sys; from tests.text_builders import text_of; "
         "subprocess.Popen = None; assert text_of().data; print(*sys.modules)"
     )
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[3]), *sys.path])}
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])}
     modules = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True, check=True)
     assert not {"tokenizers", "jinja2", "huggingface_hub", "pyarrow", "datasets"} & set(modules.stdout.split())
 

@@ -117,7 +117,7 @@ def test_tokenizers_1_gives_the_same_lengths(smollm2, project):
     write_rows({"prompt": [{"role": "user", "content": text}]} for text in awkward_texts(100))
     program = f"""
 import sys
-sys.path[:0] = ["newer", {str(Path(__file__).parents[3])!r}]
+sys.path[:0] = ["newer", {str(Path(__file__).parents[2])!r}]
 import tokenizers
 from tests.text_builders import text_of
 print(tokenizers.__version__[0], [text_of("0.21.0", model_name_or_path=name) for name in ("model", {smollm2!r})])
