@@ -54,7 +54,7 @@ def data(*, has_images=False, **prompts):
     return {"text": Text(has_images=has_images, data=Data("d", None, ("train",), Split("train", 9, (), **prompts)))}
 
 
-# What sets each bug off: keys of the recipe, and `script`, `text`, `checkpoint` or `model`.
+# What sets each bug off: keys of the recipe, and `gpus`, `script`, `text`, `checkpoint` or `model`.
 CASES = {
     "scores-the-wrong-positions": {},
     "checkpointing-empties-the-cache": {"gradient_checkpointing": True},
@@ -139,6 +139,13 @@ CASES = {
     "frozen-models-spread-over-gpus": {**OWN_SCRIPT, "beta": 0.1, **on_two()},
     "qlora-adapters-are-always-bf16": {**QLORA, "fp16": True},
     "qlora-rounds-dora-magnitudes": {**QLORA, "use_dora": True},
+    "rounding-becomes-an-advantage": {"multi_objective_aggregation": "normalize_then_sum"},
+    "cudnn-attention-gives-nan": {"gpus": "1xB200", "model": {"head_dim": 256}},
+    "sync-misnames-mixtrals-experts": {**COLOCATED, "model": {"config": {"model_type": "mixtral"}}},
+    "sync-skips-the-experts-layout": {**COLOCATED, "gpus": "1xB200", "model": {"experts": 8}},
+    "gemma3-needs-padded-prompts": {"gradient_accumulation_steps": 2, "model": {"config": {"model_type": "gemma3"}}},
+    "zero3-hooks-stay-on": {"use_vllm": True, "num_train_epochs": 2, **on_two("zero3")},
+    "wandb-cannot-type-messages": {**TOOLS, "log_completions": True, "report_to": ["wandb"]},
     "seed-worker-takes-more": {"dataloader_num_workers": 2},
     "two-sources-load-neither": {"datasets": [{"path": "data"}]},
     "tokenizer-ignores-the-revision": {"model_revision": "step-100"},
@@ -164,8 +171,8 @@ def stack_with(bug):
     )
 
 
-def context_of(stack, *, script=None, text=None, checkpoint=None, model=None, fsdp_version=None, **keys):
-    facts = make_facts(checkpoint=checkpoint)
+def context_of(stack, *, gpus="1xH100", script=None, text=None, checkpoint=None, model=None, fsdp_version=None, **keys):
+    facts = make_facts(gpus=gpus, checkpoint=checkpoint)
     facts = replace(facts, text=text or Text(), model=replace(facts.model, **{"config": {}, **(model or {})}))
     job = Job({**SMALLEST_RECIPE, **keys}, stack, script or Script())
     if fsdp_version:
@@ -268,6 +275,8 @@ def test_a_lone_engine_gets_its_rank_only_as_it_starts(tmp_path):
         ({"trl": "0.28.0", "transformers": "5.3.0"}, True),
         ({"trl": "0.28.0", "transformers": "5.2.0"}, False),
         ({"trl": "0.29.0", "transformers": "5.3.0"}, False),
+        ({"trl": "0.29.0", "torch": "2.5.1"}, True),
+        ({"trl": "1.14.0", "torch": "2.5.1"}, False),
         ({"trl": "1.12.0", "vllm": "0.28.0"}, True),
         ({"trl": "1.13.0", "vllm": "0.28.0"}, False),
     ],

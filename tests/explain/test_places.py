@@ -30,6 +30,14 @@ def raised(exception, frames):
         ("IndexError: index 5 is out of bounds", [*TRAINING, (TRAINER, "shuffle_sequence_dict"), (TRAINER, "permute")], "completions-miscounted", "rollout_func"),
         ("KeyError: 'base_model.model'", [*SCORING, (TRAINER, "_generate"), (TRAINER, "_move_model_to_vllm")], "trainer-failed", "names or shapes"),
         ("KeyError: 'x'", [*SCORING, ("mine.py", "_generate")], "trainer-failed", "generation_kwargs"),
+        ("RuntimeError: expected scalar type Half but found Float", [*SCORING, (TRAINER, "_generate")], "trainer-failed", "differ in precision"),
+        ("AttributeError: no optimizer", [*SCORING, (TRAINER, "unwrap_model_for_generation")], "trainer-failed", "zero2"),
+        ("AssertionError: {'id': 0, 'active_sub_modules': {3}}", [*SCORING, (TRAINER, "unwrap_model_for_generation"), ("/env/site-packages/deepspeed/p.py", "free_param")], "known-crash", "trl 0.16"),
+        ("RuntimeError: The size of tensor a (4) must match the size of tensor b (6) at non-singleton dimension 1", [*TRAINING, (TRAINER, "_compute_loss")], "trainer-failed", "differ in length"),
+        ("AttributeError: 'GRPOTrainer' object has no attribute 'current_gradient_accumulation_steps'", [*TRAINING, (TRAINER, "_compute_loss")], "unsupported-versions", "transformers 4.55"),
+        ("AttributeError: 'GRPOTrainer' object has no attribute 'current_gradient_accumulation_steps'", [*TRAINING, (TRAINER, "prediction_step"), (TRAINER, "_compute_loss")], "known-crash", "eval_on_start"),
+        ("AttributeError: 'MyGRPOTrainer' object has no attribute 'llm'", [*SCORING, ("mine.py", "_generate")], "unsupported-versions", "another release of TRL"),
+        ("AttributeError: type object 'TrainingArguments' has no attribute 'X'", [("train.py", "<module>"), (TRAINER, "<module>"), (TRAINER, "GRPOConfig")], "unsupported-versions", "do not go together"),
         ("AttributeError: 'TrainingArguments' object has no attribute 'beta'", [("train.py", "<module>"), (TRAINER, "__init__")], "trainer-failed", "own config"),
         ("TypeError: GRPOTrainer.__init__() got an unexpected keyword argument 'tokenizer'", [("train.py", "<module>")], "rejected-settings", "processing_class"),
         ("AttributeError: 'list' object has no attribute 'lower'", [("train.py", "<module>")], "unknown-failure", "line shown"),
@@ -39,6 +47,53 @@ def test_a_common_exception_is_read_by_where_it_was_raised(exception, frames, co
     [finding] = explained(raised(exception, frames))
     assert finding.code == code
     assert advice in finding.help
+
+
+JUPYTER = f"""\
+IndexError                                Traceback (most recent call last)
+Cell In[12], line 1
+----> 1 trainer.train()
+
+File {TRAINER}:9, in GRPOTrainer._calculate_rewards(self, inputs)
+      8 # or ValueError: no reward
+----> 9 rewards = reward_func(
+
+Cell In[3], line 4, in score(completions, **kwargs)
+----> 4 return completions[9]
+"""
+COLAB = f"""\
+IndexError                                Traceback (most recent call last)
+<ipython-input-12-a1> in <cell line: 0>()
+---> 10 trainer.train()
+
+2 frames
+{TRAINER} in _calculate_rewards(self, inputs)
+-> 1000 rewards = reward_func(
+
+/tmp/ipython-input-77.py in score(completions, **kwargs)
+      3 def score(completions, **kwargs):
+----> 4     return completions[9]
+"""
+RICH = f"""\
+╭──────── Traceback (most recent call last) ────────╮
+│ train.py:1 in <module>                            │
+│ {TRAINER}:9 in _calculate_rewards │
+│ rewards.py:4 in score                             │
+│ ❱ 4 │   return completions[9]                     │
+╰───────────────────────────────────────────────────╯"""
+
+
+@pytest.mark.parametrize("frames", [JUPYTER, COLAB, RICH], ids=["jupyter", "colab", "rich"])
+def test_a_notebooks_or_a_boxed_traceback_is_read_like_pythons(frames):
+    [finding] = explained(f"{frames}\nIndexError: list index out of range\n")
+    assert finding.code == "reward-failed"
+    assert finding.message.endswith("IndexError: list index out of range")
+    assert finding.notes[0].endswith(":4, in score")
+
+
+def test_an_error_of_torchs_without_its_traceback_still_gets_its_likely_cause():
+    [finding] = explained("RuntimeError: expected scalar type Half but found Float\n")
+    assert "differ in precision" in finding.help
 
 
 def test_the_users_frame_is_named_above_a_librarys():

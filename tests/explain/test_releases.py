@@ -18,6 +18,7 @@ from tests.explain.logs import explained
             "unsupported-versions",
             "trl 0.29",
         ),
+        ("ImportError: cannot import name 'FSDPModule' from 'torch.distributed'", "unsupported-versions", "torch 2.6"),
         ("UnboundLocalError: local variable 'reward_model' referenced before", "reward-funcs-ignored", "trl 0.20"),
     ],
 )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from grpo_launch.checks.hardware import requested_attention
 from grpo_launch.checks.registry import CheckContext
 from grpo_launch.config.checkpointing import checkpointing_of
 from grpo_launch.config.launchers import Launcher
@@ -16,6 +17,7 @@ from grpo_launch.estimate.memory.training.loading import (
 from grpo_launch.findings import Dependency
 from grpo_launch.upstream.bugs import BUGS
 from grpo_launch.upstream.bugs.bug import Bug, Run
+from grpo_launch.upstream.hardware import BLACKWELL
 from grpo_launch.upstream.releases import Stack
 
 
@@ -29,6 +31,7 @@ def run_of(context: CheckContext) -> Run:
     model, train = facts.model, facts.text.data.train if facts.text.data else None
     checkpointing = checkpointing_of(job)
     has_torchrun = job.launcher_config.command.launcher in (Launcher.TORCHRUN, Launcher.DEEPSPEED)
+    capabilities = filter(None, (gpu.compute_capability for gpu in facts.machine.gpus))
     return Run(
         value=job.value,
         written=frozenset(job.recipe),
@@ -56,7 +59,10 @@ def run_of(context: CheckContext) -> Run:
         checkpointing=("reentrant" if checkpointing.is_reentrant else "non-reentrant") if checkpointing else None,
         is_quantized=bool(model and loading_of(job, model).bnb_bits),
         is_bf16=job.settings.bf16,
+        is_on_a_b200=any(major == BLACKWELL[0] for major, _ in capabilities),
+        attention=requested_attention(job)[1] or "sdpa",
         model_config=model.config if model else {},
+        head_dim=model.head_dim if model else None,
         ties_embeddings=model.tied_embeddings if model else None,
         has_experts=bool(model and model.experts),
         has_chats=bool(train.chat_prompts) if train and (train.chat_prompts or train.text_prompts) else None,

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from grpo_launch.checks.versions import UNSUPPORTED_VERSIONS
 from grpo_launch.explain.lines import quotable
 from grpo_launch.explain.rules import (
     BAD_REWARDS,
@@ -29,7 +30,7 @@ class _Site:
     is_innermost: bool = False  # the frame raised the exception itself
 
     def help_for(self, exception: str) -> str | None:
-        return next((help for pattern, help in self.causes if re.search(pattern, exception)), self.help)
+        return _help_among(self.causes, exception) or self.help
 
     def position_in(self, stack: Sequence[Frame], exception: str) -> int:
         if not re.search(self.exception, exception):
@@ -39,6 +40,8 @@ class _Site:
         return max(named, default=-1)
 
 
+# Modules that are never run as a program.
+_IMPORTED = r"/trl/(?:trainer|models|extras|generation)/|-packages/(?:transformers|peft)/"
 _CALLS_REWARDS = r"_calculate_rewards|_invoke_async\w*"
 _CALLED_REWARDS_BEFORE_THAT = r"_generate_and_score_completions|_prepare_inputs"
 
@@ -92,6 +95,25 @@ _TAKING_REWARDS = _Site(
         (r"is not callable", "reward_funcs takes functions: pass `reward`, and not `reward()`."),
         (r"is not iterable|0-d", "Return one reward for each completion, as a list, and not one for the batch."),
         (r"expanded size", "Return as many rewards as there are completions, with None for one that is passed over."),
+    ),
+)
+
+# These mean the same in any call of the model.
+_CALLING_THE_MODEL = (
+    (
+        r"dtype|scalar type",
+        "Parts of the model differ in precision: load it, its adapters and its head in the dtype that bf16 or fp16 "
+        "trains in, and give a quantized model that one as bnb_4bit_compute_dtype.",
+    ),
+    (r"same device", "Load the model without device_map: the trainer moves it to its rank's GPU."),
+    (
+        r"torch\._(?:dynamo|inductor)\.",
+        "torch.compile failed. Turn off torch_compile and a static cache_implementation, or set TORCHDYNAMO_DISABLE=1.",
+    ),
+    (
+        r"active_sub_modules|NOT_AVAILABLE|INFLIGHT|inflight params|invalid for module in evaluation mode",
+        "ZeRO-3 lost track of its gathered weights, as when the model is called outside the trainer's own passes or "
+        "the ranks run different modules. Use launch.strategy: zero2 or fsdp2, or later TRL and DeepSpeed.",
     ),
 )
 
@@ -154,23 +176,33 @@ _SITES = (
     ),
     _Site(
         TRAINER_FAILED,
-        r"_generate|_generate_single_turn|generate|unwrap_model_for_generation",
+        r"unwrap_model_for_generation",
+        "as the weights were gathered to generate",
+        "Most likely this TRL does not know this DeepSpeed or FSDP. Use a later TRL, or launch.strategy: zero2.",
+        _CALLING_THE_MODEL,
+    ),
+    _Site(
+        TRAINER_FAILED,
+        r"_generate|_generate_single_turn|generate",
         "while generating",
         "Check generation_kwargs and the sampling settings, what a rollout_func or a tool returns, and that the "
         "tokenizer is the model's own.",
+        _CALLING_THE_MODEL,
+    ),
+    _Site(
+        TRAINER_FAILED,
+        r"_?compute_loss",
+        "in the loss",
+        "The completions' tokens, masks and log-probabilities differ in length. Check what a rollout_func or a "
+        "subclass returns; with tools, use trl 0.29.1 or later.",
+        exception=r"The size of tensor a .* dimension 1",
+        is_innermost=True,
     ),
     _Site(
         TRAINER_FAILED,
         r"_get_per_token_logps\w*|_get_last_hidden_state|_?compute_(?:liger_)?loss|backward",
         "in a training pass",
-        causes=(
-            (
-                r"dtype|scalar type",
-                "Parts of the model differ in precision: load it, its adapters and its head in the dtype that bf16 or "
-                "fp16 trains in.",
-            ),
-            (r"same device", "Load the model without device_map: the trainer moves it to its rank's GPU."),
-        ),
+        causes=_CALLING_THE_MODEL,
         help="Run one step without Liger, torch_compile, adapters and sharding, then add them back one at a time.",
     ),
     _Site(
@@ -194,6 +226,13 @@ _SITES = (
         r"call_event",
         "in a callback or a tracker",
         "Check the callbacks that the trainer was given; report_to: none turns the trackers off.",
+    ),
+    _Site(
+        UNSUPPORTED_VERSIONS,
+        "<import>",
+        "as a library was imported",
+        "Most likely the installed releases do not go together; `grpo-launch doctor` checks them.",
+        exception=r"^(?:Attribute|Type|Name)Error",
     ),
     _Site(
         TRAINER_FAILED,
@@ -227,7 +266,9 @@ def describe_by_place(log_match: LogMatch) -> Finding:
     site = _site_of(stack, log_match.text)
     if site is None:
         message = f"the cause is not a known one; the first exception{rank} is {exception}"
-        return UNKNOWN_FAILURE.found(message, notes=notes)
+        is_torchs_alone = not stack and log_match.text.startswith(("RuntimeError", "AssertionError"))
+        help = _help_among(_CALLING_THE_MODEL, log_match.text) if is_torchs_alone else None
+        return UNKNOWN_FAILURE.found(message, help=help, notes=notes)
     keys = ["reward_funcs"] if site.rule in (REWARD_FAILED, BAD_REWARDS) else []
     return site.rule.found(
         f"{site.where}{rank.rstrip(',')}: {exception}", help=site.help_for(log_match.text), keys=keys, notes=notes
@@ -245,6 +286,10 @@ def users_frame(chain: Sequence[Raised]) -> Frame | None:
     if position is None or any(frame.function == "train" for frame in stack[position + 1 :]):
         return None
     return stack[position]
+
+
+def _help_among(causes: Sequence[tuple[str, str]], exception: str) -> str | None:
+    return next((help for pattern, help in causes if re.search(pattern, exception)), None)
 
 
 def _site_of(stack: Sequence[Frame], exception: str) -> _Site | None:
@@ -268,5 +313,7 @@ def _is_in_a_reward(stack: Sequence[Frame]) -> bool:
 
 def _name(frame: Frame) -> str:
     """Tracebacks do not name a method's class."""
+    if frame.function == "<module>" and re.search(_IMPORTED, frame.path):
+        return "<import>"
     is_the_constructor = frame.function == "__init__" and re.search(f"/{TRAINER_FILE}$", frame.path)
     return "<trainer>.__init__" if is_the_constructor else frame.function

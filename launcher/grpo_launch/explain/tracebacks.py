@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from grpo_launch.explain.lines import Line, lines_of
@@ -12,7 +12,22 @@ HEADER = b"Traceback (most recent call last)"
 
 _USUAL_BYTES = 8192
 _MOST_LINES = 600
-_FRAME = re.compile(r'File "([^"]{1,500})", line (\d{1,9}), in (\S{1,200})')
+_FRAMES = tuple(
+    map(
+        re.compile,
+        (
+            r'File "(?P<path>[^"]{1,500})", line (?P<line>\d{1,9}), in (?P<function>\S{1,200})',
+            # IPython from 8, in a file and in a cell; an older one, as in Colab; and rich.
+            r"^File (?P<path>\S{1,500}):(?P<line>\d{1,9})(?:, in (?:\S{1,200}\.)?(?P<function>\w{1,200})\(|$)",
+            r"^(?P<path>Cell In ?\[\d{1,9}\]), line (?P<line>\d{1,9})(?:, in (?:\S{1,200}\.)?(?P<function>\w+)\(|$)",
+            r"^(?P<path>\S{1,500}\.py|<ipython\S{1,60}>) in (?:(?P<function>\w{1,200})\(|<)",
+            r"^\u2502 (?P<path>\S{1,500}):(?P<line>\d{1,9}) in (?P<function>\S{1,200})",
+        ),
+    )
+)
+_NOTEBOOKS_SOURCE = re.compile(r"(?:(?P<is_current>-+>)| ) *(?P<line>\d{1,9}) ")
+# IPython starts the header's line with the exception's name, and rich with a border. No other line has that.
+_DECORATION = re.compile(r"[\w.]{1,200} {2,}|\u256d\u2500* ")
 _EXCEPTION = re.compile(r"(?:[A-Za-z_]\w*\.)*_?[A-Z]\w*(?::(?: |$)|$)")
 _WELL_NAMED = re.compile(r"(?<![\w.])(?:\w{1,60}\.){0,9}\w{0,60}(?:Error|Exception|Interrupt)(?::(?: |$)|$)")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
@@ -36,7 +51,7 @@ _OUTERMOST_FRAMES = ("<module>", "_run_module_as_main", "_bootstrap")
 @dataclass(frozen=True)
 class Frame:
     path: str
-    line: int
+    line: int | None
     function: str
 
     @property
@@ -44,7 +59,7 @@ class Frame:
         return _LIBRARY.search(self.path) is not None
 
     def __str__(self) -> str:
-        return f"{self.path}:{self.line}, in {self.function}"
+        return f"{self.path}{f':{self.line}' if self.line else ''}, in {self.function}"
 
 
 @dataclass(frozen=True)
@@ -66,13 +81,15 @@ class Traceback:
 def traceback_at(data: bytes, position: int) -> Traceback | None:
     """The one whose header is at `position`. None if it has no exception, or Python or a library went on after it."""
     header = Line.at(data, position)
+    if is_decorated := bool(_DECORATION.fullmatch(header.lead)):
+        header = replace(header, lead="")
     earlier = lines_of(data[max(0, position - 1024) : position], header.writer)[-2:]
     if _IGNORED_AFTER.search("".join(earlier)) or header.only_mentions:
         return None
     for window_bytes in (_USUAL_BYTES, CONTEXT_BYTES):
         window = data[position : position + window_bytes]
         chain, has_ended = _chain(lines_of(window.partition(b"\n")[2], header.writer)[:_MOST_LINES], header)
-        if has_ended or len(window) < window_bytes or b'File "' not in window:
+        if has_ended or len(window) < window_bytes or not (is_decorated or b'File "' in window):
             break
     if not chain:
         return None
@@ -115,7 +132,7 @@ def last_exception(tail: bytes) -> Raised | None:
         if text := _well_named_in(lines[position]):
             following = lines[position + 1 : position + 2] if _UNFINISHED.search(text) else []
             above = takewhile(lambda line: not _well_named_in(line), reversed(lines[:position]))
-            frames = [Frame(frame[1], int(frame[2]), frame[3]) for line in above if (frame := _FRAME.search(line))]
+            frames = list(filter(None, map(_frame_in, above)))
             return _without_our_wrappers(Raised(" ".join([text, *following]).strip(), tuple(reversed(frames))))
     return None
 
@@ -135,12 +152,23 @@ def _chain(lines: list[str], header: Line) -> tuple[tuple[Raised, ...], bool]:
                 return tuple(chain), True
             elif lines_since_exception <= 2 and _UNFINISHED.search(chain[-1].text) and HEADER.decode() not in line:
                 chain[-1] = Raised(f"{chain[-1].text} {line[len(header.lead) :].strip()}", chain[-1].frames)
-        elif frame := _FRAME.search(line):
-            frames.append(Frame(frame[1], int(frame[2]), frame[3]))
+        elif frame := _frame_in(line):
+            frames.append(frame)
+        elif frames and not header.lead and (source := _NOTEBOOKS_SOURCE.match(line)):
+            if source["is_current"]:
+                frames[-1] = replace(frames[-1], line=int(source["line"]))
         elif text := _exception_in(line, header, has_frames=bool(frames)):
             chain.insert(0 if is_the_cause else len(chain), Raised(text.strip(), tuple(frames)))
             lines_since_exception = 0
     return tuple(chain), False
+
+
+def _frame_in(line: str) -> Frame | None:
+    match = next(filter(None, (pattern.search(line) for pattern in _FRAMES)), None)
+    if match is None:
+        return None
+    number = match.groupdict().get("line")
+    return Frame(match["path"], int(number) if number else None, match["function"] or "<module>")
 
 
 def _exception_in(line: str, header: Line, *, has_frames: bool) -> str | None:

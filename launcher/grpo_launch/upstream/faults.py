@@ -80,9 +80,25 @@ BREAKS = (
         message="has no attribute 'warnings_issued'",
     ),
     Break(
+        (VersionRange("trl", since="0.22"), VersionRange("transformers", before="4.55")),
+        "the loss reads Trainer's current_gradient_accumulation_steps, which it does not have yet",
+        message="no attribute 'current_gradient_accumulation_steps'",
+    ),
+    Break(
         (VersionRange("trl", since="0.14"), VersionRange("transformers", before="4.46")),
         "TRL gives Trainer a processing_class, which it does not take yet",
         message=": Trainer.__init__() got an unexpected keyword argument 'processing_class'",
+    ),
+    Break(
+        (VersionRange("trl", since="0.29", before="1.14"), VersionRange("torch", before="2.6")),
+        "the trainer imports FSDPModule, which this torch lacks",
+        on_import=True,
+    ),
+    Break(
+        (VersionRange("trl", since="1.17"), VersionRange("torch", before="2.6")),
+        "the trainer imports FSDPModule, which this torch lacks",
+        message="cannot import name 'FSDPModule'",
+        on_import=True,
     ),
     Break(
         EVERY_PACKAGE_SEEMS_INSTALLED,

@@ -227,7 +227,8 @@ SIGNATURES = (
     Signature(
         WEIGHTS_DO_NOT_MATCH,
         ("There is no module or parameter named",),
-        help="vLLM knows the weights by other names. Merge an adapter before serving it; if TRL sent them, upgrade it.",
+        help="vLLM knows the weights by other names. Merge an adapter before serving it. If TRL sent them, load the "
+        "model with the class that its config names, and use trl 1.21 or later, which sends the checkpoint's names.",
     ),
     Signature(
         SLEEP_CRASHED,

@@ -52,6 +52,12 @@ SIGNATURES = (
     ),
     Signature(
         NCCL_FAILURE,
+        ("Failed to load NCCL library from",),
+        help="Point VLLM_NCCL_SO_PATH at a libnccl.so.2 that loads here, or unset it to use torch's.",
+        role=Role.ENDING,
+    ),
+    Signature(
+        NCCL_FAILURE,
         (
             "ncclSystemError: ",
             "ncclUnhandledCudaError",

@@ -129,6 +129,16 @@ SIGNATURES = (
         help=_OTHER_RELEASES,
         only_raised=True,
     ),
+    Signature(
+        UNSUPPORTED_VERSIONS,
+        ("object has no attribute '",),
+        only_where=rf"^AttributeError: '\w*(?:{ANY_NAME})\w*(?:Trainer|Config)' object",
+        only_through=r"^(?!.*/trl/\S+ \S+$)",
+        help="Most likely this code was written for another release of TRL, whose trainer or config had that "
+        "attribute. Install the release that it pins.",
+        only_raised=True,
+        role=Role.ENDING,
+    ),
     Signature(MODEL_TOO_NEW, ("but Transformers does not recognize this arch",)),
     Signature(
         UNREADABLE_INPUT,

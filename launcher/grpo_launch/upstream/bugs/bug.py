@@ -44,7 +44,10 @@ class Run:
     checkpointing: str | None  # "reentrant" or "non-reentrant"
     is_quantized: bool
     is_bf16: bool
+    is_on_a_b200: bool  # or another GPU of compute capability 10
+    attention: str  # as attn_implementation names it
     model_config: Mapping[str, Any]
+    head_dim: int | None
     ties_embeddings: bool | None
     has_experts: bool
     has_chats: bool | None

@@ -18,6 +18,10 @@ def _sleeps(run: Run) -> bool:
     return bool(run.engine == "colocate" and run.value(_SLEEP))
 
 
+def _is_vllms_own_model(run: Run) -> bool:
+    return bool(run.value("vllm_model_impl") != "transformers" and (run.engine != "server" or run.starts_the_server))
+
+
 def _generates_within_a_step(run: Run) -> bool:
     return run.steps_between_generations < run.accumulation_steps
 
@@ -234,5 +238,44 @@ BUGS = (
         keys=("vllm_tensor_parallel_size", "use_peft"),
         avoid={"vllm_tensor_parallel_size": 1},
         code="adapter-deadlock",
+    ),
+    Bug(
+        "sync-misnames-mixtrals-experts",
+        (shared(None, "1.21"), VersionRange("transformers", since="5.0")),
+        Effect.CRASH,
+        "vLLM and Mixtral",
+        "sends the experts under transformers' new names, which vLLM's model lacks",
+        "#8877",
+        when=lambda run: run.engine and run.model_config.get("model_type") == "mixtral" and _is_vllms_own_model(run),
+        keys=("use_vllm",),
+        trace=Trace("There is no module or parameter named", matching=r"\.mlp\b.* in Mixtral"),
+    ),
+    Bug(
+        "sync-skips-the-experts-layout",
+        (shared("0.18", "1.21"),),
+        Effect.WRONG,
+        "a colocated engine and a mixture of experts on a B200 or B300",
+        "overwrites the experts that vLLM rearranged for FlashInfer's kernel, if it chose that one",
+        "sync_weights",
+        when=lambda run: run.engine == "colocate" and run.has_experts and run.is_on_a_b200,
+        surely=lambda run: False,
+        keys=("vllm_mode",),
+    ),
+    Bug(
+        "sync-leaves-buffers-out",
+        (shared(None, "1.21"), VersionRange("vllm", since="0.35")),
+        Effect.CRASH,
+        "a vLLM server that reloads directly, and a model that saves buffers",
+        "sends only the parameters, and the server rejects the update",
+        "#8786",
+        trace=Trace("direct reload: the update did not load", is_raised=False),
+    ),
+    Bug(
+        "sync-keeps-image-embeddings",
+        (shared("0.20", "1.21"),),
+        Effect.BIAS,
+        "vLLM, a vision tower that is trained and an image that recurs",
+        "lets vLLM reuse the image's embedding from before the update",
+        "sync_weights",
     ),
 )

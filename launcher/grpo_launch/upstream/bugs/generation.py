@@ -199,4 +199,45 @@ BUGS = (
         surely=lambda run: run.has_built_its_trainer,
         keys=("max_tool_calling_iterations",),
     ),
+    Bug(
+        "gemma3-needs-padded-prompts",
+        (shared("1.1", "1.21"), VersionRange("transformers", before="5.3")),
+        Effect.CRASH,
+        "Gemma 3's processor, and chats of different lengths in one rank's batch",
+        "tokenizes them without padding, and the processor fails to make an array of them",
+        "#8924",
+        when=lambda run: (
+            run.model_config.get("model_type") == "gemma3"
+            and run.has_chats is not False
+            and run.micro_sequences * run.steps_per_generation > run.num_generations
+        ),
+        surely=lambda run: run.has_chats and (run.is_trls_script or run.has_images),  # a script may pass the tokenizer
+        keys=("model_name_or_path",),
+        trace=Trace("setting an array element with a sequence", r"/processing_gemma3\.py __call__$"),
+        is_in_generation=True,
+    ),
+    Bug(
+        "mixed-batches-lose-their-images",
+        (shared("0.29.1", "1.21"), VersionRange("transformers", before="4.57")),
+        Effect.CRASH,
+        "prompts with and without images in one batch",
+        "tokenizes them together, and the images no longer match the prompts",
+        "_tokenize_prompts",
+    ),
+    Bug(
+        "prompts-keep-their-padding",
+        (shared("1.1", "1.21"),),
+        Effect.WRONG,
+        "a processor that pads by default",
+        "takes the padding for a part of the prompt",
+        "_tokenize_prompts",
+    ),
+    Bug(
+        "tool-masks-outgrow-completions",
+        (trl("0.26", "0.29.1"),),
+        Effect.CRASH,
+        "tools, and a turn that is shorter once it is tokenized again",
+        "makes a mask of the tools' output that is longer than the completion",
+        "_tool_call_loop",
+    ),
 )

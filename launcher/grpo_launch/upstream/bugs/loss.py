@@ -1,6 +1,6 @@
 """Bugs in the advantages and in TRL's own loss."""
 
-from grpo_launch.upstream.bugs.bug import Bug, Effect, Run, trl
+from grpo_launch.upstream.bugs.bug import Bug, Effect, Run, shared, trl
 from grpo_launch.upstream.constraints import corrects_sampling
 from grpo_launch.upstream.releases import VersionRange
 
@@ -231,5 +231,27 @@ BUGS = (
         "#5353",
         when=lambda run: any(weight != 1 for weight in run.value("reward_weights") or ()),
         keys=("reward_weights",),
+    ),
+    Bug(
+        "rounding-becomes-an-advantage",
+        (trl("0.27", "1.21"),),
+        Effect.BIAS,
+        "normalize_then_sum",
+        "scales the rounding error of rewards that are alike up to an advantage",
+        "_generate_and_score_completions",
+        when=lambda run: run.value("multi_objective_aggregation") == "normalize_then_sum",
+        keys=("multi_objective_aggregation",),
+    ),
+    Bug(
+        "cudnn-attention-gives-nan",
+        (shared(None, "1.21"),),
+        Effect.WRONG,
+        "SDPA and attention heads of size 256 on a B200 or B300",
+        "lets torch choose cuDNN's attention, which can give NaN gradients for padded prompts",
+        "#8916",
+        when=lambda run: run.is_on_a_b200 and run.head_dim == 256 and run.attention == "sdpa",
+        surely=lambda run: False,  # it depends on the build of cuDNN, and on the padding
+        keys=("attn_implementation",),
+        avoid={"attn_implementation": "eager"},
     ),
 )

@@ -121,7 +121,7 @@ BUGS = (
             run.value("eval_on_start") and (run.uses_liger_loss or run.value("loss_type") not in ("dapo", "cispo"))
         ),
         keys=("eval_on_start", "loss_type"),
-        trace=Trace("no attribute 'current_gradient_accumulation_steps'"),
+        trace=Trace("no attribute 'current_gradient_accumulation_steps'", r" prediction_step |^$"),
         avoid={"eval_on_start": False},
     ),
     Bug(
@@ -178,5 +178,30 @@ BUGS = (
         "_prepare_inputs",
         when=lambda run: run.resumed_step * run.accumulation_steps % run.steps_between_generations,
         keys=("resume_from_checkpoint", "num_iterations", "steps_per_generation"),
+    ),
+    Bug(
+        "wandb-cannot-type-messages",
+        (shared("1.15", "1.21"),),
+        Effect.CRASH,
+        "log_completions to wandb, and messages that differ in their keys, as with images or tools",
+        "puts them in a table that wandb rejects",
+        "#8983",
+        when=lambda run: (
+            run.value("log_completions")
+            and "wandb" in str(run.value("report_to"))
+            and (run.has_images or run.calls_tools)
+        ),
+        surely=lambda run: False,
+        keys=("log_completions", "report_to"),
+        trace=Trace("Data row contained incompatible types", r"/trl/\S+ log "),
+        avoid={"log_completions": False},
+    ),
+    Bug(
+        "evaluations-share-their-names",
+        (shared(None, "1.21"),),
+        Effect.MISREPORT,
+        "several evaluation datasets",
+        "logs the rewards of all under the same names",
+        "log",
     ),
 )
