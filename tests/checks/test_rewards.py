@@ -141,6 +141,15 @@ def test_a_template_that_opens_the_thinking():
     assert not found(reward_funcs=["get_soft_overlong_punishment"])
 
 
+@pytest.mark.parametrize(("switches", "thinks"), [({}, True), ({"enable_thinking": False}, False)])
+def test_a_model_that_writes_the_tag_itself_thinks_unless_it_is_told_not_to(switches, thinks):
+    empty_thought = "{% if not add_generation_prompt or enable_thinking is false %}<think> </think>{% endif %}"
+    write_tokenizer(chat_template=TEMPLATE + empty_thought)
+    keys = {"chat_template_kwargs": switches, "reward_funcs": ["get_soft_overlong_punishment"]}
+    assert probe_text(text_job(**keys), is_here=True)[0].tokenizer.thinks == thinks
+    assert not found(max_completion_length=64, **keys)
+
+
 def test_too_few_tokens_to_reason_in():
     assert list(found(max_completion_length=64)) == ["reasoning-cut-short"]
     assert not found(max_completion_length=64, reward_funcs=["get_soft_overlong_punishment"])

@@ -8,6 +8,7 @@ import yaml
 
 from grpo_launch.cli import main
 from grpo_launch.config.job import Job
+from grpo_launch.facts.text import Token, Tokenizer
 from grpo_launch.findings import Change
 from grpo_launch.planner.layout import fastest_layout
 from grpo_launch.planner.plan import Verdict
@@ -87,6 +88,12 @@ def test_fsdp_is_corrected_without_the_split_that_would_keep_whole_gradients():
 def test_a_model_that_overflows_in_float16_gets_float32_without_bf16(takes_lora):
     _, plan = written_for(make_facts("gemma-3-1b", "1xT4" if takes_lora else "4xV100-32GB"), use_peft=takes_lora)
     assert (plan.budget.trainer.load_dtype, plan.job.settings.fp16) == ("float32", False)
+
+
+def test_a_model_that_reasons_gets_room_to():
+    facts = make_facts()
+    text = replace(facts.text, tokenizer=Tokenizer(9, 9, Token("<pad>", 0), eos=Token("<eos>", 1), thinks=True))
+    assert written_for(replace(facts, text=text))[1].job.settings.max_completion_length == 4096
 
 
 def test_a_named_server_is_used_and_none_is_started():

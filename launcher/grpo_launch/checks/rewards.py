@@ -146,7 +146,7 @@ def reasoning_has_room(context: CheckContext) -> Iterator[Outcome]:
     signs = [
         f"{reward.name} pays only for finished reasoning" for reward in text.rewards or () if reward.expects_think_tag
     ]
-    if text.tokenizer and text.tokenizer.opens_thinking:
+    if text.tokenizer and text.tokenizer.opens_thinking and text.tokenizer.thinks:
         signs.append("the chat template opens with <think>")
     if signs:
         message = f"max_completion_length is only {plural(limit, 'token')}, but {signs[0]}"

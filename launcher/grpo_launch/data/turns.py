@@ -17,11 +17,14 @@ def with_turns(tokenizer: Tokenizer, codec: Codec, added_tokens: Mapping[int, st
     [closing_ids] = codec.encode([_after(_REPLY, closed)], False)
     # The first marker, since some templates close the whole chat with a second.
     markers = (Token(added_tokens[number], number) for number in closing_ids if added_tokens.get(number, "").strip())
+    opening = _after(_QUESTION, opened)
     return replace(
         tokenizer,
         has_chat_template=True,
         end_of_turn=next(markers, None),
-        opens_thinking="<think>" in _after(_QUESTION, opened),
+        opens_thinking="<think>" in opening,
+        # Qwen3 writes the tag itself, and its template shows that only in a finished turn.
+        thinks="</think>" not in opening and ("<think>" in opening or "<think>" in _after(_QUESTION, closed)),
     )
 
 

@@ -28,6 +28,7 @@ class Tokenizer:
     has_chat_template: bool = False
     end_of_turn: Token | None = None  # what the template writes after an assistant's message
     opens_thinking: bool = False  # the template starts the assistant's turn with <think>
+    thinks: bool = False  # the model is left to reason before it answers, whoever writes the tag
 
 
 class Flaw(str, Enum):

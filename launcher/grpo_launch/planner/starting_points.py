@@ -62,7 +62,7 @@ def states_dtype(job: Job) -> bool:
 def _experiment(job: Job, facts: Facts) -> Keys:
     model, tokenizer = facts.model, facts.text.tokenizer
     assert model is not None
-    tokens = _REASONING_TOKENS if tokenizer and tokenizer.opens_thinking else _COMPLETION_TOKENS
+    tokens = _REASONING_TOKENS if tokenizer and tokenizer.thinks else _COMPLETION_TOKENS
     if context := context_tokens(job, model):
         tokens = min(tokens, max(1, context - (_prompt_tokens(job, facts) or context // 2)))
     keys = {

@@ -92,6 +92,8 @@ def _comments(plan: Plan) -> dict[str, str]:
         "vllm_gpu_memory_utilization": f"for {budget.concurrent_sequences:,} of {budget.engine_sequences:,} sequences",
         "launch.offload": "nothing fits without host RAM; this is slower",
     }
+    if plan.facts.text.tokenizer and plan.facts.text.tokenizer.thinks:
+        comments["max_completion_length"] = f"the model reasons first; {comments['max_completion_length']}"
     if not job.settings.use_peft:
         is_half = budget.trainer.load_dtype != "float32"
         why = "the optimizer keeps a float32 copy" if is_half else "16-bit weights would round small updates away"
