@@ -36,3 +36,19 @@ def test_a_quantized_checkpoint():
     assert problems(plan_of(facts, stack_of(trl="1.6.0"), **ZERO3))["quantized-policy"].blocks
     assert not problems(plan_of(facts, **ZERO3))["quantized-policy"].blocks
     assert not problems(plan_of(facts, use_vllm=False, **ZERO3))
+
+
+@pytest.mark.parametrize(
+    ("model", "keys", "is_refused"),
+    [
+        ("qwen3-8b-fp8", {}, True),
+        ("qwen3-8b-fp8", {"use_vllm": False}, False),
+        ("qwen3-8b-fp8", {"vllm_mode": "server"}, True),
+        ("qwen3-8b-fp8", {"vllm_mode": "server", "launch": {"server": {"enable_lora": True}}}, False),
+        ("qwen3-8b", {"vllm_mode": "server", "launch": {"server": {"quantization": "fp8"}}}, True),
+        ("qwen3-8b", {"load_in_4bit": True}, False),
+    ],
+)
+def test_trl_1_21_sends_no_weights_to_a_quantized_engine(model, keys, is_refused):
+    plan = plan_of(make_facts(model, "2xH200"), stack_of(trl="1.21.0"), use_peft=True, **keys)
+    assert [finding.blocks for finding in plan.findings if finding.code == "quantized-policy"] == [True] * is_refused

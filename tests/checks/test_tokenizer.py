@@ -73,6 +73,12 @@ def test_two_bos_tokens_while_vllm_is_fed_text():
     assert not found("0.25.1")
 
 
+def test_two_bos_tokens_in_a_plain_prompt():
+    write_tokenizer(adds_bos=True)
+    write_rows([{"prompt": "<bos> word"}] * 16)
+    assert ["double-bos" in found(trl) for trl in ("1.20.0", "1.21.0")] == [True, False]
+
+
 def test_a_turn_that_ends_on_no_eos_token():
     write_tokenizer(chat_template=OTHER_TURN_END)
     assert "<end>" in found("1.9.2")["turn-end-does-not-stop"].message

@@ -27,3 +27,13 @@ def test_the_peaks_are_the_counted_ones(keys, tiles, text_tokens, completion_tok
     memory = trainer_memory(job, make_model("qwen3-vl-2b"), (), text_tokens + row.tokens, completion_tokens, (row,))
     planned = [sum(memory.phases[phase].values()) / GIB for phase in ("score", "backward")]
     assert planned == pytest.approx([score_gib, backward_gib], rel=0.01)
+
+
+@pytest.mark.parametrize(("trl", "sequences"), [("1.20.0", 64), ("1.21.0", 4)])
+def test_whose_pixels_are_on_the_gpu(trl, sequences):
+    size = Size(640, 480)
+    row = RowImages(1, (Image(size, 300, size),))
+    keys = {**SHARED, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 16}
+    memory = trainer_memory(Job(keys, make_stack(trl=trl)), make_model("qwen3-vl-2b"), (), 400, 256, (row,))
+    frames, channels, float32 = 2, 3, 4
+    assert memory.phases["backward"]["pixels"] == sequences * 640 * 480 * frames * channels * float32

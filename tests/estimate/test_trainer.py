@@ -306,6 +306,7 @@ def test_a_reward_model_stays_without_its_head_and_scores_a_whole_generation():
     [
         ("1.20.0", {}, EMBEDDING, EMBEDDING),
         ("1.20.0", {"use_peft": True}, PARAMETERS, 1.01 * PARAMETERS),
+        ("1.21.0", {"use_peft": True}, EMBEDDING, 1.1 * EMBEDDING),
         ("0.15.2", {"bf16": True}, PARAMETERS, PARAMETERS),
     ],
 )

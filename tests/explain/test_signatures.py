@@ -57,6 +57,7 @@ RAISED = [
     ("RuntimeError: CUDA Error: out of memory at /workspace/csrc/cumem_allocator.cpp:62", "out-of-memory", "ran out"),
     ("ValueError: Target modules {'c_attn'} not found in the base model.", "adapter-targets", "c_attn"),
     ("ValueError: You cannot perform fine-tuning on purely quantized models.", "quantized-policy", "quantized"),
+    ("ValueError: `m` is quantized (fp8), but the weight sync sends unquantized weights, which a quantized engine can't load.", "quantized-policy", "fp8"),
     ("ValueError: There is no module or parameter named 'base_model' in Qwen2ForCausalLM", "weights-do-not-match", "base_model"),
     ("TypeError: EngineArgs.__init__() got an unexpected keyword argument 'device'", "unsupported-versions", "device"),
     ("ValueError: DeepSpeed Zero-3 is not compatible with passing a `device_map`.", "loading-argument", "device_map"),

@@ -170,6 +170,7 @@ def test_a_written_pair_that_changes_the_update_is_reported(trl, keys, code):
         ({"model_type": "nemotron_h", "n_routed_experts": 8, **SIZES}, "1.20.0", True),
         ({"model_type": "nemotron_h", **SIZES}, "1.20.0", False),
         ({"model_type": "deepseek_v3"}, "0.24.0", False),
+        ({"model_type": "deepseek_v3"}, "1.21.0", False),
         ({"model_type": "qwen3_moe"}, "1.20.0", False),
     ],
 )

@@ -206,6 +206,13 @@ def test_a_server_gets_its_own_gpus_on_loopback(trl, starts):
     assert recipe.get("vllm_group_port") == (20003 if trl == "1.20.0" else None)
 
 
+def test_a_server_with_lora_can_take_trls_adapters():
+    write("r.yaml", make_recipe(vllm_mode="server", use_peft=True, lora_r=24, launch={"server": {"enable_lora": True}}))
+    server, _ = invoke(read("r.yaml", trl="1.21.0")).commands
+    assert "--max-loras 2 --max-lora-rank 32" in " ".join(server.argv)
+    assert server.env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] == "1"
+
+
 def test_a_named_server_port_is_kept():
     assert invoke(read("r.yaml --vllm_mode server --vllm_server_port 9")).commands[0].url.endswith(":9")
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from grpo_launch.checks.ignored_keys import script_ignores
 from grpo_launch.checks.registry import CheckContext, check
+from grpo_launch.checks.server import starts_a_server
 from grpo_launch.config.engine import EngineMode
 from grpo_launch.estimate.memory.training.loading import uses_peft
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
@@ -63,10 +64,28 @@ def quantized_checkpoint(context: CheckContext) -> Iterator[Finding]:
             keys=["model_name_or_path", "use_peft"],
             severity=None if is_certain else Severity.WARNING,
         )
-    elif is_unpacked and job.engine:
+    elif is_unpacked and job.engine and not job.stack.has(trl.SYNC_REJECTS_A_QUANTIZED_ENGINE):
         yield QUANTIZED_POLICY.found(
             f"{stored}: vLLM keeps it packed, but each sync sends it 16-bit weights without their scales",
             help=advice,
             keys=["model_name_or_path", "use_vllm"],
             severity=Severity.WARNING,
         )
+
+
+@check
+def quantized_engine(context: CheckContext) -> Iterator[Finding]:
+    job, model = context.job, context.facts.model
+    if not (job.engine and job.stack.has(trl.SYNC_REJECTS_A_QUANTIZED_ENGINE)):
+        return
+    asked_for = job.engine.arguments.quantization
+    method = asked_for or (model and model.quantization)
+    is_served = job.engine.mode is EngineMode.SERVER
+    if not method or (is_served and uses_peft(job) and (job.launch.server or {}).get("enable_lora")):
+        return
+    yield QUANTIZED_POLICY.found(
+        f"vLLM's model would be quantized with {method}, and {job.stack.label('trl')} refuses to send it weights",
+        help="Drop launch.server.quantization." if asked_for else "Train from the model's 16-bit checkpoint.",
+        keys=["launch.server.quantization" if asked_for else "model_name_or_path", "use_vllm"],
+        severity=Severity.WARNING if is_served and not starts_a_server(context) else None,  # it may serve another
+    )

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from grpo_launch.checks.registry import CheckContext, check
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
-from grpo_launch.upstream import vllm
-from grpo_launch.upstream.trl import SLEEP_DISCARDS_THE_WEIGHTS
+from grpo_launch.upstream import trl, vllm
 
 SLEEP_KEY = "vllm_enable_sleep_mode"
 _EXPANDABLE = "expandable_segments:True"
@@ -33,8 +32,8 @@ def sleep_mode(context: CheckContext) -> Iterator[Finding]:
     if not (job.engine and job.engine.arguments.enable_sleep_mode):
         return
     model = context.facts.model
-    is_trls_sleep = job.settings.vllm_enable_sleep_mode and job.stack.has(SLEEP_DISCARDS_THE_WEIGHTS)
-    if is_trls_sleep and model and model.has_weights_in_buffers:
+    loses_buffers = job.stack.has(trl.SLEEP_DISCARDS_THE_WEIGHTS, trl.SYNC_LEAVES_BUFFERS_OUT)
+    if job.settings.vllm_enable_sleep_mode and loses_buffers and model and model.has_weights_in_buffers:
         yield SLEEP_LOSES_BUFFERS.found(
             f"with sleep mode, vLLM wakes without the trained bias of {model.name}'s routers",
             help=f"Set {SLEEP_KEY}: false.",

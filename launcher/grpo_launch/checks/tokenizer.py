@@ -152,6 +152,8 @@ def special_tokens_are_set(context: CheckContext) -> Iterator[Outcome]:
 @check
 def prompts_have_one_bos(context: CheckContext) -> Iterator[Outcome]:
     tokenizer = context.facts.text.tokenizer
+    if context.job.stack.has(trl.PLAIN_PROMPTS_KEEP_ONE_BOS):
+        return
     if tokenizer and tokenizer.bos and any(split.doubles_bos for split in _splits(context)):
         yield DOUBLE_BOS.found(f"prompts reach generation with {tokenizer.bos.text} twice", keys=[_MODEL_KEY])
 

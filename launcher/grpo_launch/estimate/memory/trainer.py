@@ -112,7 +112,7 @@ class _Step:
             "gradients": states.gradients if states.gradients_are_permanent else 0,
             "optimizer": states.optimizer,
             "buckets": states.buckets,
-            "pixels": self._pixel_bytes,  # the last generation's stay until the next has been scored
+            "pixels": self._kept_pixel_bytes,  # the last generation's stay until the next has been scored
             **self._frozen_models(),
         }
 
@@ -145,14 +145,14 @@ class _Step:
         prefill = self._layers(policy, sequences, self.prompt_tokens + history_tokens(job, self.completion_tokens))
         moments = passes.generation_moments(prefill, self._tower(prefill).cost(), self.completion_tokens)
         gathers = gathers_for_generation(job)
-        return self._peak(moments, policy.weights.total_bytes if gathers else policy.states.most_gathered)
+        return self._peak(moments, policy.weights.total_bytes if gathers else policy.states.most_gathered, sequences)
 
     def score(self) -> _Sizes:
         """The passes without gradients: old and reference log-probabilities, reward models and evaluation."""
         policy = self._policy_scoring() if _scores_first(self.job) else self.during_rollout
         # Beside the last generation's pixels and this one's, the images are logged; then the pixels are dealt out.
-        copies = max(self._gathered_image_bytes(), self._pixel_bytes)
-        dealing = {**self.during_rollout, "pixels": 2 * self._pixel_bytes + copies}
+        copies = max(self._gathered_image_bytes(), self._kept_pixel_bytes)
+        dealing = {**self.during_rollout, "pixels": 2 * self._kept_pixel_bytes + copies}
         return _largest([policy, dealing, *map(self._reward_scoring, self.residents.reward_models)])
 
     def backward(self) -> _Sizes:
@@ -173,6 +173,7 @@ class _Step:
             {
                 **self.between_steps,
                 "gradients": _gradients_at(moment, states, accumulates=accumulates) + moment.fresh_gradients,
+                "pixels": self._kept_pixel_bytes or self._pixel_bytes(job.batch.micro_sequences),
                 "buckets": states.buckets + states.reducing.get(moment.point, 0),
                 "gathered_weights": states.gathered.get(moment.point, 0),
                 **_transients(moment),
@@ -195,7 +196,8 @@ class _Step:
         if scores_with_reference(job) and job.stack.has(trl.REFERENCE_PASS_IS_NOT_SPLIT):
             sequences = max(sequences, job.batch.sequences_per_rank)
         gathered = max((self.residents.reference or self.policy).states.most_gathered, self.policy.states.most_gathered)
-        return self._peak(self._scoring_moments(sequences, repeats=job.batch.sequences_per_rank > sequences), gathered)
+        moments = self._scoring_moments(sequences, repeats=job.batch.sequences_per_rank > sequences)
+        return self._peak(moments, gathered, sequences)
 
     def _scoring_moments(self, sequences: int, *, repeats: bool = False) -> list[Moment]:
         """`repeats`: micro-batches follow one another in one loop."""
@@ -251,15 +253,20 @@ class _Step:
         return heaviest_images(self.image_rows, sequences, max(1, self.job.batch.num_generations))
 
     @cached_property
-    def _pixel_bytes(self) -> int:
-        """Of a rank's whole generation. Under DeepSpeed, Trainer casts them as it moves them."""
+    def _kept_pixel_bytes(self) -> int:
+        keeps = self.job.stack.has(trl.KEEPS_A_GENERATIONS_PIXELS)
+        return self._pixel_bytes(self.job.batch.sequences_per_rank) if keeps else 0
+
+    def _pixel_bytes(self, sequences: int) -> int:
+        """Under DeepSpeed, Trainer casts them as it moves them."""
         element_bytes = self.policy.loading.compute_bytes if self.job.sharding.deepspeed else FLOAT32
-        return pixel_values(self.policy.model, self._images(self.job.batch.sequences_per_rank)) * element_bytes
+        return pixel_values(self.policy.model, self._images(sequences)) * element_bytes
 
     def _gathered_image_bytes(self) -> int:
         """To log the prompts, every rank's images are gathered through the GPU at their stored size."""
         images = self._images(self.job.batch.sequences_per_rank)
-        return (self.job.ranks + 1) * stored_bytes(images) if self.job.ranks > 1 else 0
+        gathers = self.job.ranks > 1 and self.job.value("log_multimodal") is not False
+        return (self.job.ranks + 1) * stored_bytes(images) if gathers else 0
 
     def _head(self, policy: Resident, sequences: int) -> HeadCost:
         length = self.completion_tokens
@@ -267,11 +274,11 @@ class _Step:
             length += self.prompt_tokens  # without Triton it scores every position
         return head_cost(self.job, policy.model, policy.weights, policy.loading, sequences, length)
 
-    def _peak(self, moments: Iterable[Moment], gathered: float) -> _Sizes:
+    def _peak(self, moments: Iterable[Moment], gathered: float, sequences_with_images: int = 0) -> _Sizes:
         return _largest(
             {
                 **self.during_rollout,
-                "pixels": 2 * self._pixel_bytes,
+                "pixels": 2 * self._kept_pixel_bytes or self._pixel_bytes(sequences_with_images),
                 "gathered_weights": gathered,
                 **_transients(moment),
             }

@@ -64,6 +64,12 @@ SIGNATURES = (
     ),
     Signature(
         QUANTIZED_POLICY,
+        ("which a quantized engine can't load",),
+        help="Train from the model's 16-bit checkpoint, and serve that one.",
+        keys=("model_name_or_path",),
+    ),
+    Signature(
+        QUANTIZED_POLICY,
         ("cannot perform fine-tuning on purely quantized",),
         help="Set use_peft: true, or train from a 16-bit checkpoint.",
         keys=("use_peft",),

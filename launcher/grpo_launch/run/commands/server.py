@@ -10,7 +10,7 @@ from grpo_launch.config.job import Job
 from grpo_launch.config.server import named_server_port
 from grpo_launch.run.commands.command import Command, Ports
 from grpo_launch.system.ports import LOOPBACK
-from grpo_launch.upstream import trl
+from grpo_launch.upstream import trl, vllm
 
 _NOT_THE_USERS = ("model", "host", "port")
 
@@ -41,6 +41,8 @@ def server_command(job: Job, port: int, env: Mapping[str, str]) -> Command:
         flags = _vllms_flags({**_trls_demands(job), **arguments})
         argv = ("vllm.entrypoints.cli.main", "serve", model, *address, *flags)
         env = {**env, "VLLM_SERVER_DEV_MODE": "1"}  # the endpoints that take new weights
+        if _takes_adapters(job):
+            env = {**env, "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
     else:
         argv = ("trl.scripts.vllm_serve", "--model", model, *address, *_trls_flags(job, arguments))
     return Command(
@@ -60,7 +62,7 @@ def _from_the_recipe(job: Job) -> dict[str, Any]:
 
 
 def _trls_demands(job: Job) -> dict[str, Any]:
-    """What TRL's `build_command` adds to `vllm serve`."""
+    """What TRL's `build_command` adds to `vllm serve`, and what its weight sync asks for."""
     demands: dict[str, Any] = {
         "weight_transfer_config": {"backend": "nccl"},
         "logprobs_mode": "processed_logprobs",
@@ -68,7 +70,15 @@ def _trls_demands(job: Job) -> dict[str, Any]:
     }
     if job.stack.has(*trl.SERVER_NEEDS_SCALE_OUT):
         demands["enable_scale_out"] = True
+    if _takes_adapters(job):
+        demands["max_loras"] = trl.SYNCED_ADAPTERS
+        if isinstance(rank := job.value("lora_r"), int):
+            demands["max_lora_rank"] = next((each for each in vllm.LORA_RANKS if each >= rank), rank)
     return demands
+
+
+def _takes_adapters(job: Job) -> bool:
+    return bool((job.launch.server or {}).get("enable_lora")) and job.stack.has(trl.SYNC_SENDS_THE_ADAPTER_ALONE)
 
 
 def _vllms_flags(arguments: Mapping[str, Any]) -> list[str]:

@@ -28,7 +28,7 @@ ENGINE_BATCHED_TOKENS_FIT_THE_BATCH = VersionRange("trl", since="1.18")
 ENGINE_BATCHED_TOKENS = 4096
 ENGINE_QUANTIZES_A_4BIT_POLICY = VersionRange("trl", since="0.26", before="1.18")
 ENGINE_RETURNS_RAW_LOGPROBS = VersionRange("trl", before="0.24").but(RLOO, before="0.28")
-SLEEP_DISCARDS_THE_WEIGHTS = VersionRange("trl", since="0.25")  # level 2; TRL then sends named_parameters alone
+SLEEP_DISCARDS_THE_WEIGHTS = VersionRange("trl", since="0.25")  # level 2
 SAMPLING_MASK = (VersionRange("trl", since="1.17"), VersionRange("vllm", since="0.28"))
 SERVER_SAMPLING_MASK = VersionRange("trl", since="1.18")  # and only from a server that was started with the flag
 GRAMMAR_NEEDS_SAMPLING_MASK = VersionRange("trl", since="1.18")
@@ -78,6 +78,7 @@ ENGINE_IS_FED_RENDERED_TEXT = VersionRange("trl", before="0.25")
 # A chat must end on a user's message, or on an assistant's, which is then continued.
 LAST_ROLE_DECIDES_THE_ENDING = VersionRange("trl", since="0.15", before="0.25")
 PLAIN_PROMPTS_GET_SPECIAL_TOKENS = VersionRange("trl", since="0.26").but(RLOO, since="0.27")
+PLAIN_PROMPTS_KEEP_ONE_BOS = VersionRange("trl", since="1.21")
 COLOCATED_ENGINE_MISSES_TEMPLATE_KWARGS = VersionRange("trl", since="0.25", before="0.26").but(RLOO, before="0.27")
 READS_IMAGE_COLUMNS = VersionRange("trl", since="0.20").but(RLOO, since="0.24")
 READS_LISTS_OF_IMAGES = VersionRange("trl", since="0.24")  # the column `images`
@@ -229,12 +230,20 @@ SERVER_EXPANDS_PROMPTS = VersionRange("trl", before="1.11")
 SYNC_MISNAMES_SIGLIP = (VersionRange("trl", before="1.21"), VersionRange("transformers", since="5.6"))
 # It cuts `pixel_values` by row or by image, or asks the processor for `num_patches`, which only InternVL's returns.
 LOSES_COUNT_OF_TILES = VersionRange("trl", since="0.20", before="1.21")
+# Later it keeps the images on the host, and each pass makes its own micro-batch's pixels.
+KEEPS_A_GENERATIONS_PIXELS = VersionRange("trl", before="1.21")
 
 # Weight sync.
 SYNC_GATHERS_THE_WHOLE_MODEL = VersionRange("trl", before="0.16")
 SYNC_MERGES_OUT_OF_PLACE = VersionRange("trl", since="1.18")
 SYNC_REJECTS_UNTIED_COPIES = VersionRange("trl", since="1.18")
 SYNC_SENDS_PACKED_WEIGHTS = VersionRange("trl", before="1.18")
+SYNC_GATHERS_AN_ADAPTED_MODEL_WHOLE = VersionRange("trl", before="1.21")
+SYNC_LEAVES_BUFFERS_OUT = VersionRange("trl", before="1.21")
+SYNC_REJECTS_A_QUANTIZED_ENGINE = VersionRange("trl", since="1.21")
+# To a server that has enable_lora. It loads the new adapter before it unloads the last.
+SYNC_SENDS_THE_ADAPTER_ALONE = VersionRange("trl", since="1.21")
+SYNCED_ADAPTERS = 2
 
 
 def dequantizes(stack: Stack, method: str | None) -> bool:

@@ -122,3 +122,4 @@ DEVICE_IDS_MUST_BE_INTEGERS = VersionRange("vllm", before="0.24")  # UUIDs work 
 TARGET_DEVICE_PICKS_THE_BACKEND = VersionRange("vllm", since="0.32")  # earlier, the variable only steers a build
 SERVER_CHECKS_SHARED_MEMORY = VersionRange("vllm", since="0.32")
 SERVER_QUEUE_BYTES = 10 * 16 * MIB  # the first of the queues between a server and its tensor-parallel workers
+LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # config/lora.py: what max_lora_rank may be

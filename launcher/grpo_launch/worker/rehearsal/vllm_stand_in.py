@@ -103,7 +103,7 @@ def _replace_the_client(reporter: Reporter, writer: Writer, module: Any) -> None
 
     class Client(_Record):
         init_communicator = close_communicator = check_server = reset_prefix_cache = do_nothing
-        update_named_param = update_named_params = update_model_params = do_nothing
+        _check_weight_transfer = update_named_param = update_named_params = update_model_params = do_nothing
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             given = inspect.signature(real).bind(*args, **kwargs)
@@ -113,7 +113,8 @@ def _replace_the_client(reporter: Reporter, writer: Writer, module: Any) -> None
             reporter.skip("the vLLM server and the weight sync", "completions were written in its place")
 
         def get_server_info(self) -> dict[str, Any]:
-            return {"model_config": {"logprobs_mode": "processed_logprobs", "return_sampling_mask": False}}
+            model = {"logprobs_mode": "processed_logprobs", "return_sampling_mask": False}
+            return {"model_config": model, "lora_config": None}
 
         def image_features(self, images: list[Any]) -> list[None]:
             return [None] * len(images)

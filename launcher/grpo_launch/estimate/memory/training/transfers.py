@@ -16,9 +16,9 @@ def sync_bytes(job: Job, policy: Resident) -> float:
     copies_weight = policy.loading.bnb_bits or job.stack.has(trl.SYNC_MERGES_OUT_OF_PLACE)
     merging = adapted * (2 * weights.adapter_bytes + (policy.loading.stored_bytes if copies_weight else 0))
     if strategy is Strategy.ZERO3:
-        if weights.lora or job.stack.has(trl.SYNC_GATHERS_THE_WHOLE_MODEL):
+        if job.stack.has(trl.SYNC_GATHERS_AN_ADAPTED_MODEL_WHOLE if weights.lora else trl.SYNC_GATHERS_THE_WHOLE_MODEL):
             return weights.total_bytes + merging
-        return weights.largest_elements * policy.loading.stored_bytes
+        return weights.largest_elements * policy.loading.stored_bytes + merging
     if strategy.is_fsdp:  # gathered as they are stored, not as they are computed with
         scale = FLOAT32 / policy.loading.stream_bytes if policy.states.has_master_weights else 1
         if strategy is Strategy.FSDP1:
