@@ -1,4 +1,4 @@
-"""Guessing which known name a slip was meant as."""
+"""Guessing which known name a typo was meant as."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches

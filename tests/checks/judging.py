@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from grpo_launch.checks.registry import CheckContext, _ordered_checks
+from grpo_launch.checks.registry import CheckContext, ordered_checks
 from grpo_launch.config.job import Job
 from grpo_launch.facts import Facts
 from tests.builders import findings_of, make_machine, make_stack
@@ -38,7 +38,7 @@ def job_on(release="1.20", /, *, stack=None, **recipe):
 def outcomes_for(job, architecture="Qwen2MoeForCausalLM"):
     model = replace(make_model("qwen2.5-0.5b"), architecture=architecture)
     context = CheckContext(job, Facts(make_machine(), model))
-    return [outcome for check in _ordered_checks() if check.__module__ in MODULES for outcome in check(context)]
+    return [outcome for check in ordered_checks() if check.__module__ in MODULES for outcome in check(context)]
 
 
 def findings_for(job, **facts):

@@ -27,7 +27,7 @@ class FakeGpu:
 
 
 def gpu_uuid(folder, index, slot=None):
-    """Each folder is a machine of its own, so that launches in tests that run at once claim different GPUs."""
+    """Each folder is a machine of its own, so that launches in tests that run at once lock different GPUs."""
     return f"{'GPU' if slot is None else 'MIG'}-{uuid.uuid5(uuid.NAMESPACE_OID, f'{folder}.{index}.{slot}')}"
 
 

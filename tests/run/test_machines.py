@@ -166,8 +166,8 @@ def test_a_health_check_at_the_rendezvous_does_not_disturb_it(port):
         wait_for(lambda: not is_free(port))
         with socket.create_connection(("127.0.0.1", port)), socket.create_connection(("127.0.0.1", port)) as asking:
             asking.sendall(b"GET /health HTTP/1.1\r\n\r\n")
-            guest = launcher(job_at(port))
-        assert host.result(WAIT_SECONDS).verdict is guest.verdict is Verdict.READY
+            peer = launcher(job_at(port))
+        assert host.result(WAIT_SECONDS).verdict is peer.verdict is Verdict.READY
 
 
 def test_a_port_that_another_program_has_is_refused(port, monkeypatch):

@@ -14,7 +14,7 @@ from grpo_launch.report.wording import verdict_sentence
 from grpo_launch.run.trainer_check import CheckRequest
 from grpo_launch.upstream.trainers import GRPO
 from grpo_launch.worker.trainer_check.arguments import TrainerArguments
-from grpo_launch.worker.trainer_check.hook import _overrides_of
+from grpo_launch.worker.trainer_check.hook import overrides_of_subclass
 from grpo_launch.worker.trainer_check.observe import observe
 from tests.checkpoints import write_checkpoint
 from tests.planning import corrections, make_facts, problems
@@ -91,7 +91,7 @@ def test_data_is_not_refused_for_a_subclass_that_makes_its_own_prompts(look):
 
     plain = type("Plain", (GRPOTrainer,), {"log": print})
     own = type("Own", (GRPOTrainer,), {"_generate_and_score_completions": print})
-    plans = [look("question", _overrides_of(each, GRPOTrainer, GRPO)) for each in (plain, own)]
+    plans = [look("question", overrides_of_subclass(each, GRPOTrainer, GRPO)) for each in (plain, own)]
     assert [plan.verdict for plan in plans] == ["refused", "ready"]
     assert "it runs" not in verdict_sentence(plans[1])
 

@@ -43,7 +43,7 @@ def check(function: Check) -> Check:
 
 
 def run_checks(context: CheckContext) -> list[Outcome]:
-    outcomes = [outcome for function in _ordered_checks() for outcome in function(context)]
+    outcomes = [outcome for function in ordered_checks() for outcome in function(context)]
     return list(filter(_holds_for_any_trainer, outcomes)) if context.job.script.other_trainer else outcomes
 
 
@@ -62,7 +62,7 @@ def rules_in(module: ModuleType) -> list[Rule]:
 
 
 @cache
-def _ordered_checks() -> list[Check]:
+def ordered_checks() -> list[Check]:
     _modules()
     return sorted(_CHECKS, key=lambda function: function.__module__)  # whichever module was imported first
 

@@ -28,9 +28,9 @@ SERVER_REPLICAS_UNSUPPORTED = Rule(
     depends_on=(Dependency.SETTINGS, Dependency.MODEL, Dependency.ENGINE),
 )
 
-# vLLM takes hundreds more, some of them only a word away, so only a slip of a letter or two is reported.
+# vLLM takes hundreds more, some of them only a word away, so only a typo of a letter or two is reported.
 _COMMON_ARGUMENTS = frozenset({*EngineArguments.model_fields, *trl.OWN_SERVER_ARGUMENTS})
-_SLIP_LIKENESS = 0.9
+_TYPO_LIKENESS = 0.9
 
 
 @check
@@ -46,7 +46,7 @@ def server_arguments(context: CheckContext) -> Iterator[Outcome]:
         if name == "model" or (name == "host" and value not in ("127.0.0.1", "localhost")):
             message = f"{key} is not used: the server loads the trainer's model and listens on loopback only"
             yield SERVER_ARGUMENT_UNSUPPORTED.found(message, help="Drop it, or start a server yourself.", keys=[key])
-        elif name not in _COMMON_ARGUMENTS and (meant := near_miss(name, _COMMON_ARGUMENTS, _SLIP_LIKENESS)):
+        elif name not in _COMMON_ARGUMENTS and (meant := near_miss(name, _COMMON_ARGUMENTS, _TYPO_LIKENESS)):
             yield BAD_LAUNCH_SETTING.found(f"vLLM has no argument {name}", help=f"Did you mean {meant}?", keys=[key])
         elif not (takes_all or name in ("host", "port") or value is None or (versions and job.stack.has(versions))):
             message = f"the server of {job.stack.label('trl')} cannot be given {name}"

@@ -48,8 +48,8 @@ class Job:
 
     @cached_property
     def settings(self) -> Settings:
-        heeded = (name for name in _SETTING_NAMES if name not in self.script.ignores)
-        values = {name: value for name in heeded if (value := self.value(name)) is not None}
+        used = (name for name in _SETTING_NAMES if name not in self.script.ignores)
+        values = {name: value for name in used if (value := self.value(name)) is not None}
         if (renamed := self.value("activation_checkpointing")) is not None:
             values["gradient_checkpointing"] = renamed
         if "bf16" in self.keys and self.value("bf16") is None:

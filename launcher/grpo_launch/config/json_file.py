@@ -10,7 +10,7 @@ from grpo_launch.findings import Place
 
 # An unclosed string is matched to its end too: failing there would start the search again at every later quote.
 _TOKEN = re.compile(r'("(?:[^"\\]|\\.?)*"?)(\s*:)?|[{}\[\],]', re.DOTALL)
-_SLIPS = {
+_TYPOS = {
     "/": "JSON has no comments: delete this one.",
     "#": "JSON has no comments: delete this one.",
     "'": "JSON takes double quotes only.",
@@ -26,7 +26,7 @@ def parse_json(source: Source) -> Document:
     try:
         values = json.loads(source.text)
     except json.JSONDecodeError as error:
-        help = _SLIPS.get(source.text[error.pos : error.pos + 1], "Check the commas, quotes and brackets here.")
+        help = _TYPOS.get(source.text[error.pos : error.pos + 1], "Check the commas, quotes and brackets here.")
         message = f"the file is not valid JSON: {error.msg}"
         raise InputError(message, help=help, place=source.place(error.lineno)) from None
     except ValueError as error:  # a number of thousands of digits

@@ -53,7 +53,7 @@ def _candidates(text: str, values: Mapping[str, Any], renamed: Mapping[str, str]
 
 
 def _readable(text: str) -> str:
-    """Without the two slips that our reader forgives and PyYAML does not."""
+    """Without the two mistakes that our reader forgives and PyYAML does not."""
     for candidate in (text, _DOCUMENT_MARK.sub("", text), _DOCUMENT_MARK.sub("", text).replace("\t", " ")):
         with suppress(yaml.YAMLError):
             yaml.compose(candidate, yaml.SafeLoader)

@@ -54,8 +54,8 @@ class Script:
     may_choose_the_cpu: bool = False  # it passes `use_cpu` in code
 
     @property
-    def is_taken_on_trust(self) -> bool:
-        """Whether it may differ from its recipe in more than its text, so that a budget is only a guess."""
+    def may_differ_from_its_recipe(self) -> bool:
+        """In more than its text, so that a budget is only a guess."""
         return not {Dependency.DATA, Dependency.TOKENIZER}.issuperset(self.overrides)
 
     @property

@@ -169,7 +169,7 @@ class _Builder:
         self.findings.append(TYPOGRAPHIC_QUOTES.found(message, keys=[path], place=self._place(node)))
 
     def _unsupported_tag(self, node: yaml.Node) -> InputError:
-        message = _discreet(f"the YAML tag {node.tag.replace(_TAG, '!!')!r} is not supported", self._place(node))
+        message = _redacted(f"the YAML tag {node.tag.replace(_TAG, '!!')!r} is not supported", self._place(node))
         return InputError(message, help="Write plain text, numbers, lists and mappings.", place=self._place(node))
 
     def _place(self, node: yaml.Node) -> Place:
@@ -193,7 +193,7 @@ def parse_yaml(source: Source) -> Document:
         line = root.start_mark.line + 1
         help = "Write one `key: value` a line, with a space after the colon."
         unexpected = InputError("the file is not a YAML mapping of keys to values", help=help, place=source.place(line))
-        raise _known_slip(source, [line]) or unexpected
+        raise _known_typo(source, [line]) or unexpected
     builder = _Builder(source, loader)
     values = builder.build(root)
     return Document(values, builder.places, tuple(builder.findings))
@@ -219,17 +219,17 @@ def _syntax_error(error: yaml.MarkedYAMLError, source: Source) -> InputError:
     help = "Check the indentation, and that quotes and brackets are closed. Text that holds `: ` needs quotes."
     if "escape" in (error.problem or ""):
         help = "In double quotes a backslash starts an escape. Use single quotes."
-    message = _discreet(f"the file is not valid YAML: {error.problem}{started}", source.place(lines[0]))
+    message = _redacted(f"the file is not valid YAML: {error.problem}{started}", source.place(lines[0]))
     # A key without its space reads as text that runs on, so the parser stumbles only on the next line.
-    return _known_slip(source, [*lines, lines[0] - 1]) or InputError(message, help=help, place=source.place(lines[0]))
+    return _known_typo(source, [*lines, lines[0] - 1]) or InputError(message, help=help, place=source.place(lines[0]))
 
 
-def _discreet(message: str, place: Place) -> str:
+def _redacted(message: str, place: Place) -> str:
     """A password that starts with `*` or `!` would be quoted as an alias or a tag."""
     return re.sub(r"'.{3,}'", REDACTED, message) if REDACTED in (place.text or "") else message
 
 
-def _known_slip(source: Source, numbers: list[int]) -> InputError | None:
+def _known_typo(source: Source, numbers: list[int]) -> InputError | None:
     """The cause, where it is one that the parser's own message would hide."""
     for number in numbers:
         line, place = source.line(number), source.place(number)

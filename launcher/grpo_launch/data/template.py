@@ -1,4 +1,4 @@
-"""A chat template, rendered at arm's length. It comes from a stranger, and jinja's sandbox bounds no resource."""
+"""A chat template, rendered in a child process. It is untrusted code, and jinja's sandbox bounds no resource."""
 
 import contextlib
 import importlib.util

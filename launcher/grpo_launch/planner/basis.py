@@ -37,10 +37,10 @@ def assumptions_about_the_job(job: Job, facts: Facts, budget: Budget | None) -> 
     elif script.has_built_its_trainer:
         for sign in dict.fromkeys(script.overrides.values()):
             yield Assumption(f"the run is like TRL's own, although {sign}", _ONLY_A_RUN)
-    elif script.is_taken_on_trust and not facts.rehearsal:
+    elif script.may_differ_from_its_recipe and not facts.rehearsal:
         yield Assumption("the script trains as TRL's own would with these settings", _INSPECT)
     if budget is None:
-        if not script.is_taken_on_trust:
+        if not script.may_differ_from_its_recipe:
             yield Assumption("the model fits, although it could not be read", "Plan where its config.json can be read.")
         return
     largest_row_was_counted = facts.counted_memory and facts.text.has_images and not job.engine

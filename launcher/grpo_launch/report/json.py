@@ -42,7 +42,7 @@ def plan_json(plan: Plan, invocation: Invocation | None = None) -> Json:
         "engine": _engine(plan.budget) if plan.budget else None,
         "time": _time(plan.time),
         "commands": [
-            {"role": each.role, "argv": [redact(word) for word in each.argv], "env": dict(each.env)}
+            {"role": each.role, "argv": [redact(argument) for argument in each.argv], "env": dict(each.env)}
             for each in commands
         ],
         "rehearsal": plan.facts.rehearsal and rehearsal_json(plan.facts.rehearsal),

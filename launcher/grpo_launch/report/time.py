@@ -17,7 +17,7 @@ def time_rows(time: RunTime) -> list[tuple[str, str]]:
         for name, each in sorted(time.phases.items(), key=lambda phase: -phase[1])
         if each > _SMALLEST_NAMED_FRACTION * seconds.expected
     )
-    step = ", ".join([_span(seconds), *phases])
+    step = ", ".join([_with_bounds(seconds), *phases])
     return [("step", f"{step}; {_conditions(time)}"), ("run", _whole_run(time))]
 
 
@@ -32,7 +32,7 @@ def _conditions(time: RunTime) -> str:
 def _whole_run(time: RunTime) -> str:
     if time.steps is None or time.seconds_per_step is None:
         return "its steps are not known without the data or max_steps"
-    parts = [f"{plural(time.steps, 'step')} in {_span(time.seconds_per_step.times(time.steps))}"]
+    parts = [f"{plural(time.steps, 'step')} in {_with_bounds(time.seconds_per_step.times(time.steps))}"]
     if time.gpu_hours:
         parts.append(f"{rough(time.gpu_hours.expected)} GPU-hours")
     if time.cost:
@@ -40,6 +40,6 @@ def _whole_run(time: RunTime) -> str:
     return ", ".join(parts)
 
 
-def _span(seconds: Range) -> str:
+def _with_bounds(seconds: Range) -> str:
     low, high = duration(seconds.low), duration(seconds.high)
     return duration(seconds.expected) + f" ({low} to {high})" * (low != high)

@@ -51,9 +51,9 @@ class LearningWatch:
         return Series(latest, bool(latest) and latest[0].number == 1, has_finished, begun.settings if begun else {})
 
     def _judge(self, series: Series) -> None:
-        futility = no_learning(series)
-        self.reason_to_stop = None if series.has_finished else futility
-        for finding in filter(None, (futility, idle_rewards(series))):
-            if (kind := (finding.code, finding is futility)) not in self._said:
+        reason = no_learning(series)
+        self.reason_to_stop = None if series.has_finished else reason
+        for finding in filter(None, (reason, idle_rewards(series))):
+            if (kind := (finding.code, finding is reason)) not in self._said:
                 self._said.add(kind)
                 self._unsaid.append(finding)

@@ -15,7 +15,7 @@ from grpo_launch.run.folders import attempts_root
 from grpo_launch.run.locks import Locks
 from grpo_launch.system.output_folder import known_output_dir, may_overwrite, requeued_job
 
-_GLANCE_SECONDS = 1.0  # a plan holds the lock for a moment, to see whether it is free
+_LOCK_WAIT_SECONDS = 1.0  # a plan holds the lock for a moment, to see whether it is free
 _LEASE_SECONDS = 120.0  # NFS keeps a dead node's lock for 90
 
 
@@ -54,4 +54,4 @@ def _folder_to_lock(plan: Plan) -> Path | None:
 
 
 def _lock_wait_seconds() -> float:
-    return _LEASE_SECONDS if requeued_job() else _GLANCE_SECONDS
+    return _LEASE_SECONDS if requeued_job() else _LOCK_WAIT_SECONDS

@@ -24,7 +24,7 @@ from grpo_launch.units import gib
 REFRESH_SECONDS = 15.0  # for `status`, and so that a launcher which is killed still leaves its measurements
 _LEAST_REFRESH_SECONDS = 3.0  # after a step or a finding
 _RESERVED_BYTES = 2**19
-_GLANCE_SECONDS = 10.0  # `status` holds the lock for a moment, to see whether it is free
+_LOCK_WAIT_SECONDS = 10.0  # `status` holds the lock for a moment, to see whether it is free
 
 
 class Recorder:
@@ -33,7 +33,7 @@ class Recorder:
     ) -> None:
         """Writes the first record, and raises OSError if it cannot."""
         self._folder, self._meter, self._learning = folder, meter, learning
-        self._lock = take_lock(folder, _GLANCE_SECONDS)  # it ends with this process, which tells `status` of a kill
+        self._lock = take_lock(folder, _LOCK_WAIT_SECONDS)  # it ends with this process, which tells `status` of a kill
         self.record = Record(
             started_at=datetime.now(timezone.utc),
             host=socket.gethostname(),

@@ -81,7 +81,7 @@ def check_request(
         implied_prompt_tokens=plan.facts.text.implied_prompt_tokens,
         sharding=job.sharding,
         shown_codes=tuple(finding.code for finding in plan.findings),
-        has_shown_a_budget=plan.budget is not None and not job.script.is_taken_on_trust,
+        has_shown_a_budget=plan.budget is not None and not job.script.may_differ_from_its_recipe,
         typed_line=job.launcher_config.typed_line,
         overrun=plan.facts.overrun,
         trials=plan.facts.trials,

@@ -36,9 +36,9 @@ def main() -> None:
 
 def replies(request: Request, scratch: str) -> Iterator[Reply]:
     builders: list[Any] = []
-    excuse = None  # why a failure here may not be the run's
+    caveat = None  # why a failure here may not be the run's
     if any(call.hub == "unreachable" for call in request.calls):
-        excuse = "the Hub cannot be reached, and the cache does not serve"
+        caveat = "the Hub cannot be reached, and the cache does not serve"
     try:
         # The Hub's data is prepared where the run will find it. Local data is edited often, and would pile up there.
         calls = [{**call.arguments, "cache_dir": None if call.hub else scratch} for call in request.calls]
@@ -51,14 +51,14 @@ def replies(request: Request, scratch: str) -> Iterator[Reply]:
                 limits.check_line_lengths(builder, files)
                 size += limits.size_of(builder, call)
         if is_too_large := not request.is_streamed and not limits.may_prepare(size, scratch):
-            excuse = "it is too large to prepare for a plan, and cannot be read as a stream"
+            caveat = "it is too large to prepare for a plan, and cannot be read as a stream"
         if is_too_large or request.is_streamed:
             loaded = [b.as_streaming_dataset(call.get("split")) for b, call in zip(builders, calls, strict=True)]
         else:
             loaded = [datasets.load_dataset(**call) for call in calls]
         splits = {"train": _mixed(loaded, request)} if request.is_mixture else loaded[0]
         if not request.is_streamed:
-            excuse = excuse or "it loads, but its rows cannot be read here"
+            caveat = caveat or "it loads, but its rows cannot be read here"
         are_sampled = request.is_streamed and size > limits.STREAM_BYTES
         yield Splits(tuple(map(str, splits)), are_sampled, any(map(_shifts_columns, builders)))
         for name in filter(splits.__contains__, request.splits):
@@ -70,7 +70,7 @@ def replies(request: Request, scratch: str) -> Iterator[Reply]:
             yield []
     except Exception as error:
         failure = error.failure if isinstance(error, LoadError) else explain(error, builders)
-        yield Failure("unread", f"{excuse}: {failure.message}") if excuse else failure
+        yield Failure("unread", f"{caveat}: {failure.message}") if caveat else failure
 
 
 def _mixed(parts: list[Any], request: Request) -> Any:

@@ -47,7 +47,7 @@ MACHINES_NOT_MET = Rule(
 
 _CONNECT_SECONDS = 3.0
 _WELCOME_SECONDS = 15.0  # a launcher that listens answers at once
-_MOST_STRANGERS = 64  # callers beyond the job's own that have not yet said who they are
+_MOST_UNIDENTIFIED = 64  # connections beyond the job's own that have not yet said who they are
 
 
 def meet(job: Job, ignored: Collection[str], say: Say) -> NodeGroup | None:
@@ -61,7 +61,7 @@ def meet(job: Job, ignored: Collection[str], say: Say) -> NodeGroup | None:
         message = f"the job is for {job.num_machines:,} machines, but names no address at which they meet"
         raise BadValueError(NO_RENDEZVOUS.found(message, place=job.places.get("launch.num_machines")))
     hello = Hello(name=socket.gethostname(), rank=job.launcher_config.machine_rank, machines=job.num_machines)
-    return _Rendezvous(rendezvous, hello, say).attend()
+    return _Rendezvous(rendezvous, hello, say).run()
 
 
 class _Rendezvous:
@@ -70,7 +70,7 @@ class _Rendezvous:
         self._deadline = Deadline(rendezvous.timeout_seconds, say)
         self._has_been_welcomed = False
 
-    def attend(self) -> NodeGroup:
+    def run(self) -> NodeGroup:
         """A name may not resolve, and an address not exist, until its machine is up: both roles are tried anew."""
         may_host = self._hello.rank == 0 or not self._rendezvous.is_static
         free_at, obstacle = time.monotonic(), ""
@@ -101,65 +101,65 @@ class _Rendezvous:
         found = socket.getaddrinfo(self._rendezvous.host, self._rendezvous.port, type=socket.SOCK_STREAM)
         # The others try each address of the name in turn. IPv4 first, since they may have no route to the rest.
         family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        return socket.create_server(address, family=family, backlog=self._hello.machines + _MOST_STRANGERS)
+        return socket.create_server(address, family=family, backlog=self._hello.machines + _MOST_UNIDENTIFIED)
 
     def _host(self, listener: socket.socket) -> NodeGroup:
-        callers: dict[Link, Hello | None] = {}
-        guests: dict[Link, Hello] = {}
+        connections: dict[Link, Hello | None] = {}
+        peers: dict[Link, Hello] = {}
         try:
-            guests = self._receive_guests(listener, callers)
+            peers = self._accept_peers(listener, connections)
         except LaunchError as error:
             abort = Abort(name=self._hello.name, exit_status=error.exit_status, reason=error.finding.message)
-            for link in filter(callers.get, callers):
+            for link in filter(connections.get, connections):
                 link.send(abort)
             raise
         finally:
             listener.close()
-            for link in callers.keys() - guests.keys():
+            for link in connections.keys() - peers.keys():
                 link.close()
         # The user's numbers are kept where they make sense. Often every machine is given 0.
-        ranked = dict(enumerate(sorted(guests, key=lambda link: (guests[link].rank, guests[link].name)), start=1))
-        names = [self._hello.name, *(guests[link].name for link in ranked.values())]
+        ranked = dict(enumerate(sorted(peers, key=lambda link: (peers[link].rank, peers[link].name)), start=1))
+        names = [self._hello.name, *(peers[link].name for link in ranked.values())]
         for rank, link in ranked.items():
             link.send(Roster(names=names, rank=rank))
         return NodeGroup(names, 0, ranked, self._say)
 
-    def _receive_guests(self, listener: socket.socket, callers: dict[Link, Hello | None]) -> dict[Link, Hello]:
+    def _accept_peers(self, listener: socket.socket, connections: dict[Link, Hello | None]) -> dict[Link, Hello]:
         listener.setblocking(False)
         remark = _loopback_remark(self._rendezvous.host, listener.getsockname()[0])
         while True:
-            wait_for_any([listener, *callers], TICK_SECONDS)
+            wait_for_any([listener, *connections], TICK_SECONDS)
             with suppress(OSError):
-                callers[Link(listener.accept()[0], GREETING_BYTES)] = None
-            guests: dict[Link, Hello] = {}
-            for link in list(callers):
-                if len(guests) < self._hello.machines - 1 and (hello := self._hear(link, callers)):
-                    guests[link] = hello
-            if not (missing := self._hello.machines - 1 - len(guests)):
-                return guests
-            strangers = [link for link in callers if link not in guests]
-            for link in strangers[: -missing - _MOST_STRANGERS]:
-                del callers[link]
+                connections[Link(listener.accept()[0], GREETING_BYTES)] = None
+            peers: dict[Link, Hello] = {}
+            for link in list(connections):
+                if len(peers) < self._hello.machines - 1 and (hello := self._identify(link, connections)):
+                    peers[link] = hello
+            if not (missing := self._hello.machines - 1 - len(peers)):
+                return peers
+            unidentified = [link for link in connections if link not in peers]
+            for link in unidentified[: -missing - _MOST_UNIDENTIFIED]:
+                del connections[link]
                 link.close()
-            present = f"here so far: {', '.join(each.name for each in (self._hello, *guests.values()))}{remark}"
+            present = f"here so far: {', '.join(each.name for each in (self._hello, *peers.values()))}{remark}"
             if not self._deadline.lasts(f"{plural(missing, 'more machine')} at {self._rendezvous}; {present}"):
                 raise self._not_met(f"{plural(missing, 'machine')} did not come; {present}")
 
-    def _hear(self, link: Link, callers: dict[Link, Hello | None]) -> Hello | None:
-        """Who the caller is. One that has left is forgotten, and may be started again."""
+    def _identify(self, link: Link, connections: dict[Link, Hello | None]) -> Hello | None:
+        """Who is at the other end. One that has left is forgotten, and may be started again."""
         try:
             message = link.receive()
         except LinkLostError:
-            del callers[link]
+            del connections[link]
             link.close()
             return None
         if isinstance(message, Hello):
-            callers[link], link.most_bytes = message, MESSAGE_BYTES
+            connections[link], link.most_bytes = message, MESSAGE_BYTES
             if message.machines != self._hello.machines:
                 counts = f"{self._hello.machines:,} machines, and {message.name} for {message.machines:,}"
                 raise BadValueError(MACHINES_NOT_MET.found(f"{self._hello.name} was started for {counts}"))
             link.send(Welcome())
-        return callers[link]
+        return connections[link]
 
     def _join(self) -> NodeGroup:
         address = (self._rendezvous.host, self._rendezvous.port)

@@ -39,8 +39,8 @@ class Processes:
     def kept(self) -> Iterator[None]:
         """Signals are passed on within the block, and no process outlasts it."""
         numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
-        heeded = [number for number in numbers if signal.getsignal(number) is not signal.SIG_IGN]  # as HUP under nohup
-        previous = {number: signal.signal(number, self._on_signal) for number in heeded}
+        handled = [number for number in numbers if signal.getsignal(number) is not signal.SIG_IGN]  # as HUP under nohup
+        previous = {number: signal.signal(number, self._on_signal) for number in handled}
         try:
             yield
         finally:
@@ -89,7 +89,7 @@ class Processes:
         if self.signal is None:
             self.signal, self._signalled_at = number, time.monotonic()
             self.may_save = self._stop_files.training.exists()
-        # Wrappers such as `uv run` pass on a signal that we got too, so only a later one is the user's impatience.
+        # Wrappers such as `uv run` pass on a signal that we got too, so only a later one is the user's second.
         is_second = time.monotonic() - self._signalled_at > 1
         self.may_save &= number in SAVE_SIGNALS and not is_second
         if not self.may_save:

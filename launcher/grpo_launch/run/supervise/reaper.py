@@ -6,7 +6,7 @@ command's exit status. When the socket closes, or the command ends, the reaper e
 
 It is a subreaper: an orphan anywhere below it becomes its child. So it only ever signals its own children and the
 groups they lead, and works down the tree as they die. A child's id cannot be reused before it is reaped, which makes
-it impossible to signal a stranger.
+it impossible to signal an unrelated process.
 """
 
 import ctypes

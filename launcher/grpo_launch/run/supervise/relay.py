@@ -54,7 +54,7 @@ class Relay:
         return any(time.monotonic() - since > _STALL_SECONDS for since in self._writing_since.copy().values())
 
     def drain(self, gives_up: Callable[[], bool] = lambda: False) -> None:
-        """Wait for what has been written, however slowly it is read, but not for a pipe that a stranger holds open."""
+        """Wait for what has been written, however slowly it is read, but not for a pipe that others hold open."""
         os.close(self._end)
         for thread in self._threads:
             thread.join(_STALL_SECONDS)

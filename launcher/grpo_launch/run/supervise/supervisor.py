@@ -63,7 +63,7 @@ class Supervisor:
         self._rank_status = RankStatus(job.launcher_config.command.launcher)
         self._stopping = SaveAndStop(self._folder, job.launch.stop_timeout or DEFAULT_STOP_SECONDS, console.say)
         self._time_limit = TimeLimit(self._stopping.timeout_seconds)
-        self._chores = [
+        self._periodic_tasks = [
             self._report_on_learning,
             self._stop_if_nothing_is_learned,
             recorder.measure,
@@ -88,7 +88,7 @@ class Supervisor:
                 outcome = self._train(trainer_env)
         except _EndedError as ended:
             outcome = ended.outcome
-        self._do(self._report_on_learning)  # of the last steps
+        self._run_task(self._report_on_learning)  # of the last steps
         if divergence := self._learning.divergence():
             return Outcome(Ending.DIVERGED, ExitStatus.STOPPED, (divergence,))
         if stopped := self._stopping.outcome_if_stopped():
@@ -188,25 +188,25 @@ class Supervisor:
         """Wait a moment, or less if a command ends. Raises if the attempt is over."""
         processes = self._processes
         processes.wait(seconds)
-        self._heed_requests_to_stop()
+        self._handle_stop_requests()
         if (status := processes.status_of("server")) is not None and processes.status_of("trainer") != 0:
             log = processes.relays["server"].log
             death = server.SERVER_DIED.found(f"the vLLM server ended with status {status}", help=f"See {log}.")
             raise _EndedError(Outcome(Ending.SERVER_DIED, ExitStatus.STOPPED, (death,), log))
-        for chore in list(self._chores):
-            self._do(chore)
+        for task in list(self._periodic_tasks):
+            self._run_task(task)
 
-    def _do(self, chore: Callable[[], None]) -> None:
+    def _run_task(self, task: Callable[[], None]) -> None:
         try:
-            if chore in self._chores:
-                chore()
+            if task in self._periodic_tasks:
+                task()
         except _EndedError:
             raise
         except Exception as error:  # a fault of ours must not end the user's run
-            self._chores.remove(chore)
-            self._console.say(f"warning: the run goes on without {chore.__qualname__}, which failed: {error!r}")
+            self._periodic_tasks.remove(task)
+            self._console.say(f"warning: the run goes on without {task.__qualname__}, which failed: {error!r}")
 
-    def _heed_requests_to_stop(self) -> None:
+    def _handle_stop_requests(self) -> None:
         processes, stopping = self._processes, self._stopping
         if (number := processes.signal) is not None:
             if processes.may_save and processes.status_of("trainer") == 0:

@@ -13,11 +13,11 @@ from grpo_launch.facts.text import Text
 from grpo_launch.findings import Skipped
 from grpo_launch.models import model_from_config, probe_model
 from grpo_launch.worker.trainer_check.arguments import TrainerArguments
-from grpo_launch.worker.trainer_check.tools import Toolbox
+from grpo_launch.worker.trainer_check.tools import LiveTools
 
 
 def with_live_objects(
-    facts: Facts, job: Job, given: TrainerArguments, processing_class: Any, toolbox: Toolbox
+    facts: Facts, job: Job, given: TrainerArguments, processing_class: Any, live_tools: LiveTools
 ) -> Facts:
     """`processing_class` is the script's, or the one that TRL is going to load."""
     skipped = []
@@ -30,7 +30,7 @@ def with_live_objects(
 
     generation_config = getattr(given.model, "generation_config", None)
     convention = convention_of(job)
-    with_tools = {**convention.template_kwargs, **toolbox.template_arguments(processing_class)}
+    with_tools = {**convention.template_kwargs, **live_tools.template_arguments(processing_class)}
     convention = replace(convention, template_kwargs=with_tools)
     text: Text = live_text(
         job,
@@ -42,13 +42,13 @@ def with_live_objects(
         model=model,
         convention=convention,
     )
-    text = toolbox.added_to(text, processing_class, convention)
+    text = live_tools.added_to(text, processing_class, convention)
     return replace(
         facts,
         model=model,
         reward_models=tuple(_model(each, None) for each in given.reward_models),
         text=text,
-        skipped=(*facts.skipped, *skipped, *toolbox.skipped),
+        skipped=(*facts.skipped, *skipped, *live_tools.skipped),
     )
 
 

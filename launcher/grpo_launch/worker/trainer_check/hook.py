@@ -65,13 +65,13 @@ def _guard(folder: Path, stop_point: str | None, described: Trainer, module: Mod
         if arguments.get("args") is None:  # TRL is about to make a config, and hands it to its base
             setattr(trainer, _WAITING, arguments)
         else:
-            _enter(folder, stop_point, trainer, arguments, _overrides_of(type(trainer), base, described))
+            _enter(folder, stop_point, trainer, arguments, overrides_of_subclass(type(trainer), base, described))
 
     def enter_late(trainer: Any, arguments: dict[str, Any]) -> None:
         if not isinstance(trainer, base) or arguments.get("args") is None:
             return
         if given := vars(trainer).pop(_WAITING, None):
-            overrides = _overrides_of(type(trainer), base, described)
+            overrides = overrides_of_subclass(type(trainer), base, described)
             _enter(folder, stop_point, trainer, {**given, "args": arguments["args"]}, overrides)
         else:  # a fork, which does all that TRL's constructor does by itself
             _enter(
@@ -86,7 +86,7 @@ def _guard(folder: Path, stop_point: str | None, described: Trainer, module: Mod
     _before_init(transformers.Trainer, enter_late)
 
 
-def _overrides_of(subclass: type, base: type, described: Trainer) -> Overrides:
+def overrides_of_subclass(subclass: type, base: type, described: Trainer) -> Overrides:
     methods = described.data_methods
     replaced = [name for name in methods if getattr(subclass, name, None) is not getattr(base, name, None)]
     return {Dependency.DATA: f"{subclass.__name__} has its own {replaced[0]}"} if replaced else {}

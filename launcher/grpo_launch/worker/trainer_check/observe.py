@@ -27,7 +27,7 @@ from grpo_launch.upstream.releases import Stack
 from grpo_launch.worker.trainer_check.arguments import TrainerArguments
 from grpo_launch.worker.trainer_check.facts import with_live_objects
 from grpo_launch.worker.trainer_check.job import config_keys, live_job, live_sharding
-from grpo_launch.worker.trainer_check.tools import Toolbox
+from grpo_launch.worker.trainer_check.tools import LiveTools
 
 _LOCAL_RANKS_VARIABLES = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE")  # torchrun, deepspeed, mpirun
 
@@ -38,9 +38,14 @@ def observe(
     """`overrides` are those that the trainer's class gives rise to. `may_reset`: environments may be started."""
     installed = installed_stack()
     stack = resolve_stack(request.versions) if request.versions else installed
-    toolbox = Toolbox(given, stack, may_reset=may_reset)
+    live_tools = LiveTools(given, stack, may_reset=may_reset)
     job = live_job(
-        given, stack, request.launch, _how_it_was_started(given.args, request, installed), overrides, toolbox.rollouts
+        given,
+        stack,
+        request.launch,
+        _how_it_was_started(given.args, request, installed),
+        overrides,
+        live_tools.rollouts,
     )
 
     facts = Facts(_machine(job, request), overrun=request.overrun, trials=request.trials)
@@ -56,7 +61,7 @@ def observe(
         if processing_class is None:
             unread = Skipped("tokenizer", "it could not be loaded ahead of the trainer")
             facts = replace(facts, skipped=(*facts.skipped, unread))
-        facts = with_live_objects(facts, job, given, processing_class, toolbox)
+        facts = with_live_objects(facts, job, given, processing_class, live_tools)
     facts = replace(facts, text=replace(facts.text, implied_prompt_tokens=request.implied_prompt_tokens))
 
     # Only the config can still be changed: the model is loaded, and the ranks and any server are running.

@@ -26,7 +26,7 @@ _EMPTY_PROMPT = [{"role": "user", "content": ""}]  # what TRL starts from where 
 _SHOWN_CHARACTERS = 300
 
 
-class Toolbox:
+class LiveTools:
     """`may_reset`: the process ends before TRL builds its environments, so ours may be started and reset."""
 
     def __init__(self, given: TrainerArguments, stack: Stack, *, may_reset: bool = False) -> None:
