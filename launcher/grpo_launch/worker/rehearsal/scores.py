@@ -52,7 +52,7 @@ class ScoreTable:
             elif text := _text_sought_in_messages(calls[0]):
                 message = f"it looks for {text!r:.60} in a list of messages, where it is never found"
                 yield reward.problem(ProblemKind.TEXT_FOR_MESSAGES, message)
-            else:
+            elif "environments" not in calls[0].arguments:  # made-up actions solve none, so there it means nothing
                 message = f"it gave {(values - {None}).pop():g} for every completion"
                 yield reward.problem(ProblemKind.CONSTANT, message, is_fatal=False)
 
