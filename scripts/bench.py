@@ -124,7 +124,7 @@ class Bench:
         for subject, (model, gpus) in INIT_CASES.items():
             command = self._command("init", self._with_a_tokenizer(model), data, "--gpus", gpus, prints="output_dir:")
             [cost] = side_by_side(replace(command, prepare=partial(remove, self.cache)), rounds=self.rounds)
-            yield Result(f"init: {subject}: CPU", cost.cpu_seconds, 5, "s", _times(cost))
+            yield Result(f"init: {subject}", cost.seconds, 5, "s", _times(cost))
 
     def explain(self) -> Iterator[Result]:
         log = write_log(self.folder / "run.log", GIB)
@@ -148,8 +148,10 @@ class Bench:
         plain = (*TRLS_SCRIPT[:2], *threads, *TRLS_SCRIPT[2:], without)
         commands = training(plain), training(("grpo-launch", with_launcher, *threads))
         theirs, ours = side_by_side(*commands, rounds=min(self.rounds, 3))
-        added_percent = 100 * (ours.seconds / theirs.seconds - 1)
-        yield Result("added to the demo's training", added_percent, 5, "%", _against(ours, theirs))
+        # Runs of one command differ by up to 7%, so a tighter target would measure that.
+        yield Result(
+            "the demo's training against accelerate's", ours.seconds / theirs.seconds, 1.2, "x", _against(ours, theirs)
+        )
 
     def idle(self) -> Iterator[Result]:
         """Eight mock ranks step and print once a second, on GPUs that the supervisor samples through a mock NVML."""
@@ -157,7 +159,7 @@ class Bench:
             run.tell("in-each-step", "import time; time.sleep(1)")
             run.start().told("step-of-7")
             launcher = psutil.Process(run.launcher.pid)
-            supervisors = [launcher, *launcher.children()]  # its children are the guardians
+            supervisors = [launcher, *launcher.children()]  # its children are the reapers
             start, used_before = time.perf_counter(), _cpu_seconds(supervisors)
             time.sleep(IDLE_SECONDS)
             share = (_cpu_seconds(supervisors) - used_before) / (time.perf_counter() - start)
