@@ -20,7 +20,7 @@ override RECIPE := $(value RECIPE)
 override GPUS := $(value GPUS)
 export RECIPE GPUS
 
-.PHONY: confirm-bugs slurm-test equivalence bench gpu-check browser findings accuracy help demo plan launch test test-quick chaos lint format clean has-recipe
+.PHONY: confirm-bugs slurm-test equivalence bench gpu-check browser findings accuracy help demo plan launch test test-all test-quick chaos lint format clean has-recipe
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-11s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -57,8 +57,9 @@ has-recipe:
 
 # Working on it
 
-# A file's tests stay together, as they share real runs. Each worker may hold several GB.
-IN_PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
+# A file's tests stay together, as they share real runs. Many wait on timeouts, so three workers suit even two cores.
+# Each may hold several GB.
+IN_PARALLEL := --numprocesses 3 --dist loadfile
 
 define lint
 	$(1)/bin/ruff check
@@ -67,7 +68,11 @@ define lint
 	$(1)/bin/lint-imports --no-cache --no-logo
 endef
 
-test: $(STACK)/.test $(STACK)/.2025 ## Run ruff, mypy and every test, real training included: [ARGS='-k server']
+test: $(STACK)/.test $(STACK)/.2025 ## Run ruff, mypy and the tests, real training included: [ARGS='-k server']
+	$(call lint,$(STACK))
+	$(STACK)/bin/pytest $(IN_PARALLEL) --require-stack -m 'not slow' $(ARGS)
+
+test-all: $(STACK)/.test $(STACK)/.2025 ## Also repeat the real runs on more releases and settings
 	$(call lint,$(STACK))
 	$(STACK)/bin/pytest $(IN_PARALLEL) --require-stack $(ARGS)
 

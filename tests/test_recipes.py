@@ -34,8 +34,13 @@ def plan(request, tmp_path, monkeypatch):
     return grpo_launch.plan(request.param, gpus=hardware[1], stack={"trl": NEWEST["trl"]})
 
 
+def faults(plan):
+    """A workaround is for a fault of upstream's, which no recipe can avoid."""
+    return [code for code, finding in problems(plan).items() if not finding.workaround]
+
+
 def test_a_recipe_is_ready_on_its_hardware(plan):
-    assert not problems(plan)
+    assert not faults(plan)
     assert plan.verdict is Verdict.READY
     assert plan.budget.gpus
 
@@ -43,5 +48,5 @@ def test_a_recipe_is_ready_on_its_hardware(plan):
 def test_a_recipe_stays_ready_when_the_prompts_are_long(plan):
     longer = make_plan(plan.written, replace(plan.facts, text=Text(LONG_PROMPT_TOKENS, LONG_PROMPT_TOKENS)))
     assert longer.budget.lengths.prompt_tokens == LONG_PROMPT_TOKENS
-    assert not problems(longer)
+    assert not faults(longer)
     assert longer.verdict is Verdict.READY

@@ -28,4 +28,4 @@ jobs:
           cache-dependency-path: tests/requirements/*.txt
       - name: Install the shells whose completion is tested
         run: sudo apt-get update && sudo apt-get install --yes fish zsh
-      - run: make test
+      - run: make test-all

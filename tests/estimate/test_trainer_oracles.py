@@ -13,14 +13,18 @@ def misses(rows, under, over):
     return {name: f"{error:+.1%}" for name, error in errors.items() if not -under <= error <= over}
 
 
-def test_the_peak_is_the_traced_one_with_the_fused_head(tmp_path):
-    assert misses(trainer_trace.rows(tmp_path, FUSED_HEAD), under=0.01, over=0.03) == {}
+@pytest.mark.parametrize(
+    "settings", [FUSED_HEAD[::2], pytest.param(FUSED_HEAD[1::2], marks=pytest.mark.slow)], ids=["half", "the rest"]
+)
+def test_the_peak_is_the_traced_one_with_the_fused_head(tmp_path, settings):
+    assert misses(trainer_trace.rows(tmp_path, settings), under=0.01, over=0.03) == {}
 
 
 def test_the_peak_is_the_traced_one_with_full_logits(tmp_path, stack_2025):
     assert misses(trainer_trace.rows(tmp_path, FULL_LOGITS, stack_2025), under=0.01, over=0.03) == {}
 
 
+@pytest.mark.slow
 def test_model_states_are_those_of_two_deepspeed_ranks(tmp_path):
     assert misses(deepspeed_states.rows(tmp_path), under=0.02, over=0.02) == {}
 

@@ -143,6 +143,7 @@ def test_pythons_own_chained_traceback_is_read():
     assert finding.message.endswith("KeyError: 'answer', which led to RuntimeError: no reward")
 
 
+@pytest.mark.slow
 def test_a_real_rank_that_fails_under_plain_accelerate(workspace):
     workspace.write("needs.py", "def reward(completions, answer, **kwargs): ...")
     workspace.write_recipe(reward_funcs=["needs.reward"])

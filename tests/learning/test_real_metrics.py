@@ -9,7 +9,7 @@ from grpo_launch.explain import explain_log
 from grpo_launch.run.learning import LearningWatch
 
 
-@pytest.fixture(scope="module", params=["newest", "2025"])
+@pytest.fixture(scope="module", params=["newest", pytest.param("2025", marks=pytest.mark.slow)])
 def folder(request, make_workspace):
     workspace = make_workspace(overlay=request.getfixturevalue("stack_2025") if request.param == "2025" else None)
     run = workspace.run(sys.executable, Path(__file__).with_name("scenarios.py")).check()

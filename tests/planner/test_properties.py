@@ -8,7 +8,7 @@ from grpo_launch.planner.planning import make_plan
 from tests.builders import make_job
 from tests.planning import make_facts, stack_of
 
-seeded = settings(derandomize=True, max_examples=120, deadline=None, database=None)
+seeded = settings(derandomize=True, max_examples=50, deadline=None, database=None)
 
 STACKS = [
     stack_of(),

@@ -73,6 +73,7 @@ def test_a_wheel_plans_without_torch_and_trains_with_it(repository, workspace):
     assert workspace.weight_change() > 1e-3
 
 
+@pytest.mark.slow
 def test_a_git_url_plans_and_trains_two_ranks_on_a_machine_without_gpus(repository, make_workspace):
     workspace = make_workspace(gpus=0)
     programs = install(workspace, "--no-deps", f"git+{repository.as_uri()}")

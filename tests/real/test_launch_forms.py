@@ -38,9 +38,15 @@ def project(make_workspace):
     ("line", "prints"),
     [
         ("--num_processes 1 -m train --config own.yaml", "deepspeed=False"),
-        ("-- accelerate launch --num_processes 1 train.py --config own.yaml", "deepspeed=False"),
+        pytest.param(
+            "-- accelerate launch --num_processes 1 train.py --config own.yaml",
+            "deepspeed=False",
+            marks=pytest.mark.slow,
+        ),
         ("-- env GREETING=hello python train.py --config own.yaml", "greeting=hello"),
-        ("-- torchrun --nproc_per_node 1 train.py --config own.yaml", "deepspeed=False"),
+        pytest.param(
+            "-- torchrun --nproc_per_node 1 train.py --config own.yaml", "deepspeed=False", marks=pytest.mark.slow
+        ),
         (
             "-- deepspeed --num_gpus 1 train.py --config own.yaml --deepspeed zero2.json --ddp_backend gloo",
             "deepspeed=True",

@@ -33,7 +33,7 @@ REWARD = """
 """
 
 
-@pytest.mark.parametrize("release", ["newest", "2025"])
+@pytest.mark.parametrize("release", ["newest", pytest.param("2025", marks=pytest.mark.slow)])
 def test_a_run_out_of_memory_resumes_with_a_smaller_micro_batch_and_the_same_step(make_workspace, request, release):
     workspace = make_workspace(gpus=1, overlay=request.getfixturevalue("stack_2025") if release == "2025" else None)
     workspace.write("failing.py", REWARD)

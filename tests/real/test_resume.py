@@ -30,7 +30,7 @@ def test_a_scripts_own_folder_is_guarded_and_its_new_rate_is_applied(make_worksp
 
     def launch(*flags, **changed):
         workspace.env |= {"FOLDER": "kept", "SETTINGS": json.dumps(FIRST | changed)}
-        return workspace.launch(*flags, "train.py")
+        return workspace.launch(*flags, "--", "python", "train.py")
 
     launch().check()
     saved_at = model.stat().st_mtime_ns

@@ -90,6 +90,7 @@ def test_less_data_than_one_batch_is_refused_on_every_rank(workspace):
     assert not (workspace.folder / "out" / "model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_after_running_out_the_trainer_check_splits_the_batch_that_deepspeed_derived_on_a_2025_release(
     make_workspace, stack_2025
 ):
@@ -148,6 +149,7 @@ def test_a_trainer_without_a_config_is_checked_like_any_other(workspace):
     assert "error[dataset-smaller-than-batch]" in run.stdout
 
 
+@pytest.mark.slow
 def test_zero_that_the_launcher_chose_takes_the_precision_of_a_config_in_code_on_a_2025_release(
     make_workspace, stack_2025
 ):

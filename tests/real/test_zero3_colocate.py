@@ -37,6 +37,7 @@ def run(project):
     return run
 
 
+@pytest.mark.slow
 def test_the_recipe_fails_under_plain_accelerate(project):
     run = project.accelerate("--config_file", "zero3.yaml", "-m", "trl.scripts.grpo", "--config", "recipe.yaml")
     assert run.returncode != 0

@@ -208,7 +208,7 @@ LORA_UNDER_ZERO2 = Scene(
 )
 
 
-def _gemma(layers):
+def shallow_gemma(layers):
     config = make_config("gemma-3-4b", image_token_index=261, boi_token_index=259, eoi_token_index=260)
     return config | {part: config[part] | {"num_hidden_layers": layers} for part in ("text_config", "vision_config")}
 
@@ -228,5 +228,5 @@ VISION = Scene(
     make(given={"processing_class": processor, "train_dataset": data}, num_generations=2,
          per_device_train_batch_size=2).train()
     """,
-    _gemma(layers=1),
+    shallow_gemma(layers=1),
 )

@@ -20,7 +20,7 @@ ON_BOTH = {
     "lora": projects.LORA_UNDER_ZERO2,
     "hybrid": projects.HYBRID_UNDER_FSDP2,
 }
-on_both = pytest.mark.parametrize("release", ["newest", "of_2025"])
+on_both = pytest.mark.parametrize("release", ["newest", pytest.param("of_2025", marks=pytest.mark.slow)])
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,9 @@
 
 import json
 import re
+import shutil
 import textwrap
+from importlib import metadata
 
 import pytest
 import yaml
@@ -12,15 +14,16 @@ from grpo_launch.config.launchers import Launcher, parse_launcher
 from grpo_launch.config.request import Request
 from grpo_launch.planner.basis import Basis
 from grpo_launch.planner.plan import Verdict
+from tests.cpu_stack import tiny_vision
 from tests.model_configs import make_config
 from tests.planning import corrections, problems
 from tests.rehearsal.attempts import plans_after_rehearsing
+from tests.rehearsal.projects import shallow_gemma
 from tests.rehearsal.scenes import PRELUDE, REPOSITORY, write_hollow_model
 
 pytestmark = pytest.mark.stack
 
-# Qwen2.5-VL's processor needs torchvision, which the tests' stack lacks. test_engine.py rehearses images on Gemma 3.
-RECIPES = sorted(path for path in REPOSITORY.glob("recipes/*.yaml") if "-vl-" not in path.name)
+RECIPES = sorted(REPOSITORY.glob("recipes/*.yaml"))
 LAYERS = 1  # in place of each model's own, for the time that this takes
 RECIPE = {
     "model_name_or_path": "model",
@@ -57,21 +60,30 @@ SCRIPTS = {
 }
 
 
+def write_stand_in_model(folder):
+    name = folder.name.lower().removesuffix("-instruct")
+    if "-vl-" in name:  # Qwen2.5-VL's processor needs torchvision, which the tests' stack lacks
+        tiny_vision.write_processor(folder, shallow_gemma(LAYERS))
+        return
+    write_hollow_model(folder, make_config(name, num_hidden_layers=LAYERS))
+    if name.startswith("qwen3"):  # its own template, which can call tools
+        shutil.copy(
+            metadata.distribution("trl").locate_file("trl/chat_templates/qwen3.jinja"), folder / "chat_template.jinja"
+        )
+
+
 def write_recipe_project(folder, recipe):
-    """A folder that holds the model's config stands under its Hub id, and one of sums under the dataset's."""
+    """A folder that holds the model's config stands under its Hub id, and one of sums under a Hub dataset's."""
     keys = yaml.safe_load(recipe.read_text())
-    model = keys["model_name_or_path"]
-    write_hollow_model(
-        folder / model, make_config(model.split("/")[1].lower().removesuffix("-instruct"), num_hidden_layers=LAYERS)
-    )
-    rows = (
-        {"prompt": [{"role": "user", "content": f"{i} + 1?"}], "solution": f"${i + 1}$", "answer": f"{i + 1}"}
-        for i in range(256)
-    )
-    (folder / keys["dataset_name"]).mkdir(parents=True)
-    (folder / keys["dataset_name"] / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    if recipe.name.startswith("demo"):
-        (folder / "recipes/demo_rewards.py").write_text((recipe.parent / "demo_rewards.py").read_text())
+    write_stand_in_model(folder / keys["model_name_or_path"])
+    shutil.copytree(recipe.parent, folder / "recipes")
+    if not (data := folder / keys["dataset_name"]).exists():
+        rows = (
+            {"prompt": [{"role": "user", "content": f"{i} + 1?"}], "solution": f"${i + 1}$", "answer": f"{i + 1}"}
+            for i in range(256)
+        )
+        data.mkdir(parents=True)
+        (data / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     hardware = re.match(r"# Hardware: (\d+x[\w-]+)", recipe.read_text())
     return Request(str(recipe)), hardware[1] if hardware else "2xRTX4090"
 

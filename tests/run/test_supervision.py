@@ -143,7 +143,7 @@ def test_two_launches_at_once_take_different_gpus_and_ports(mock_run):
     first, second = runs = mock_run("first", gpus=6), mock_run("second")
     second.env["FAKE_NVML"] = first.env["FAKE_NVML"]
     for run in runs:
-        run.start(recipe={**SERVER_MODE, "launch": {"num_processes": 2}})
+        run.start(recipe={**SERVER_MODE, "launch": {"num_processes": 2, "server": {"tensor_parallel_size": 1}}})
     gpus = [gpu for run in runs for name in ("rank-0", "server") for gpu in run.told(name)["gpus"].split(",")]
     assert sorted(gpus) == list("012345")
     assert first.told("rank-0")["port"] != second.told("rank-0")["port"]

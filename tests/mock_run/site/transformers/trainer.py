@@ -44,6 +44,7 @@ sys.modules["accelerate.utils"] = SimpleNamespace(gather_object=_gather_object)
 class Trainer:
     def __init__(self, args):
         self.args, self.state, self.callbacks = args, TrainerState(global_step=0), []
+        self.model, self.optimizer = SimpleNamespace(parameters=lambda: [SimpleNamespace(requires_grad=True)]), None
 
     def add_callback(self, callback):
         self.callbacks.append(callback)
