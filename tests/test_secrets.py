@@ -44,6 +44,12 @@ def test_what_looks_like_a_secret_is_redacted(text):
     assert redact(text) == text.replace(SECRET, "<redacted>")
 
 
+def test_a_wandb_key_is_told_from_a_project_and_a_commit():
+    digits = "0f" * 20
+    shown = f"--wandb_project grpo-7b --model_revision {digits} --wandb"
+    assert redact(f"{shown} {digits}") == f"{shown} <redacted>"
+
+
 def test_a_password_with_a_slash_is_redacted_whole():
     assert redact("s3://id:made/up+value@bucket/data") == "s3://id:<redacted>@bucket/data"
 

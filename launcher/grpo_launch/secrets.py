@@ -31,6 +31,9 @@ _SECRET_NAME = re.compile(
     r"|(api|access|secret|private|license|auth|hub|hf|session|bearer|wandb|github|openai)_?(key|token))s?$"
 )
 _SUSPECT_NAME = re.compile(r"(^|_)(key|(?<![eb]os_)(?<!pad_)token|auth|pass|pw|pwd|pat|dsn|cookie|sig|signature)$")
+_WANDB_KEY = re.compile(
+    r"(local-)?[0-9a-f]{40}"
+)  # as long as a commit's hash, so it counts only under a name with wandb
 _PLAIN_VALUE = re.compile(r"[a-z_]{,30}|[A-Z]?[a-z]{,11}|[A-Z]{,8}|-?\d{,5}(\.\d+)?|<.*>|\[.*\]|\W+")
 _NOT_A_VALUE = re.compile(r"\$\{\w+\}|\$[A-Z_]+|<redacted>|<\w+_TOKEN>|\*+")  # already stands for one
 
@@ -62,6 +65,7 @@ _TELLING_PARTS = (
     "sig",
     "_pw",
     "_pat",
+    "wandb",
 )
 _ASSIGNMENT = re.compile(
     rf"(?i:{'|'.join(_TELLING_PARTS)})[\w-]{{,20}}"
@@ -87,6 +91,8 @@ def is_secret_key(name: str, value: object) -> bool:
     if not isinstance(value, str | int) or _SWITCH.fullmatch(str(value)):
         return False
     name = name.rpartition(".")[2].lstrip("-").replace("-", "_").lower()
+    if "wandb" in name and _WANDB_KEY.fullmatch(str(value)):
+        return True
     return bool(_SECRET_NAME.search(name) or (_SUSPECT_NAME.search(name) and not _PLAIN_VALUE.fullmatch(str(value))))
 
 
