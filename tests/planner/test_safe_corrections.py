@@ -245,6 +245,17 @@ def test_zero_on_an_old_deepspeed_runs_with_rope_kept_in_float32(deepspeed, patc
         ({"optimizer": {"type": "Lamb"}}, {"learning_rate": 1e-6}, Verdict.CORRECTED),
         ({"scheduler": {"type": "WarmupDecayLR"}}, {"learning_rate": 1e-6}, Verdict.CORRECTED),
         ({"scheduler": {"type": "WarmupLR"}}, {"learning_rate": 1e-6}, Verdict.READY),
+        (
+            {"scheduler": {"type": "OneCycle", "params": {"cycle_max_lr": 1e-4}}},
+            {"learning_rate": 1e-6},
+            Verdict.REFUSED,
+        ),
+        ({"scheduler": {"type": "OneCycle", "params": {"cycle_max_lr": 1e-6}}}, {"learning_rate": 1e-6}, Verdict.READY),
+        (
+            {"optimizer": {"type": "Adam", "params": {"adam_w_mode": False, "weight_decay": "auto"}}},
+            {"optim": "adamw_torch", "weight_decay": 0.1},
+            Verdict.REFUSED,
+        ),
         ({"scheduler": {"type": "WarmupLR"}}, {"warmup_steps": 10}, Verdict.CORRECTED),
         ({"scheduler": {"type": "WarmupLR"}}, {"lr_scheduler_type": "cosine"}, Verdict.REFUSED),
         ({"scheduler": {"type": "WarmupDecayLR"}}, {"lr_scheduler_type": "linear"}, Verdict.READY),

@@ -80,6 +80,15 @@ def _optimizer(job: Job) -> Iterator[Finding]:
             place=place_in_json(job, "optimizer.type"),
             severity=Severity.WARNING if is_adam and optim in optimizers.ADAMW_VARIANTS else None,
         )
+    is_l2 = optimizer_name(job) == "deepspeed adam" and value_at(config, "optimizer.params.adam_w_mode") is False
+    if is_l2 and _is_written(job, "weight_decay") and job.value("weight_decay"):
+        yield DEEPSPEED_OVERRULES.found(
+            "the DeepSpeed JSON turns adam_w_mode off, so weight_decay is an L2 penalty, and not AdamW's decay",
+            help="Delete adam_w_mode from the DeepSpeed JSON, unless you mean plain Adam.",
+            keys=["weight_decay"],
+            place=place_in_json(job, "optimizer.params.adam_w_mode"),
+            severity=None if _is_written(job, "optim") else Severity.WARNING,
+        )
     yield from _left_out(job, "optimizer", "lr", "learning_rate")
     yield from _left_out(job, "optimizer", "weight_decay", "weight_decay")
     if is_adam:
@@ -96,6 +105,15 @@ def _scheduler(job: Job) -> Iterator[Finding]:
             keys=[key],
             place=place_in_json(job, "scheduler.type"),
         )
+    if (name := deepspeed.SCHEDULERS_OWN_RATES.get(str(kind))) and _is_written(job, "learning_rate"):
+        rate, wanted = value_at(job.sharding.deepspeed, f"scheduler.params.{name}"), job.value("learning_rate")
+        if rate != wanted:
+            yield DEEPSPEED_OVERRULES.found(
+                f"the DeepSpeed JSON's scheduler, {kind}, follows its {name}, and not the learning_rate of {wanted:g}",
+                help=f"Give {name} the same value, or delete learning_rate from the recipe.",
+                keys=["learning_rate"],
+                place=place_in_json(job, "scheduler.type"),
+            )
     if (versions := deepspeed.SCHEDULERS_WITH_A_DEFAULT_RATE.get(str(kind))) and job.stack.has(versions):
         yield from _left_out(job, "scheduler", "warmup_max_lr", "learning_rate")
     if str(kind) in deepspeed.DEEPSPEED_SCHEDULERS:

@@ -32,3 +32,5 @@ SCHEDULERS_WITH_A_DEFAULT_RATE = {
     "WarmupLR": VersionRange("deepspeed", before="0.17.2"),
     "WarmupDecayLR": VersionRange("deepspeed"),
 }
+# These set the rate from a parameter of their own, which cannot be "auto".
+SCHEDULERS_OWN_RATES = {"OneCycle": "cycle_max_lr", "LRRangeTest": "lr_range_test_min_lr"}
