@@ -4,6 +4,7 @@
 import argparse
 import ast
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -23,7 +24,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from grpo_launch.upstream.argument_classes import read_classes
-from grpo_launch.upstream.compatibility import PACKAGES
+from grpo_launch.upstream.compatibility import PACKAGES, known_releases
 from grpo_launch.upstream.declarations import literal
 from grpo_launch.upstream.key import Key
 from grpo_launch.upstream.tables import FOLDER
@@ -43,6 +44,8 @@ PLATFORM = {"sys_platform": "linux", "platform_system": "Linux", "platform_machi
 GENERATING_MODELS = ("_TEXT_GENERATION_MODELS", "_MULTIMODAL_MODELS", "_TRANSFORMERS_SUPPORTED_MODELS")
 GENERATING_MODEL_TYPES = ("MODEL_FOR_CAUSAL_LM_MAPPING_NAMES", "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES")
 WHEELS_ONLY = ("--quiet", "--no-deps", "--ignore-requires-python", "--only-binary=:all:")
+
+RELEASES_PAGE = Path(__file__).parents[1] / "docs" / "releases.md"
 
 Entries = dict[str, Any]
 
@@ -176,6 +179,13 @@ def make_tables(cache: Path) -> dict[str, dict[Version, Entries]]:
     }
 
 
+def with_known_releases(page: str) -> str:
+    """With the newest release of the tables in each `TRL 0.14.0 to 1.21.0`."""
+    for name in ("TRL", "transformers", "vLLM"):
+        page = re.sub(rf"({name} [\d.]+ to )[\d.]*\d", rf"\g<1>{known_releases(name.lower())[-1]}", page, count=1)
+    return page
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -188,6 +198,7 @@ def main() -> None:
         for name, table in make_tables(cache).items():
             (FOLDER / f"{name}.json").write_text(table_text(table), encoding="utf-8")
             print(f"{name}: {len(table)} releases, to {max(table)}")
+    RELEASES_PAGE.write_text(with_known_releases(RELEASES_PAGE.read_text(encoding="utf-8")), encoding="utf-8")
 
 
 if __name__ == "__main__":
