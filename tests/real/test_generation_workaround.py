@@ -7,8 +7,8 @@ import pytest
 PROGRAM = """
 import sys
 sys.modules.update(vllm=None, deepspeed=None)
-from grpo_launch.worker.workarounds import GENERATE_UNCHECKPOINTED, WORKAROUNDS
-WORKAROUNDS[GENERATE_UNCHECKPOINTED]()
+from grpo_launch.worker.workarounds import WORKAROUNDS
+WORKAROUNDS["generate-uncheckpointed"]()
 import torch, transformers
 
 torch.manual_seed(0)

@@ -9,7 +9,6 @@ import venv
 import pytest
 
 from grpo_launch.protocol.environment import ATTEMPT_VARIABLE, worker_environment
-from grpo_launch.worker.workarounds import ZERO3_ENGINE_INIT
 
 PACKAGES = {
     "trl/__init__.py": "",
@@ -75,7 +74,7 @@ def test_a_script_sees_what_it_sees_under_plain_python(run):
         print([name for name in sys.modules if name.startswith(("trl", "vllm", "transformers"))])
         print(type(trl.__loader__), type(vllm.entrypoints.llm.__spec__.loader))
     """
-    attached, plain = run(script, patches=[ZERO3_ENGINE_INIT]), run(script, attached=False)
+    attached, plain = run(script, patches=["zero3-engine-init"]), run(script, attached=False)
     assert (attached.stdout, attached.stderr) == (plain.stdout, plain.stderr)
 
 
@@ -105,7 +104,7 @@ def test_another_sitecustomize_runs_once_and_keeps_its_name(run):
 def test_a_broken_sitecustomize_is_reported_and_we_still_attach(run):
     done = run(
         BUILD_AN_ENGINE.format(imports="trl, vllm", fail=False),
-        patches=[ZERO3_ENGINE_INIT],
+        patches=["zero3-engine-init"],
         files={"sitecustomize.py": "import not_installed"},
     )
     assert "not_installed" in done.stderr
@@ -123,12 +122,12 @@ def test_an_interpreter_without_the_launcher_says_so_only_if_it_trains(run, tmp_
 
 @pytest.mark.parametrize("imports", ["trl, vllm", "vllm, trl"])
 def test_the_engine_is_built_without_the_zero3_configuration(run, imports):
-    done = run(BUILD_AN_ENGINE.format(imports=imports, fail=False), patches=[ZERO3_ENGINE_INIT])
+    done = run(BUILD_AN_ENGINE.format(imports=imports, fail=False), patches=["zero3-engine-init"])
     assert done.stdout.split() == ["None", "registered"]
 
 
 def test_the_engine_s_own_failure_passes_through_and_the_configuration_returns(run):
-    done = run(BUILD_AN_ENGINE.format(imports="trl, vllm", fail=True), patches=[ZERO3_ENGINE_INIT])
+    done = run(BUILD_AN_ENGINE.format(imports="trl, vllm", fail=True), patches=["zero3-engine-init"])
     assert done.stdout.split() == ["None", "raised", "registered"]
 
 
@@ -139,12 +138,12 @@ def test_a_workaround_that_the_plan_does_not_name_is_not_applied(run):
 def test_a_workaround_that_no_longer_fits_warns_and_the_run_goes_on(run):
     done = run(
         "import trl, vllm; vllm.LLM()",
-        patches=["from-a-later-release", ZERO3_ENGINE_INIT],
+        patches=["from-a-later-release", "zero3-engine-init"],
         files={"transformers/integrations/deepspeed.py": ""},
     )
     assert done.stdout == "gone\n"
     assert "from-a-later-release failed" in done.stderr
-    assert f"{ZERO3_ENGINE_INIT} failed" in done.stderr
+    assert f"{'zero3-engine-init'} failed" in done.stderr
 
 
 def test_a_hook_fires_once_and_not_for_a_mere_lookup(run):

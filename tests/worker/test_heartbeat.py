@@ -37,8 +37,8 @@ def test_each_phase_is_timed_without_the_phases_within_it(tmp_path, monkeypatch)
         def generate(self):
             clock.now += 10
 
-    heart = heartbeat._Reporter(tmp_path, 0)
-    heart.attach("Trainer", {"step": "backward", "generate": "generate"}, SimpleNamespace(Trainer=Trainer))
+    reporter = heartbeat._Reporter(tmp_path, 0)
+    reporter.attach("Trainer", {"step": "backward", "generate": "generate"}, SimpleNamespace(Trainer=Trainer))
     clock.now += 5
     Trainer().step()
     Trainer().step()

@@ -1,3 +1,4 @@
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -26,7 +27,10 @@ def train(tmp_path, monkeypatch):
     class TrainerState:
         load_from_json = None
 
-    resume._wrap_train(SimpleNamespace(Trainer=Trainer, TrainerState=TrainerState))
+    monkeypatch.setitem(
+        sys.modules, "transformers.trainer", SimpleNamespace(Trainer=Trainer, TrainerState=TrainerState)
+    )
+    resume.install()
 
     def call(passed, **arguments):
         defaults = {"output_dir": "out", "resume_from_checkpoint": None, "num_generations": 8, "local_process_index": 0}

@@ -24,7 +24,7 @@ from grpo_launch.facts.machine import Gpu, Machine
 from grpo_launch.facts.trial import Overrun, Trial
 from grpo_launch.findings import Finding
 from grpo_launch.planner.options import Footprint, PlanOptions
-from grpo_launch.planner.plan import Fix, Plan
+from grpo_launch.planner.plan import Fix, Plan, Verdict
 from grpo_launch.planner.planning import make_plan
 from grpo_launch.protocol.environment import CHECK_REQUEST_NAME
 from grpo_launch.secrets import without_secrets
@@ -160,3 +160,9 @@ def read_check_report(folder: Path) -> CheckReport | None:
         return TypeAdapter(CheckReport).validate_json((folder / CHECK_REPORT_NAME).read_bytes())
     except (OSError, ValueError):
         return None
+
+
+def report_refusal(folder: Path, finding: Finding) -> None:
+    """For what a rank finds after the trainer check, as train() begins."""
+    refused = Verdict.REFUSED.value
+    replace(read_check_report(folder) or CheckReport(refused), verdict=refused, errors=(finding,)).write(folder)

@@ -15,13 +15,13 @@ from grpo_launch.protocol.environment import (
 )
 from grpo_launch.protocol.rehearsal import REQUEST_NAME, Request
 from grpo_launch.worker import heartbeat, inspection, metrics, resume, rollout_count, stopping, trial
-from grpo_launch.worker.hooks import Harmless, after_import
+from grpo_launch.worker.hooks import after_import, harmless
 from grpo_launch.worker.workarounds import WORKAROUNDS
 
 
 def attach() -> None:
     _apply_workarounds()
-    with Harmless("the heartbeat"):
+    with harmless("the heartbeat"):
         heartbeat.start()
     if STOP_POINT_VARIABLE not in os.environ:
         metrics.install()
@@ -59,5 +59,5 @@ def attach_to_a_rehearsal() -> None:
 
 def _apply_workarounds() -> None:
     for name in filter(None, os.environ.get(PATCHES_VARIABLE, "").split(",")):
-        with Harmless(f"the workaround {name}"):
+        with harmless(f"the workaround {name}"):
             WORKAROUNDS[name]()

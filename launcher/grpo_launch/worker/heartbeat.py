@@ -22,6 +22,7 @@ from grpo_launch.protocol.heartbeat import Heartbeat, heartbeat_path
 from grpo_launch.upstream.trainers import TRAINERS
 from grpo_launch.worker.hooks import after_import
 from grpo_launch.worker.users_calls import awaited_by
+from grpo_launch.worker.wrapping import Function, around
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _TOKEN = "token"  # not a phase: it is called once for each token generated
@@ -57,10 +58,10 @@ def start() -> None:
     rank = int(os.environ["RANK"]) if os.environ.get("RANK", "").isdecimal() else None
     if rank is not None:
         del os.environ[INTERVAL_VARIABLE]  # a rank's own children inherit its number, but are no ranks
-    heart = _Reporter(Path(os.environ[ATTEMPT_VARIABLE]), rank)
+    reporter = _Reporter(Path(os.environ[ATTEMPT_VARIABLE]), rank)
     for (module, class_name), phases in _METHODS.items():
-        after_import(module, functools.partial(heart.attach, class_name, phases))
-    threading.Thread(target=heart.keep_sampling, args=(interval_seconds,), name="grpo-launch", daemon=True).start()
+        after_import(module, functools.partial(reporter.attach, class_name, phases))
+    threading.Thread(target=reporter.keep_sampling, args=(interval_seconds,), name="grpo-launch", daemon=True).start()
 
 
 class _Reporter:
@@ -78,8 +79,8 @@ class _Reporter:
     def attach(self, class_name: str, phases: Mapping[str, str], module: ModuleType) -> None:
         owner = getattr(module, class_name, None)
         for name, phase in phases.items():
-            if callable(method := getattr(owner, name, None)):
-                setattr(owner, name, self._counted(method) if phase == _TOKEN else self._in_phase(method, phase))
+            if callable(getattr(owner, name, None)):
+                around(owner, name)(self._counted if phase == _TOKEN else functools.partial(self._in_phase, phase))
 
     def keep_sampling(self, interval_seconds: float) -> None:
         main_thread = threading.main_thread().ident or 0
@@ -95,33 +96,25 @@ class _Reporter:
                 self._heartbeat.waits_in = awaited_by(self._trainer(), sys._current_frames().get(main_thread))
             self._write()
 
-    def _counted(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def counted(*args: Any, **kwargs: Any) -> Any:
-            self._heartbeat.progress += 1
+    def _counted(self, method: Function, /, *args: Any, **kwargs: Any) -> Any:
+        self._heartbeat.progress += 1
+        return method(*args, **kwargs)
+
+    def _in_phase(self, phase: str, method: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if threading.current_thread() is not threading.main_thread():
             return method(*args, **kwargs)
-
-        return counted
-
-    def _in_phase(self, method: Callable[..., Any], phase: str) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def in_phase(*args: Any, **kwargs: Any) -> Any:
-            if threading.current_thread() is not threading.main_thread():
-                return method(*args, **kwargs)
-            if phase == "train" and args:
-                self._follow(args[0])
-            outer = self._heartbeat.phase
-            self._heartbeat.phases_entered += 1
-            self._mark(phase)
-            try:
-                result = method(*args, **kwargs)
-            except BaseException:
-                self._mark(self._heartbeat.phase)  # the innermost phase stays on record as the one that failed
-                raise
-            self._mark("finish" if phase == "train" else outer)
-            return result
-
-        return in_phase
+        if phase == "train" and args:
+            self._follow(args[0])
+        outer = self._heartbeat.phase
+        self._heartbeat.phases_entered += 1
+        self._mark(phase)
+        try:
+            result = method(*args, **kwargs)
+        except BaseException:
+            self._mark(self._heartbeat.phase)  # the innermost phase stays on record as the one that failed
+            raise
+        self._mark("finish" if phase == "train" else outer)
+        return result
 
     def _follow(self, trainer: Any) -> None:
         self._trainer = weakref.ref(trainer)  # a script may drop its trainer to free the GPU
@@ -152,10 +145,8 @@ class _Reporter:
         with self._timing:
             heartbeat, now = self._heartbeat, time.monotonic()
             seconds = heartbeat.phase_seconds.get(heartbeat.phase, 0) + now - self._timed_at
-            heartbeat.phase_seconds, self._timed_at = (
-                {**heartbeat.phase_seconds, heartbeat.phase: round(seconds, 6)},
-                now,
-            )
+            heartbeat.phase_seconds = {**heartbeat.phase_seconds, heartbeat.phase: round(seconds, 6)}
+            self._timed_at = now
 
     def _write(self) -> None:
         with suppress(OSError, TypeError):

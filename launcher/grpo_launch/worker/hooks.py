@@ -1,10 +1,12 @@
 """Acting on a module once the script imports it, without importing it ourselves or ever failing the script."""
 
+import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec
-from types import ModuleType, TracebackType
-from typing import Any
+from types import ModuleType
+from typing import Any, NoReturn
 
 Callback = Callable[[ModuleType], object]
 
@@ -19,19 +21,21 @@ def is_rl_trainer(trainer: Any) -> bool:
     return hasattr(trainer.args, "num_generations")
 
 
-class Harmless:
+@contextmanager
+def harmless(what: str) -> Iterator[None]:
     """A block of ours inside a rank. If it fails, that is said and the run goes on; exits and interrupts pass."""
+    try:
+        yield
+    except Exception as error:
+        warn(f"{what} failed, and the run goes on without it ({type(error).__name__}: {error})")
 
-    def __init__(self, what: str) -> None:
-        self._what = what
 
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> bool:
-        if isinstance(error, Exception):
-            warn(f"{self._what} failed, and the run goes on without it ({type(error).__name__}: {error})")
-        return isinstance(error, Exception)
+def exit_at_once(status: int) -> NoReturn:
+    """Not by an exception: a script's `finally` might save or upload a model."""
+    with suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(status)
 
 
 def after_import(module: str, callback: Callback) -> None:
@@ -45,7 +49,7 @@ def after_import(module: str, callback: Callback) -> None:
 
 
 def _notify(module: str, callback: Callback) -> None:
-    with Harmless(f"attaching to {module}"):
+    with harmless(f"attaching to {module}"):
         callback(sys.modules[module])  # looked up anew: lazy packages such as trl replace themselves as they load
 
 

@@ -2,44 +2,30 @@
 
 import functools
 import json
-import os
-import sys
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 from grpo_launch.protocol.environment import CHECK_REQUEST_NAME
-from grpo_launch.worker.hooks import after_import, warn
+from grpo_launch.worker.hooks import after_import, exit_at_once, warn
+from grpo_launch.worker.wrapping import Function, around, around_train
 
 
 def install(folder: Path) -> None:
     ranks = json.loads((folder / CHECK_REQUEST_NAME).read_bytes())["ranks"]
     after_import("transformers.training_args", functools.partial(_stand_for, ranks))
-    after_import("transformers.trainer", _forbid_training)
+    around_train(_refuse_to_train)
 
 
-def stop() -> NoReturn:
-    """Not by an exception: a script's `finally` might save or upload a model."""
-    sys.stdout.flush()
-    os._exit(0)
-
-
-def _forbid_training(module: ModuleType) -> None:
+def _refuse_to_train(_train: Function, trainer: Any, *_args: Any, **_kwargs: Any) -> None:
     """A trainer that the trainer check does not know, or one that comes before it, must not train in a dry run."""
-
-    def refuse(trainer: Any, *_args: Any, **_kwargs: Any) -> None:
-        warn(f"{type(trainer).__name__} is about to train, and is not a trainer that is checked. A dry run stops here.")
-        stop()
-
-    module.Trainer.train = refuse
+    warn(f"{type(trainer).__name__} is about to train, and is not a trainer that is checked. A dry run stops here.")
+    exit_at_once(0)
 
 
 def _stand_for(ranks: int, module: ModuleType) -> None:
-    arguments = module.TrainingArguments
-    finish = arguments.__post_init__
-
-    @functools.wraps(finish)
-    def finish_without_devices(config: Any) -> None:
+    @around(module.TrainingArguments, "__post_init__")
+    def _(finish: Function, config: Any) -> None:
         # Each of these makes the config look for hardware, or join a process group.
         neutral = {"use_cpu": True, "tf32": None, "deepspeed": None, "ddp_backend": None, "fsdp": type(config).fsdp}
         written = {name: getattr(config, name) for name in neutral}
@@ -47,5 +33,4 @@ def _stand_for(ranks: int, module: ModuleType) -> None:
         finish(config)
         vars(config).update(written)
 
-    arguments.__post_init__ = finish_without_devices
-    arguments.world_size = property(lambda _config: ranks)
+    module.TrainingArguments.world_size = property(lambda _config: ranks)

@@ -4,46 +4,38 @@ Both happen between a step and its log, evaluation and checkpoint. The trainer c
 whatever it logs and however seldom, and only there is the step's gradient norm to be had.
 """
 
-import functools
 import math
 import os
 import time
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
 from grpo_launch.protocol.environment import ATTEMPT_VARIABLE
 from grpo_launch.protocol.metrics import SETTINGS, Begun, Diverged, Stepped, append, report_divergence
 from grpo_launch.protocol.stop import EXIT_STATUS_VARIABLE
-from grpo_launch.worker.hooks import Harmless, after_import, is_rl_trainer
+from grpo_launch.worker.hooks import harmless, is_rl_trainer
 from grpo_launch.worker.weights import not_finite
+from grpo_launch.worker.wrapping import Function, around_train, as_trainer_callback
 
 _AFTER_A_STEP = "_maybe_log_save_evaluate"
 
 
 def install() -> None:
     if EXIT_STATUS_VARIABLE in os.environ:
-        after_import("transformers.trainer", _wrap_train)
+        around_train(_train_observed)
 
 
-def _wrap_train(module: ModuleType) -> None:
-    train = module.Trainer.train
-    callback_class = type("Observer", (_Observer, module.TrainerCallback), {})
-
-    @functools.wraps(train)
-    def observed_train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (is_rl_trainer(trainer) and hasattr(trainer, _AFTER_A_STEP)):
+def _train_observed(train: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    if not (is_rl_trainer(trainer) and hasattr(trainer, _AFTER_A_STEP)):
+        return train(trainer, *args, **kwargs)
+    observer = as_trainer_callback(_Observer)(trainer)
+    trainer.add_callback(observer)
+    try:
+        with patch.object(trainer, _AFTER_A_STEP, observer.after_a_step):
             return train(trainer, *args, **kwargs)
-        observer = callback_class(trainer)
-        trainer.add_callback(observer)
-        try:
-            with patch.object(trainer, _AFTER_A_STEP, observer.after_a_step):
-                return train(trainer, *args, **kwargs)
-        finally:
-            trainer.remove_callback(callback_class)
-
-    module.Trainer.train = observed_train
+    finally:
+        trainer.remove_callback(type(observer))
 
 
 class _Observer:
@@ -59,9 +51,9 @@ class _Observer:
 
     def on_train_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
         self._step = state.global_step
-        with Harmless("watching the weights"):
+        with harmless("watching the weights"):
             self._never_finite = not_finite(self._trainer.model)
-        with Harmless("reading the metrics"):
+        with harmless("reading the metrics"):
             settings = {name: getattr(args, name) for name in SETTINGS if hasattr(args, name)}
             if args.local_process_index == 0:  # each machine has a record, and the trainer gathers from all ranks
                 append(self._attempt, Begun(state.global_step, time.time(), state.max_steps, settings))
@@ -84,7 +76,7 @@ class _Observer:
         if not self._reports:
             return
         self._reports = False  # a failure is said once
-        with Harmless("reading the metrics"):
+        with harmless("reading the metrics"):
             args = self._trainer.args
             new = {name: values[self._counts_read.get(name, 0) :] for name, values in self._collected().items()}
             # On every rank, since reading a sharded norm may need them all.
@@ -104,10 +96,10 @@ class _Observer:
         names: set[str] = set()
         if (never_finite := self._never_finite) is not None:
             self._never_finite = None
-            with Harmless("watching the weights"):
+            with harmless("watching the weights"):
                 names, self._never_finite = not_finite(self._trainer.model) - never_finite, never_finite
         if of_any_rank := gather_object([min(names)] if names else []):
-            with Harmless("reporting the divergence"):
+            with harmless("reporting the divergence"):
                 report_divergence(self._attempt, Diverged(self._step, of_any_rank[0]))
             raise SystemExit(int(os.environ[EXIT_STATUS_VARIABLE]))
 

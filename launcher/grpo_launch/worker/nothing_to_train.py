@@ -1,20 +1,18 @@
 """Refusing a run that would change no weight. It looks as `train()` begins, since a script may unfreeze until then."""
 
 import functools
-from dataclasses import replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from grpo_launch.checks.trainable import NOTHING_TO_TRAIN
 from grpo_launch.errors import ExitStatus
-from grpo_launch.planner.plan import Verdict
-from grpo_launch.run.trainer_check import CheckReport, read_check_report, read_request
-from grpo_launch.worker.hooks import Harmless, after_import
+from grpo_launch.run.trainer_check import read_request, report_refusal
+from grpo_launch.worker.hooks import harmless
+from grpo_launch.worker.wrapping import Function, around_train
 
 
 def install(folder: Path) -> None:
-    after_import("transformers.trainer", functools.partial(_guard, folder))
+    around_train(functools.partial(_train_unless_frozen, folder))
 
 
 def why_nothing_trains(trainer: Any) -> str | None:
@@ -31,19 +29,11 @@ def why_nothing_trains(trainer: Any) -> str | None:
     return None
 
 
-def _guard(folder: Path, module: ModuleType) -> None:
-    train = module.Trainer.train
-
-    @functools.wraps(train)
-    def train_unless_frozen(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        with Harmless("looking for something to train"):
-            reason = why_nothing_trains(trainer)
-            if reason and NOTHING_TO_TRAIN.code not in read_request(folder).ignored_codes:
-                # Every rank comes to the same answer, and the first to end takes the others with it.
-                refused = Verdict.REFUSED.value
-                report = read_check_report(folder) or CheckReport(refused)
-                replace(report, verdict=refused, errors=(NOTHING_TO_TRAIN.found(reason),)).write(folder)
-                raise SystemExit(ExitStatus.REFUSED.value)
-        return train(trainer, *args, **kwargs)
-
-    module.Trainer.train = train_unless_frozen
+def _train_unless_frozen(folder: Path, train: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    with harmless("looking for something to train"):
+        reason = why_nothing_trains(trainer)
+        if reason and NOTHING_TO_TRAIN.code not in read_request(folder).ignored_codes:
+            # Every rank comes to the same answer, and the first to end takes the others with it.
+            report_refusal(folder, NOTHING_TO_TRAIN.found(reason))
+            raise SystemExit(ExitStatus.REFUSED.value)
+    return train(trainer, *args, **kwargs)

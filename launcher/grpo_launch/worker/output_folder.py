@@ -3,11 +3,9 @@
 import functools
 import json
 import os
-import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
+from contextlib import AbstractContextManager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 from unittest.mock import patch
@@ -17,7 +15,7 @@ from grpo_launch.facts.checkpoint import ORIGIN_NAME, Origin
 from grpo_launch.findings import Finding
 from grpo_launch.protocol.output_lock import LockedError, launch_root, take_lock
 from grpo_launch.protocol.output_rules import OutputRules
-from grpo_launch.worker.hooks import Harmless
+from grpo_launch.worker.hooks import exit_at_once, harmless
 
 _locks: dict[Path, BinaryIO | None] = {}  # held until the process ends, since the model is saved after train()
 trainer_experiment: dict[str, Any] = {}  # filled in by the trainer check
@@ -45,30 +43,24 @@ def guard(attempt: Path, rules: OutputRules, arguments: Any, checkpoint: Any) ->
 
 
 def _refuse(attempt: Path, finding: Finding) -> NoReturn:
-    """Not by an exception: a script's `finally` might save its model."""
-    with Harmless("reporting the refusal"):
-        from grpo_launch.run.trainer_check import CheckReport, read_check_report  # it brings the whole planner
+    with harmless("reporting the refusal"):
+        from grpo_launch.run.trainer_check import report_refusal  # it brings the whole planner
 
-        report = read_check_report(attempt) or CheckReport("refused")
-        replace(report, verdict="refused", errors=(finding,)).write(attempt)
-    with suppress(OSError):
-        sys.stdout.flush()
-    os._exit(ExitStatus.REFUSED)
+        report_refusal(attempt, finding)
+    exit_at_once(ExitStatus.REFUSED)
 
 
-@contextmanager
-def noting_the_origin(trainer: Any, rules: OutputRules) -> Iterator[None]:
+def noting_the_origin(trainer: Any, rules: OutputRules) -> AbstractContextManager[object]:
     save = trainer._save_checkpoint
 
     @functools.wraps(save)
     def note_and_save(*args: Any, **kwargs: Any) -> Any:
-        with Harmless("noting the checkpoint's origin"):  # first, so that a half-written one has it too
+        with harmless("noting the checkpoint's origin"):  # first, so that a half-written one has it too
             if not getattr(trainer, "hp_search_backend", None):  # a search saves elsewhere
                 _write_origin(trainer.args, trainer.state.global_step, rules)
         return save(*args, **kwargs)
 
-    with patch.object(trainer, "_save_checkpoint", note_and_save):
-        yield
+    return patch.object(trainer, "_save_checkpoint", note_and_save)
 
 
 def _write_origin(arguments: Any, step: int, rules: OutputRules) -> None:

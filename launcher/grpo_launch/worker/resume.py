@@ -1,15 +1,12 @@
 """Making `Trainer.train` resume from the right checkpoint, with the batch and the rate that were planned."""
 
-import functools
 import math
 import os
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from itertools import takewhile
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
@@ -18,37 +15,34 @@ from grpo_launch.protocol.output_rules import read_output_rules
 from grpo_launch.system.checkpoint_files import checkpoint_folders, last_complete, read_checkpoint, saved_at
 from grpo_launch.system.output_folder import is_of_this_requeued_job, requeued_job
 from grpo_launch.worker import output_folder
-from grpo_launch.worker.hooks import Harmless, after_import, is_rl_trainer, warn
+from grpo_launch.worker.hooks import harmless, is_rl_trainer, warn
+from grpo_launch.worker.wrapping import Function, around_train
 
 _IMPORTED_AT = time.time()  # a checkpoint saved since is of an earlier train() in this process
 
 
 def install() -> None:
-    after_import("transformers.trainer", _wrap_train)
+    around_train(_train_resuming)
 
 
-def _wrap_train(module: ModuleType) -> None:
-    train = module.Trainer.train
-
-    @functools.wraps(train)
-    def train_resuming(trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as patches:
-            if is_rl_trainer(trainer):
-                with Harmless("choosing the checkpoint to resume from"):
-                    resume_from_checkpoint = _checkpoint(trainer.args, resume_from_checkpoint)
-                    if resume_from_checkpoint:
-                        patches.enter_context(_planned_state(module.TrainerState, trainer.args))
-                        patches.enter_context(_planned_learning_rate(trainer))
-                    if trainer.args.save_total_limit and trainer.args.should_save:
-                        patches.enter_context(_rotation_without(trainer, _half_written(trainer.args)))
-                with Harmless("guarding the output folder"):
-                    attempt = Path(os.environ[ATTEMPT_VARIABLE])
-                    if trainer.args.should_save and (rules := read_output_rules(attempt)):
-                        output_folder.guard(attempt, rules, trainer.args, resume_from_checkpoint)
-                        patches.enter_context(output_folder.noting_the_origin(trainer, rules))
-            return train(trainer, resume_from_checkpoint, *args, **kwargs)
-
-    module.Trainer.train = train_resuming
+def _train_resuming(
+    train: Function, trainer: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    with ExitStack() as patches:
+        if is_rl_trainer(trainer):
+            with harmless("choosing the checkpoint to resume from"):
+                resume_from_checkpoint = _checkpoint(trainer.args, resume_from_checkpoint)
+                if resume_from_checkpoint:
+                    patches.enter_context(_planned_state(trainer.args))
+                    patches.enter_context(_planned_learning_rate(trainer))
+                if trainer.args.save_total_limit and trainer.args.should_save:
+                    patches.enter_context(_rotation_without(trainer, _half_written(trainer.args)))
+            with harmless("guarding the output folder"):
+                attempt = Path(os.environ[ATTEMPT_VARIABLE])
+                if trainer.args.should_save and (rules := read_output_rules(attempt)):
+                    output_folder.guard(attempt, rules, trainer.args, resume_from_checkpoint)
+                    patches.enter_context(output_folder.noting_the_origin(trainer, rules))
+        return train(trainer, resume_from_checkpoint, *args, **kwargs)
 
 
 def _checkpoint(arguments: Any, passed: Any) -> Any:
@@ -100,12 +94,10 @@ def _half_written(arguments: Any) -> set[str]:
     return {folder.name for folder in folders if read_checkpoint(folder, arguments.save_on_each_node).defect}
 
 
-@contextmanager
-def _rotation_without(trainer: Any, half_written: set[str]) -> Iterator[None]:
+def _rotation_without(trainer: Any, half_written: set[str]) -> AbstractContextManager[object]:
     """`save_total_limit` counts half-written checkpoints too, and would delete a complete one to keep them."""
     if not half_written:
-        yield
-        return
+        return nullcontext()
     # Where transformers 4 and 5 list what they may delete.
     places = ((trainer, "_sorted_checkpoints"), (sys.modules["transformers.trainer_utils"], "sort_checkpoints"))
     owner, name = next((owner, name) for owner, name in places if hasattr(owner, name))
@@ -115,16 +107,15 @@ def _rotation_without(trainer: Any, half_written: set[str]) -> Iterator[None]:
         paths = listed(*args, **kwargs)
         return [path for path in paths if Path(path).name not in half_written or not read_checkpoint(Path(path)).defect]
 
-    with patch.object(owner, name, complete_ones):
-        yield
+    return patch.object(owner, name, complete_ones)
 
 
-@contextmanager
-def _planned_state(state_class: Any, arguments: Any) -> Iterator[None]:
+def _planned_state(arguments: Any) -> AbstractContextManager[object]:
     """Trainer restores the checkpoint's intervals, and in transformers 4 and early 5 its micro-batch too.
 
     Beside the new accumulation steps of a split, that would enlarge every step and skip the wrong amount of data.
     """
+    state_class = sys.modules["transformers.trainer"].TrainerState
     original = state_class.__dict__["load_from_json"]
 
     def load_from_json(cls: Any, json_path: str) -> Any:
@@ -137,12 +128,10 @@ def _planned_state(state_class: Any, arguments: Any) -> Iterator[None]:
                 setattr(state, name, interval if interval >= 1 else math.ceil(last_step * interval))
         return state
 
-    with patch.object(state_class, "load_from_json", classmethod(load_from_json)):
-        yield
+    return patch.object(state_class, "load_from_json", classmethod(load_from_json))
 
 
-@contextmanager
-def _planned_learning_rate(trainer: Any) -> Iterator[None]:
+def _planned_learning_rate(trainer: Any) -> AbstractContextManager[object]:
     """The saved scheduler brings the old run's rate with it. Only its position is wanted."""
     load = trainer._load_optimizer_and_scheduler
 
@@ -154,11 +143,10 @@ def _planned_learning_rate(trainer: Any) -> Iterator[None]:
             if planned != list(getattr(scheduler, "base_lrs", ())):
                 _say(trainer.args, f"{type(scheduler).__name__} keeps the checkpoint's learning rate, not the new one")
             return
-        with Harmless("applying the learning rate"):
+        with harmless("applying the learning rate"):
             rates = [rate * at(scheduler.last_epoch) for rate, at in zip(planned, scheduler.lr_lambdas, strict=True)]
             scheduler.base_lrs, scheduler._last_lr = planned, rates
             for group, initial_rate, rate in zip(scheduler.optimizer.param_groups, planned, rates, strict=True):
                 group.update(initial_lr=initial_rate, lr=rate)
 
-    with patch.object(trainer, "_load_optimizer_and_scheduler", load_keeping_the_rate):
-        yield
+    return patch.object(trainer, "_load_optimizer_and_scheduler", load_keeping_the_rate)

@@ -10,6 +10,7 @@ from grpo_launch.units import plural
 from grpo_launch.upstream.trainers import GRPO
 from grpo_launch.upstream.trl import SERVER_ROLLOUT_GETS_UNIQUE_PROMPTS
 from grpo_launch.worker.hooks import after_import
+from grpo_launch.worker.wrapping import around
 
 # A trainer that replaces one of these may pair completions with prompts in a way of its own.
 _PAIRING_METHODS = ("_generate_single_turn", "_generate", "_generate_and_score_completions", "_calculate_rewards")
@@ -29,16 +30,13 @@ def install() -> None:
 
 def _guard(module: ModuleType) -> None:
     base = getattr(module, GRPO.class_name)
-    construct = base.__init__
 
-    @functools.wraps(construct)
-    def construct_and_count(trainer: Any, *args: Any, **kwargs: Any) -> None:
+    @around(base, "__init__")
+    def _(construct: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> None:
         construct(trainer, *args, **kwargs)
         pairs_as_trl = all(getattr(type(trainer), name, None) is getattr(base, name, None) for name in _PAIRING_METHODS)
         if getattr(trainer, "rollout_func", None) is not None and pairs_as_trl:
             trainer.rollout_func = _Counted(trainer.rollout_func, functools.partial(_completions_per_prompt, trainer))
-
-    base.__init__ = construct_and_count
 
 
 class _Counted:

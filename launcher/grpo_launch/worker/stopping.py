@@ -1,48 +1,36 @@
 """Save and stop, inside a rank: after each step the ranks agree whether any of them has been asked to."""
 
-import functools
 import os
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NoReturn
 
 from grpo_launch.protocol.environment import ATTEMPT_VARIABLE
 from grpo_launch.protocol.stop import EXIT_STATUS_VARIABLE, StopFiles, Stopped
 from grpo_launch.worker import signals
-from grpo_launch.worker.hooks import Harmless, after_import, is_rl_trainer
+from grpo_launch.worker.hooks import harmless, is_rl_trainer
+from grpo_launch.worker.wrapping import Function, around_on_import, around_train, as_trainer_callback
 
 
 def install() -> None:
     if EXIT_STATUS_VARIABLE in os.environ:
-        after_import("transformers.trainer", _wrap_train)
-        after_import("torch.utils.data._utils.signal_handling", _wrap_data_loader_start)
+        around_train(_train_until_stopped)
+        around_on_import("torch.utils.data._utils.signal_handling", "_set_worker_signal_handlers", _start_data_loader)
 
 
-def _wrap_data_loader_start(module: ModuleType) -> None:
-    set_handlers = module._set_worker_signal_handlers
-
-    def set_handlers_and_defer() -> None:
-        set_handlers()
-        signals.defer_in_data_loader()
-
-    module._set_worker_signal_handlers = set_handlers_and_defer  # type: ignore[attr-defined]
+def _start_data_loader(set_handlers: Function) -> None:
+    set_handlers()
+    signals.defer_in_data_loader()
 
 
-def _wrap_train(module: ModuleType) -> None:
-    train = module.Trainer.train
-    callback_class = type("SaveAndStop", (_SaveAndStop, module.TrainerCallback), {})
-
-    @functools.wraps(train)
-    def train_until_stopped(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        if not is_rl_trainer(trainer):
-            return train(trainer, *args, **kwargs)
-        trainer.add_callback(callback_class())  # last, so that it sees what the others have decided
-        try:
-            return train(trainer, *args, **kwargs)
-        finally:
-            trainer.remove_callback(callback_class)
-
-    module.Trainer.train = train_until_stopped
+def _train_until_stopped(train: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    if not is_rl_trainer(trainer):
+        return train(trainer, *args, **kwargs)
+    callback_class = as_trainer_callback(_SaveAndStop)
+    trainer.add_callback(callback_class())  # last, so that it sees what the others have decided
+    try:
+        return train(trainer, *args, **kwargs)
+    finally:
+        trainer.remove_callback(callback_class)
 
 
 class _SaveAndStop:
@@ -52,7 +40,7 @@ class _SaveAndStop:
         self._files = StopFiles(Path(os.environ[ATTEMPT_VARIABLE]))
 
     def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
-        with Harmless("preparing to save on a signal"):
+        with harmless("preparing to save on a signal"):
             signals.defer_in_rank()
             self._files.begin_training(saves=args.save_strategy != "no")
 
@@ -83,7 +71,7 @@ class _SaveAndStop:
         return max((number for number, _ in votes if number is not None), default=None)
 
     def _exit(self, stopped: Stopped) -> NoReturn:
-        with Harmless("reporting the stop"):
+        with harmless("reporting the stop"):
             self._files.answer(stopped)
         signals.call_own_handler(stopped.signal)
         raise SystemExit(int(os.environ[EXIT_STATUS_VARIABLE]))

@@ -24,17 +24,17 @@ from grpo_launch.report.json import plan_json
 from grpo_launch.report.terminal import print_plan
 from grpo_launch.run.trainer_check import CheckReport, CheckRequest, read_request
 from grpo_launch.upstream.trainers import TRAINERS, Trainer
-from grpo_launch.worker import inspection
-from grpo_launch.worker.hooks import Harmless, after_import
+from grpo_launch.worker.hooks import after_import, exit_at_once, harmless
 from grpo_launch.worker.output_folder import trainer_experiment
 from grpo_launch.worker.trainer_check.arguments import TrainerArguments
 from grpo_launch.worker.trainer_check.observe import observe
 from grpo_launch.worker.trainer_check.reconfigure import config_values, reconfigure
 from grpo_launch.worker.workarounds import WORKAROUNDS
+from grpo_launch.worker.wrapping import Function, around
 
 _CHECKED = "_grpo_launch_checked"
 _WAITING = "_grpo_launch_waits_for_a_config"
-_IS_A_FORK = "the trainer does not run TRL's constructor"
+_OF_A_FORK = dict.fromkeys((Dependency.SETTINGS, Dependency.DATA), "the trainer does not run TRL's constructor")
 
 Overrides = Mapping[Dependency, str]
 
@@ -74,13 +74,7 @@ def _guard(folder: Path, stop_point: str | None, described: Trainer, module: Mod
             overrides = overrides_of_subclass(type(trainer), base, described)
             _enter(folder, stop_point, trainer, {**given, "args": arguments["args"]}, overrides)
         else:  # a fork, which does all that TRL's constructor does by itself
-            _enter(
-                folder,
-                stop_point,
-                trainer,
-                arguments,
-                dict.fromkeys((Dependency.SETTINGS, Dependency.DATA), _IS_A_FORK),
-            )
+            _enter(folder, stop_point, trainer, arguments, _OF_A_FORK)
 
     _before_init(base, enter)
     _before_init(transformers.Trainer, enter_late)
@@ -93,21 +87,18 @@ def overrides_of_subclass(subclass: type, base: type, described: Trainer) -> Ove
 
 
 def _before_init(cls: Any, callback: Callable[[Any, dict[str, Any]], None]) -> None:
-    construct = cls.__init__
-    signature = inspect.signature(construct)
+    signature = inspect.signature(cls.__init__)
 
-    @functools.wraps(construct)
-    def construct_after_callback(self: Any, *args: Any, **kwargs: Any) -> None:
+    @around(cls, "__init__")
+    def _(construct: Function, self: Any, *args: Any, **kwargs: Any) -> None:
         try:
             arguments = signature.bind(self, *args, **kwargs).arguments
         except TypeError:  # the constructor's own message is the one to show
             pass
         else:
-            with Harmless("the trainer check"):
+            with harmless("the trainer check"):
                 callback(self, arguments)
         construct(self, *args, **kwargs)
-
-    cls.__init__ = construct_after_callback
 
 
 def _enter(folder: Path, stop_point: str | None, trainer: Any, arguments: dict[str, Any], overrides: Overrides) -> None:
@@ -117,13 +108,13 @@ def _enter(folder: Path, stop_point: str | None, trainer: Any, arguments: dict[s
     setattr(trainer, _CHECKED, True)
     decision = _Decision()
     if config.process_index == 0:
-        with Harmless("the trainer check"):  # the other ranks are waiting for an answer either way
+        with harmless("the trainer check"):  # the other ranks are waiting for an answer either way
             decision = _decide(folder, stop_point, {**arguments, "trainer_class": type(trainer)}, overrides)
     if stop_point == INSPECT:
-        inspection.stop()
+        exit_at_once(0)
     decision = _from_the_first_rank(decision)
     if config.local_process_index == 0 and config.process_index != 0:
-        with Harmless("reporting the trainer check"):
+        with harmless("reporting the trainer check"):
             _tell_this_machines_launcher(folder, decision)
     if decision.is_refused:
         raise SystemExit(ExitStatus.REFUSED.value)
@@ -135,7 +126,7 @@ def _decide(folder: Path, stop_point: str | None, arguments: dict[str, Any], ove
     observed = observe(TrainerArguments.among(arguments), request, overrides, may_reset=stop_point == INSPECT)
     plan = observed.plan(request.fix, request.ignored_codes)
     trainer_experiment.update(experiment_of(plan.job))
-    with Harmless("reporting the trainer check"):
+    with harmless("reporting the trainer check"):
         errors = tuple(each for each in plan.findings if each.blocks)
         report = CheckReport(plan.verdict.value, plan_json(plan), footprint_of(plan), errors)
         if stop_point:  # the launcher shows the plan afterwards

@@ -1,11 +1,12 @@
 """The longest prompts, and completions that run to their limit."""
 
-import functools
 import heapq
 from collections.abc import Iterator, Sized
 from contextlib import suppress
 from itertools import cycle, islice
 from typing import Any
+
+from grpo_launch.worker.wrapping import Function, around
 
 _NEVER_STOP = {"ignore_eos": True, "stop_token_ids": [], "stop": []}
 _MOST_ROWS = 200_000
@@ -24,14 +25,11 @@ def lengthen_completions(trainer: Any) -> None:
     if generation := getattr(trainer, "generation_config", None):
         generation.min_new_tokens, generation.stop_strings = generation.max_new_tokens, None
     if hasattr(trainer, "llm") and not hasattr(trainer.args, "generation_kwargs"):
-        generate = trainer.llm.generate
 
-        @functools.wraps(generate)
-        def generate_in_full(*args: Any, sampling_params: Any, **kwargs: Any) -> Any:
+        @around(trainer.llm, "generate")
+        def _(generate: Function, *args: Any, sampling_params: Any, **kwargs: Any) -> Any:
             sampling_params.ignore_eos = True
             return generate(*args, sampling_params=sampling_params, **kwargs)
-
-        trainer.llm.generate = generate_in_full
 
 
 def longest_rows(dataset: Any, processing_class: Any, distinct: int, total: int) -> tuple[Any, int | None]:
