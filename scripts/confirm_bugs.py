@@ -48,6 +48,11 @@ def letter_share(completions, **columns):
     return [sum(map(str.isalpha, text)) / max(len(text), 1) for text in (each[0]["content"] for each in completions)]
 
 
+def alike_for_a_prompt(prompts, **columns):
+    """In tenths, of which float32 rounds the mean of six."""
+    return [int(prompt[0]["content"][-2]) / 10 for prompt in prompts]
+
+
 def no_reward(completions, **columns):
     return [None] * len(completions)
 
@@ -110,6 +115,20 @@ EXPERIMENTS = (
         "luspo-counts-padding", "1.9.2", "1.10.0", {"loss_type": "luspo"}, on_both(importance_sampling_level="sequence")
     ),
     Experiment("cispo-caps-at-epsilon", "1.17.1", "1.20.0", {"loss_type": "cispo"}, on_both(epsilon_high=5.0)),
+    Experiment(
+        "rounding-becomes-an-advantage",
+        "1.20.0",
+        "1.21.0",
+        {
+            "multi_objective_aggregation": "normalize_then_sum",
+            "reward_weights": [0.0, 1.0],
+            "num_generations": 6,
+            "per_device_train_batch_size": 24,
+            "max_completion_length": 16,
+        },
+        on_both(reward_weights=[1.0, 0.0]),
+        reward=[letter_share, alike_for_a_prompt],
+    ),
 )
 
 
@@ -190,7 +209,7 @@ class Bench:
 
         broken = torch.load(self.finished(experiment, experiment.broken, broken_settings) / "update.pt")
         fixed = torch.load(self.finished(experiment, experiment.fixed, fixed_settings) / "update.pt")
-        return float((broken - fixed).norm() / fixed.norm())
+        return float((broken - fixed).norm() / max(fixed.norm(), broken.norm()))
 
     def judge(self, experiment):
         """Whether the row holds, and what was seen."""

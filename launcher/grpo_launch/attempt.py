@@ -100,6 +100,10 @@ class Attempt:
             console.report(finding)
         for label, text in record_summary(record) if record.training else ():
             console.say(f"{label}: {text}")
+        # They were said as they arose, which may have been thousands of lines ago.
+        ended_with = {finding.code for finding in outcome.findings}
+        for warning in (each for each in record.findings if each.code not in ended_with):
+            console.say(f"warned ({warning.code}): {warning.message}")
         for line in peaks_beside_the_plan(record):
             console.say(line)
         folder = self.invocation.folder

@@ -142,6 +142,7 @@ CASES = {
     "rounding-becomes-an-advantage": {"multi_objective_aggregation": "normalize_then_sum"},
     "cudnn-attention-gives-nan": {"gpus": "1xB200", "model": {"head_dim": 256}},
     "sync-misnames-mixtrals-experts": {**COLOCATED, "model": {"config": {"model_type": "mixtral"}}},
+    "sync-sends-fused-experts": {**COLOCATED, "model": {"config": {"model_type": "qwen3_moe"}}},
     "sync-skips-the-experts-layout": {**COLOCATED, "gpus": "1xB200", "model": {"experts": 8}},
     "gemma3-needs-padded-prompts": {"gradient_accumulation_steps": 2, "model": {"config": {"model_type": "gemma3"}}},
     "zero3-hooks-stay-on": {"use_vllm": True, "num_train_epochs": 2, **on_two("zero3")},

@@ -29,6 +29,7 @@ def test_one_step_with_a_signal_anywhere_in_a_short_log_is_enough():
 
 def test_a_log_is_summed_up():
     log = "{'learning_rate': 1e-06, 'reward': 7}\n" + printed(EMPTY) + printed(GOOD, as_text=True) + FINISH
+    log += "Training completed.\n"
     assert dict(explanation_of(io.BytesIO(log.encode())).summary) == {
         "steps": "2 logged steps",
         "reward": "from 0 to 0.5",

@@ -44,6 +44,16 @@ def test_a_warning_reaches_the_record_as_the_run_goes_and_a_killed_launcher_is_l
     assert read_status(run.attempt()).state == "lost"
 
 
+def test_a_run_that_ends_for_another_reason_is_reminded_of_its_warning(run):
+    run.tell("in-each-step", REPORTS.format(metrics=EMPTY))
+    run.start().reach_step(5)
+    wait_for(lambda: run.record().findings)
+    run.launcher.terminate()
+    run.check(128 + signal.SIGTERM)
+    assert run.output.count("grpo-launch: warned (") == 1
+    assert "grpo-launch: warned (rewards-never-differ): no signal" in run.output
+
+
 def test_under_stop_a_run_that_learns_nothing_saves_and_ends_with_its_summary(run):
     run.tell("in-each-step", REPORTS.format(metrics=EMPTY))
     run.start("--launch.on_no_learning", "stop", recipe={"save_strategy": "steps", "save_steps": 10**6}).check(1)

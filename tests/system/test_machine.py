@@ -128,6 +128,7 @@ def test_gpus_are_known_in_any_spelling(flag, name):
 def test_a_size_sets_the_total_of_any_gpu():
     known, unknown = (described_machine(flag).gpus[0] for flag in ("1xA100:39.5", "1xNovel:48GiB"))
     assert (known.total_bytes, known.compute_capability) == (39.5 * GIB, (8, 0))
+    assert known.speed == described_machine("1xA100-40GB").gpus[0].speed
     assert (unknown.total_bytes, unknown.compute_capability) == (48 * GIB, None)
 
 

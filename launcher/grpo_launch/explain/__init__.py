@@ -66,7 +66,7 @@ def _of_a_log(log: Log) -> Explanation:
     if (training := evidence.steps.training) is None:
         return Explanation(findings)
     rows = list(summary(training, {}, counted="logged step"))
-    if seconds := figure(evidence.clues, Clue.FINISH, r"'train_runtime': '?(\d+(?:\.\d+)?(?:e\+\d\d)?)"):
+    if seconds := figure(evidence.clues, Clue.RUNTIME, r"'train_runtime': '?(\d+(?:\.\d+)?(?:e\+\d\d)?)"):
         rows.append(("time", f"{duration(float(seconds))} of training"))
     return Explanation(findings, training, tuple(rows))
 

@@ -40,6 +40,7 @@ class Clue(Enum):
         "grpo-launch: the server ended",
     )
     STEP = ("'learning_rate': ",)
+    RUNTIME = ("'train_runtime': ",)
     FINISH = ("'train_runtime': ", "Training completed")
 
 

@@ -68,6 +68,8 @@ def described_machine(gpus: str) -> Machine:
     model = find_gpu_model(name)
     if parts["size"] is not None:
         total_bytes = _size_bytes(parts["size"], place)
+        # The size tells an A100 of 40 GB from one of 80. A total is a little under the nominal figure.
+        model = model or find_gpu_model(f"{name}-{8 * round(total_bytes / GIB / 8)}GB")
     elif model:
         total_bytes = model.total_bytes
     else:
@@ -79,7 +81,7 @@ def described_machine(gpus: str) -> Machine:
         total_bytes,
         total_bytes,
         compute_capability=capability_of(name),
-        speed=speed_of(name),
+        speed=speed_of(model.name if model else name),
     )
     return Machine(tuple(replace(first, index=index) for index in range(count)))
 

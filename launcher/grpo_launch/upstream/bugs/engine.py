@@ -251,6 +251,18 @@ BUGS = (
         trace=Trace("There is no module or parameter named", matching=r"\.mlp\b.* in Mixtral"),
     ),
     Bug(
+        "sync-sends-fused-experts",
+        (shared(None, "1.21"), VersionRange("transformers", since="5.0"), VersionRange("vllm", before="0.25")),
+        Effect.WRONG,
+        "vLLM and a Qwen3 mixture of experts",
+        "sends each layer's experts as one tensor, which vLLM passes over, or in older releases rejects",
+        "#8877",
+        when=lambda run: run.engine and run.model_config.get("model_type") == "qwen3_moe" and _is_vllms_own_model(run),
+        surely=lambda run: not run.uses_peft,  # adapters may leave the experts alone
+        keys=("use_vllm",),
+        trace=Trace(".mlp.experts.gate_up_proj'", r" load_weights$", matching="^KeyError"),
+    ),
+    Bug(
         "sync-skips-the-experts-layout",
         (shared("0.18", "1.21"),),
         Effect.WRONG,

@@ -37,7 +37,7 @@ BUGS = (
         "checkpointing-empties-the-cache",
         (trl(None, "0.22"), VersionRange("transformers", since="4.53")),
         Effect.WRONG,
-        "no vLLM and gradient checkpointing",
+        "no vLLM and gradient checkpointing (which a script may turn on itself)",
         "generates with layers that drop the KV cache, so each token follows from the last one alone",
         "unwrap_model_for_generation",
         when=lambda run: not run.engine and (run.checkpointing or not run.is_trls_script),

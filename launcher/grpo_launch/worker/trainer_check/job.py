@@ -124,7 +124,8 @@ def _loading(given: TrainerArguments) -> dict[str, Any]:
             "attn_implementation": getattr(model.config, "_attn_implementation", None),
         }
         quantization = getattr(model.config, "quantization_config", None)
-    bits = {name: True for name in ("load_in_4bit", "load_in_8bit") if getattr(quantization, name, written.get(name))}
+    stated = quantization if isinstance(quantization, dict) else written
+    bits = {name: True for name in ("load_in_4bit", "load_in_8bit") if getattr(quantization, name, stated.get(name))}
     return {**loading, **bits}
 
 

@@ -144,6 +144,8 @@ def _from_pretrained_arguments(job: Job) -> Mapping[str, Any]:
         if "torch_dtype" in written and not job.stack.has(trl.TRAINER_ALWAYS_PASSES_DTYPE):
             arguments["dtype"] = written["torch_dtype"]
         arguments |= written
+        if isinstance(quantization := written.get("quantization_config"), Mapping):
+            arguments |= {name: quantization.get(name) for name in ("load_in_4bit", "load_in_8bit")}
     return arguments
 
 
