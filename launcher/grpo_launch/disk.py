@@ -1,9 +1,12 @@
-"""Where the caches lie, and writing a file so that nobody reads half of it."""
+"""Files: where the caches lie, writing one so that nobody reads half of it, and the header of one with weights."""
 
 import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
+
+LARGEST_SAFETENSORS_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
 def own_cache() -> Path:
@@ -41,3 +44,11 @@ def write_to_cache(path: Path, data: bytes) -> None:
     draft = path.with_name(f"{path.name}.{os.urandom(4).hex()}.tmp")
     draft.write_bytes(data)
     draft.replace(path)
+
+
+def read_safetensors_header(stream: IO[bytes]) -> bytes:
+    """Its JSON, which the weights follow. Raises ValueError."""
+    length = int.from_bytes(stream.read(8), "little")
+    if not 0 < length <= LARGEST_SAFETENSORS_HEADER_BYTES or len(text := stream.read(length)) < length:
+        raise ValueError("it does not begin with a whole safetensors header")
+    return text

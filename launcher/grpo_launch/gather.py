@@ -19,10 +19,9 @@ from grpo_launch.findings import Dependency, Skipped
 from grpo_launch.log import log
 from grpo_launch.models import probe_model
 from grpo_launch.script import examine_script
-from grpo_launch.system.checkpoints import checkpoint_to_resume
 from grpo_launch.system.gpu_catalog import estimated_totals
 from grpo_launch.system.machine import described_machine, read_machine_file, this_machine
-from grpo_launch.system.output_folder import output_folder_of
+from grpo_launch.system.output_folder import checkpoint_to_resume, output_folder_of
 from grpo_launch.system.packages import installed_versions
 from grpo_launch.system.server import answers, is_starting
 from grpo_launch.units import gib

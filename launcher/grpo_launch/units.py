@@ -39,4 +39,4 @@ def index_ranges(indices: Iterable[int]) -> str:
     """0, 1, 2, 5 as "0-2,5"."""
     runs = groupby(enumerate(sorted(indices)), key=lambda pair: pair[1] - pair[0])
     ranges = [[index for _, index in run] for _, run in runs]
-    return ",".join(f"{versions[0]}-{versions[-1]}" if len(versions) > 1 else str(versions[0]) for versions in ranges)
+    return ",".join(f"{each[0]}-{each[-1]}" if len(each) > 1 else str(each[0]) for each in ranges)

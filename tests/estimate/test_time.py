@@ -17,8 +17,6 @@ from grpo_launch.facts.timings import TimedSteps, Timings
 from grpo_launch.report.html import plan_page
 from grpo_launch.report.json import plan_json
 from grpo_launch.report.terminal import print_plan
-from grpo_launch.system.gpu_catalog import GPU_MODELS
-from grpo_launch.system.gpu_speeds import SPEEDS
 from grpo_launch.system.machine import read_machine_file
 from tests.planning import make_facts, plan_of, stack_of
 
@@ -151,8 +149,7 @@ def test_an_assumed_length_is_named_and_widens_the_range():
     assert assumed.time.seconds_per_step.high > stated.high
 
 
-def test_every_gpu_of_the_catalogue_has_a_speed_and_no_other_gets_a_figure():
-    assert SPEEDS.keys() == {model.name for model in GPU_MODELS}
+def test_a_gpu_outside_the_catalogue_gets_no_figure():
     plan = plan_of(make_facts(gpus="1xZ9000:80"), max_steps=10)
     assert (plan.time.steps, plan.time.seconds_per_step, plan.time.cost) == (10, None, None)
     assert "10 steps; not estimated, as the speed of Z9000 is not known" in shown(plan)

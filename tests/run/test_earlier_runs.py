@@ -7,8 +7,7 @@ import pytest
 from grpo_launch.config.script import Script
 from grpo_launch.planner.planning import make_plan
 from grpo_launch.script import examine_script
-from grpo_launch.system.checkpoints import checkpoint_to_resume
-from grpo_launch.system.output_folder import output_folder_of
+from grpo_launch.system.output_folder import checkpoint_to_resume, output_folder_of
 from tests.builders import make_job
 from tests.checkpoints import write_checkpoint, write_weights
 from tests.mock_run import wait_for

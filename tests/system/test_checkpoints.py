@@ -8,7 +8,7 @@ from grpo_launch.config.script import Script
 from grpo_launch.config.sharding import Strategy
 from grpo_launch.script import examine_script
 from grpo_launch.system.checkpoint_files import last_complete, read_checkpoint
-from grpo_launch.system.checkpoints import checkpoint_to_resume
+from grpo_launch.system.output_folder import checkpoint_to_resume
 from tests.builders import make_job
 from tests.checkpoints import cut_short, write_checkpoint
 

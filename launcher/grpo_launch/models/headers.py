@@ -3,18 +3,17 @@
 import json
 from dataclasses import dataclass
 from http.client import HTTPException
-from math import prod
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import Any
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
+from grpo_launch.disk import LARGEST_SAFETENSORS_HEADER_BYTES, read_safetensors_header
 from grpo_launch.errors import InputError
 from grpo_launch.models.hub import TIMEOUT_SECONDS, Repository, is_offline
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_LARGEST_HEADER_BYTES = 100_000_000  # the format's own limit
 _EMBEDDINGS = ("embed_tokens", "wte", "embed_in", "word_embeddings", "tok_embeddings", "embeddings")
 
 
@@ -22,10 +21,6 @@ _EMBEDDINGS = ("embed_tokens", "wte", "embed_in", "word_embeddings", "tok_embedd
 class Stored:
     shape: tuple[int, ...]
     dtype: str  # safetensors' name: "BF16"
-
-    @property
-    def elements(self) -> int:
-        return prod(self.shape)
 
 
 def is_embedding(name: str) -> bool:
@@ -86,7 +81,7 @@ def _local_header(repository: Repository, path: Path) -> dict[str, Stored]:
                     f"has a Git LFS pointer in place of {path.name}", "Run `git lfs pull` in its folder."
                 )
             file.seek(0)
-            return _parse(_read(file))
+            return _parse(read_safetensors_header(file))
     except (OSError, ValueError) as error:
         raise repository.error(f"has an unreadable {path.name}: {error}", "Download or copy it again.") from None
 
@@ -95,24 +90,17 @@ def _fetch(repository: Repository, shard: str) -> bytes | None:
     """Streamed, so that a server that ignores the range still sends no weights."""
     from huggingface_hub import get_token
 
-    request = Request(repository.url(shard), headers={"Range": f"bytes=0-{_LARGEST_HEADER_BYTES}"})
+    request = Request(repository.url(shard), headers={"Range": f"bytes=0-{LARGEST_SAFETENSORS_HEADER_BYTES}"})
     if token := repository.token or get_token():
         request.add_unredirected_header("Authorization", f"Bearer {token}")
     try:
         with urlopen(request, timeout=TIMEOUT_SECONDS) as response:
-            return _read(response)
+            return read_safetensors_header(response)
     except HTTPError as error:
         error.close()
         return b"{}" if error.code == 404 else None  # a checkpoint in another format is not asked about again
     except HTTPException:
         return None
-
-
-def _read(stream: IO[bytes]) -> bytes:
-    length = int.from_bytes(stream.read(8), "little")
-    if not 0 < length <= _LARGEST_HEADER_BYTES or len(text := stream.read(length)) < length:
-        raise ValueError("it does not begin with a whole safetensors header")
-    return text
 
 
 def _parse(text: bytes) -> dict[str, Stored]:

@@ -1,4 +1,4 @@
-"""The small files of a model or dataset, from a folder, the Hugging Face cache or the Hub, in that order."""
+"""The small files of a model, from a folder, the Hugging Face cache or the Hub, in that order."""
 
 import os
 import re
@@ -31,23 +31,16 @@ class Repository:
     """A folder, or a Hub id at a revision. `key` is the recipe key that names it, for messages."""
 
     def __init__(
-        self,
-        name: str,
-        revision: str | None = None,
-        *,
-        kind: str = "model",
-        key: str = "model_name_or_path",
-        token: str | None = None,
+        self, name: str, revision: str | None = None, *, key: str = "model_name_or_path", token: str | None = None
     ) -> None:
         self.name = name
         self.revision = revision or "main"
-        self.kind = kind
         self.key = key
         self.token = token  # None: the user's own, as huggingface_hub finds it
         self.folder = Path(name) if name and os.path.isdir(name) else None  # noqa: PTH112  Path.is_dir() can raise
         self.reached_hub = False
         self._failure: InputError | None = None
-        self._cache_name = f"{kind}s--{name.replace('/', '--')}"
+        self._cache_name = f"models--{name.replace('/', '--')}"
 
     def file(self, name: str) -> Path | None:
         """The file, downloaded if need be; None if the repository has none. Raises InputError if there is no telling.
@@ -92,10 +85,10 @@ class Repository:
     def url(self, name: str) -> str:
         from huggingface_hub import hf_hub_url
 
-        return str(hf_hub_url(self.name, name, repo_type=self.kind, revision=self._commit() or self.revision))
+        return str(hf_hub_url(self.name, name, revision=self._commit() or self.revision))
 
     def error(self, cause: str, help: str) -> InputError:
-        return InputError(f"the {self.kind} {self.name!r} {cause}", help=help, keys=(self.key,))
+        return InputError(f"the model {self.name!r} {cause}", help=help, keys=(self.key,))
 
     def _is_hub_id(self) -> bool:
         return bool(HUB_ID.fullmatch(self.name)) and len(self.name) < 200 and not os.path.isfile(self.name)  # noqa: PTH113
@@ -136,7 +129,6 @@ class Repository:
             path = hf_hub_download(
                 self.name,
                 name,
-                repo_type=self.kind,
                 revision=self._commit() or self.revision,  # the files of one plan come from one commit
                 cache_dir=hub_cache(),
                 token=self.token,

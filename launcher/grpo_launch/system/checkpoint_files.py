@@ -16,13 +16,13 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from grpo_launch.config.sharding import Strategy
+from grpo_launch.disk import read_safetensors_header
 from grpo_launch.facts.checkpoint import ORIGIN_NAME, Checkpoint, Origin
 
 _FOLDER_NAME = re.compile(r"checkpoint-(\d+)")
 _RANDOM_STATE = re.compile(r"rng_state_(\d+)\.pth")
 _STATE_NAME = "trainer_state.json"  # the last file that rank 0 writes
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*", "adapter_model*", "global_step*/*model_states.pt")
-_LARGEST_SAFETENSORS_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
 class _DefectError(Exception):
@@ -137,19 +137,14 @@ def _require_weights(folder: Path) -> None:
 def _is_whole(file: Path) -> bool:
     if file.suffix not in (".safetensors", ".pt", ".pth", ".bin") or not file.is_file():
         return True
-    size_bytes = file.stat().st_size
     with file.open("rb") as stream:
-        start = stream.read(8)
         if file.suffix != ".safetensors":
             # torch.save writes a zip, whose directory comes last. Other formats cannot be judged.
-            return zipfile.is_zipfile(stream) if b"PK".startswith(start[:2]) else True
-        header_bytes = int.from_bytes(start, "little")
-        if header_bytes > _LARGEST_SAFETENSORS_HEADER_BYTES:
-            return False
+            return zipfile.is_zipfile(stream) if b"PK".startswith(stream.read(2)) else True
         try:
-            tensors = json.loads(stream.read(header_bytes))
+            tensors = json.loads(read_safetensors_header(stream))
             ends = [tensor["data_offsets"][1] for name, tensor in tensors.items() if name != "__metadata__"]
-            return bool(size_bytes >= len(start) + header_bytes + max(ends, default=0))
+            return bool(file.stat().st_size >= stream.tell() + max(ends, default=0))
         except (ValueError, LookupError, TypeError, AttributeError):
             return False
 

@@ -10,8 +10,7 @@ from grpo_launch.errors import InputError
 from grpo_launch.facts.machine import Gpu, Machine
 from grpo_launch.findings import Place
 from grpo_launch.system.builds import installed_builds
-from grpo_launch.system.gpu_catalog import capability_of, find_gpu_model, unknown_name_help
-from grpo_launch.system.gpu_speeds import speed_of
+from grpo_launch.system.gpu_catalog import capability_of, find_gpu_model, speed_of, unknown_name_help
 from grpo_launch.system.host import this_host
 from grpo_launch.system.nvml import read_inventory
 from grpo_launch.system.packages import installed_packages

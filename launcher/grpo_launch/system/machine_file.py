@@ -25,8 +25,7 @@ from grpo_launch.facts.machine import (
 )
 from grpo_launch.findings import Place
 from grpo_launch.system.builds import builds_from_versions
-from grpo_launch.system.gpu_catalog import capability_of, find_gpu_model, unknown_name_help
-from grpo_launch.system.gpu_speeds import speed_of
+from grpo_launch.system.gpu_catalog import capability_of, find_gpu_model, speed_of, unknown_name_help
 from grpo_launch.units import GIB, gib
 from grpo_launch.upstream.compatibility import PACKAGES
 

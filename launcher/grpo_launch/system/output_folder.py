@@ -1,4 +1,4 @@
-"""What a run would overwrite in its output folder."""
+"""What earlier runs have left for a job: the checkpoint that it resumes from, and the weights it would overwrite."""
 
 import os
 from collections.abc import Iterator
@@ -7,10 +7,17 @@ from dataclasses import replace
 from math import inf
 from pathlib import Path
 
+from grpo_launch.config.fsdp import is_true
 from grpo_launch.config.job import Job
-from grpo_launch.facts.checkpoint import Checkpoint, OutputFolder
+from grpo_launch.facts.checkpoint import RESUME_KEY, Checkpoint, OutputFolder
 from grpo_launch.protocol.output_lock import ROOT_NAME, launch_root, lock_holder
-from grpo_launch.system.checkpoint_files import checkpoint_folders, has_weights, read_checkpoint, saved_at
+from grpo_launch.system.checkpoint_files import (
+    checkpoint_folders,
+    has_weights,
+    last_complete,
+    read_checkpoint,
+    saved_at,
+)
 
 _MODEL_FILES = ("model*.safetensors", "pytorch_model*.bin", "adapter_model.*")
 
@@ -21,9 +28,22 @@ def known_output_dir(job: Job) -> Path | None:
     return Path(output_dir) if output_dir and "output_dir" not in job.script.assigns else None
 
 
+def checkpoint_to_resume(job: Job) -> Checkpoint | None:
+    """A checkpoint that the recipe names is returned even if it is unusable, with its defect."""
+    several_machines = job.num_machines > 1
+    written = job.recipe.get(RESUME_KEY) if RESUME_KEY in job.keys else None
+    if written and str(written).lower() not in ("true", "false", "none"):
+        named = Path(str(written))
+        last = last_complete(named.parent, several_machines=several_machines)  # which knows what was passed over
+        return last if last and last.path == named else read_checkpoint(named, several_machines)
+    output_dir = known_output_dir(job)
+    wants_the_last = str(written).lower() == "true" or job.script.resumes_by_itself
+    return last_complete(output_dir, several_machines=several_machines) if wants_the_last and output_dir else None
+
+
 def may_overwrite(job: Job) -> bool:
     """`overwrite_output_dir` still says what the user wants on releases that have dropped it."""
-    return bool(job.launch.overwrite) or str(job.written("overwrite_output_dir")).lower() in ("true", "yes", "1")
+    return bool(job.launch.overwrite) or is_true(job.written("overwrite_output_dir"))
 
 
 def requeued_job() -> str | None:

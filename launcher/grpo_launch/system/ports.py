@@ -1,6 +1,7 @@
 """TCP ports on this machine. Nothing here listens beyond loopback, or connects anywhere."""
 
 import socket
+from contextlib import suppress
 from pathlib import Path
 
 LOOPBACK = "127.0.0.1"
@@ -17,10 +18,8 @@ def listening_ports() -> frozenset[int] | None:
     """None where the kernel does not tell."""
     tables = []
     for path in _SOCKET_TABLES:
-        try:
+        with suppress(OSError):
             tables.append(path.read_text().splitlines()[1:])
-        except OSError:
-            continue
     rows = (line.split() for table in tables for line in table)
     return frozenset(int(row[1].rpartition(":")[2], 16) for row in rows if row[3] == _LISTEN) if tables else None
 

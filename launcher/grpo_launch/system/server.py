@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import re
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
@@ -38,13 +39,10 @@ def get(url: str, timeout_seconds: float = 10.0) -> Reply | None:
         parts = urlsplit(url)
         connect = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
         host = LOOPBACK if parts.hostname == "0.0.0.0" else parts.hostname  # TRL's default means this machine
-        connection = connect(host or "", parts.port, timeout=timeout_seconds)
-        try:
+        with closing(connect(host or "", parts.port, timeout=timeout_seconds)) as connection:
             connection.request("GET", f"{parts.path}?{parts.query}" if parts.query else parts.path)
             response = connection.getresponse()
             return Reply(response.status, response.read(_LARGEST_REPLY_BYTES))
-        finally:
-            connection.close()
     except (OSError, ValueError, http.client.HTTPException):
         return None
 

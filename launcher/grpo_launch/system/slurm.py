@@ -78,8 +78,8 @@ def _names(pattern: str) -> Iterator[str]:
         yield pattern
         return
     ranges, _, suffix = rest.partition("]")
-    for versions in ranges.split(","):
-        first, _, last = versions.partition("-")
+    for numbers in ranges.split(","):
+        first, _, last = numbers.partition("-")
         for number in range(int(first), int(last or first) + 1):
             yield from (f"{prefix}{number:0{len(first)}}{ending}" for ending in _names(suffix))
 
