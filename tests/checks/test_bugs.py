@@ -17,6 +17,7 @@ from grpo_launch.config.sharding import Sharding, Strategy
 from grpo_launch.facts.checkpoint import Checkpoint
 from grpo_launch.facts.text import Data, Split, Text
 from grpo_launch.findings import Change, Dependency, Severity
+from grpo_launch.models.families import family_of
 from grpo_launch.planner.planning import make_plan
 from grpo_launch.upstream.bugs import BUGS
 from grpo_launch.upstream.compatibility import known_releases
@@ -141,10 +142,10 @@ CASES = {
     "qlora-rounds-dora-magnitudes": {**QLORA, "use_dora": True},
     "rounding-becomes-an-advantage": {"multi_objective_aggregation": "normalize_then_sum"},
     "cudnn-attention-gives-nan": {"gpus": "1xB200", "model": {"head_dim": 256}},
-    "sync-misnames-mixtrals-experts": {**COLOCATED, "model": {"config": {"model_type": "mixtral"}}},
-    "sync-sends-fused-experts": {**COLOCATED, "model": {"config": {"model_type": "qwen3_moe"}}},
+    "sync-misnames-mixtrals-experts": {**COLOCATED, "model": {"family": family_of("mixtral")}},
+    "sync-sends-fused-experts": {**COLOCATED, "model": {"family": family_of("qwen3_moe")}},
     "sync-skips-the-experts-layout": {**COLOCATED, "gpus": "1xB200", "model": {"experts": 8}},
-    "gemma3-needs-padded-prompts": {"gradient_accumulation_steps": 2, "model": {"config": {"model_type": "gemma3"}}},
+    "gemma3-needs-padded-prompts": {"gradient_accumulation_steps": 2, "model": {"family": family_of("gemma3")}},
     "zero3-hooks-stay-on": {"use_vllm": True, "num_train_epochs": 2, **on_two("zero3")},
     "wandb-cannot-type-messages": {**TOOLS, "log_completions": True, "report_to": ["wandb"]},
     "seed-worker-takes-more": {"dataloader_num_workers": 2},

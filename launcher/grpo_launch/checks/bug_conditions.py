@@ -62,6 +62,7 @@ def run_of(context: CheckContext) -> Run:
         is_on_a_b200=any(major == BLACKWELL[0] for major, _ in capabilities),
         attention=requested_attention(job)[1] or "sdpa",
         model_config=model.config if model else {},
+        family_bugs=model.family.bugs if model else (),
         head_dim=model.head_dim if model else None,
         ties_embeddings=model.tied_embeddings if model else None,
         has_experts=bool(model and model.experts),

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True, kw_only=True)
 class Family:
     overflows_in_float16: bool = False  # its activations do; vLLM lists these
+    bugs: tuple[str, ...] = ()  # by name, the rows of upstream/bugs that only some families meet
     # transformers
     norm_scales_in_fp32: bool = False
     gelu_is_unfused: bool = False  # its tanh approximation is written out in Python

@@ -121,6 +121,7 @@ FAMILIES: Mapping[str, Family] = {
         defaults=_defaults(32000, 4096, 14336, 32, 32, 8, 131072, **_experts(8, 2)),
         lora_targets_since=_ALWAYS,
         lora_converts_expert_targets=True,
+        bugs=("sync-misnames-mixtrals-experts",),
     ),
     "smollm3": Decoder(
         _defaults(128256, 2048, 11008, 36, 16, 4, 32768, tie_word_embeddings=True, use_sliding_window=False)
@@ -159,6 +160,7 @@ FAMILIES: Mapping[str, Family] = {
         _defaults(151936, 2048, 6144, 24, 32, 4, 32768, use_sliding_window=False, **_experts(128, 8, 768)),
         qk_norm="head",
         lora_converts_expert_targets=True,
+        bugs=("sync-sends-fused-experts",),
     ),
     "qwen3_vl_moe": replace(_QWEN3_TOWER, text_type="qwen3_vl_moe_text"),
     "qwen3_vl_moe_text": Decoder(
@@ -203,6 +205,7 @@ FAMILIES: Mapping[str, Family] = {
         profiled_image_tokens=256,
         images_have_one_size=True,
         overflows_in_float16=True,
+        bugs=("gemma3-needs-padded-prompts",),
         **_GEMMA3,
     ),
     "gemma3_text": Decoder(

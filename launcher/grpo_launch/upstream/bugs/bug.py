@@ -46,7 +46,8 @@ class Run:
     is_bf16: bool
     is_on_a_b200: bool  # or another GPU of compute capability 10
     attention: str  # as attn_implementation names it
-    model_config: Mapping[str, Any]
+    model_config: Mapping[str, Any]  # the language model's, without any wrapper's
+    family_bugs: tuple[str, ...]  # those that the entry of its model's family names
     head_dim: int | None
     ties_embeddings: bool | None
     has_experts: bool

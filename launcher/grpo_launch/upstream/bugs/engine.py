@@ -246,7 +246,9 @@ BUGS = (
         "vLLM and Mixtral",
         "sends the experts under transformers' new names, which vLLM's model lacks",
         "#8877",
-        when=lambda run: run.engine and run.model_config.get("model_type") == "mixtral" and _is_vllms_own_model(run),
+        when=lambda run: (
+            run.engine and "sync-misnames-mixtrals-experts" in run.family_bugs and _is_vllms_own_model(run)
+        ),
         keys=("use_vllm",),
         trace=Trace("There is no module or parameter named", matching=r"\.mlp\b.* in Mixtral"),
     ),
@@ -257,7 +259,7 @@ BUGS = (
         "vLLM and a Qwen3 mixture of experts",
         "sends each layer's experts as one tensor, which vLLM passes over, or in older releases rejects",
         "#8877",
-        when=lambda run: run.engine and run.model_config.get("model_type") == "qwen3_moe" and _is_vllms_own_model(run),
+        when=lambda run: run.engine and "sync-sends-fused-experts" in run.family_bugs and _is_vllms_own_model(run),
         surely=lambda run: not run.uses_peft,  # adapters may leave the experts alone
         keys=("use_vllm",),
         trace=Trace(".mlp.experts.gate_up_proj'", r" load_weights$", matching="^KeyError"),

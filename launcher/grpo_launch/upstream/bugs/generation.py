@@ -207,7 +207,7 @@ BUGS = (
         "tokenizes them without padding, and the processor fails to make an array of them",
         "#8924",
         when=lambda run: (
-            run.model_config.get("model_type") == "gemma3"
+            "gemma3-needs-padded-prompts" in run.family_bugs
             and run.has_chats is not False
             and run.micro_sequences * run.steps_per_generation > run.num_generations
         ),
