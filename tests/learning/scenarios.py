@@ -36,6 +36,11 @@ def by_prompt(completions, trainer_state, **_):
     return [trainer_state.global_step / 3] * len(completions)
 
 
+def in_tenths(completions, **_):
+    """float32 rounds the mean of six of each."""
+    return [0.3] * 6 + [0.6] * 6
+
+
 def broken(completions, **_):
     return [float("nan")] * len(completions)
 
@@ -70,6 +75,7 @@ SCENARIOS = {
     "sparse": ([sparse], {"max_steps": 24}, None),
     "constant": ([constant], {"num_generations": 6, "per_device_train_batch_size": 6}, ends_never),
     "by-prompt": ([by_prompt], {}, None),
+    "rounded": ([in_tenths], {"num_generations": 6, "per_device_train_batch_size": 12}, None),
     "nan-reward": ([broken], {}, None),
     "masked": ([varied], {"mask_truncated_completions": True}, ends_never),
     "no-gradient": ([varied], {}, has_no_gradient),

@@ -42,6 +42,11 @@ def test_a_run_that_learns_nothing_is_named_and_so_is_its_log(folder, scenario, 
     assert watch.divergence() is None
 
 
+def test_the_rounding_of_a_groups_mean_is_no_signal(folder):
+    watch, [finding] = watched(folder / "rounded")
+    assert (finding.code, watch.training.signal_steps) == ("rewards-never-differ", 0)
+
+
 @pytest.mark.parametrize(("scenario", "signal_steps"), [("healthy", 4), ("sparse", 1), ("seldom-logged", 4)])
 def test_a_healthy_run_draws_no_warning(folder, scenario, signal_steps):
     watch, findings = watched(folder / scenario)

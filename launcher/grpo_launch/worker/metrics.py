@@ -14,6 +14,7 @@ from unittest.mock import patch
 from grpo_launch.protocol.environment import ATTEMPT_VARIABLE
 from grpo_launch.protocol.metrics import SETTINGS, Begun, Diverged, Stepped, append, report_divergence
 from grpo_launch.protocol.stop import EXIT_STATUS_VARIABLE
+from grpo_launch.upstream.trl.metrics import NAMES
 from grpo_launch.worker.hooks import harmless, is_rl_trainer
 from grpo_launch.worker.weights import not_finite
 from grpo_launch.worker.wrapping import Function, around_train, as_trainer_callback
@@ -79,6 +80,8 @@ class _Observer:
         with harmless("reading the metrics"):
             args = self._trainer.args
             new = {name: values[self._counts_read.get(name, 0) :] for name, values in self._collected().items()}
+            if len(new.get("reward", ())) == 1 and self._groups_were_alike():
+                new[NAMES["alike_share"][0]] = [1.0]
             # On every rank, since reading a sharded norm may need them all.
             new |= {name: [float(value)] for name, value in of_the_step.items() if value is not None}
             completions = getattr(args, "generation_batch_size", args.per_device_train_batch_size * args.world_size)
@@ -87,6 +90,13 @@ class _Observer:
                 means = {name: _mean(values) for name, values in new.items() if values}
                 append(self._attempt, Stepped(self._step, time.time(), prompts, means))
             self._reports = True
+
+    def _groups_were_alike(self) -> bool:
+        """In the last generation. TRL's own figure counts the rounding of a group's mean as a difference."""
+        size = self._trainer.args.num_generations
+        by_function = [list(each) for each in getattr(self._trainer, "_logs", {}).get("rewards", {}).values()]
+        groups = [rewards[start : start + size] for rewards in by_function for start in range(0, len(rewards), size)]
+        return bool(groups) and all(reward == group[0] for group in groups for reward in group)
 
     def _exit_if_diverged(self) -> None:
         """Before a checkpoint of these weights can take a good one's place. The gradient's norm would not do as the
