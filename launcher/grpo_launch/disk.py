@@ -15,8 +15,7 @@ def own_cache() -> Path:
 
 def huggingface_home() -> Path:
     """Where the Hub's libraries keep their files. Importing one to ask would cost more than the rest of a plan."""
-    home = os.environ.get("HF_HOME") or _user_cache() / "huggingface"
-    return Path(os.path.expanduser(home))  # noqa: PTH111 - unlike pathlib, it does not raise without a home folder
+    return Path(os.path.expanduser(os.environ.get("HF_HOME") or _user_cache() / "huggingface"))
 
 
 def _user_cache() -> Path:

@@ -45,6 +45,12 @@ class Change:
     sets: Mapping[str, Any] = field(default_factory=dict)
     removes: tuple[str, ...] = ()
 
+    @classmethod
+    def to(cls, values: Mapping[str, Any], reason: str) -> "Change":
+        """None removes its key."""
+        sets = {key: value for key, value in values.items() if value is not None}
+        return cls(reason, sets, tuple(key for key in values if key not in sets))
+
 
 @dataclass(frozen=True)
 class Workaround:

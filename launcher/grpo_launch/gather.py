@@ -70,7 +70,7 @@ def installed_stack() -> Stack:
 
 def server_is_there(job: Job, machine: Machine) -> bool:
     """Whether the user runs a server at the recipe's address on this machine. It may still be loading its model."""
-    is_wanted = job.engine is not None and job.engine.mode is EngineMode.SERVER and job.launch.server is None
+    is_wanted = job.engine_mode is EngineMode.SERVER and job.launch.server is None
     if not (is_wanted and machine.is_here and server_is_local(job)):
         return False
     return answers(server_url(job)) or is_starting(server_url(job))

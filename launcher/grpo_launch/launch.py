@@ -196,10 +196,7 @@ def _as_started(checked: Plan, launched: Plan) -> Plan:
     """The trainer check knows the script's config, but neither the script's own keys nor the command that starts it."""
     script = launched.job.script
     corrections = checked.corrections if script.takes_config or script.takes_flags else ()
-    changes = (
-        Change("", removes=(each.key,)) if each.after is None else Change("", {each.key: each.after})
-        for each in corrections
-    )
+    changes = (Change.to({each.key: each.after}, each.reason) for each in corrections)
     return replace(launched, job=launched.job.changed(*changes), findings=checked.findings)
 
 

@@ -63,9 +63,8 @@ def plan_again(plan: Plan, facts: Facts) -> Plan:
 
 def after_running_out(plan: Plan, report: Report, before: PlanOptions, checkpoint: Checkpoint | None) -> PlanOptions:
     """The next attempt starts from the job that failed, so that it keeps its corrections and its ranks."""
-    sets = {correction.key: correction.after for correction in plan.corrections if correction.after is not None}
-    removes = tuple(correction.key for correction in plan.corrections if correction.after is None)
-    kept = Change("as in the attempt before", {**sets, "launch.num_processes": plan.job.ranks}, removes)
+    values = {correction.key: correction.after for correction in plan.corrections}
+    kept = Change.to({**values, "launch.num_processes": plan.job.ranks}, "as in the attempt before")
     locked = {"launch.num_processes"}
     if checkpoint or plan.facts.checkpoint:
         locked |= {"launch.strategy", "launch.offload"}  # offload brings another optimizer, with other saved state

@@ -171,7 +171,7 @@ def _is_private_argument(name: str, value: str) -> bool:
 
 
 def _is_a_path(value: str) -> bool:
-    return "/" in value and os.path.exists(value)  # noqa: PTH110
+    return "/" in value and os.path.exists(value)
 
 
 def _replaced(text: str, known: Iterable[str], stand_in: Callable[[str], str]) -> str:

@@ -11,8 +11,7 @@ from grpo_launch.checks.bug_conditions import bugs_of, run_of
 from grpo_launch.checks.bugs import known_bugs, rule_of
 from grpo_launch.checks.registry import CheckContext
 from grpo_launch.config.job import Job
-from grpo_launch.config.rollouts import Rollouts
-from grpo_launch.config.script import Script
+from grpo_launch.config.script import Rollouts, Script
 from grpo_launch.config.sharding import Sharding, Strategy
 from grpo_launch.facts.checkpoint import Checkpoint
 from grpo_launch.facts.text import Data, Split, Text

@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from grpo_launch.config.rollouts import Rollouts
-from grpo_launch.config.script import Script
+from grpo_launch.config.script import Rollouts, Script
 from grpo_launch.estimate.memory.phases import Phase
 from grpo_launch.facts.text import Data, Split, Text
 from grpo_launch.facts.tools import ToolUse

@@ -30,7 +30,7 @@ def run_of(context: CheckContext) -> Run:
     job, facts = context.job, context.facts
     model, train = facts.model, facts.text.data.train if facts.text.data else None
     checkpointing = checkpointing_of(job)
-    has_torchrun = job.launcher_config.command.launcher in (Launcher.TORCHRUN, Launcher.DEEPSPEED)
+    has_torchrun = job.launcher in (Launcher.TORCHRUN, Launcher.DEEPSPEED)
     capabilities = filter(None, (gpu.compute_capability for gpu in facts.machine.gpus))
     return Run(
         value=job.value,

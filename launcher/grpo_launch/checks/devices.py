@@ -57,7 +57,7 @@ def enough_gpus(context: CheckContext) -> Iterator[Outcome]:
     present = len(placement.visible_gpus)
     taken = [f"GPU {gpu.index} is taken by another launch" for gpu in placement.busy_gpus]
     # No setting in a script frees a GPU. A command that we cannot see into may start its ranks anywhere.
-    is_certain = taken and job.launcher_config.command.launcher is not Launcher.OPAQUE
+    is_certain = taken and job.launcher is not Launcher.OPAQUE
     lack = replace(NOT_ENOUGH_GPUS, depends_on=()) if is_certain else NOT_ENOUGH_GPUS
     if job.script.may_choose_the_cpu and Dependency.SETTINGS in job.script.overrides:
         yield Skipped("GPUs", job.script.overrides[Dependency.SETTINGS])
@@ -171,7 +171,7 @@ def tensor_parallel(context: CheckContext) -> Iterator[Outcome]:
 
 def tensor_parallel_obstacle(job: Job, model: Model | None, size: int) -> str | None:
     """What this size fails to divide, if anything."""
-    if job.engine and job.engine.mode is EngineMode.COLOCATE and job.ranks % size:
+    if job.engine_mode is EngineMode.COLOCATE and job.ranks % size:
         return f"the {plural(job.ranks, 'rank')}"
     if model is None:
         return None

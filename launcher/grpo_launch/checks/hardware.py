@@ -55,8 +55,8 @@ def gpus_in_use(context: CheckContext, *roles: GpuRole) -> list[Gpu]:
     roles = roles or tuple(GpuRole)
     if context.budget:
         return [group.gpu for group in context.budget.gpus if group.role in roles]
-    engine, placement = context.job.engine, context.placement
-    trainer_role = GpuRole.COLOCATED if engine and engine.mode is EngineMode.COLOCATE else GpuRole.TRAINER
+    placement = context.placement
+    trainer_role = GpuRole.COLOCATED if context.job.engine_mode is EngineMode.COLOCATE else GpuRole.TRAINER
     by_role = {trainer_role: placement.trainer_gpus, GpuRole.ENGINE: placement.engine_gpus}
     return [gpu for role in roles for gpu in by_role.get(role, ())]
 
@@ -180,7 +180,7 @@ def check_mig(context: CheckContext) -> Iterator[Outcome]:
     piece = next((gpu for gpu in gpus_in_use(context) if gpu.is_mig), None)
     if piece is None:
         return
-    if job.ranks > 1 or (job.engine and job.engine.mode is EngineMode.SERVER) or placement.engine_gpus:
+    if job.ranks > 1 or job.engine_mode is EngineMode.SERVER or placement.engine_gpus:
         yield MIG_SLICE.found(
             f"this job joins several GPUs, but {piece.name} is a MIG slice, which NCCL cannot join to another",
             keys=["launch.num_processes" if job.ranks > 1 else "vllm_mode"],
@@ -227,6 +227,6 @@ def requested_attention(job: Job) -> tuple[str, str]:
 
 
 def _engine_dtype_key(job: Job) -> str | None:
-    if job.engine and job.engine.mode is EngineMode.SERVER:
+    if job.engine_mode is EngineMode.SERVER:
         return "launch.server.dtype"
     return "vllm_dtype" if "vllm_dtype" in job.keys else None

@@ -117,7 +117,7 @@ def ignored_by_the_trainer(context: CheckContext) -> Iterator[Finding]:
                 keys=[name],
                 correction=Change(reason, removes=(name,)) if reason else None,
             )
-    if job.engine and job.engine.mode is EngineMode.SERVER:
+    if job.engine_mode is EngineMode.SERVER:
         unread = {
             name: argument
             for name, argument in settings.SERVER_ARGUMENTS.items()

@@ -126,7 +126,7 @@ def one_strategy(context: CheckContext) -> Iterator[Outcome]:
 @check
 def ranks_can_be_started(context: CheckContext) -> Iterator[Outcome]:
     job = context.job
-    launcher, started = job.launcher_config.command.launcher, job.launcher_config.num_processes
+    launcher, started = job.launcher, job.launcher_config.num_processes
     if launcher in (Launcher.PYTHON, Launcher.DEEPSPEED) and started not in (None, job.ranks):
         message = f"launch.num_processes is {job.ranks}, but this {launcher.value} command starts {started}"
         yield LAUNCHER_FIXES_RANKS.found(message, keys=["launch.num_processes"])

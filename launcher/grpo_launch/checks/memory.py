@@ -10,7 +10,7 @@ from grpo_launch.estimate.memory.phases import Phase
 from grpo_launch.estimate.memory.placement import GpuRole
 from grpo_launch.estimate.memory.split import micro_batch_splits
 from grpo_launch.facts.text import Text
-from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity, Skipped
+from grpo_launch.findings import Dependency, Finding, Rule, Severity, Skipped
 from grpo_launch.units import gib, index_ranges
 
 MEMORY_DEPENDS_ON = (Dependency.SETTINGS, Dependency.MODEL, Dependency.LORA, Dependency.ENGINE)
@@ -114,7 +114,7 @@ def _fullest_gpu(context: CheckContext, budget: Budget, gpus: GpuBudget) -> Iter
 
 
 def _fits_with_short_prompts(context: CheckContext) -> bool:
-    job = context.job.changed(Change("", {"launch.max_prompt_tokens": 1}))
+    job = context.job.with_values({"launch.max_prompt_tokens": 1})
     facts = replace(context.facts, text=Text())
     return all(gpus.spare_bytes >= 0 for gpus in budget_for(job, facts, context.placement).gpus)
 

@@ -111,13 +111,13 @@ def _biasing_keys(job: Job) -> Iterator[str]:
 
 
 def _could_return_candidates(job: Job) -> bool:
-    is_colocated = job.engine is not None and job.engine.mode is EngineMode.COLOCATE
+    is_colocated = job.engine_mode is EngineMode.COLOCATE
     return job.stack.has(*trl.SAMPLING_MASK) and (is_colocated or job.stack.has(trl.SERVER_SAMPLING_MASK))
 
 
 def _returns_candidates(job: Job) -> bool:
     """Whether vLLM says what each token was sampled from. A server that the user runs is taken to."""
-    is_our_server = job.engine is not None and job.engine.mode is EngineMode.SERVER and not names_a_server(job)
+    is_our_server = job.engine_mode is EngineMode.SERVER and not names_a_server(job)
     is_asked = not is_our_server or job.written("launch.server.return_sampling_mask") is True
     return _could_return_candidates(job) and is_asked
 

@@ -40,5 +40,5 @@ def idle_gpus(context: CheckContext) -> Iterator[Finding]:
             keys=["launch.num_processes"],
             severity=Severity.WARNING,
         )
-    elif not (job.engine and job.engine.mode is EngineMode.SERVER):  # the user's own server may be on them
+    elif job.engine_mode is not EngineMode.SERVER:  # the user's own server may be on them
         yield IDLE_GPUS.found(message, help=f"{more_ranks}.", keys=["launch.num_processes"])

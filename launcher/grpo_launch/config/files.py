@@ -27,7 +27,7 @@ def locate_config(name: str) -> Path:
     """The user's file of that name or, if `configs/NAME` is not in the working directory, ours."""
     path = Path(name)
     ours = bundled_configs() / path.name
-    return ours if path.parent == Path("configs") and not _exists(path) and _exists(ours) else path
+    return ours if path.parent == Path("configs") and not os.path.exists(path) and os.path.exists(ours) else path
 
 
 def read_document(path: str | Path, what: str, named_at: Place | None = None) -> Document:
@@ -38,12 +38,12 @@ def read_document(path: str | Path, what: str, named_at: Place | None = None) ->
 def default_accelerate_file() -> Path | None:
     """What `accelerate config` wrote, where accelerate looks for it."""
     path = huggingface_home() / "accelerate" / "default_config.yaml"
-    return path if _exists(path) else None
+    return path if os.path.exists(path) else None
 
 
 def trls_accelerate_file(name: str, named_at: Place | None) -> str:
     """The path for `accelerate_config: NAME`, which names a file or one of those that TRL ships."""
-    if _exists(locate_config(name)):
+    if os.path.exists(locate_config(name)):
         return name
     spec = find_spec("trl")  # of a top-level package, so nothing is imported
     shipped = Path(spec.origin).with_name("accelerate_configs").glob("*.yaml") if spec and spec.origin else ()
@@ -53,7 +53,3 @@ def trls_accelerate_file(name: str, named_at: Place | None) -> str:
         help = did_you_mean(name, paths, f"Give a path, or one of {', '.join(sorted(paths))}.")
         raise InputError(f"accelerate_config {name} is neither a file nor one of TRL's", help=help, place=named_at)
     return paths[name]
-
-
-def _exists(path: Path) -> bool:
-    return os.path.exists(path)  # noqa: PTH110  # unlike Path.exists, it raises for no name and no permission

@@ -9,9 +9,10 @@ from pydantic import ValidationError
 
 from grpo_launch.config.batch import Batch, batch_of
 from grpo_launch.config.dotted import value_at, with_value
-from grpo_launch.config.engine import Engine, engine_of
+from grpo_launch.config.engine import Engine, EngineMode, engine_of
 from grpo_launch.config.launch import Launch
 from grpo_launch.config.launcher_config import LauncherConfig
+from grpo_launch.config.launchers import Launcher
 from grpo_launch.config.script import Script
 from grpo_launch.config.settings import Settings
 from grpo_launch.config.sharding import Sharding, resolve_sharding
@@ -90,6 +91,14 @@ class Job:
         return engine_of(self.settings, self.launch, self.batch, self.stack)
 
     @property
+    def engine_mode(self) -> EngineMode | None:
+        return self.engine.mode if self.engine else None
+
+    @property
+    def launcher(self) -> Launcher:
+        return self.launcher_config.command.launcher
+
+    @property
     def env(self) -> Mapping[str, str]:
         """The recipe's `env:`, as TRL sets it in every rank."""
         written = self.recipe.get("env")
@@ -132,6 +141,10 @@ class Job:
     def written(self, dotted_key: str) -> Any:
         """The value as it stands in the recipe, or None."""
         return self.recipe[dotted_key] if dotted_key in self.recipe else value_at(self.recipe, dotted_key)
+
+    def with_values(self, values: Mapping[str, Any]) -> "Job":
+        """By dotted key."""
+        return self.changed(Change("", values))
 
     def changed(self, *changes: Change) -> "Job":
         recipe = self.recipe

@@ -62,7 +62,7 @@ def read_job(request: Request, stack: Stack, examine: Callable[[Script], Script]
 
     store = SecretStore()
     store.take_from_recipe(draft)
-    launcher_config = _inherit(draft, store.take_from_command(command), keys, is_a_command=request.recipe is None)
+    launcher_config = _read_launcher(draft, store.take_from_command(command), keys, is_a_command=request.recipe is None)
     launcher_config = _with_recipes_own(launcher_config, draft, keys, stack)
     _override(draft, own_overrides, {})  # ours override a launcher's
     store.take_from_recipe(draft)
@@ -142,12 +142,14 @@ def _gather_launch_keys(draft: Draft, keys: Mapping[str, Key]) -> None:
             draft.set(f"launch.{name}", value, place)
 
 
-def _inherit(draft: Draft, command: LaunchCommand, keys: Mapping[str, Key], *, is_a_command: bool) -> LauncherConfig:
+def _read_launcher(
+    draft: Draft, command: LaunchCommand, keys: Mapping[str, Key], *, is_a_command: bool
+) -> LauncherConfig:
     if command.launcher is Launcher.ACCELERATE:
-        return _inherit_from_accelerate(draft, command, keys, reads_default=is_a_command)
+        return _read_accelerate(draft, command, keys, reads_default=is_a_command)
     launcher_config = read_topology(command)
     if draft.get("launch.config_file"):  # only its strategy can reach another launcher
-        of_file = _inherit_from_accelerate(draft, LaunchCommand(), keys, reads_default=False)
+        of_file = _read_accelerate(draft, LaunchCommand(), keys, reads_default=False)
         places = {**of_file.places, **launcher_config.places}
         launcher_config = replace(
             launcher_config, sharding=of_file.sharding, accelerate=of_file.accelerate, places=places
@@ -160,7 +162,7 @@ def _inherit(draft: Draft, command: LaunchCommand, keys: Mapping[str, Key], *, i
     return launcher_config
 
 
-def _inherit_from_accelerate(
+def _read_accelerate(
     draft: Draft, command: LaunchCommand, keys: Mapping[str, Key], *, reads_default: bool
 ) -> LauncherConfig:
     if flag := last_flag(command.flags, "config_file"):

@@ -41,7 +41,7 @@ class Rendezvous:
 
 def why_no_rendezvous(job: Job) -> str | None:
     """The launchers can only meet if there is one on each of a fixed number of machines."""
-    launcher = job.launcher_config.command.launcher
+    launcher = job.launcher
     if launcher not in FLAG_NAMES:
         return "only accelerate and torchrun are known to be started once on each machine"
     if job.sharding.deepspeed and _deepspeeds_launcher(job) != "standard":
@@ -58,7 +58,7 @@ def why_no_rendezvous(job: Job) -> str | None:
 def rendezvous_of(job: Job) -> Rendezvous | None:
     is_static = backend_of(job) == "static"
     port = _DEFAULT_PORT
-    if job.launcher_config.command.launcher is Launcher.ACCELERATE:
+    if job.launcher is Launcher.ACCELERATE:
         host = flag_value(job, "main_process_ip") or job.launcher_config.accelerate.get("main_process_ip")
     elif endpoint := flag_value(job, "rdzv_endpoint"):
         host = endpoint.removesuffix(f":{job.launcher_config.port}")
@@ -74,7 +74,7 @@ def rendezvous_of(job: Job) -> Rendezvous | None:
 
 def as_machine(job: Job, rank: int) -> Job:
     """The job as this machine starts it. Machine 0 is the one that has the rendezvous address."""
-    flags: dict[str, Any] = {FLAG_NAMES[job.launcher_config.command.launcher].rank: rank}
+    flags: dict[str, Any] = {FLAG_NAMES[job.launcher].rank: rank}
     if backend_of(job) == "c10d":
         # Left to itself, c10d guesses its host from names, and accelerate finds machine 0's port taken by the winner.
         options = {"is_host": str(int(rank == 0)), **_options(job)}
@@ -106,7 +106,7 @@ def _options(job: Job) -> dict[str, str]:
 
 
 def _deepspeeds_launcher(job: Job) -> str:
-    if job.launcher_config.command.launcher is not Launcher.ACCELERATE:
+    if job.launcher is not Launcher.ACCELERATE:
         return "standard"
     name = "deepspeed_multinode_launcher"
     written = flag_value(job, name) or (job.launcher_config.accelerate.get("deepspeed_config") or {}).get(name)

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from grpo_launch.config.rollouts import Rollouts
 from grpo_launch.findings import Dependency
 from grpo_launch.upstream.key import Key
 from grpo_launch.upstream.trainers import GRPO, TRAINERS, Trainer
@@ -22,6 +21,20 @@ class MissingImport:
     place: str
     module: str
     name: str | None  # None: the module itself
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """How its completions come about, where that is more than one turn of TRL's own generation."""
+
+    has_tools: bool = False
+    has_environment: bool = False
+    is_custom: bool = False  # a rollout_func takes the place of TRL's generation
+    tool_names: tuple[str, ...] = ()  # those that can be seen, an environment's methods included
+
+    @property
+    def calls_tools(self) -> bool:
+        return self.has_tools or self.has_environment
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ def server_is_local(job: Job) -> bool:
 
 def names_a_server(job: Job) -> bool:
     """Whether the recipe points at a server that the user runs, rather than leaving it to us to start one."""
-    if job.engine is None or job.engine.mode is not EngineMode.SERVER:
+    if job.engine_mode is not EngineMode.SERVER:
         return False
     if not server_is_local(job):
         return True

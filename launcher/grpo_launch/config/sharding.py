@@ -89,9 +89,9 @@ class Sharding:
         return self.strategy is Strategy.DDP and not self.deepspeed
 
 
-def resolve_sharding(launch: Launch, launcher_config: Sharding | None, stack: Stack) -> Sharding:
+def resolve_sharding(launch: Launch, chosen: Sharding | None, stack: Stack) -> Sharding:
     """The sharding that runs: `launch:` over what the user's files and flags chose, keeping what still applies."""
-    base = launcher_config or Sharding()
+    base = chosen or Sharding()
     strategy = Strategy(launch.strategy or base.strategy)
     offload = _within_reach(launch.offload or base.offload, strategy)
     if strategy.is_fsdp:

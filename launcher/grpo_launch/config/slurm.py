@@ -7,7 +7,7 @@ from grpo_launch.config.job import Job
 from grpo_launch.config.launchers import Launcher
 from grpo_launch.config.rendezvous import FLAG_NAMES, flag_value, rendezvous_of, with_flags
 from grpo_launch.errors import BadValueError
-from grpo_launch.findings import Change, Rule, Severity
+from grpo_launch.findings import Rule, Severity
 from grpo_launch.units import plural
 
 SLURM_TASK_PER_GPU = Rule(
@@ -47,7 +47,7 @@ class Step:
 
 def in_step(job: Job, step: Step) -> Job:
     stated = _stated_machines(job)
-    if job.launcher_config.command.launcher not in FLAG_NAMES or stated == 1:
+    if job.launcher not in FLAG_NAMES or stated == 1:
         return job
     nodes = len(step.nodes)
     if step.tasks > nodes:
@@ -81,17 +81,17 @@ def _spread_over(job: Job, nodes: int) -> Job:
     sets = {"launch.num_machines": nodes}
     if ranks and flag_value(job, "nproc_per_node") and job.launch.num_processes == launcher_config.num_processes:
         sets["launch.num_processes"] = ranks
-    return replace(job, launcher_config=replace(launcher_config, num_processes=ranks)).changed(Change("", sets))
+    return replace(job, launcher_config=replace(launcher_config, num_processes=ranks)).with_values(sets)
 
 
 def _rendezvous_at_the_first_node(job: Job, step: Step) -> Job:
-    names = FLAG_NAMES[job.launcher_config.command.launcher]
+    names = FLAG_NAMES[job.launcher]
     if flag_value(job, names.host) or flag_value(job, "rdzv_endpoint"):
         # The address may be any node's, so the user's numbering stands. If it repeats, the rendezvous settles it.
         return job
     port = job.launcher_config.port or step.port
     flags: dict[str, Any] = {names.rank: step.node_rank}
-    if job.launcher_config.command.launcher is Launcher.TORCHRUN:
+    if job.launcher is Launcher.TORCHRUN:
         flags["rdzv_endpoint"] = f"{step.nodes[0]}:{port}"  # which every backend reads
     else:
         flags |= {names.host: step.nodes[0], names.port: port}

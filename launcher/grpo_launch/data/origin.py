@@ -32,7 +32,7 @@ def locate(call: Call, token: str | None) -> tuple[Call, list[Path]]:
     path, patterns = call.arguments["path"], list(strings_in(call.arguments.get("data_files")))
     if any("://" in pattern for pattern in patterns):
         raise UnreadError("its data_files are URLs")
-    is_folder = os.path.isdir(path)  # noqa: PTH112 - unlike pathlib, it does not raise for an impossible name
+    is_folder = os.path.isdir(path)
     is_given_files = bool(patterns or call.arguments.get("data_dir"))
     is_builder = path in BUILDERS.values() or (is_given_files and "/" not in path and not is_folder)  # imagefolder
     if is_builder or is_folder:

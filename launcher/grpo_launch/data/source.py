@@ -127,14 +127,14 @@ def _error(failure: Failure) -> Exception:
 
 def _other_form(name: str) -> Obstacle | None:
     """Data that `load_dataset` reads only when it is given the format and the files."""
-    if os.path.isfile(name):  # noqa: PTH113 - unlike pathlib, it does not raise for a name that cannot be a path
+    if os.path.isfile(name):
         builder = next((BUILDERS[suffix] for suffix in reversed(Path(name).suffixes) if suffix in BUILDERS), None)
         if builder is None:
             raise UnreadError(f"{name} is no JSON, CSV, Parquet or Arrow file")
         message = f"{name} is a file, but load_dataset takes a folder or a name on the Hub"
         help = "Name a folder that holds only this file, or list the file under `datasets:`."
         pattern = glob.escape(name)
-    elif os.path.isfile(f"{name}/state.json"):  # noqa: PTH113
+    elif os.path.isfile(f"{name}/state.json"):
         message = f"{name} was written by Dataset.save_to_disk, which load_dataset refuses to read"
         help = "Export it with to_parquet, or list its Arrow files under `datasets:`."
         builder, pattern = "arrow", f"{glob.escape(str(Path(name)))}/data-*.arrow"
@@ -146,7 +146,7 @@ def _other_form(name: str) -> Obstacle | None:
 
 def _refuse_misread_splits(job: Job, name: str) -> None:
     is_misread = "datasets" in job.stack.stated and job.stack.has(trl.SAVED_SPLITS_ARE_MISREAD)
-    is_saved = os.path.isfile(f"{name}/dataset_dict.json")  # noqa: PTH113
+    is_saved = os.path.isfile(f"{name}/dataset_dict.json")
     if is_misread and is_saved and not any(Path(name).glob("*/data-00001-*.arrow")):
         raise UnloadableError(
             f"{name} was written by save_to_disk, and this release of `datasets` would load its state.json as the data",

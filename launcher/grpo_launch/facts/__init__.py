@@ -1,4 +1,4 @@
-"""What is there, as frozen values. `probe` finds it out; `memory` and `checks` reason from it."""
+"""What is there, as frozen values. `gather` finds it out; `estimate` and `checks` reason from it."""
 
 from dataclasses import dataclass, field
 

@@ -37,7 +37,7 @@ class Repository:
         self.revision = revision or "main"
         self.key = key
         self.token = token  # None: the user's own, as huggingface_hub finds it
-        self.folder = Path(name) if name and os.path.isdir(name) else None  # noqa: PTH112  Path.is_dir() can raise
+        self.folder = Path(name) if name and os.path.isdir(name) else None
         self.reached_hub = False
         self._failure: InputError | None = None
         self._cache_name = f"models--{name.replace('/', '--')}"
@@ -70,7 +70,7 @@ class Repository:
         """The file if it is already on this machine."""
         commit = None if self.folder else self._commit()
         root = self.folder or (commit and hub_cache() / self._cache_name / "snapshots" / commit)
-        return root / name if root and os.path.isfile(root / name) else None  # noqa: PTH113
+        return root / name if root and os.path.isfile(root / name) else None
 
     def note_path(self, name: str) -> Path | None:
         """Where to keep something learned about this commit; None for a folder, whose files can change."""
@@ -91,7 +91,7 @@ class Repository:
         return InputError(f"the model {self.name!r} {cause}", help=help, keys=(self.key,))
 
     def _is_hub_id(self) -> bool:
-        return bool(HUB_ID.fullmatch(self.name)) and len(self.name) < 200 and not os.path.isfile(self.name)  # noqa: PTH113
+        return bool(HUB_ID.fullmatch(self.name)) and len(self.name) < 200 and not os.path.isfile(self.name)
 
     def _commit(self) -> str | None:
         if not self._is_hub_id():
@@ -111,7 +111,7 @@ class Repository:
         return (hub_cache() / self._cache_name / ".no_exist" / commit / name).exists() or note.exists()
 
     def _not_a_folder(self) -> InputError:
-        if os.path.isfile(self.name):  # noqa: PTH113
+        if os.path.isfile(self.name):
             return self.error("is a file", "Name the folder that holds it.")
         hint = "transformers does not expand `~`; write the whole path." if self.name.startswith("~") else None
         return self.error(

@@ -8,7 +8,6 @@ from grpo_launch.config.job import Job
 from grpo_launch.estimate.time.run_time import RunTime, run_time
 from grpo_launch.facts.machine import Gpu
 from grpo_launch.facts.timings import Timings
-from grpo_launch.findings import Change
 from grpo_launch.planner.correcting import correcting_steps
 from grpo_launch.planner.evaluation import Evaluator
 from grpo_launch.planner.fixing import Fixer
@@ -51,14 +50,14 @@ def _on_fewest(plan: Plan, gpu: Gpu, at_least: int) -> Alternative | None:
             last = step.after
         budget = last.context.budget
         if budget and budget.works and {code for code, _ in last.errors} <= known_codes:
-            spread = last.job.changed(Change("", {"launch.num_machines": ceil_div(ranks, _GPUS_PER_MACHINE)}))
+            spread = last.job.with_values({"launch.num_machines": ceil_div(ranks, _GPUS_PER_MACHINE)})
             return Alternative(spread, run_time(spread, idle, last.context.placement, budget))
     return None
 
 
 def _with_the_same_batch(job: Job, planned_ranks: int, ranks: int) -> Job | None:
     """With the largest micro-batch, up to the written one, that divides. None if none does."""
-    settings = job.changed(Change("", {"launch.num_processes": planned_ranks})).settings
+    settings = job.with_values({"launch.num_processes": planned_ranks}).settings
     rows = settings.per_device_train_batch_size * planned_ranks
     counts = {"gradient_accumulation_steps": settings.gradient_accumulation_steps}
     if settings.steps_per_generation:
@@ -66,5 +65,5 @@ def _with_the_same_batch(job: Job, planned_ranks: int, ranks: int) -> Job | None
     for size in range(min(settings.per_device_train_batch_size, 4096), 0, -1):
         if all(rows * count % (size * ranks) == 0 for count in counts.values()):
             sets = {key: rows * count // (size * ranks) for key, count in counts.items()}
-            return job.changed(Change("", {**sets, "per_device_train_batch_size": size, "launch.num_processes": ranks}))
+            return job.with_values({**sets, "per_device_train_batch_size": size, "launch.num_processes": ranks})
     return None

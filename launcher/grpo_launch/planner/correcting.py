@@ -15,11 +15,11 @@ from grpo_launch.planner.tuning import tuned_engine, widened_server
 
 
 def correcting_steps(fixer: Fixer, evaluation: Evaluation, *, takes_suggestions: bool) -> Iterator[Step]:
-    was_tight = _is_tight(fixer, evaluation)  # a margin that the user's own values leave too small is only a warning
+    was_tight = fixer.has(TIGHT_MEMORY, evaluation)  # by the user's own values, which is only a warning
     for _ in range(MOST_STEPS):
         step = as_tried(fixer, evaluation) or fixer.direct(evaluation) or widened_server(fixer, evaluation)
         step = step or fixer.make_fit(evaluation) or tuned_engine(fixer, evaluation)
-        if step is None and not was_tight and _is_tight(fixer, evaluation):
+        if step is None and not was_tight and fixer.has(TIGHT_MEMORY, evaluation):
             step = fixer.free_the_margin(evaluation)
         step = step or (_suggested(fixer, evaluation) if takes_suggestions else None)
         if step is None:
@@ -28,11 +28,6 @@ def correcting_steps(fixer: Fixer, evaluation: Evaluation, *, takes_suggestions:
             log.debug("accepted %s (%s)", describe_edits([change]) or f"dropping {change.removes}", change.reason)
         yield step
         evaluation = step.after
-
-
-def _is_tight(fixer: Fixer, evaluation: Evaluation) -> bool:
-    tight = (finding for finding in evaluation.findings if finding.rule is TIGHT_MEMORY)
-    return any(fixer.evaluator.stands_by(finding, evaluation.job) for finding in tight)
 
 
 def _suggested(fixer: Fixer, evaluation: Evaluation) -> Step | None:

@@ -93,7 +93,7 @@ def _engine_gpu_count(job: Job, facts: Facts) -> int:
 
 def _engine_position(job: Job, gpu_count: int) -> int | None:
     """Where among the visible GPUs an engine inside rank 0 will sit."""
-    if job.engine is None or job.engine.mode is not EngineMode.RANK_ZERO:
+    if job.engine_mode is not EngineMode.RANK_ZERO:
         return None
     _, _, number = (job.settings.vllm_device or "auto").partition(":")
     if number.isdecimal():

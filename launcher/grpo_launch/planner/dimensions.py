@@ -1,5 +1,6 @@
 """The safe changes that save memory. Each dimension lists its options from the highest memory to the lowest."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from grpo_launch.checks.batch import smallest_eval_batch
@@ -48,14 +49,9 @@ def shardings(job: Job) -> list[Change]:
 
 def tensor_parallel_sizes(context: CheckContext) -> list[Change]:
     job = context.job
-    if not (job.engine and job.engine.mode is EngineMode.COLOCATE):
+    if job.engine_mode is not EngineMode.COLOCATE:
         return []
-    sizes = range(job.engine.arguments.tensor_parallel_size + 1, LARGEST_TENSOR_PARALLEL_SIZE + 1)
-    return [
-        Change(f"each GPU holds 1/{size} of vLLM's weights", {"vllm_tensor_parallel_size": size})
-        for size in sizes
-        if job.ranks_per_machine % size == 0 and not tensor_parallel_obstacle(job, context.facts.model, size)
-    ]
+    return [change for size, change in _larger_tensor_parallel_sizes(context) if job.ranks_per_machine % size == 0]
 
 
 def engine_moves(context: CheckContext) -> list[Change]:
@@ -68,24 +64,26 @@ def engine_moves(context: CheckContext) -> list[Change]:
 
 def wider_servers(context: CheckContext) -> list[Change]:
     """Only for a server that lacks memory on GPUs of its own."""
-    job, budget = context.job, context.budget
-    if not (job.engine and job.engine.mode is EngineMode.SERVER and budget):
+    if context.job.engine_mode is not EngineMode.SERVER or server_works(context):
         return []
-    servers = (gpus for gpus in budget.gpus if gpus.role is GpuRole.ENGINE)
-    if all(gpus.keeps_margin and gpus.engine and gpus.engine.holds_one_request() for gpus in servers):
-        return []
-    sizes = range(job.engine.arguments.tensor_parallel_size + 1, LARGEST_TENSOR_PARALLEL_SIZE + 1)
-    return [
-        Change(f"each GPU holds 1/{size} of vLLM's weights", {"launch.server.tensor_parallel_size": size})
-        for size in sizes
-        if not tensor_parallel_obstacle(job, context.facts.model, size)
-    ]
+    return [change for _, change in _larger_tensor_parallel_sizes(context)]
+
+
+def server_works(context: CheckContext) -> bool:
+    servers = (gpus for gpus in context.budget.gpus if gpus.role is GpuRole.ENGINE) if context.budget else ()
+    return all(gpus.keeps_margin and gpus.engine and gpus.engine.holds_one_request() for gpus in servers)
+
+
+def _larger_tensor_parallel_sizes(context: CheckContext) -> Iterator[tuple[int, Change]]:
+    if (engine := context.job.engine) and (key := engine.tensor_parallel_key):
+        for size in range(engine.arguments.tensor_parallel_size + 1, LARGEST_TENSOR_PARALLEL_SIZE + 1):
+            if not tensor_parallel_obstacle(context.job, context.facts.model, size):
+                yield size, Change(f"each GPU holds 1/{size} of vLLM's weights", {key: size})
 
 
 def sleep(context: CheckContext) -> list[Change]:
     job = context.job
-    is_colocated = job.engine is not None and job.engine.mode is EngineMode.COLOCATE
-    if not is_colocated or SLEEP_KEY not in job.keys or job.settings.vllm_enable_sleep_mode:
+    if job.engine_mode is not EngineMode.COLOCATE or SLEEP_KEY not in job.keys or job.settings.vllm_enable_sleep_mode:
         return []
     change = Change("vLLM gives its memory back while the trainer works", {SLEEP_KEY: True})
     return [] if any(sleep_mode(replace(context, job=job.changed(change)))) else [change]

@@ -9,7 +9,6 @@ from grpo_launch.config.job import Job
 from grpo_launch.estimate.memory.budget import budget_for
 from grpo_launch.estimate.memory.lengths import context_tokens, rounded_length
 from grpo_launch.facts.machine import Gpu
-from grpo_launch.findings import Change
 from grpo_launch.planner.comparison import Alternative, alternatives
 from grpo_launch.planner.gpu_count import GpusNeeded, batch_is_valid, fewest_of_each
 from grpo_launch.planner.plan import Plan
@@ -51,7 +50,7 @@ def longest_completion(plan: Plan) -> int | None:
         sets = {"max_completion_length": tokens}
         if job.engine and job.engine.length_key and job.engine.arguments.max_model_len:
             sets[job.engine.length_key] = rounded_length(prompt_tokens + tokens, job, model)
-        return job.changed(Change("", sets))
+        return job.with_values(sets)
 
     lengths = range(1, (context_tokens(job, model) or _LONGEST_CONSIDERED_TOKENS) - prompt_tokens + 1)
     return bisect_left(lengths, True, key=lambda tokens: not _fits(plan, lengthened(tokens))) or None
@@ -61,7 +60,7 @@ def largest_micro_batch(plan: Plan) -> int | None:
     """Only that key changes, so the answer can be written into the recipe as it is."""
 
     def enlarged(size: int) -> Job:
-        return plan.job.changed(Change("", {"per_device_train_batch_size": size}))
+        return plan.job.with_values({"per_device_train_batch_size": size})
 
     sizes = range(1, _LARGEST_CONSIDERED_MICRO_BATCH + 1)
     fitting = sizes[: bisect_left(sizes, True, key=lambda size: not _fits(plan, enlarged(size)))]

@@ -7,7 +7,7 @@ from grpo_launch.checks.host import HOST_MEMORY
 from grpo_launch.checks.kv_cache import KV_CACHE_TOO_SMALL, shorter_length
 from grpo_launch.checks.memory import ENGINE_SHARE_NOT_FREE, OUT_OF_MEMORY
 from grpo_launch.config.job import Job
-from grpo_launch.findings import Dependency, Finding, Severity
+from grpo_launch.findings import Dependency, Finding, Rule, Severity
 from grpo_launch.log import log
 from grpo_launch.planner.dimensions import engine_moves
 from grpo_launch.planner.evaluation import Evaluation, Evaluator, describe_edits, identity
@@ -40,6 +40,18 @@ class Fixer:
                 return step
         return None
 
+    def with_direct_corrections(self, job: Job) -> Evaluation:
+        evaluation = self.evaluator.evaluate(job)
+        for _ in range(MOST_STEPS):
+            if (step := self.direct(evaluation)) is None:
+                break
+            evaluation = step.after
+        return evaluation
+
+    def has(self, rule: Rule, evaluation: Evaluation) -> bool:
+        """Whether it has a finding of this rule that is not overruled."""
+        return any(each.rule is rule and self.evaluator.stands_by(each, evaluation.job) for each in evaluation.findings)
+
     def make_fit(self, evaluation: Evaluation) -> Step | None:
         """The fix that trains fastest, if memory is short."""
         return self.fastest(evaluation) if self._is_short(evaluation) else None
@@ -59,11 +71,7 @@ class Fixer:
 
     def could_fit(self, job: Job) -> Evaluation | None:
         """The job, corrected to keep its margin without new offload. Not the best way to, but quick to find."""
-        evaluation = self.evaluator.evaluate(job)
-        for _ in range(MOST_STEPS):
-            if (step := self.direct(evaluation)) is None:
-                break
-            evaluation = step.after
+        evaluation = self.with_direct_corrections(job)
         context = evaluation.context
         if context.budget and context.budget.works and not context.placement.missing_gpus:
             return None if shortages(evaluation) else evaluation
@@ -109,10 +117,8 @@ class Fixer:
 
         A script's own prompts are the exception: the trainer check will measure them.
         """
-        if Dependency.DATA in evaluation.job.script.overrides:
-            return bool(shortages(evaluation))
-        overflows = (finding for finding in evaluation.findings if finding.rule is OUT_OF_MEMORY)
-        return bool(shortages(evaluation)) or any(self.evaluator.stands_by(each, evaluation.job) for each in overflows)
+        has_own_prompts = Dependency.DATA in evaluation.job.script.overrides
+        return bool(shortages(evaluation)) or (not has_own_prompts and self.has(OUT_OF_MEMORY, evaluation))
 
     def _candidates(self, evaluation: Evaluation, candidates: Candidates) -> Iterator[Changes]:
         yield from self._candidates_in_place(evaluation, candidates)

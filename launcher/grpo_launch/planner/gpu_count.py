@@ -47,7 +47,7 @@ def fewest_gpus(job: Job, facts: Facts, gpu: Gpu, at_least: int = 1) -> GpusNeed
     job = unplaced(job)
     for count in (count for count in GPU_COUNTS if count >= at_least):
         idle = on_idle_gpus(facts, gpu, count)
-        ranked = job.changed(Change("", {"launch.num_processes": default_ranks(job, idle)}))
+        ranked = job.with_values({"launch.num_processes": default_ranks(job, idle)})
         if not batch_is_valid(CheckContext(ranked, idle)):
             continue
         fitted = Fixer(Evaluator(idle)).could_fit(ranked)

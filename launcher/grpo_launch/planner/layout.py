@@ -1,19 +1,19 @@
 """The fastest job that fits, around the few keys that the user gave to `init`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, islice
-from typing import Any
 
 from grpo_launch.checks.memory import TIGHT_MEMORY
 from grpo_launch.checks.rewards import NO_REWARD
+from grpo_launch.config.dotted import leaves
 from grpo_launch.config.job import Job
 from grpo_launch.estimate.memory.split import micro_batch_splits
 from grpo_launch.facts import Facts
 from grpo_launch.findings import Severity
 from grpo_launch.planner.dimensions import checkpointing
 from grpo_launch.planner.evaluation import Evaluation, Evaluator
-from grpo_launch.planner.fixing import MOST_STEPS, SHORTAGES, Fixer
+from grpo_launch.planner.fixing import SHORTAGES, Fixer
 from grpo_launch.planner.options import PlanOptions
 from grpo_launch.planner.plan import Plan
 from grpo_launch.planner.planning import make_plan
@@ -27,7 +27,7 @@ _MOST_CHECKED = 8  # of the layouts that fit, in looking for one without a warni
 
 def fastest_layout(written: Job, facts: Facts) -> Plan:
     """Refused, with what would work, if there is none."""
-    fixed_keys = frozenset(_dotted_keys(written.recipe))
+    fixed_keys = frozenset(key for key, _ in leaves(written.recipe))
     if written.launcher_config.sharding:
         fixed_keys |= _SHARDING_KEYS
     options = PlanOptions(locked_keys=fixed_keys, settled_codes=_SETTLED_CODES)
@@ -38,7 +38,7 @@ def fastest_layout(written: Job, facts: Facts) -> Plan:
             if start.is_fallback and any(_keeps_small_updates(each) and not _warnings(each) for each in fitted):
                 continue
             fixer = Fixer(Evaluator(facts, frozenset(), _locked(fixed_keys, start, may_offload), _SETTLED_CODES))
-            tried.append(first := _corrected(fixer, start.job))
+            tried.append(first := fixer.with_direct_corrections(start.job))
             if not _obstacles(first) and (best := _fastest_from(fixer, first)):
                 fitted += [best] if states_dtype(written) or _keeps_small_updates(best) else []
         if fitted:
@@ -54,7 +54,7 @@ def _refusal(nearest: Evaluation, options: PlanOptions) -> Plan:
         return make_plan(job, facts, fix="none", options=replace(options, settled_codes=settled_codes))
     fixer = Fixer(Evaluator(facts, locked_keys=options.locked_keys))
     savings = (each for each in checkpointing(job) + micro_batch_splits(job)[-1:] if fixer.evaluator.allows(each, job))
-    return make_plan(_corrected(fixer, job.changed(*savings)).job, facts, fix="none", options=options)
+    return make_plan(fixer.with_direct_corrections(job.changed(*savings)).job, facts, fix="none", options=options)
 
 
 def _attempts(written: Job, facts: Facts) -> Iterator[tuple[bool, bool, bool]]:
@@ -77,20 +77,13 @@ def _locked(fixed_keys: frozenset[str], start: StartingPoint, may_offload: bool)
     return fixed_keys if may_offload else fixed_keys | {"launch.offload"}
 
 
-def _corrected(fixer: Fixer, job: Job) -> Evaluation:
-    evaluation = fixer.evaluator.evaluate(job)
-    for _ in range(MOST_STEPS):
-        if (step := fixer.direct(evaluation)) is None:
-            break
-        evaluation = step.after
-    return evaluation
-
-
 def _fastest_from(fixer: Fixer, first: Evaluation) -> Evaluation | None:
     if first.job.settings.use_cpu:  # there is no estimate of its time to search by
         return None if first.errors else first
     candidates = Search(fixer.evaluator, first.context, is_from_scratch=True).candidates()
-    checked = (_corrected(fixer, first.job.changed(*changes)) for changes in islice(candidates, _MOST_CHECKED))
+    checked = (
+        fixer.with_direct_corrections(first.job.changed(*changes)) for changes in islice(candidates, _MOST_CHECKED)
+    )
     working = (each for each in checked if not each.errors)
     if (fastest := next(working, None)) is None:
         return None
@@ -124,11 +117,3 @@ def _with_share_written(evaluation: Evaluation) -> Job:
     if job.engine and budget and budget.engine:
         return with_defaults(job, {job.engine.share_key: budget.engine.share})
     return job
-
-
-def _dotted_keys(values: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    for name, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _dotted_keys(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name

@@ -43,7 +43,7 @@ def make_plan(
         options.settled_codes,
         ranks_were_chosen=job.stated_ranks is None,
     )
-    job = job.changed(Change("", {"launch.num_processes": job.stated_ranks or default_ranks(job, facts)}))
+    job = job.with_values({"launch.num_processes": job.stated_ranks or default_ranks(job, facts)})
 
     if facts.trials and not facts.overrun:
         facts = replace(facts, overrun=overrun_in_a_trial(job, facts, place(job, facts)))
@@ -110,7 +110,7 @@ def _with_strategy_named(job: Job) -> Job:
     strategy = job.sharding.strategy
     if job.launch.strategy or job.launcher_config.sharding or strategy is Strategy.FSDP1:
         return job
-    return job.changed(Change("", {"launch.strategy": strategy.value}))
+    return job.with_values({"launch.strategy": strategy.value})
 
 
 def _placed(finding: Finding, job: Job) -> Finding:

@@ -40,7 +40,7 @@ def fit_engine(
 
     @cache
     def at(percent: int) -> Budget:
-        shared = job.changed(Change("", {key: percent / 100}))
+        shared = job.with_values({key: percent / 100})
         return budget_for(shared, context.facts, context.placement)
 
     if not at(_PERCENTS[0]).keeps_margin:

@@ -12,7 +12,6 @@ from grpo_launch.config.job import Job
 from grpo_launch.config.server import names_a_server
 from grpo_launch.estimate.memory.lengths import context_tokens, rounded_length
 from grpo_launch.facts import Facts
-from grpo_launch.findings import Change
 from grpo_launch.planner.devices import default_ranks, named_gpus
 from grpo_launch.planner.dimensions import LARGEST_TENSOR_PARALLEL_SIZE
 from grpo_launch.units import ceil_div
@@ -52,7 +51,7 @@ def starting_points(written: Job, facts: Facts, *, lora: bool, vllm: bool) -> It
 def with_defaults(job: Job, defaults: Keys) -> Job:
     """Of these keys, those that the release has and that are not yet set."""
     known = (key for key in defaults if key in job.keys or key.startswith("launch."))
-    return job.changed(Change("", {key: defaults[key] for key in known if job.written(key) is None}))
+    return job.with_values({key: defaults[key] for key in known if job.written(key) is None})
 
 
 def states_dtype(job: Job) -> bool:

@@ -32,8 +32,7 @@ def as_tried(fixer: Fixer, evaluation: Evaluation) -> Step | None:
 
 def _change_towards(trial: Trial, job: Job, facts: Facts) -> Change | None:
     def change(keys: list[str]) -> Change:
-        sets = {key: trial.corrections[key] for key in keys if trial.corrections[key] is not None}
-        return Change("with which a trial ran", sets, tuple(key for key in keys if key not in sets))
+        return Change.to({key: trial.corrections[key] for key in keys}, "with which a trial ran")
 
     def arrives(keys: list[str]) -> bool:
         return job_digest(job.changed(change(keys)), facts) == trial.job_digest

@@ -8,9 +8,8 @@ from grpo_launch.checks.kv_cache import KV_CACHE_CRAWLS
 from grpo_launch.checks.memory import TIGHT_MEMORY
 from grpo_launch.checks.server import starts_a_server
 from grpo_launch.checks.sleep import SLEEP_KEY
-from grpo_launch.estimate.memory.placement import GpuRole
-from grpo_launch.findings import Change, Rule, Severity
-from grpo_launch.planner.dimensions import LARGEST_TENSOR_PARALLEL_SIZE
+from grpo_launch.findings import Change, Severity
+from grpo_launch.planner.dimensions import LARGEST_TENSOR_PARALLEL_SIZE, server_works
 from grpo_launch.planner.evaluation import Evaluation, Identity, identity
 from grpo_launch.planner.fixing import Fixer, Step
 from grpo_launch.planner.search import WORTHWHILE_FACTOR
@@ -25,14 +24,14 @@ def tuned_engine(fixer: Fixer, evaluation: Evaluation) -> Step | None:
     job = evaluation.job
     if evaluation.errors or not job.engine or job.written(job.engine.share_key) is not None:
         return None
-    if _stands(fixer, evaluation, KV_CACHE_CRAWLS):
+    if fixer.has(KV_CACHE_CRAWLS, evaluation):
         engine_keys = (job.engine.share_key, "vllm_tensor_parallel_size", SLEEP_KEY)
         free_keys = {key for key in engine_keys if job.written(key) is None}
         locked_keys = {*fixer.evaluator.locked_keys, *job.keys.keys() - free_keys, "launch.strategy", "launch.offload"}
         step = Fixer(replace(fixer.evaluator, locked_keys=frozenset(locked_keys))).fastest(evaluation)
         is_faster = step and step.after.step_seconds * WORTHWHILE_FACTOR < evaluation.step_seconds
         return step if step and (is_faster or _risks(step.after) < _risks(evaluation)) else None
-    if _stands(fixer, evaluation, TIGHT_MEMORY):
+    if fixer.has(TIGHT_MEMORY, evaluation):
         fitted = fit_engine(evaluation.context, job, lambda _: True, fills_the_cache=True)
         step = fixer.attempt(evaluation, fitted.changes) if fitted else None
         return step if step and _risks(step.after) < _risks(evaluation) else None
@@ -50,8 +49,8 @@ def widened_server(fixer: Fixer, evaluation: Evaluation) -> Step | None:
     steps = [
         step
         for step in attempts
-        if step and _server_works(step.after) and _risks(step.after) <= _risks(evaluation)
-        if step.after.step_seconds < evaluation.step_seconds or not _server_works(evaluation)
+        if step and server_works(step.after.context) and _risks(step.after) <= _risks(evaluation)
+        if step.after.step_seconds < evaluation.step_seconds or not server_works(evaluation.context)
     ]
     return min(steps, key=lambda step: step.after.step_seconds, default=None)
 
@@ -65,17 +64,6 @@ def _server_layouts(evaluation: Evaluation) -> Iterator[Change]:
         for replicas in dict.fromkeys((gpus // shards, 1)):  # not every release can run replicas
             sizes = {key: size for key, size in zip(_SERVER_SIZE_KEYS, (shards, replicas), strict=False) if size > 1}
             yield Change(f"the server takes {plural(shards * replicas - 1, 'idle GPU')}", sizes)
-
-
-def _server_works(evaluation: Evaluation) -> bool:
-    assert evaluation.context.budget is not None
-    servers = (gpus for gpus in evaluation.context.budget.gpus if gpus.role is GpuRole.ENGINE)
-    return all(gpus.keeps_margin and gpus.engine and gpus.engine.holds_one_request() for gpus in servers)
-
-
-def _stands(fixer: Fixer, evaluation: Evaluation, rule: Rule) -> bool:
-    findings = (finding for finding in evaluation.findings if finding.rule is rule)
-    return any(fixer.evaluator.stands_by(finding, evaluation.job) for finding in findings)
 
 
 def _risks(evaluation: Evaluation) -> set[Identity]:

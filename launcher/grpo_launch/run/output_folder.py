@@ -48,7 +48,7 @@ def with_output_rules(invocation: Invocation, plan: Plan, started_at: float) -> 
 def _folder_to_lock(plan: Plan) -> Path | None:
     """Rank 0 takes the lock where the script may choose the folder, or where one job may have several launchers."""
     job = plan.job
-    is_alone = job.num_machines == 1 and job.launcher_config.command.launcher is not Launcher.OPAQUE
+    is_alone = job.num_machines == 1 and job.launcher is not Launcher.OPAQUE
     is_certain = Dependency.SETTINGS not in job.script.overrides
     return known_output_dir(job) if is_alone and is_certain and OUTPUT_DIR_BUSY.code not in plan.ignored_codes else None
 

@@ -2,7 +2,7 @@
 
 import ast
 
-from grpo_launch.config.rollouts import Rollouts
+from grpo_launch.config.script import Rollouts
 from grpo_launch.script.code import Call, Code
 from grpo_launch.script.source import Definition
 from grpo_launch.upstream import trl

@@ -239,7 +239,7 @@ def _installed_roots(top_name: str) -> list[Path]:
 def _module_file(root: Path, parts: list[str]) -> Path | None:
     base = root.joinpath(*parts)
     candidates = [base / "__init__.py", *([base.with_suffix(".py")] if parts else [])]
-    return next((path for path in candidates if os.path.isfile(path)), None)  # noqa: PTH113 (it never raises)
+    return next((path for path in candidates if os.path.isfile(path)), None)
 
 
 def _names_bound(node: ast.AST) -> Iterator[str]:

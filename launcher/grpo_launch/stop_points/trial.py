@@ -15,7 +15,7 @@ from grpo_launch.estimate.time.run_time import run_time
 from grpo_launch.facts import Facts
 from grpo_launch.facts.timings import TimedSteps
 from grpo_launch.facts.trial import GpuTrial, Trial
-from grpo_launch.findings import Change, Rule, Severity, gravest_first
+from grpo_launch.findings import Rule, Severity, gravest_first
 from grpo_launch.planner.devices import default_ranks
 from grpo_launch.planner.options import PlanOptions
 from grpo_launch.planner.plan import Plan
@@ -98,12 +98,12 @@ def _failed(plan: Plan, report: Report) -> Plan:
 def _trial(plan: Plan, best_known: Plan, report: Report, ranks: Sequence[RankTrial]) -> Trial:
     """The planned figures are those of `best_known`: the trainer check's plan, if there was one."""
     ranks_chosen = plan.written.stated_ranks or default_ranks(plan.written, plan.facts)
-    written = plan.written.changed(Change("", {"launch.num_processes": ranks_chosen}))
+    written = plan.written.with_values({"launch.num_processes": ranks_chosen})
     old, new = dict(leaves(written.recipe)), dict(leaves(plan.job.recipe))
     job, facts = best_known.job, replace(best_known.facts, trials=(), overrun=None)
     budget = budget_for(job, facts, best_known.placement) if facts.model else None
     full_tokens = budget.lengths.completion_tokens if budget else None
-    at_full_length = job.changed(Change("", {"launch.mean_completion_tokens": full_tokens}))
+    at_full_length = job.with_values({"launch.mean_completion_tokens": full_tokens})
     return Trial(
         job_digest=job_digest(plan.job, plan.facts),
         written_digest=job_digest(written, plan.facts),

@@ -62,7 +62,7 @@ def _free_bytes(path: Path) -> int | None:
 
 
 def _write_problem(existing: Path) -> str | None:
-    if not os.path.isdir(existing):  # noqa: PTH112 - Path.is_dir raises where a parent cannot be searched
+    if not os.path.isdir(existing):
         return f"{existing} is not a folder"
     if os.access(existing, os.W_OK | os.X_OK):
         return None

@@ -109,7 +109,7 @@ def budget_for(job: Job, facts: Facts, placement: Placement) -> Budget:
     trainer = remembered_trainer_memory(job, model, facts.reward_models, lengths)
     if facts.counted_memory:
         trainer = with_count(trainer, job, facts.counted_memory)
-    colocated = job.engine is not None and job.engine.mode is EngineMode.COLOCATE
+    colocated = job.engine_mode is EngineMode.COLOCATE
 
     budgets = [_trainer_gpu(job, facts, model, trainer, gpus, colocated) for gpus in placement.trainer_groups]
     if placement.shared_gpu:
@@ -207,7 +207,7 @@ def _stranded_bytes(tensor_bytes: int, lasting_bytes: int) -> int:
 
 
 def _overheads(job: Job, facts: Facts, gpu: Gpu) -> Usage:
-    uses_nccl = job.ranks > 1 or (job.engine is not None and job.engine.mode is EngineMode.SERVER)
+    uses_nccl = job.ranks > 1 or job.engine_mode is EngineMode.SERVER
     return {
         "cuda_context": constants.CUDA_CONTEXT_BYTES,
         "cublas_workspaces": _THREADS_THAT_MULTIPLY * _cublas_workspace_bytes(gpu),

@@ -33,8 +33,7 @@ def history_tokens(job: Job, completion_tokens: int) -> int:
 
 def server_reserves_each_turn(job: Job) -> bool:
     """vLLM's own server rejects a request unless its prompt and all of max_tokens fit."""
-    is_served = job.engine is not None and job.engine.mode is EngineMode.SERVER
-    return has_later_turns(job) and is_served and job.stack.has(trl.SERVER_IS_VLLMS_OWN)
+    return has_later_turns(job) and job.engine_mode is EngineMode.SERVER and job.stack.has(trl.SERVER_IS_VLLMS_OWN)
 
 
 def engine_tokens_after_prompt(job: Job, completion_tokens: int) -> int:

@@ -45,7 +45,7 @@ def invocation_for(plan: Plan, folder: Path, ports: Ports, stop_point: str | Non
         env |= workaround.env
 
     commands = []
-    if job.engine and job.engine.mode is EngineMode.SERVER and plan.placement.engine_gpus:
+    if job.engine_mode is EngineMode.SERVER and plan.placement.engine_gpus:
         port = server_port(job, ports)
         recipe |= server_keys(job, port, ports)
         devices = _selecting([gpu.cuda_id for gpu in plan.placement.engine_gpus])
@@ -82,7 +82,7 @@ def invocation_for(plan: Plan, folder: Path, ports: Ports, stop_point: str | Non
 def invocation_in_one_process(plan: Plan, folder: Path, ports: Ports, stop_point: str) -> Invocation:
     """The script without its launcher or a server."""
     job = plan.job
-    if job.launcher_config.command.launcher is Launcher.OPAQUE:
+    if job.launcher is Launcher.OPAQUE:
         message = f"--{stop_point} cannot tell which script this command runs"
         raise InputError(message, help="Name it: grpo-launch train.py")
     invocation = invocation_for(plan, folder, ports, stop_point)
@@ -98,7 +98,7 @@ def invocation_in_one_process(plan: Plan, folder: Path, ports: Ports, stop_point
 
 
 def _has_one_rank(job: Job) -> bool:
-    return job.ranks == 1 and job.launcher_config.command.launcher is not Launcher.OPAQUE
+    return job.ranks == 1 and job.launcher is not Launcher.OPAQUE
 
 
 def running_recipe(job: Job, folder: Path) -> dict[str, Any]:
@@ -131,9 +131,9 @@ def _trainer_devices(plan: Plan) -> dict[str, str]:
 def _trainer_gpus(plan: Plan) -> list[Gpu]:
     """Those that the trainer's command is limited to. None of them: it chooses for itself."""
     job, placement = plan.job, plan.placement
-    if job.launcher_config.command.launcher is Launcher.OPAQUE or not placement.trainer_gpus:
+    if job.launcher is Launcher.OPAQUE or not placement.trainer_gpus:
         return []
-    holds_the_engine = job.engine is not None and job.engine.mode is EngineMode.RANK_ZERO
+    holds_the_engine = job.engine_mode is EngineMode.RANK_ZERO
     return [*(placement.visible_gpus if holds_the_engine else placement.trainer_gpus), *_gpus_for_the_script(plan)]
 
 
@@ -144,7 +144,7 @@ def _gpus_for_the_script(plan: Plan) -> list[Gpu]:
     may_build_its_own = (
         Dependency.ENGINE in overrides and job.ranks > 1
     )  # a lone rank would spread over all that it sees
-    if not (may_want_trls or may_build_its_own) or job.launcher_config.command.launcher is Launcher.DEEPSPEED:
+    if not (may_want_trls or may_build_its_own) or job.launcher is Launcher.DEEPSPEED:
         return []  # DeepSpeed's launcher would start a rank on each
     taken = {gpu.index for gpu in (*plan.placement.visible_gpus, *plan.placement.busy_gpus)} | plan.facts.locked_gpus
     allowed = job.launcher_config.gpu_ids

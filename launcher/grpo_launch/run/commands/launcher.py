@@ -37,7 +37,7 @@ class LauncherPart:
 def launcher_for(plan: Plan, recipe: Mapping[str, Any], folder: Path, ports: Ports) -> LauncherPart:
     job = plan.job
     sharding = _launchers_sharding(job, recipe)
-    if job.launcher_config.command.launcher is Launcher.ACCELERATE:
+    if job.launcher is Launcher.ACCELERATE:
         named = job.launcher_config.port
         is_taken = job.num_machines == 1 and named in (plan.facts.machine.host.listening_ports or ())
         return _accelerate(job, sharding, folder, None if named and not is_taken else ports.rendezvous)

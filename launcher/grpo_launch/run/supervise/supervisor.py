@@ -60,7 +60,7 @@ class Supervisor:
         self._console, self._recorder, self._learning = console, recorder, learning
         self._commands = {command.role: command for command in invocation.commands}
         self._processes = Processes(job, self._folder, console, locks, self._observe)
-        self._rank_status = RankStatus(job.launcher_config.command.launcher)
+        self._rank_status = RankStatus(job.launcher)
         self._stopping = SaveAndStop(self._folder, job.launch.stop_timeout or DEFAULT_STOP_SECONDS, console.say)
         self._time_limit = TimeLimit(self._stopping.timeout_seconds)
         self._periodic_tasks = [
@@ -160,7 +160,7 @@ class Supervisor:
         interval = str(heartbeat_seconds(self._watchdog.hang_seconds))
         watched = {INTERVAL_VARIABLE: interval, ANSWER_VARIABLE: str(self._folder / ANSWER_NAME)}
         # torchrun would restart a rank that does not exit 0, and a shell script would go on after one that does.
-        is_opaque = self._job.launcher_config.command.launcher is Launcher.OPAQUE
+        is_opaque = self._job.launcher is Launcher.OPAQUE
         stoppable = {EXIT_STATUS_VARIABLE: str(SIGNAL_BASE + signal.SIGTERM if is_opaque else 0)}
         self._processes.start(self._commands["trainer"], {**env, **watched, **stoppable})
         self._watchdog.note_progress()
@@ -280,4 +280,4 @@ class Supervisor:
 def _server_url(job: Job, ours: Command | None) -> str | None:
     if ours:
         return ours.url
-    return server_url(job) if job.engine and job.engine.mode is EngineMode.SERVER else None
+    return server_url(job) if job.engine_mode is EngineMode.SERVER else None

@@ -12,8 +12,7 @@ from grpo_launch.config.flags import guess_value
 from grpo_launch.config.fsdp import fsdp_of_recipe, fsdp_sharding
 from grpo_launch.config.job import Job
 from grpo_launch.config.launcher_config import LauncherConfig
-from grpo_launch.config.rollouts import Rollouts
-from grpo_launch.config.script import Script
+from grpo_launch.config.script import Rollouts, Script
 from grpo_launch.config.sharding import Sharding
 from grpo_launch.findings import Dependency
 from grpo_launch.secrets import is_secret_key

@@ -89,7 +89,7 @@ def _how_it_was_started(config: Any, request: CheckRequest, installed: Stack) ->
 def _machine(job: Job, request: CheckRequest) -> Machine:
     """With just the GPUs that the run has, so that the planner cannot hand out others."""
     machine, visible = request.machine, _visible_gpus(request, job.ranks_per_machine)
-    engine_takes_a_visible_gpu = job.engine is not None and job.engine.mode is EngineMode.RANK_ZERO
+    engine_takes_a_visible_gpu = job.engine_mode is EngineMode.RANK_ZERO
     gpus = visible if engine_takes_a_visible_gpu else visible[: job.ranks_per_machine] + request.server_gpus
     host = machine.host
     if machine.is_here and job.settings.output_dir:

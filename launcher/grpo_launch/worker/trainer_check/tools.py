@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from grpo_launch.config.rollouts import Rollouts
+from grpo_launch.config.script import Rollouts
 from grpo_launch.data.live import has_row_numbers, live_codec, tokenizer_in
 from grpo_launch.data.prompts import Chat, Convention, Ending
 from grpo_launch.facts.text import Text

@@ -29,7 +29,7 @@ def use_v1_of(job: Job, env: Mapping[str, str]) -> bool | None:
 
 
 def start_would_hang(job: Job, env: Mapping[str, str]) -> bool:
-    in_rank_zero = job.engine is not None and job.engine.mode is EngineMode.RANK_ZERO
+    in_rank_zero = job.engine_mode is EngineMode.RANK_ZERO
     builds_one = in_rank_zero or (job.script.builds_engine and job.settings.use_vllm)
     if not builds_one or not job.stack.has(vllm.ENGINE_STARTS_A_PROCESS) or faults.is_a_bad_guess(job.stack, "vllm"):
         return False

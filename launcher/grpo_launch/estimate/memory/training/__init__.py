@@ -1,1 +1,1 @@
-"""The terms behind `memory.trainer`: one for each allocation in upstream's source."""
+"""The terms behind `estimate.memory.trainer`: one for each allocation in upstream's source."""
