@@ -1,11 +1,9 @@
 """One attempt at a plan: its files, its processes and its record."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-from grpo_launch.disk import write_atomically
+from grpo_launch.disk import shown_path, write_atomically
 from grpo_launch.errors import ExitStatus
 from grpo_launch.findings import Finding
 from grpo_launch.planner.plan import Plan, Verdict
@@ -108,13 +106,9 @@ class Attempt:
             console.say(line)
         folder = self.invocation.folder
         ending = ENDING_SENTENCES[outcome.ending]
-        line = f"{ending} (exit status {outcome.exit_status:d}); log and record: {_shown(folder)}"
+        line = f"{ending} (exit status {outcome.exit_status:d}); log and record: {shown_path(folder)}"
         if outcome.ending is not Ending.FINISHED and (checkpoint := checkpoint_to_resume(folder, record)):
-            line += f"; --resume goes on from {_shown(checkpoint)}"
+            line += f"; --resume goes on from {shown_path(checkpoint)}"
         elif outcome.ending is Ending.SIGNALLED:
             line += "; no checkpoint was saved"
         console.say(line)
-
-
-def _shown(path: Path) -> str:
-    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)

@@ -22,6 +22,11 @@ def _user_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
 
 
+def shown_path(path: str | Path) -> str:
+    """Relative, if it lies in the working directory."""
+    return os.path.relpath(path) if Path(path).absolute().is_relative_to(Path.cwd()) else str(path)
+
+
 def write_atomically(path: Path, text: str) -> None:
     """A reader finds the old content or the new, never a part."""
     partial = path.with_name(f".{path.name}.partial")

@@ -35,6 +35,10 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def shortened(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[: width - 3]}..."
+
+
 def index_ranges(indices: Iterable[int]) -> str:
     """0, 1, 2, 5 as "0-2,5"."""
     runs = groupby(enumerate(sorted(indices)), key=lambda pair: pair[1] - pair[0])

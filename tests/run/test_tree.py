@@ -9,7 +9,7 @@ from grpo_launch.run.supervise.tree import Tree, wait_until_gone
 
 
 def ended(tree):
-    wait_until_gone([tree])
+    wait_until_gone([tree], 60)
     with tree.stdout, tree.stderr:
         return tree.status, tree.stdout.read() + tree.stderr.read()
 

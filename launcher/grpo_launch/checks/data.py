@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from grpo_launch.checks.registry import CheckContext, Outcome, check
 from grpo_launch.checks.tools import environment_supplies_prompts
 from grpo_launch.config.job import Job
+from grpo_launch.estimate.time.step_count import completions_drawn_at_once
 from grpo_launch.facts.text import Data, Flaw, Split
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity, Skipped
 from grpo_launch.units import plural
@@ -175,9 +176,7 @@ def data_fills_a_batch(context: CheckContext) -> Iterator[Outcome]:
         yield DATASET_SMALLER_THAN_BATCH.found(f"{data.name} has no rows to train on", keys=_keys(data))
     if not job.stack.has(trl.SAMPLER_DROPS_A_PARTIAL_BATCH):
         return
-    # Before generation spanned the accumulation steps, the sampler's batch did already.
-    spans_accumulation = job.stack.has(trl.GENERATION_SPANS_ACCUMULATION)
-    completions = batch.completions_per_generation if spans_accumulation else batch.completions_per_step
+    completions = completions_drawn_at_once(job)
     if 0 < rows < (prompts := completions // batch.num_generations):
         yield DATASET_SMALLER_THAN_BATCH.found(
             f"{data.name} has {plural(rows, 'row')} to train on, but one batch takes {plural(prompts, 'prompt')}",

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from grpo_launch.checks.registry import CheckContext, Outcome, check
 from grpo_launch.config.engine import EngineMode
+from grpo_launch.estimate.time.step_count import steps_per_epoch
 from grpo_launch.facts.machine import Host
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity, Skipped
 from grpo_launch.units import GIB, MIB, gib, plural
@@ -158,7 +159,7 @@ def _saves(context: CheckContext) -> int | None:
     strategy, interval = job.value("save_strategy"), job.value("save_steps")
     if strategy in (None, "no"):
         return 0
-    per_epoch = _steps_per_epoch(context)
+    per_epoch = steps_per_epoch(job, context.facts)
     epochs = job.value("num_train_epochs") or 0
     steps = job.settings.max_steps if job.settings.max_steps > 0 else per_epoch and per_epoch * epochs
     if strategy == "epoch":
@@ -169,14 +170,6 @@ def _saves(context: CheckContext) -> int | None:
         return None
     every: float = math.ceil(steps * interval) if interval < 1 else interval  # below 1 it is a fraction of the run
     return math.ceil(float(steps) / every)
-
-
-def _steps_per_epoch(context: CheckContext) -> int | None:
-    job, data, batch = context.job, context.facts.text.data, context.job.batch
-    if data is None or data.train is None or data.train.is_sample:
-        return None
-    completions = (data.train.rows - data.held_out_rows) * batch.num_generations * job.settings.num_iterations
-    return int(completions // batch.completions_per_step)
 
 
 def _mib(size_bytes: int) -> str:

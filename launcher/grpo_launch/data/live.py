@@ -20,7 +20,6 @@ from grpo_launch.data.prompts import (
     Convention,
     Ending,
     Failure,
-    Progress,
     Row,
     convention_of,
     scan_split,
@@ -47,7 +46,6 @@ def live_text(
     eos_token_id: Any = None,
     model: Model | None = None,
     convention: Convention | None = None,
-    progress: Progress | None = None,
 ) -> Text:
     """The arguments are the trainer's, and the model's `generation_config.eos_token_id`. None stands for not known."""
     convention = convention or convention_of(job)
@@ -58,11 +56,11 @@ def live_text(
             codec = _with_images(codec, job, model, processing_class)
         tokenizer = _facts(tokenizer_in(processing_class), codec, eos_token_id)
     if train_dataset is not None:
-        train = _scan("train", [train_dataset], codec, convention, progress)
+        train = _scan("train", [train_dataset], codec, convention)
         evaluation = None
         if eval_dataset is not None:
             datasets = list(eval_dataset.values()) if isinstance(eval_dataset, Mapping) else [eval_dataset]
-            evaluation = _scan("evaluation", datasets, codec, convention, progress)
+            evaluation = _scan("evaluation", datasets, codec, convention)
         data = Data(
             "the script's dataset", None, (), train, evaluation, is_streamed=not isinstance(train_dataset, Sized)
         )
@@ -133,18 +131,24 @@ def live_reward(function: Any) -> Reward:
 
 
 def _from_source(name: str, function: Any) -> Reward | None:
-    if not inspect.isfunction(function) or hasattr(function, "__wrapped__") or name == "<lambda>":
+    if name == "<lambda>" or not (definition := syntax_tree_of(function)):
         return None
-    try:
-        definition = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
-    except (OSError, SyntaxError):
-        return None
-    place = Place(function.__code__.co_filename, function.__code__.co_firstlineno)
-    return reward_of(name, definition, place) if isinstance(definition, Function) else None
+    return reward_of(name, definition, Place(function.__code__.co_filename, function.__code__.co_firstlineno))
 
 
 def tokenizer_in(processing_class: Any) -> Any:
     return processing_class if hasattr(processing_class, "get_added_vocab") else processing_class.tokenizer
+
+
+def syntax_tree_of(function: Any) -> Function | None:
+    """None unless its source is at hand, and is what runs when it is called."""
+    if not inspect.isfunction(function) or hasattr(function, "__wrapped__"):
+        return None
+    try:
+        definition = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+    except (OSError, SyntaxError, ValueError):
+        return None
+    return definition if isinstance(definition, Function) else None
 
 
 def _facts(tokenizer: Any, codec: Codec, eos_token_id: Any) -> Tokenizer:
@@ -164,11 +168,9 @@ def _facts(tokenizer: Any, codec: Codec, eos_token_id: Any) -> Tokenizer:
     return with_turns(facts, codec, added)
 
 
-def _scan(
-    name: str, datasets: list[Any], codec: Codec | None, convention: Convention, progress: Progress | None
-) -> Split:
+def _scan(name: str, datasets: list[Any], codec: Codec | None, convention: Convention) -> Split:
     if all(map(has_row_numbers, datasets)):
-        return scan_split(name, chain.from_iterable(map(_rows, datasets)), codec, convention, progress=progress)
+        return scan_split(name, chain.from_iterable(map(_rows, datasets)), codec, convention)
     # Nothing tells a stream that starts afresh from one that hands out each row once, so none is read.
     columns = tuple(getattr(datasets[0], "column_names", None) or ())
     has_images = convention.reads_images and not set(columns).isdisjoint(IMAGE_COLUMNS)

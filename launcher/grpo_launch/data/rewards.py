@@ -10,6 +10,7 @@ from pathlib import Path
 
 from grpo_launch.config.job import Job
 from grpo_launch.data.errors import AbsentError, UnreadError
+from grpo_launch.disk import shown_path
 from grpo_launch.facts.text import Reward
 from grpo_launch.findings import Place, Skipped
 from grpo_launch.spelling import closest
@@ -108,7 +109,7 @@ def _source_of(module: str, job: Job) -> Path:
 
 
 def _from_module(name: str, path: Path, function: str) -> Reward:
-    shown = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    shown = shown_path(path)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about the user's escapes, which their own import will report

@@ -14,7 +14,7 @@ from grpo_launch.config.job import Job
 from grpo_launch.data.errors import AbsentError, UnloadableError, UnreadError
 from grpo_launch.data.image_headers import IMAGE_COLUMNS
 from grpo_launch.data.loader import process
-from grpo_launch.data.loader.protocol import Call, Failure, Files, Request
+from grpo_launch.data.loader.protocol import Call, Files, LoadError, Request
 from grpo_launch.data.origin import BUILDERS, locate
 from grpo_launch.data.prompts import SAMPLE_ROWS, Codec, Convention, Progress, scan_split
 from grpo_launch.errors import InputError
@@ -54,7 +54,7 @@ class Source:
         watched = set(map(os.path.realpath, self.files))
         with closing(process.ask(request, variables)) as replies:
             for reply in replies:
-                if isinstance(reply, Failure):
+                if isinstance(reply, LoadError):
                     raise _error(reply)
                 if isinstance(reply, Files):
                     self.read_other_files |= not watched.issuperset(map(os.path.realpath, reply.paths))
@@ -117,7 +117,7 @@ def find_source(job: Job) -> Source:
     return Source(outline, wanted, request, tuple(chain.from_iterable(files)), token)
 
 
-def _error(failure: Failure) -> Exception:
+def _error(failure: LoadError) -> Exception:
     if failure.kind == "damaged":
         return InputError(failure.message, help=failure.help, place=Place(str(failure.file), failure.line))
     if failure.kind == "unloadable":

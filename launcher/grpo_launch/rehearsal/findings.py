@@ -1,13 +1,12 @@
 """A rehearsal's problems as findings, and its limits as what was not rehearsed."""
 
 import io
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 from grpo_launch.checks.trainable import NOTHING_TO_TRAIN
+from grpo_launch.disk import shown_path
 from grpo_launch.explain import explain_log
 from grpo_launch.explain.places import help_for_a_reward
 from grpo_launch.explain.rules import (
@@ -21,6 +20,7 @@ from grpo_launch.explain.rules import (
 from grpo_launch.findings import Finding, Place, Rule, Severity, Skipped
 from grpo_launch.protocol import rehearsal as protocol
 from grpo_launch.protocol.rehearsal import Input, Limit, Phase, Problem, ProblemKind
+from grpo_launch.units import shortened
 
 SCRIPT_FAILED = Rule(
     "script-failed",
@@ -156,20 +156,13 @@ def _notes_on(cause: Input | None) -> Iterator[str]:
     if cause is None:
         return
     if cause.completion is not None:
-        yield f"completion ({cause.completion_kind}): {_short(repr(cause.completion))}"
-    row = ", ".join(f"{column}={_short(value)}" for column, value in cause.row.items())
+        yield f"completion ({cause.completion_kind}): {shortened(repr(cause.completion), _SHOWN_CHARACTERS)}"
+    row = ", ".join(f"{column}={shortened(value, _SHOWN_CHARACTERS)}" for column, value in cause.row.items())
     if cause.row_index is not None:
         yield f"row {cause.row_index} ({cause.chosen_for}): {row}"
     elif cause.chosen_for:
         yield f"on {cause.chosen_for}"
 
 
-def _short(text: str) -> str:
-    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[: _SHOWN_CHARACTERS - 3]}..."
-
-
 def _place(place: protocol.Place | None) -> Place | None:
-    if place is None:
-        return None
-    is_near = Path(place.file).absolute().is_relative_to(Path.cwd())
-    return Place(os.path.relpath(place.file) if is_near else place.file, place.line, place.code)
+    return Place(shown_path(place.file), place.line, place.code) if place else None

@@ -16,6 +16,7 @@ from grpo_launch.report.rehearsal import limits_briefly, table_lines, what_was_r
 from grpo_launch.report.screen import Screen
 from grpo_launch.report.trial import trial_table
 from grpo_launch.run.commands.command import Invocation
+from grpo_launch.units import shortened
 
 _SEVERITY_STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.NOTE: "bold cyan"}
 _VERDICT_STYLES = {Verdict.READY: "bold green", Verdict.CORRECTED: "bold green", Verdict.REFUSED: "bold red"}
@@ -92,8 +93,7 @@ def _place(screen: Screen, place: Place | None) -> list[Text]:
     lines = [Text.assemble(("  --> ", "dim"), screen.clean(str(place)))]
     if place.text:
         quoted = screen.clean(place.text.strip().partition("\n")[0])
-        room = screen.width - 6
-        lines.append(Text.assemble(("   |  ", "dim"), quoted if len(quoted) <= room else f"{quoted[: room - 3]}..."))
+        lines.append(Text.assemble(("   |  ", "dim"), shortened(quoted, screen.width - 6)))
     return lines
 
 

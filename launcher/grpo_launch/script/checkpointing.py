@@ -20,9 +20,8 @@ def may_checkpoint(code: Code) -> list[Call]:
 
 
 def _enabling_calls(code: Code) -> list[Call]:
-    in_trainers = code.inside_subclasses_of(code.trainer.class_name, "Trainer")  # a fork follows the config
     calls = code.calls_to(*(f"{switch}_enable" for switch in CHECKPOINTING_KEYS))
-    return [call for call in calls if call.node not in in_trainers]
+    return [call for call in calls if call.node not in code.inside_trainers]  # a fork follows the config
 
 
 def _conditions_of(call: Call) -> list[ast.expr]:

@@ -113,10 +113,14 @@ class Code:
                 ancestors += self.bases_of(one.module, one.node)
         return ancestors
 
-    def inside_subclasses_of(self, *names: str) -> set[ast.AST]:
+    @cached_property
+    def inside_trainers(self) -> set[ast.AST]:
+        """The code of the script's own trainer classes."""
         classes = (Definition(site.module, site.node) for site in self.sites if isinstance(site.node, ast.ClassDef))
-        subclasses = (one for one in classes if not set(names).isdisjoint(self.library_bases(one)))
-        return {node for subclass in subclasses for node in ast.walk(subclass.node)}
+        trainers = (
+            one for one in classes if {self.trainer.class_name, "Trainer"}.intersection(self.library_bases(one))
+        )
+        return {node for trainer in trainers for node in ast.walk(trainer.node)}
 
     def bases_of(self, module: Module, node: ast.ClassDef) -> list[Meaning]:
         return [self.project.meaning(module, base) for base in node.bases]

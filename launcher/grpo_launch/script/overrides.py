@@ -74,12 +74,13 @@ def _tokenizer_signs(code: Code, model_signs: list[str]) -> Iterator[str]:
 
 
 def _lora_signs(code: Code, trainers: list[Call]) -> Iterator[str]:
-    in_trainers = code.inside_subclasses_of(code.trainer.class_name, "Trainer")
     for call in code.calls_to(*_MAKES_ADAPTERS) + _loads_of(code, "Peft"):
-        if call.name == "LoraConfig" or call.node not in in_trainers:
+        if call.name == "LoraConfig" or call.node not in code.inside_trainers:
             yield f"{call} makes its own adapters"
     freezes = [*code.calls_to("requires_grad_"), *(site for site, _, name in code.stores if name == "requires_grad")]
-    yield from (f"{site} chooses which weights are trained" for site in freezes if site.node not in in_trainers)
+    yield from (
+        f"{site} chooses which weights are trained" for site in freezes if site.node not in code.inside_trainers
+    )
     for call in trainers:
         given = call.argument("peft_config")
         is_given = given is not None and not isinstance(given, ast.Constant)
@@ -98,13 +99,12 @@ def _engine_signs(code: Code, trainers: list[Call]) -> Iterator[str]:
 
 
 def _loads_of(code: Code, name_part: str) -> list[Call]:
-    """Calls to `from_pretrained` of a class with this in its name."""
-    loads = [(call, call.node.func) for call in code.calls_to("from_pretrained")]
-    in_trainers = code.inside_subclasses_of(code.trainer.class_name, "Trainer")  # a fork loads what it is given
+    """Calls to `from_pretrained` of a class with this in its name. A trainer's fork only loads what it is given."""
+    loads = (
+        (call, call.node.func) for call in code.calls_to("from_pretrained") if call.node not in code.inside_trainers
+    )
     return [
-        call
-        for call, method in loads
-        if isinstance(method, ast.Attribute) and name_part in last_name(method.value) and call.node not in in_trainers
+        call for call, method in loads if isinstance(method, ast.Attribute) and name_part in last_name(method.value)
     ]
 
 

@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from grpo_launch.units import shortened
+
 ANY = "any"  # an annotation that says nothing we can check
 
 _TRUTH = {**dict.fromkeys(("yes", "true", "t", "y", "1"), True), **dict.fromkeys(("no", "false", "f", "n", "0"), False)}
@@ -127,7 +129,7 @@ def show(value: Any, width: int = 60) -> str:
         text = json.dumps(value, default=str, ensure_ascii=False)
     except (TypeError, ValueError):  # keys that are not text, or a structure that holds itself
         text = f"a {type(value).__name__}"
-    return text if len(text) <= width else text[: width - 3] + "..."
+    return shortened(text, width)
 
 
 def _preference(kind: str, value: Any) -> int:

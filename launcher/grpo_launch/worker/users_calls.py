@@ -25,15 +25,15 @@ def _labels(trainer: Any) -> Iterator[tuple[CodeType, str]]:
     functions = [(tool, "the tool") for tool in getattr(trainer, "tools", None) or ()]
     functions.append((getattr(trainer, "rollout_func", None), "the rollout_func"))
     for function, role in functions:
-        if code := _code_of(function):
+        if code := code_of(function):
             yield code, f"{role} {getattr(function, '__name__', code.co_name)}"
     for kind in set(map(type, getattr(trainer, "environments", None) or ())):
         for name, method in inspect.getmembers(kind, inspect.isfunction):
-            if code := _code_of(method):
+            if code := code_of(method):
                 yield code, f"the environment's {kind.__name__}.{name}"
 
 
-def _code_of(function: Any) -> CodeType | None:
+def code_of(function: Any) -> CodeType | None:
     function = inspect.unwrap(getattr(function, "func", function))  # a partial's
     return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
 

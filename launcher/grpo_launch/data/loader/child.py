@@ -16,7 +16,7 @@ import pandas
 from grpo_launch.data.image_headers import files_of, with_headers
 from grpo_launch.data.loader import limits
 from grpo_launch.data.loader.failures import explain
-from grpo_launch.data.loader.protocol import Batch, Failure, Files, LoadError, Reply, Request, Splits
+from grpo_launch.data.loader.protocol import Batch, Files, LoadError, Reply, Request, Splits
 
 _BATCH_ROWS = 128
 _MAPPED_ROWS = 16_384
@@ -69,8 +69,8 @@ def replies(request: Request, scratch: str) -> Iterator[Reply]:
                 yield batch
             yield []
     except Exception as error:
-        failure = error.failure if isinstance(error, LoadError) else explain(error, builders)
-        yield Failure("unread", f"{caveat}: {failure.message}") if caveat else failure
+        failure = error if isinstance(error, LoadError) else explain(error, builders)
+        yield LoadError("unread", f"{caveat}: {failure.message}") if caveat else failure
 
 
 def _mixed(parts: list[Any], request: Request) -> Any:

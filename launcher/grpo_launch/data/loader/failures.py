@@ -15,7 +15,7 @@ import pandas
 import pyarrow
 
 from grpo_launch.data.loader.limits import files_of, open_decompressed
-from grpo_launch.data.loader.protocol import Failure, LoadError
+from grpo_launch.data.loader.protocol import LoadError
 
 _NETWORK_PACKAGES = ("aiohttp", "httpcore", "httpx", "httpx2", "huggingface_hub", "requests", "urllib3")
 _SAVE_AS_UTF8 = "Save it as UTF-8, which is all that `datasets` reads."
@@ -33,21 +33,21 @@ _HELP_BY_ERROR = {
 }
 
 
-def explain(error: BaseException, builders: list[Any]) -> Failure:
+def explain(error: BaseException, builders: list[Any]) -> LoadError:
     chain = list(_causes(error))
     name, said = type(error).__name__, _summary(chain[-1] if "Generation" in type(error).__name__ else error)
     if isinstance(error, ConnectionError) or type(error).__module__.partition(".")[0] in _NETWORK_PACKAGES:
-        return Failure("unread", f"it cannot be downloaded ({name})")  # the text can hold a token or a signed URL
+        return LoadError("unread", f"it cannot be downloaded ({name})")  # the text can hold a token or a signed URL
     if isinstance(error, FileNotFoundError) and name not in _HELP_BY_ERROR:
-        return Failure("absent", said)
+        return LoadError("absent", said)
     if local := next(filter(_is_this_machines, chain), None):
-        return Failure("unread", f"`datasets` cannot load it here: {_summary(local)}")
+        return LoadError("unread", f"`datasets` cannot load it here: {_summary(local)}")
     if failure := _in_files(_variables(chain), builders, said):
         return failure
     if empty := re.search(r'Instruction "(.*)" corresponds to no data', said):
-        return Failure("unloadable", f"the split {empty[1]} has no rows", "Remove its files, or give them rows.")
+        return LoadError("unloadable", f"the split {empty[1]} has no rows", "Remove its files, or give them rows.")
     help = _HELP_BY_ERROR.get(name, "Check the dataset's files and README.md, and the keys that name it.")
-    return Failure("unloadable", f"load_dataset fails: {said}", help)
+    return LoadError("unloadable", f"load_dataset fails: {said}", help)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -74,7 +74,7 @@ def _variables(chain: list[BaseException]) -> dict[str, Any]:
     return {name: value for frame in upstreams for name, value in frame.f_locals.items()}
 
 
-def _in_files(variables: dict[str, Any], builders: list[Any], said: str) -> Failure | None:
+def _in_files(variables: dict[str, Any], builders: list[Any], said: str) -> LoadError | None:
     last_read = str(variables.get("file", "")).rpartition("::")[2]  # gzip://train.jsonl::/data/train.jsonl.gz
     streamed = (builder for builder in builders if last_read in files_of(builder))
     if (builder := variables.get("builder_instance") or next(streamed, None)) is None:
@@ -87,26 +87,26 @@ def _in_files(variables: dict[str, Any], builders: list[Any], said: str) -> Fail
                 rows = _json_rows(path) if builder.name == "json" else _csv_rows(path, builder.config)
                 _check_rows(path, enumerate(rows, start=1), features)
         except LoadError as error:
-            return error.failure
+            return error
         except Exception:  # such as a cut archive, of which upstream's message says enough
             pass
         if path == last_read and re.search(r"(?i)cast|convert|failed to parse|column", said):
-            return Failure("unloadable", f"the columns of {path} do not load: {said}", _COLUMNS_HELP)
+            return LoadError("unloadable", f"the columns of {path} do not load: {said}", _COLUMNS_HELP)
         if path == last_read:
             message = f"the data file {Path(path).name} cannot be read: {said}"
-            return Failure("damaged", message, "Check that it is whole, and is what its name says.", path)
+            return LoadError("damaged", message, "Check that it is whole, and is what its name says.", path)
     return None
 
 
 def _refuse(path: str, line: int | None, problem: str, help: str) -> NoReturn:
-    raise LoadError(Failure("damaged", f"the data file {Path(path).name} {problem}", help, path, line))
+    raise LoadError("damaged", f"the data file {Path(path).name} {problem}", help, path, line)
 
 
 def _check_bytes(path: str, *, is_text: bool) -> None:
     with open_decompressed(path) as file:
         head = file.read(64)
     if not head.strip():
-        raise LoadError(Failure("unloadable", f"{path} is empty", "Remove it, or give it rows."))
+        raise LoadError("unloadable", f"{path} is empty", "Remove it, or give it rows.")
     if head.startswith(b"version https://git-lfs"):
         _refuse(path, None, "is a Git LFS pointer, not the data", "Fetch the data with `git lfs pull`.")
     if not is_text:
@@ -158,11 +158,11 @@ def _check_rows(path: str, rows: Iterator[tuple[int, dict[str, Any]]], features:
         if features and _misfit(list(batch.values()), features):
             for number, row in batch.items():
                 if problem := _misfit([row], features):
-                    raise LoadError(Failure("unloadable", f"row {number:,} of {path} {problem}", _COLUMNS_HELP))
+                    raise LoadError("unloadable", f"row {number:,} of {path} {problem}", _COLUMNS_HELP)
         not_a_number = not_a_number or next((number for number, row in batch.items() if _holds_nan(row)), None)
     if not_a_number:
         message = f"row {not_a_number:,} of {path} holds NaN or Infinity"
-        raise LoadError(Failure("unloadable", message, "JSON has neither: write null."))
+        raise LoadError("unloadable", message, "JSON has neither: write null.")
 
 
 def _misfit(rows: list[dict[str, Any]], features: Any) -> str | None:

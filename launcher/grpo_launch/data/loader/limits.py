@@ -8,7 +8,7 @@ from typing import Any
 import fsspec
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-from grpo_launch.data.loader.protocol import Call, Failure, HubFiles, LoadError, Request
+from grpo_launch.data.loader.protocol import Call, HubFiles, LoadError, Request
 from grpo_launch.units import GIB, MIB, gib
 
 DOWNLOAD_BYTES = GIB
@@ -29,7 +29,7 @@ def fetch(builder: Any, call: Call, request: Request) -> list[str]:
     if call.hub is None or call.hub == "unreachable":
         files = files_of(builder)
         if any("://" in file for file in files):
-            raise LoadError(Failure("unread", "its data_files are URLs"))
+            raise LoadError("unread", "its data_files are URLs")
         return files
     by_split = builder.config.data_files or {}
     where = {"repo_id": call.arguments["path"], "repo_type": "dataset", "revision": call.hub.commit}
@@ -38,7 +38,7 @@ def fetch(builder: Any, call: Call, request: Request) -> list[str]:
     absent = [n for listed in names.values() for n in listed if not try_to_load_from_cache(filename=n, **where)]
     if (size := sum(call.hub.sizes[name] for name in absent)) > DOWNLOAD_BYTES:
         command = f"hf download --repo-type dataset {where['repo_id']}"
-        raise LoadError(Failure("unread", f"it would take a download of {gib(size)}: {command}"))
+        raise LoadError("unread", f"it would take a download of {gib(size)}: {command}")
     for split, listed in names.items():
         by_split[split][:] = [hf_hub_download(filename=name, **where) for name in listed]
     return [file for split in in_use for file in by_split[split]]
@@ -77,17 +77,17 @@ def _check_line_lengths(path: str, *, is_json: bool) -> None:
         if is_json and file.read(64).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"["):
             if any(file.tell() > JSON_ARRAY_BYTES for _ in iter(partial(file.read, MIB), b"")):
                 reason = f"{name} is one JSON array of over {JSON_ARRAY_BYTES // MIB} MiB; JSON Lines has no such limit"
-                raise LoadError(Failure("unread", reason))
+                raise LoadError("unread", reason)
             return
     with open_decompressed(path) as file:
         for number, line in enumerate(iter(partial(file.readline, LINE_BYTES), b""), start=1):
             if len(line) == LINE_BYTES:
                 message = f"the data file {name} has a line of over {LINE_BYTES // MIB} MiB"
-                raise LoadError(Failure("damaged", message, "Shorten or split it.", path, number))
+                raise LoadError("damaged", message, "Shorten or split it.", path, number)
 
 
 def _name_on_hub(url: str, hub: HubFiles) -> str:
     name = url.partition(f"@{hub.commit}/")[2]
     if name not in hub.sizes:
-        raise LoadError(Failure("unread", "its data_files are URLs"))
+        raise LoadError("unread", "its data_files are URLs")
     return name

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Generator, Mapping
 from tempfile import TemporaryDirectory
 
-from grpo_launch.data.loader.protocol import Failure, Reply, Request
+from grpo_launch.data.loader.protocol import LoadError, Reply, Request
 
 # The launcher's import path, without the working directory. Collecting garbage would only slow the imports.
 _PROGRAM = """
@@ -51,6 +51,6 @@ def ask(request: Request, variables: Mapping[str, str]) -> Generator[Reply]:
             while True:
                 yield pickle.load(child.stdout)
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
-            yield Failure("unread", f"the process that loads it with `datasets` ended with status {child.wait()}")
+            yield LoadError("unread", f"the process that loads it with `datasets` ended with status {child.wait()}")
         finally:
             child.kill()

@@ -1,6 +1,7 @@
 """What the launcher asks of the child, and what comes back: `Splits`, then each split's batches and an empty one."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 Batch = list[dict[str, Any]]
@@ -42,8 +43,9 @@ class Splits(NamedTuple):
     have_shifted_columns: bool
 
 
-class Failure(NamedTuple):
-    """Takes the place of any reply, and is the last."""
+@dataclass(eq=False)
+class LoadError(Exception):
+    """Raised in the child, and sent in the place of any reply, as the last."""
 
     kind: Literal["absent", "unread", "damaged", "unloadable"]
     message: str
@@ -52,10 +54,4 @@ class Failure(NamedTuple):
     line: int | None = None
 
 
-class LoadError(Exception):
-    def __init__(self, failure: Failure) -> None:
-        super().__init__(failure.message)
-        self.failure = failure
-
-
-Reply = Files | Splits | Batch | Failure
+Reply = Files | Splits | Batch | LoadError

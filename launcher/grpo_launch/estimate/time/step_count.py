@@ -15,24 +15,29 @@ def steps_left(job: Job, facts: Facts) -> int | None:
     return None if total is None else max(0, total - (facts.checkpoint.step if facts.checkpoint else 0))
 
 
-def _steps_of_all_epochs(job: Job, facts: Facts) -> int | None:
-    data, epochs = facts.text.data, job.value("num_train_epochs")
-    if not (data and data.train) or data.train.is_sample or Dependency.DATA in job.script.overrides:
+def steps_per_epoch(job: Job, facts: Facts) -> int | None:
+    """None where the data is not known."""
+    data, batch = facts.text.data, job.batch
+    if not (data and data.train) or data.train.is_sample:
         return None
-    if not isinstance(epochs, int | float) or not 0 <= epochs < float("inf"):
-        return None
-    micro_batches = _micro_batches_per_epoch(job, data.train.rows - data.held_out_rows)
-    accumulation_steps = job.batch.accumulation_steps
-    if micro_batches and job.stack.has(transformers.EPOCH_OMITS_A_PARTIAL_STEP):
-        return ceil(epochs * max(1, micro_batches // accumulation_steps))
-    return ceil(epochs * ceil_div(micro_batches, accumulation_steps))
-
-
-def _micro_batches_per_epoch(job: Job, rows: int) -> int:
-    batch = job.batch
-    completions = rows * batch.num_generations
+    completions = (data.train.rows - data.held_out_rows) * batch.num_generations
     if job.stack.has(trl.SAMPLER_DROPS_A_PARTIAL_BATCH):
-        spans_accumulation = job.stack.has(trl.GENERATION_SPANS_ACCUMULATION)
-        drawn = batch.completions_per_generation if spans_accumulation else batch.completions_per_step
-        completions = completions // drawn * drawn * job.batch.num_iterations
-    return ceil_div(completions, batch.micro_sequences * batch.ranks)
+        drawn = completions_drawn_at_once(job)
+        completions = completions // drawn * drawn * batch.num_iterations
+    micro_batches = ceil_div(completions, batch.micro_sequences * batch.ranks)
+    if micro_batches and job.stack.has(transformers.EPOCH_OMITS_A_PARTIAL_STEP):
+        return max(1, micro_batches // batch.accumulation_steps)
+    return ceil_div(micro_batches, batch.accumulation_steps)
+
+
+def completions_drawn_at_once(job: Job) -> int:
+    """Before generation spanned the accumulation steps, the sampler's batch did already."""
+    spans_accumulation = job.stack.has(trl.GENERATION_SPANS_ACCUMULATION)
+    return job.batch.completions_per_generation if spans_accumulation else job.batch.completions_per_step
+
+
+def _steps_of_all_epochs(job: Job, facts: Facts) -> int | None:
+    steps, epochs = steps_per_epoch(job, facts), job.value("num_train_epochs")
+    if steps is None or Dependency.DATA in job.script.overrides:
+        return None
+    return ceil(epochs * steps) if isinstance(epochs, int | float) and 0 <= epochs < float("inf") else None

@@ -3,8 +3,6 @@
 import re
 import shlex
 from collections.abc import Collection
-from functools import cache
-from importlib.resources import files
 from typing import Any
 
 import yaml
@@ -12,8 +10,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from grpo_launch.planner.plan import Plan
-from grpo_launch.report import rehearsal, wording
-from grpo_launch.report.html.charts import stacked_bars, timelines
+from grpo_launch.report import parts, rehearsal, wording
+from grpo_launch.report.html.charts import percent, timelines
 from grpo_launch.report.html.curves import charts
 from grpo_launch.report.status import Status
 from grpo_launch.run.commands.command import Invocation
@@ -48,7 +46,7 @@ def _render_plan(template: str, plan: Plan, invocation: Invocation | None, recor
         plan=plan,
         wording=wording,
         rehearsal=rehearsal,
-        charts=[stacked_bars(budget) for budget in wording.fullest_gpus(plan)],
+        parts=parts,
         recipe=yaml.safe_dump(without_secrets(plan.job.recipe), sort_keys=False, allow_unicode=True),
         commands=[shlex.join(command.argv) for command in invocation.commands] if invocation else [],
         record=record,
@@ -69,10 +67,5 @@ def _render(template: str, secrets: Collection[str], **values: object) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(gib=gib, figure=lambda size_bytes: f"{size_bytes / GIB:,.1f}")
-    return environment.get_template(template).render(style=_style(), **values)
-
-
-@cache
-def _style() -> Markup:
-    return Markup(files(__name__).joinpath("plan.css").read_text(encoding="utf-8"))
+    environment.filters.update(gib=gib, percent=percent, figure=lambda size_bytes: f"{size_bytes / GIB:,.1f}")
+    return environment.get_template(template).render(**values)

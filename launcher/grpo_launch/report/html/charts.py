@@ -1,35 +1,10 @@
-"""The geometry of the page's charts, in percent of each chart's width and height."""
+"""The geometry of a GPU's memory over time, in percent of the chart's width and height."""
 
 from dataclasses import dataclass
 
-from grpo_launch.estimate.memory.budget import GpuBudget
-from grpo_launch.report.parts import Part, bytes_by_part, legend
 from grpo_launch.run.record import GpuRecord, Record
 
 _HEADROOM = 1.08  # above a timeline's highest line, for its label
-
-
-@dataclass(frozen=True)
-class Segment:
-    part: Part
-    size_bytes: int
-    percent: float
-
-
-@dataclass(frozen=True)
-class Bar:
-    phase: str
-    segments: list[Segment]
-    total_bytes: int
-    is_peak: bool
-
-
-@dataclass(frozen=True)
-class StackedBars:
-    budget: GpuBudget
-    bars: list[Bar]
-    capacity_percent: float
-    peak_bytes_by_part: dict[Part, int]  # every part that is drawn
 
 
 @dataclass(frozen=True)
@@ -39,20 +14,6 @@ class Timeline:
     planned_percent: float  # from the bottom
     capacity_percent: float
     duration: str
-
-
-def stacked_bars(budget: GpuBudget) -> StackedBars:
-    scale_bytes = max(budget.peak_bytes, budget.gpu.free_bytes, 1)
-    bars = [
-        Bar(
-            phase.value.replace("_", " "),
-            [Segment(part, size, _percent(size, scale_bytes)) for part, size in bytes_by_part(usage).items()],
-            sum(usage.values()),
-            phase is budget.peak_phase,
-        )
-        for phase, usage in budget.phases.items()
-    ]
-    return StackedBars(budget, bars, _percent(budget.gpu.free_bytes, scale_bytes), legend(budget))
 
 
 def timelines(record: Record) -> list[Timeline]:
@@ -67,14 +28,14 @@ def _timeline(gpu: GpuRecord, run_seconds: float) -> Timeline:
     corners = [(gpu.series[0][0], 0), *steps, (run_seconds, 0)]
     return Timeline(
         gpu,
-        " ".join(f"{_percent(at, run_seconds)},{_percent(scale_bytes - used, scale_bytes)}" for at, used in corners),
-        _percent(gpu.planned_peak_bytes, scale_bytes),
-        _percent(gpu.free_bytes, scale_bytes),
+        " ".join(f"{percent(at, run_seconds)},{percent(scale_bytes - used, scale_bytes)}" for at, used in corners),
+        percent(gpu.planned_peak_bytes, scale_bytes),
+        percent(gpu.free_bytes, scale_bytes),
         _duration(run_seconds),
     )
 
 
-def _percent(part: float, whole: float) -> float:
+def percent(part: float, whole: float) -> float:
     return round(100 * part / whole, 2)
 
 

@@ -15,9 +15,10 @@ from grpo_launch.run.console import Console
 from grpo_launch.run.folders import log_path
 from grpo_launch.run.locks import Locks
 from grpo_launch.run.supervise.reaper import GRACE_SECONDS, STOP_SIGNALS
-from grpo_launch.run.supervise.relay import Relay, known_secrets
+from grpo_launch.run.supervise.relay import Relay
 from grpo_launch.run.supervise.stragglers import Stragglers
 from grpo_launch.run.supervise.tree import Tree, wait_for_news, wait_until_gone
+from grpo_launch.secrets import secrets_in
 
 _LEAST_GRACE_SECONDS = 0.5
 _AFTER_SIGKILL_SECONDS = 6.0  # only a process that is stuck in the kernel takes longer
@@ -67,9 +68,8 @@ class Processes:
         )
         self.trees[command.role] = tree
         routes = [(pipe, stream) for pipe, stream in ((tree.stdout, output), (tree.stderr, errors)) if pipe]
-        self.relays[command.role] = Relay(
-            log_path(self._folder, command.role), routes, known_secrets(self._job, full_env), self._observe
-        )
+        secrets = secrets_in(full_env, private=self._job.launcher_config.secret_env)
+        self.relays[command.role] = Relay(log_path(self._folder, command.role), routes, secrets, self._observe)
 
     def status_of(self, role: str) -> int | None:
         """None until that command has started and ended."""

@@ -5,14 +5,13 @@ import queue
 import select
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from grpo_launch.config.job import Job
 from grpo_launch.run.console import Stream
-from grpo_launch.secrets import redact, secrets_in
+from grpo_launch.secrets import redact
 
 _STALL_SECONDS = 1.0
 _PAUSE_MILLISECONDS = 100
@@ -126,8 +125,3 @@ class Relay:
                     data = data[self._file.write(data) :]
             except OSError as error:
                 self.log_error = error
-
-
-def known_secrets(job: Job, env: Mapping[str, str]) -> list[str]:
-    """The values that a run knows, and so might print."""
-    return secrets_in(env, private=job.launcher_config.secret_env)

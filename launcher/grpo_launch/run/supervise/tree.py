@@ -94,21 +94,18 @@ class Tree:
                     process.send_signal(number)
 
 
-def wait_for_news(trees: Collection[Tree], seconds: float | None) -> None:
+def wait_for_news(trees: Collection[Tree], seconds: float) -> None:
     """Until a command ends or a tree is gone, but no longer than `seconds`."""
     poller = select.poll()
     for tree in trees:
         if not tree.is_gone:
             poller.register(tree, select.POLLIN)
-    poller.poll(None if seconds is None else seconds * 1000)
+    poller.poll(seconds * 1000)
     for tree in trees:
         tree.poll()
 
 
-def wait_until_gone(trees: Collection[Tree], seconds: float | None = None) -> None:
-    deadline = None if seconds is None else time.monotonic() + seconds
-    while not all(tree.is_gone for tree in trees):
-        left_seconds = None if deadline is None else deadline - time.monotonic()
-        if left_seconds is not None and left_seconds <= 0:
-            return
+def wait_until_gone(trees: Collection[Tree], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not all(tree.is_gone for tree in trees) and (left_seconds := deadline - time.monotonic()) > 0:
         wait_for_news(trees, left_seconds)

@@ -1,7 +1,6 @@
 """Whether the real run would have raised an exception too. Whatever is unclear is a limit of ours."""
 
 import gc
-import inspect
 import itertools
 import linecache
 import os
@@ -18,6 +17,7 @@ from typing import Any
 from grpo_launch.protocol.rehearsal import Input, Limit, Phase, Place, Problem, ProblemKind
 from grpo_launch.worker.rehearsal import places
 from grpo_launch.worker.rollout_count import MiscountedCompletionsError
+from grpo_launch.worker.users_calls import code_of
 
 _OURS = str(Path(__file__).parents[1]) + os.sep
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
@@ -113,9 +113,7 @@ def is_in(package: str, file: str) -> bool:
 
 
 def definition_of(function: Any) -> Place | None:
-    function = inspect.unwrap(getattr(function, "func", function))  # a partial's
-    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
-    return Place.at(code.co_filename, code.co_firstlineno) if code else None
+    return Place.at(code.co_filename, code.co_firstlineno) if (code := code_of(function)) else None
 
 
 def _lacking_here(error: BaseException, place: Place | None) -> str | None:

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from grpo_launch.disk import write_to_cache
 from grpo_launch.protocol.rehearsal import EARLY_EXIT, REPORT_NAME, THE_REST, Limit, Outcome, Phase, Problem, Report
 from grpo_launch.secrets import redact, secrets_in
-from grpo_launch.worker.hooks import after_import
+from grpo_launch.worker.hooks import after_import, exit_at_once
 from grpo_launch.worker.rehearsal import attribution
 from grpo_launch.worker.rehearsal.attribution import MadeUp, summary
 
@@ -85,14 +85,11 @@ class Reporter:
         self.end(_outcome_of(entry))
 
     def end(self, outcome: Outcome) -> NoReturn:
-        """Not by an exception: a script's `finally` might save or upload a model."""
         self.report.outcome = outcome
         try:
             self.save()
-            sys.stdout.flush()
-            sys.stderr.flush()
         finally:
-            os._exit(0)
+            exit_at_once(0)
 
     def save(self) -> None:
         if os.getpid() != self._pid:  # a fork of the script's

@@ -3,13 +3,13 @@
 import ast
 import functools
 import inspect
-import textwrap
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
+from grpo_launch.data.live import syntax_tree_of
 from grpo_launch.facts.tools import Culprit, ToolFault
 from grpo_launch.findings import Place
 from grpo_launch.upstream import trl
@@ -75,13 +75,7 @@ class Environment:
 
     def _returns_of_reset(self) -> list[ast.Return] | None:
         """None if its source does not tell."""
-        reset = getattr(self.kind, "reset", None)
-        if not inspect.isfunction(reset) or hasattr(reset, "__wrapped__"):
-            return None
-        try:
-            [function] = ast.parse(textwrap.dedent(inspect.getsource(reset))).body
-        except (OSError, SyntaxError, ValueError):
-            return None
+        function = syntax_tree_of(getattr(self.kind, "reset", None))
         return list(returns_in(function)) if isinstance(function, ast.FunctionDef) else None
 
     def _passed(self, row: Mapping[str, Any]) -> dict[str, Any]:
