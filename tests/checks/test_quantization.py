@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from grpo_launch.config.script import Script
+from grpo_launch.estimate.memory.training.loading import loading_of
 from tests.checks.judging import AS_A_RANK, COLOCATED, findings_for, job_on, only_finding
 from tests.planning import make_facts, plan_of, problems, stack_of
 
@@ -52,3 +53,9 @@ def test_a_quantized_checkpoint():
 def test_trl_1_21_sends_no_weights_to_a_quantized_engine(model, keys, is_refused):
     plan = plan_of(make_facts(model, "2xH200"), stack_of(trl="1.21.0"), use_peft=True, **keys)
     assert [finding.blocks for finding in plan.findings if finding.code == "quantized-policy"] == [True] * is_refused
+
+
+def test_a_quantization_config_that_is_written_out_is_budgeted():
+    flat, nested = {"load_in_4bit": True}, {"quantization_config": {"load_in_4bit": True}}
+    jobs = (job_on(stack=stack_of(trl="0.24.0"), use_peft=True, model_init_kwargs=each) for each in (flat, nested, {}))
+    assert [loading_of(job, make_facts().model).bnb_bits for job in jobs] == [4, 4, None]
