@@ -290,6 +290,22 @@ def test_zero3_prefetches_in_vain_for_a_lone_scoring_pass():
     assert twice["gathered_weights"] - once["gathered_weights"] == 2 * 10**9
 
 
+@pytest.mark.parametrize(
+    ("model", "trainer", "keys", "traced_gib"),
+    [
+        ("qwen2.5-7b", GRPO, {"use_peft": True}, 6.91),
+        ("qwen2.5-7b", GRPO, {"use_peft": True, "beta": 0.04}, 6.45),  # no pass follows the recorded one
+        ("qwen2.5-3b", RLOO, {"gradient_accumulation_steps": 2}, 17.49),  # scoring follows training, and is misled
+        ("qwen2.5-3b", RLOO, {"gradient_accumulation_steps": 2, "use_peft": True, "beta": 0.04}, 5.34),
+    ],
+)
+def test_what_zero3_prefetches_depends_on_the_passes_before(model, trainer, keys, traced_gib):
+    shared = {"dtype": "bfloat16", "bf16": True, "beta": 0.0, "ds3_gather_for_generation": False, **on("zero3", 4)}
+    recipe = {**shared, "per_device_train_batch_size": 4, "num_generations": 2, **keys}
+    job = Job(recipe, make_stack().training_with(trainer), replace(USERS_SCRIPT, trainer=trainer))
+    assert 1 <= trainer_memory(job, make_model(model), (), 256, 512).peak_bytes / GIB / traced_gib <= 1.03
+
+
 def test_a_large_evaluation_batch_can_be_the_peak():
     keys = {"per_device_eval_batch_size": 64, "use_peft": True, "trl": "1.9.2"}
     assert memory_of(eval_strategy="steps", **keys).peak_bytes > 2 * memory_of(**keys).peak_bytes

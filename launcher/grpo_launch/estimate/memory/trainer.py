@@ -145,7 +145,8 @@ class _Step:
         prefill = self._layers(policy, sequences, self.prompt_tokens + history_tokens(job, self.completion_tokens))
         moments = passes.generation_moments(prefill, self._tower(prefill).cost(), self.completion_tokens)
         gathers = gathers_for_generation(job)
-        return self._peak(moments, policy.weights.total_bytes if gathers else policy.states.most_gathered, sequences)
+        gathered = policy.weights.total_bytes if gathers else policy.states.gathered_to_generate
+        return self._peak(moments, gathered, sequences)
 
     def score(self) -> _Sizes:
         """The passes without gradients: old and reference log-probabilities, reward models and evaluation."""
@@ -195,7 +196,7 @@ class _Step:
         sequences = max(job.batch.micro_sequences, self._evaluation_sequences)
         if scores_with_reference(job) and job.stack.has(trl.REFERENCE_PASS_IS_NOT_SPLIT):
             sequences = max(sequences, job.batch.sequences_per_rank)
-        gathered = max((self.residents.reference or self.policy).states.most_gathered, self.policy.states.most_gathered)
+        gathered = max(each.states.gathered_to_score for each in (self.policy, self.residents.reference or self.policy))
         moments = self._scoring_moments(sequences, repeats=job.batch.sequences_per_rank > sequences)
         return self._peak(moments, gathered, sequences)
 
@@ -217,7 +218,7 @@ class _Step:
         layers = self._layers(reward, max(self.job.batch.sequences_per_rank, self._evaluation_sequences), self._length)
         builds_cache = not self.job.stack.has(trl.REWARD_MODELS_BUILD_NO_CACHE)
         return self._peak(
-            passes.inference_moments(layers, TowerCost(), 0, builds_cache=builds_cache), reward.states.most_gathered
+            passes.inference_moments(layers, TowerCost(), 0, builds_cache=builds_cache), reward.states.gathered_to_score
         )
 
     @property

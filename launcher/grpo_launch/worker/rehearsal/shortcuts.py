@@ -4,6 +4,7 @@ import ast
 import functools
 import inspect
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -20,13 +21,13 @@ _SCORING = ("_get_per_token_logps_and_entropies", "_get_per_token_logps")
 
 def skip_repeated_micro_batches(base: Any) -> None:
     """The last of a step is its longest. It runs after one other, so that it finds gradients already there."""
-    steps_begun = set()
+    passes: Counter[int] = Counter()  # by step
 
     @around(base, "training_step")
     def _(train: Any, trainer: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         step = trainer.state.global_step
-        if trainer.accelerator.sync_gradients or (step and step not in steps_begun):
-            steps_begun.add(step)
+        if trainer.accelerator.sync_gradients or passes[step] < _passes_before_the_last(trainer):
+            passes[step] += 1
             return train(trainer, model, inputs, *args, **kwargs)
         model.train()
         trainer._prepare_inputs(inputs)
@@ -35,12 +36,27 @@ def skip_repeated_micro_batches(base: Any) -> None:
         return torch.zeros(())
 
 
+def _passes_before_the_last(trainer: Any) -> int:
+    """ZeRO-3 prefetches only in the third training pass after a scoring pass, or once two have run in a row."""
+    is_counted = trainer.state.global_step > 0
+    if trainer.is_deepspeed_enabled and trainer.accelerator.state.deepspeed_plugin.zero_stage == 3:
+        if trainer.args.gradient_accumulation_steps == 2:
+            return 1
+        if is_counted and getattr(trainer, "_has_scored_with_the_policy", False):
+            return 2
+    return int(is_counted)
+
+
 def skip_repeated_scoring(trainer: Any) -> None:
     for name in _scoring_methods(trainer):
 
         @around(trainer, name)
         def _(score: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-            return score(model if torch.is_grad_enabled() else _Replaying(model), *args, **kwargs)
+            if torch.is_grad_enabled():
+                return score(model, *args, **kwargs)
+            if model is not getattr(trainer, "ref_model", None):
+                trainer._has_scored_with_the_policy = True
+            return score(_Replaying(model), *args, **kwargs)
 
 
 def score_one_evaluation_batch(trainer: Any) -> None:

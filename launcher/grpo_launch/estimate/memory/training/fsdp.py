@@ -38,6 +38,7 @@ def fsdp_states(job: Job, model: Model, weights: Weights, loading: Loading, opti
     upcast = frozen + trainable if frozen + trainable > weights.total_bytes else 0  # on the host, before it is sharded
     host_copy = max(host_copy_bytes(model, weights, loading), upcast)
     loads_once = job.sharding.fsdp.get("fsdp_cpu_ram_efficient_loading")
+    most_gathered = max(gathered.values()) * loading.stream_bytes
     offloads = job.sharding.offload != "none"
     return States(
         weights=(0 if offloads else shard) + stays_gathered,
@@ -49,6 +50,8 @@ def fsdp_states(job: Job, model: Model, weights: Weights, loading: Loading, opti
         gradients_come_one_by_one=True,
         reducing={point: size * trained_share * loading.stream_bytes for point, size in reducing.items()},
         gathered={point: size * loading.stream_bytes for point, size in gathered.items()},
+        gathered_to_score=most_gathered,
+        gathered_to_generate=most_gathered,
         step_buffers=0 if offloads else optimizer.step_bytes(gradients, weights.largest_trainable_elements / shards),
         at_engine_start=weights.total_bytes if loading.bnb_bits else 0,
         loading=(0 if offloads else shard) + max(root, layer) * loading.stored_bytes,

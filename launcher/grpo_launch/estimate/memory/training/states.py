@@ -38,16 +38,14 @@ class States:
     buckets: float = 0  # permanent
     reducing: Mapping[Point, float] = field(default_factory=dict)  # buffers through which gradients are reduced
     gathered: Mapping[Point, float] = field(default_factory=dict)  # weights that were collected from all ranks
+    gathered_to_score: float = 0  # the most of them in passes without gradients
+    gathered_to_generate: float = 0
     step_buffers: float = 0  # beside the gradients
     at_engine_start: float = 0  # of the weights
     loading: float = 0  # the peak while they are placed and sharded
     has_master_weights: bool = False
     host: float = 0  # offloaded
     host_loading: float = 0
-
-    @property
-    def most_gathered(self) -> float:
-        return max(self.gathered.values(), default=0)
 
 
 def replicated_states(job: Job, model: Model, weights: Weights, loading: Loading, optimizer: Optimizer) -> States:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import ceil, isfinite
 from typing import Any
 
@@ -10,10 +11,11 @@ from grpo_launch.config.job import Job
 from grpo_launch.config.sharding import Strategy
 from grpo_launch.estimate.memory.training.loading import DTYPE_BYTES, FLOAT32, HALF, Loading
 from grpo_launch.estimate.memory.training.optimizers import Optimizer
+from grpo_launch.estimate.memory.training.prefetching import Pass, followed_orders, is_its_own_reference
 from grpo_launch.estimate.memory.training.states import BACKWARD_POINTS, Point, States, host_copy_bytes
-from grpo_launch.estimate.memory.training.weights import Weights
+from grpo_launch.estimate.memory.training.weights import OUTSIDE_THE_LAYERS, Weights
 from grpo_launch.facts.model import Model
-from grpo_launch.upstream import deepspeed, transformers
+from grpo_launch.upstream import deepspeed, transformers, trl
 
 _FLOAT64 = 8
 
@@ -37,7 +39,7 @@ class _Config:
 def zero_states(job: Job, model: Model, weights: Weights, loading: Loading, optimizer: Optimizer) -> States:
     config = _config_of(job, model, loading, trains=weights.trainable_elements > 0)
     if job.sharding.strategy is Strategy.ZERO3:
-        return _stage_3(job, weights, loading, optimizer, config)
+        return _stage_3(job, model, weights, loading, optimizer, config)
     return _stage_1_or_2(job, model, weights, loading, optimizer, config)
 
 
@@ -94,7 +96,9 @@ def _stage_1_or_2(
     )
 
 
-def _stage_3(job: Job, weights: Weights, loading: Loading, optimizer: Optimizer, config: _Config) -> States:
+def _stage_3(
+    job: Job, model: Model, weights: Weights, loading: Loading, optimizer: Optimizer, config: _Config
+) -> States:
     share = weights.trainable_elements / job.ranks
     shard = weights.total_bytes / job.ranks
     master = share * config.master_bytes
@@ -111,6 +115,7 @@ def _stage_3(job: Job, weights: Weights, loading: Loading, optimizer: Optimizer,
     trains = weights.trainable_elements > 0
     # zero.Init shards as the model is built, in the dtype that it is loaded in. A quantized model is built whole.
     loaded = weights.total_bytes if loading.bnb_bits else 0 if offloads_weights else shard
+    gathering = _Gathering(job, model, weights, config)
     return States(
         weights=(0 if offloads_weights else shard) + _persistent_elements(weights, config) * loading.stored_bytes,
         optimizer=0 if offloads_optimizer else optimizer_bytes,
@@ -119,7 +124,9 @@ def _stage_3(job: Job, weights: Weights, loading: Loading, optimizer: Optimizer,
         gradients_are_permanent=True,
         buckets=config.reduce_bucket * loading.stored_bytes if trains else 0,
         reducing=dict.fromkeys(BACKWARD_POINTS, weights.largest_trainable_elements * loading.stored_bytes),
-        gathered={point: _gathered_elements(job, weights, config, point) * loading.stored_bytes for point in Point},
+        gathered={point: gathering.while_training(point) * loading.stored_bytes for point in Point},
+        gathered_to_score=gathering.while_scoring() * loading.stored_bytes,
+        gathered_to_generate=gathering.ahead(Point.FORWARD, is_misled=False) * loading.stored_bytes,
         step_buffers=0 if offloads_optimizer else stepping,
         at_engine_start=loaded,
         loading=loaded + weights.largest_elements * DTYPE_BYTES[loading.dtype],
@@ -136,24 +143,79 @@ def _persistent_elements(weights: Weights, config: _Config) -> float:
     return own + sum(w.adapter_elements * w.tensor.count for w in weights.all if w.adapter_elements <= 2 * limit)
 
 
-def _gathered_elements(job: Job, weights: Weights, config: _Config, point: Point) -> float:
-    """What is kept for reuse, what is prefetched, and the tensor in use."""
-    if point is Point.FIRST_LAYER and weights.lora and _keeps_recomputed_weights(job):
-        return weights.elements
-    # A tensor's next use, in the backward pass, is twice its distance from the model's end away.
-    reused = config.max_reuse_distance / 2
-    # Every module prefetches another bucket, so the prefetcher runs ahead until it meets its limit.
-    prefetched = config.max_live if config.prefetch_bucket else 0
-    # It stops only past the limit, by a whole tensor: on the way to the head, by that one.
-    overshoot = weights.largest_elements if point is Point.FORWARD else weights.largest_layer_elements
-    in_use = weights.largest_elements if point in (Point.HEAD, Point.EMBEDDING) else weights.largest_layer_elements
-    # A lone scoring pass follows the order recorded in training, and prefetches for a backward pass of its own.
-    is_misled = job.settings.num_iterations > 1 and job.batch.steps_per_generation == 1
-    held = prefetched * is_misled
-    if not recomputes_layers(job) and job.stack.has(transformers.EXPERTS_ARE_GROUPED):
-        # The grouped product saves views of the experts, which outlive their release.
-        held += sum(w.tensor.elements * w.tensor.count for w in weights.all if w.tensor.is_expert_matrix)
-    return min(weights.elements, max(reused + in_use, prefetched + overshoot) + held)
+@dataclass(frozen=True)
+class _Gathering:
+    """Elements that ZeRO-3 has gathered."""
+
+    job: Job
+    model: Model
+    weights: Weights
+    config: _Config
+
+    def while_training(self, point: Point) -> float:
+        job, weights = self.job, self.weights
+        if point is Point.FIRST_LAYER and weights.lora and _keeps_recomputed_weights(job):
+            return weights.elements
+        if (Pass.TRAINING, Pass.TRAINING) in self._followed:
+            # A pass without adapters comes in between, and releases what scoring kept.
+            is_misled = (Pass.SCORING, Pass.TRAINING) in self._followed and not is_its_own_reference(job)
+            elements = self.ahead(point, is_misled=is_misled)
+        elif point is Point.FORWARD and (Pass.TRAINING, Pass.SCORING) in self._followed:
+            elements = self.ahead(point, is_misled=False)
+        else:
+            elements = self._in_use(point)
+        if not recomputes_layers(job) and job.stack.has(transformers.EXPERTS_ARE_GROUPED):
+            # The grouped product saves views of the experts, which outlive their release.
+            elements += sum(w.tensor.elements * w.tensor.count for w in weights.all if w.tensor.is_expert_matrix)
+        return min(weights.elements, elements)
+
+    def while_scoring(self) -> float:
+        evaluates = self.job.settings.evaluates
+        if evaluates or any(current is not Pass.TRAINING for current, _ in self._followed):
+            repeats = evaluates or self.job.batch.steps_per_generation > 1
+            is_misled = repeats and (Pass.SCORING, Pass.TRAINING) in self._followed
+            return self.ahead(Point.FORWARD, is_misled=is_misled)
+        return max(map(self._in_use, (Point.FORWARD, Point.HEAD)))
+
+    def ahead(self, point: Point, *, is_misled: bool) -> float:
+        """What is kept for reuse, what is prefetched, and what is in use.
+
+        `is_misled`: a scoring pass kept weights for a backward pass that never came, and the limit forgets them.
+        """
+        weights, config = self.weights, self.config
+        # A tensor's next use, in the backward pass, is twice its distance from the model's end away.
+        reused = config.max_reuse_distance / 2
+        # Every module prefetches another bucket, so the prefetcher runs ahead until it meets its limit.
+        prefetched = config.max_live if config.prefetch_bucket else 0
+        # It stops only past the limit, by a whole tensor: on the way to the head, by that one.
+        meets_the_head = point is Point.FORWARD and not (self._holds_the_head or is_misled)
+        overshoot = weights.largest_elements if meets_the_head else weights.largest_layer_elements
+        ends = (Point.HEAD, Point.EMBEDDING)
+        running = weights.largest_elements if point in ends else weights.largest_layer_elements
+        most = max(reused + running, prefetched + overshoot, self._in_use(point))
+        return min(weights.elements, most + prefetched * is_misled)
+
+    def _in_use(self, point: Point) -> float:
+        weights = self.weights
+        head = weights.head.tensor.elements if self._holds_the_head else 0
+        if point is Point.HEAD:
+            return weights.largest_elements
+        if point in (Point.FORWARD, Point.EMBEDDING):
+            embedding = 0 if head and weights.head_is_embedding else weights.embedding.tensor.elements
+            return head + max(embedding, weights.largest_layer_elements)
+        if weights.lora and recomputes_layers(self.job):  # frozen weights stay until their layer's backward pass ends
+            inside = (w.tensor for w in weights.all if w.tensor.role not in OUTSIDE_THE_LAYERS)
+            return head + sum(tensor.elements * tensor.count for tensor in inside) / max(1, len(self.model.layers))
+        return head + weights.largest_layer_elements
+
+    @property
+    def _holds_the_head(self) -> bool:
+        """The fused head reads its weight in the model's own forward, so DeepSpeed gathers it for the whole pass."""
+        return self.job.stack.has(trl.FUSED_HEAD)
+
+    @cached_property
+    def _followed(self) -> set[tuple[Pass, Pass]]:
+        return followed_orders(self.job) if self.weights.trainable_elements else {(Pass.SCORING, Pass.SCORING)}
 
 
 def _keeps_recomputed_weights(job: Job) -> bool:
