@@ -36,6 +36,23 @@ def test_targets_that_it_has(model, targets):
     assert about_targets(model, targets) is None
 
 
+@pytest.mark.parametrize(
+    ("model", "keys", "peft", "is_refused"),
+    [
+        ("qwen3-30b-a3b", {"lora_target_modules": USUAL}, "0.22.0", True),  # TRL's default dropout is 0.05
+        ("qwen3-30b-a3b", {"lora_target_modules": USUAL}, "0.18.1", False),
+        ("qwen3-30b-a3b", {"lora_target_modules": USUAL, "lora_dropout": 0.0}, "0.22.0", False),
+        ("qwen3-30b-a3b", {"lora_target_modules": USUAL, "lora_dropout": 0.0, "use_dora": True}, "0.22.0", True),
+        ("qwen3-30b-a3b", {"lora_target_modules": USUAL[:4]}, "0.22.0", False),
+        ("mixtral-8x7b", {"lora_target_modules": USUAL}, "0.22.0", False),  # its experts are w1, w2 and w3
+        ("mixtral-8x7b", {"lora_target_modules": "all-linear"}, "0.22.0", True),
+    ],
+)
+def test_what_peft_rejects_on_stacked_experts(model, keys, peft, is_refused):
+    plan = plan_of(make_facts(model, "8xH200"), make_stack(peft=peft), fix="none", use_peft=True, **keys, **ZERO3)
+    assert [each.blocks for each in plan.findings if each.code == "adapter-on-experts"] == [True] * is_refused
+
+
 def test_a_lone_target_becomes_the_pattern_that_old_releases_take_it_for():
     job = job_on("1.6", use_peft=True, lora_target_modules=["q_proj"])
     assert corrected(job, "adapter-targets")["lora_target_modules"] == r".*\.q_proj"

@@ -7,14 +7,13 @@ from functools import lru_cache
 from grpo_launch.checks.registry import CheckContext, check
 from grpo_launch.config.job import Job
 from grpo_launch.estimate.memory.training.loading import uses_peft
+from grpo_launch.estimate.memory.training.lora import lora_of
 from grpo_launch.facts.model import Model
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
-from grpo_launch.upstream import peft, trl
+from grpo_launch.upstream import peft, transformers, trl
 
 _TARGETS = "lora_target_modules"
 _PLAIN_NAMES = re.compile(r"\w[\w, ]*")  # neither a pattern, a path nor all-linear
-# transformers 5 stacks these into one tensor, and PEFT still takes their names.
-_EXPERT_MODULES = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
 
 ADAPTER_TARGETS = Rule(
     "adapter-targets",
@@ -30,6 +29,13 @@ ADAPTER_ON_HEAD = Rule(
     cause="A fused loss reads the head's weight directly, so an adapter on lm_head would never train. TRL rejects it.",
     fix="Take lm_head out of lora_target_modules. Unless the model ties it, lora_modules_to_save can train it.",
     depends_on=(Dependency.SETTINGS, Dependency.LORA),
+)
+ADAPTER_ON_EXPERTS = Rule(
+    "adapter-on-experts",
+    Severity.ERROR,
+    cause="PEFT adapts stacked experts as parameters, and rejects dropout and DoRA on those.",
+    fix="Set lora_dropout to 0 and leave use_dora off, or target only the attention.",
+    depends_on=(Dependency.SETTINGS, Dependency.MODEL, Dependency.LORA),
 )
 ADAPTER_UNTIES_EMBEDDINGS = Rule(
     "adapter-unties-embeddings",
@@ -96,6 +102,25 @@ def adapter_on_head(context: CheckContext) -> Iterator[Finding]:
 
 
 @check
+def adapter_on_experts(context: CheckContext) -> Iterator[Finding]:
+    job, model = context.job, context.facts.model
+    lora = lora_of(job, model) if model and job.stack.has(transformers.EXPERTS_ARE_GROUPED) else None
+    if not (model and lora and any(lora.adapter_elements(each) for each in model.tensors if each.is_expert_matrix)):
+        return
+    is_stated = "peft" in job.stack.stated
+    if is_stated and not (lora.target_parameters or job.stack.has(peft.CONVERTS_EXPERT_TARGETS)):
+        return
+    for key, off in (("lora_dropout", 0.0), ("use_dora", False)):
+        if value := job.value(key):
+            yield ADAPTER_ON_EXPERTS.found(
+                f"the adapters reach the experts, on which PEFT rejects {key}: {str(value).lower()}",
+                keys=[key, _TARGETS],
+                severity=None if is_stated or lora.target_parameters else Severity.WARNING,
+                suggestion=Change("PEFT cannot apply it to experts", {key: off}),
+            )
+
+
+@check
 def embeddings_stay_tied(context: CheckContext) -> Iterator[Finding]:
     job, model, key = context.job, context.facts.model, "lora_modules_to_save"
     # TRL's script has no way to set ensure_weight_tying.
@@ -117,7 +142,7 @@ def _is_taken_for_a_pattern(job: Job, name: str) -> bool:
 @lru_cache(maxsize=4)
 def _module_names(model: Model) -> frozenset[str]:
     names = {part for tensor in model.tensors for part in tensor.name.split(".")}
-    return frozenset({"lm_head", *names, *(_EXPERT_MODULES if model.experts else ())})
+    return frozenset({"lm_head", *names, *(model.family.expert_modules if model.experts else ())})
 
 
 def _targets_help(model: Model) -> str:

@@ -27,6 +27,8 @@ class Family:
     lora_targets: tuple[str, ...] = ("q_proj", "v_proj")
     lora_targets_since: str | None = None  # the release from which it has them as a default
     lora_converts_expert_targets: bool = False  # to the stacked experts of transformers 5
+    # What its experts' matrices may be called as LoRA's targets, stacked or not.
+    expert_modules: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")
     # vLLM
     rotary_tables: int = 1  # a second one serves sliding layers that have a base of their own
     context_includes_rope_factor: bool = False

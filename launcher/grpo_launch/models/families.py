@@ -122,6 +122,7 @@ FAMILIES: Mapping[str, Family] = {
         lora_targets_since=_ALWAYS,
         lora_converts_expert_targets=True,
         bugs=("sync-misnames-mixtrals-experts",),
+        expert_modules=("w1", "w2", "w3"),
     ),
     "smollm3": Decoder(
         _defaults(128256, 2048, 11008, 36, 16, 4, 32768, tie_word_embeddings=True, use_sliding_window=False)

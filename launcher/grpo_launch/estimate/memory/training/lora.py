@@ -25,6 +25,7 @@ class Lora:
     target_parameters: tuple[str, ...]
     modules_to_save: tuple[str, ...]
     reaches_experts: bool
+    expert_modules: tuple[str, ...]
 
     def adapter_elements(self, tensor: Tensor) -> int:
         """Of the adapter on one such tensor; 0 if it has none."""
@@ -46,7 +47,8 @@ class Lora:
         module = tensor.name.removesuffix(".weight")
         if len(tensor.shape) > 2:
             names = _EXPERT_PROJECTIONS.get(module.rpartition(".")[2], ()) if self.reaches_experts else ()
-            return bool(names) and any(target in (*names, _ALL_LINEAR) for target in self.target_modules)
+            known = set(names).intersection(self.expert_modules)
+            return bool(known) and any(target in (*known, _ALL_LINEAR) for target in self.target_modules)
         if self.target_modules == (_ALL_LINEAR,):
             return tensor.role not in (Role.EMBEDDING, Role.HEAD) and (
                 tensor.role is not Role.ROUTER or self.reaches_experts
@@ -67,6 +69,7 @@ def lora_of(job: Job, model: Model) -> Lora | None:
         target_parameters=target_parameters,
         modules_to_save=_as_names(job.value("lora_modules_to_save")),
         reaches_experts=job.stack.has(transformers.LORA_REACHES_EXPERTS) or model.family.lora_converts_expert_targets,
+        expert_modules=model.family.expert_modules,
     )
 
 
