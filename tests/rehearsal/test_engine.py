@@ -142,6 +142,7 @@ def test_images_reach_the_vision_tower(newest):
     run = newest["vision"]
     assert (run.report.outcome, run.report.problems) == (Outcome.FINISHED, []), run
     assert run.report.gradients.without_gradient == ()
+    assert 256 < run.report.prompt_tokens < 512  # one image, and no padding
 
 
 def test_tools_and_environments_are_called(newest):

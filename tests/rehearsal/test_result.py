@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 from grpo_launch.cli.arguments import parse_arguments
 from grpo_launch.errors import InputError
 from grpo_launch.estimate.memory.counted import resting_usage
+from grpo_launch.facts.text import Text
 from grpo_launch.planner.basis import Basis
 from grpo_launch.planner.plan import Verdict
 from grpo_launch.protocol import rehearsal as protocol
@@ -137,6 +138,17 @@ def test_with_images_the_count_replaces_the_formulas_and_the_batch_is_split(afte
     assert plan.basis is Basis.REHEARSED
     images_bytes = 100 * GIB * plan.job.batch.micro_sequences / 8
     assert images_bytes < plan.budget.trainer.peak_bytes < images_bytes + before.budget.trainer.peak_bytes
+
+
+def test_a_prompt_that_only_the_rehearsal_could_measure_sizes_the_run(after):
+    facts = make_facts()
+    before = plan_of(replace(facts, text=Text(has_images=True)), vllm_max_model_length=2048)
+    assert before.budget.lengths.prompt_tokens < 2048
+
+    plan = after(before, prompt_tokens=3000)
+    assert (plan.budget.lengths.prompt_tokens, plan.basis) == (3000, Basis.ASSUMED)
+    assert "3,000" in problems(plan)["prompt-too-long"].message
+    assert plan.job.settings.vllm_max_model_length >= 3000 + plan.job.settings.max_completion_length
 
 
 def test_completions_are_json_lines(tmp_path):

@@ -73,6 +73,7 @@ def kv_cache(context: CheckContext) -> Iterator[Finding]:
         )
         return
     is_guess = bool(length_key) and budget.lengths.prompt_is_assumed
+    can_wait = is_guess and _trainer_check_can_shorten(job)
     if not engine.kv_tokens:
         others_bytes = engine.charged_for_others_bytes
         others = f"{job.stack.label('vllm')} counts all else on the GPU against that share: {gib(others_bytes)}"
@@ -81,12 +82,11 @@ def kv_cache(context: CheckContext) -> Iterator[Finding]:
             f"beside {gib(engine.weights_bytes)} of weights",
             help=f"Raise {share_key}, or the tensor parallel size.",
             keys=[share_key],
-            notes=[others] * bool(others_bytes) + [_NEVER_ON_A_GUESS] * is_guess,
+            notes=[others] * bool(others_bytes) + [_NEVER_ON_A_GUESS] * (is_guess and not can_wait),
         )
         return
     is_unset = job.engine.arguments.max_model_len is None
     notes = [f"{length_key or 'its length'} is unset, so vLLM reserves for the model's whole context"] * is_unset
-    can_wait = is_guess and _trainer_check_can_shorten(job)
     if can_wait:
         notes.append("the length is lowered when the script builds its trainer, if its prompts can be measured then")
     elif is_guess:

@@ -93,15 +93,17 @@ def engine_length_within_context(context: CheckContext) -> Iterator[Finding]:
 
 @check
 def sequences_fit(context: CheckContext) -> Iterator[Outcome]:
-    job, model = context.job, context.facts.model
+    job, model, text = context.job, context.facts.model, context.facts.text
     if model is None:
         return
-    prompt = engine_prompt_tokens(job, context.facts.text) if job.engine else _trainer_prompt_tokens(context)
+    prompt = engine_prompt_tokens(job, text) if job.engine else _trainer_prompt_tokens(context)
     completion = job.settings.max_completion_length or 1
     limit = job.engine.arguments.max_model_len if job.engine else None
     longest = context_tokens(job, model)
-    if prompt is None:
-        yield Skipped("prompt lengths", "the prompts were not read, so the budget assumes their length")
+    if prompt is None and not text.has_uncounted_images:  # which the data's checks name
+        yield Skipped("prompt lengths", "not all were measured, so the budget assumes the longest")
+    if prompt is None and not job.script.rollouts.is_custom:  # a rollout_func may return more than it sent vLLM
+        prompt = text.seen_prompt_tokens or None
     if limit and max(limit, prompt or 0) < (longest or math.inf):
         if (prompt or 1) + completion > limit:
             yield _past_the_engine(context, model, prompt, completion, limit)
@@ -138,7 +140,7 @@ def _past_the_engine(context: CheckContext, model: Model, prompt: int | None, co
     job = context.job
     assert job.engine is not None
     key = job.engine.length_key
-    budgeted = prompt or lengths_of(job, model, context.facts.text).prompt_tokens
+    budgeted = max(prompt or 0, lengths_of(job, model, context.facts.text).prompt_tokens)
     length = rounded_length(budgeted + engine_tokens_after_prompt(job, completion), job, model)
     if key is None:  # the length is the sum of the two limits, and a longer prompt limit changes what is trained on
         correction = None

@@ -43,6 +43,7 @@ class Rehearsal:
     is_complete: bool = False  # it came to the end of its steps
     steps: int = 0
     has_evaluated: bool = False
+    prompt_tokens: int = 0  # the longest that it scored
     scores: tuple[Score, ...] = ()
     findings: tuple[Finding, ...] = ()
     not_rehearsed: tuple[Skipped, ...] = ()

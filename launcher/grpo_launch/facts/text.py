@@ -130,6 +130,12 @@ class Text:
     # What the recipe's own limits leave for a prompt, kept here since a correction may drop or raise them.
     implied_prompt_tokens: int = 0
     tool_use: ToolUse = field(default_factory=ToolUse)
+    rehearsed_prompt_tokens: int = 0  # the longest of the few prompts that a rehearsal scored
+
+    @property
+    def seen_prompt_tokens(self) -> int:
+        """Some prompt is at least this long, even where the longest is not known."""
+        return max(self.rehearsed_prompt_tokens, self.tool_use.observation_tokens or 0)
 
     @property
     def has_uncounted_images(self) -> bool:

@@ -133,6 +133,7 @@ class Report:
     steps_done: int = 0
     has_evaluated: bool = False
     trainer: str | None = None
+    prompt_tokens: int = 0  # the longest that the trainer scored, with its images and an environment's observation
     scores: list[Score] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     limits: list[Limit] = field(default_factory=list)

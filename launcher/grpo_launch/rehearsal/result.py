@@ -6,6 +6,7 @@ from pathlib import Path
 from grpo_launch.errors import InputError
 from grpo_launch.estimate.memory.counted import resting_usage, sequences_at_once
 from grpo_launch.estimate.memory.phases import Phase
+from grpo_launch.estimate.memory.trainer import trainer_memory
 from grpo_launch.facts.rehearsal import Counted, CountedMemory, Rehearsal
 from grpo_launch.findings import Dependency, Skipped
 from grpo_launch.planner.plan import Plan
@@ -47,6 +48,7 @@ def read_result(attempt: Report, rehearsed: Plan, timeout_seconds: float) -> tup
         is_complete=report.outcome is Outcome.FINISHED,
         steps=report.steps_done,
         has_evaluated=report.has_evaluated,
+        prompt_tokens=report.prompt_tokens,
         scores=tuple(report.scores),
         findings=tuple(findings),
         not_rehearsed=tuple(not_rehearsed),
@@ -60,7 +62,10 @@ def read_result(attempt: Report, rehearsed: Plan, timeout_seconds: float) -> tup
 def _counted_memory(report: protocol.Report, plan: Plan) -> CountedMemory | None:
     if not (report.peak_bytes and plan.budget) or plan.job.settings.use_cpu:  # the count is of a GPU's allocations
         return None
-    trainer = plan.budget.trainer
+    trainer, lengths, facts = plan.budget.trainer, plan.budget.lengths, plan.facts
+    if facts.model and report.prompt_tokens and (lengths.prompt_is_assumed or not facts.text.longest_prompt_tokens):
+        sizes = (report.prompt_tokens, lengths.completion_tokens, lengths.image_rows)  # those that were counted
+        trainer = trainer_memory(plan.job, facts.model, facts.reward_models, *sizes)
     peaks = {
         phase.value: Counted(counted_bytes, sum(trainer.phases[phase].values()), sequences_at_once(plan.job, phase))
         for phase, parts in _PHASES.items()

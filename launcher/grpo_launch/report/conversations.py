@@ -3,23 +3,23 @@
 from grpo_launch.config.job import Job
 from grpo_launch.estimate.memory.conversations import results_are_unbounded, tool_rounds
 from grpo_launch.estimate.memory.lengths import Lengths
-from grpo_launch.facts.tools import ToolUse
+from grpo_launch.facts.text import Text
 from grpo_launch.units import plural
 
 _LISTED_TOOLS = 6
 
 
-def conversation_rows(job: Job, tool_use: ToolUse, lengths: Lengths) -> list[tuple[str, str]]:
+def conversation_rows(job: Job, text: Text, lengths: Lengths) -> list[tuple[str, str]]:
     rollouts, rows = job.script.rollouts, []
     if rollouts.is_custom:
         rows.append(("rollout", "the script's rollout_func generates, and TRL does not cut what it returns"))
     if rollouts.calls_tools:
-        rows += [("tools", _tools(job, tool_use)), ("turns", _turns(job, lengths))]
+        rows += [("tools", _tools(job, text)), ("turns", _turns(job, lengths))]
     return rows
 
 
-def _tools(job: Job, tool_use: ToolUse) -> str:
-    rollouts = job.script.rollouts
+def _tools(job: Job, text: Text) -> str:
+    rollouts, tool_use = job.script.rollouts, text.tool_use
     names = rollouts.tool_names
     listed = ", ".join(names[:_LISTED_TOOLS]) + f" and {len(names) - _LISTED_TOOLS} more" * (len(names) > _LISTED_TOOLS)
     parts = [listed or "the script's"] if names or rollouts.has_tools else []
@@ -29,7 +29,11 @@ def _tools(job: Job, tool_use: ToolUse) -> str:
         rows = plural(tool_use.observed_rows, "row")
         parts.append(f"first observations add up to {tool_use.observation_tokens:,} on {rows}")
     elif rollouts.has_environment and not (job.script.has_built_its_trainer and tool_use.prompts_are_whole):
-        parts.append("what the environment adds to a prompt is not measured")
+        parts.append(
+            f"with first observations, rehearsed prompts had up to {text.rehearsed_prompt_tokens:,}"
+            if text.rehearsed_prompt_tokens
+            else "what the environment adds to a prompt is not measured"
+        )
     return "; ".join(parts) or "an environment without any"
 
 

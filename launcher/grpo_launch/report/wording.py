@@ -128,7 +128,7 @@ def summary(plan: Plan) -> list[tuple[str, str]]:
         rows.insert(0, ("model", _model(job, model, budget)))
         rows += [
             ("batch", _batch(job, budget)),
-            *conversation_rows(job, plan.facts.text.tool_use, budget.lengths),
+            *conversation_rows(job, plan.facts.text, budget.lengths),
             *_engine(job, budget),
         ]
         rows.append(("host", f"{gib(sum(budget.host.values()))} of RAM"))

@@ -50,7 +50,8 @@ class Rehearse(StopPoint):
 
         def with_rehearsal(facts: Facts) -> Facts:
             timings = replace(facts.timings, reward_seconds_per_completion=reward_seconds)
-            return replace(facts, rehearsal=rehearsal, timings=timings)
+            text = replace(facts.text, rehearsed_prompt_tokens=rehearsal.prompt_tokens)
+            return replace(facts, rehearsal=rehearsal, timings=timings, text=text)
 
         if observed and not plan.job.script.is_trls_own:
             script = observed.script

@@ -56,7 +56,7 @@ def _assumed_prompt_tokens(text: Text) -> int:
     if not use.prompts_are_whole:
         added = _LEAST_ASSUMED_PROMPT_TOKENS if use.observation_tokens is None else use.observation_tokens
         counted = max(counted, use.preamble_tokens) + added
-    return max(_LEAST_ASSUMED_PROMPT_TOKENS, text.implied_prompt_tokens, counted)
+    return max(_LEAST_ASSUMED_PROMPT_TOKENS, text.implied_prompt_tokens, counted, text.seen_prompt_tokens)
 
 
 def known_prompt_tokens(job: Job, text: Text) -> int | None:
@@ -64,7 +64,7 @@ def known_prompt_tokens(job: Job, text: Text) -> int | None:
     if text.longest_prompt_tokens and Dependency.DATA not in job.script.overrides:
         return text.longest_prompt_tokens
     stated = job.launch.max_prompt_tokens
-    return stated and max(stated, text.longest_text_tokens, text.tool_use.observation_tokens or 0)
+    return stated and max(stated, text.longest_text_tokens, text.seen_prompt_tokens)
 
 
 def implied_prompt_tokens(job: Job, model: Model | None) -> int:

@@ -18,6 +18,7 @@ _FORMATS = {
     "answer after ####": "{prose}\n#### {answer}",
 }
 _REASONING = re.compile(r"<(think|reasoning)>.*</\1>\s*", re.DOTALL)
+_TAGS = re.compile(r"</?answer>")
 _WRONG = "<think>\n{prose}\n</think>\n<answer>\nIt is \\boxed{{unclear}}\n</answer>"
 
 
@@ -38,7 +39,7 @@ LONGEST_BATCH = (FULL_LENGTH, Completion(FULL_LENGTH.kind, _PROSE, tokens_short=
 
 def written_for(row: Mapping[str, Any], users: Sequence[str], fits: Callable[[str], bool]) -> list[Completion]:
     whole = _answer_in(row)
-    answer = whole.rpartition("####")[2].strip().strip("$")
+    answer = _TAGS.sub("", _REASONING.sub("", whole)).rpartition("####")[2].strip().strip("$")
 
     def filled(form: str) -> str:
         """With less reasoning where the limit would cut the answer off."""

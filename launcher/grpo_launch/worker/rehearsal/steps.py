@@ -1,5 +1,6 @@
 """Leads one trainer through its probes, two optimizer steps and an evaluation."""
 
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from transformers import TrainerCallback
@@ -36,6 +37,7 @@ class Steps(TrainerCallback):  # type: ignore[misc]
         tools.watch(trainer, reporter)
         shortcuts.skip_repeated_scoring(trainer)
         shortcuts.score_one_evaluation_batch(trainer)
+        around(trainer, "_generate_and_score_completions")(self._measure_prompts)
         around(trainer, "_generate_and_score_completions")(self._generate_and_score)
         around(trainer, "compute_loss")(self._compute_loss)
         trainer._move_model_to_vllm = do_nothing
@@ -75,6 +77,12 @@ class Steps(TrainerCallback):  # type: ignore[misc]
         self._peaks.enter(None)
         self._reporter.report.input = None
         self._reporter.report.has_evaluated = True
+
+    def _measure_prompts(self, generate_and_score: Any, batch: Batch) -> Any:
+        scored, report = generate_and_score(batch), self._reporter.report
+        if isinstance(scored, Mapping) and "prompt_mask" in scored:
+            report.prompt_tokens = max(report.prompt_tokens, int(scored["prompt_mask"].sum(dim=1).max()))
+        return scored
 
     def _generate_and_score(self, generate_and_score: Any, batch: Batch) -> Any:
         is_training = self._trainer.model.training

@@ -1,5 +1,7 @@
 """Attaches to any trainer that scores completions with rewards, and keeps it from saving, reporting or pushing."""
 
+import io
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,7 @@ def install(module: Any, request: Request, reporter: Reporter, tensors: HollowTe
     base = module.Trainer
     keep_nothing.forbid_saving(base)
     shortcuts.skip_repeated_micro_batches(base)
+    reporter.patch("trl.trainer.utils", _hide_the_table_of_completions)
 
     def attach(trainer: Any) -> None:
         reporter.report.trainer = type(trainer).__name__
@@ -74,6 +77,16 @@ def _turn_off_outputs(config: Any, reporter: Reporter) -> None:
     vars(config).update({key: value for key, value in _QUIET.items() if hasattr(config, key)})
     reporter.output_dirs.append(Path(config.output_dir).absolute())
     keep_nothing.silence(config, reporter.folder / "output")
+
+
+def _hide_the_table_of_completions(utils: Any) -> None:
+    """It would bury the findings under pages of written text. It is still drawn, since that can fail."""
+    if hasattr(utils, "print_prompt_completions_sample"):
+
+        @around(utils, "print_prompt_completions_sample")
+        def _(show: Any, *args: Any, **kwargs: Any) -> None:
+            with redirect_stdout(io.StringIO()):
+                show(*args, **kwargs)
 
 
 def _remove_trackers(trainer: Any) -> None:
