@@ -148,6 +148,8 @@ def test_a_prompt_that_only_the_rehearsal_could_measure_sizes_the_run(after):
     plan = after(before, prompt_tokens=3000)
     assert (plan.budget.lengths.prompt_tokens, plan.basis) == (3000, Basis.ASSUMED)
     assert "3,000" in problems(plan)["prompt-too-long"].message
+    assert "max_prompt_tokens 3000" in problems(plan)["prompt-past-the-assumed"].help
+    assert "prompt-past-the-assumed" not in problems(after(before, prompt_tokens=100))
     assert plan.job.settings.vllm_max_model_length >= 3000 + plan.job.settings.max_completion_length
 
 
