@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from grpo_launch.worker.rehearsal.hollow_tensors import is_hollow
-from grpo_launch.worker.rehearsal.wrapping import around, do_nothing
+from grpo_launch.worker.wrapping import around, do_nothing
 
 
 class _FusedAttention(torch.autograd.Function):  # type: ignore[misc]

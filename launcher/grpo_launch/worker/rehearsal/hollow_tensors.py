@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_map
 
-from grpo_launch.worker.rehearsal.wrapping import around
+from grpo_launch.worker.wrapping import around
 
 aten = torch.ops.aten
 DTENSOR_PLANNING = torch._C._TorchDispatchModeKey.FAKE

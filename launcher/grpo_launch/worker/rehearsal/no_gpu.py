@@ -9,7 +9,7 @@ import torch
 
 from grpo_launch.worker.rehearsal import attribution
 from grpo_launch.worker.rehearsal.reporter import Reporter
-from grpo_launch.worker.rehearsal.wrapping import around, do_nothing
+from grpo_launch.worker.wrapping import around, do_nothing
 
 _PLAIN_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "adafactor", "adagrad", "rmsprop", "sgd")
 

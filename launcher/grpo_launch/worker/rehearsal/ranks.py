@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from grpo_launch.protocol.rehearsal import Request
-from grpo_launch.worker.rehearsal.wrapping import around, do_nothing
+from grpo_launch.worker.wrapping import around, do_nothing
 
 
 def environment(request: Request) -> dict[str, str]:

@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 
 from grpo_launch.worker.rehearsal.reporter import Reporter
-from grpo_launch.worker.rehearsal.wrapping import around
+from grpo_launch.worker.wrapping import around
 
 # The method that gives each token's log-probability, under its two names.
 _SCORING = ("_get_per_token_logps_and_entropies", "_get_per_token_logps")

@@ -15,7 +15,7 @@ from grpo_launch.worker.rehearsal.probes import Batch, Probes, describe, filled_
 from grpo_launch.worker.rehearsal.reporter import Reporter
 from grpo_launch.worker.rehearsal.rewards import Rewards
 from grpo_launch.worker.rehearsal.rows import Row
-from grpo_launch.worker.rehearsal.wrapping import around, do_nothing
+from grpo_launch.worker.wrapping import around, do_nothing
 
 STEPS = 2
 TOKENS_WHERE_UNLIMITED = 1024

@@ -14,7 +14,7 @@ from grpo_launch.worker.rehearsal import attribution
 from grpo_launch.worker.rehearsal.attribution import MadeUp
 from grpo_launch.worker.rehearsal.completions import Completion
 from grpo_launch.worker.rehearsal.reporter import Reporter
-from grpo_launch.worker.rehearsal.wrapping import around
+from grpo_launch.worker.wrapping import around
 
 _ARGUMENTS = {"integer": 1, "number": 1.0, "boolean": True, "array": [], "object": {}}
 

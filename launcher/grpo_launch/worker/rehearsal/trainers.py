@@ -14,7 +14,7 @@ from grpo_launch.worker.rehearsal.completions import Writer
 from grpo_launch.worker.rehearsal.hollow_tensors import HollowTensors
 from grpo_launch.worker.rehearsal.reporter import Reporter
 from grpo_launch.worker.rehearsal.steps import Steps
-from grpo_launch.worker.rehearsal.wrapping import around
+from grpo_launch.worker.wrapping import around
 
 # What GRPOTrainer, RLOOTrainer and their subclasses share. No class is named.
 _INTERFACE = ("reward_funcs", "reward_func_names", "num_generations", "_generate_and_score_completions")

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from grpo_launch.worker.rehearsal.attribution import NotRehearsedError
 from grpo_launch.worker.rehearsal.completions import Writer
 from grpo_launch.worker.rehearsal.reporter import Reporter
-from grpo_launch.worker.rehearsal.wrapping import do_nothing
+from grpo_launch.worker.wrapping import do_nothing
 
 
 class _MissingError(NotRehearsedError, AttributeError):

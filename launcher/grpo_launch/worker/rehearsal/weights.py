@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from grpo_launch.worker.rehearsal.attribution import NotRehearsedError
 from grpo_launch.worker.rehearsal.hollow_tensors import HollowTensors, is_hollow
 from grpo_launch.worker.rehearsal.reporter import Reporter
-from grpo_launch.worker.rehearsal.wrapping import around, do_nothing
+from grpo_launch.worker.wrapping import around, do_nothing
 
 _HEADER = b'{"__metadata__":{"format":"pt"}}'
 EMPTY_CHECKPOINT = len(_HEADER).to_bytes(8, "little") + _HEADER
