@@ -8,12 +8,14 @@ from grpo_launch.config.script import script_named
 from grpo_launch.estimate.memory.split import micro_batch_splits
 from grpo_launch.findings import Change
 from grpo_launch.planner import dimensions
+from grpo_launch.upstream.bugs import BUGS
 from grpo_launch.upstream.safe_corrections import KNOWN_SAFE, CorrectionKind
 from grpo_launch.upstream.trainers import GRPO, RLOO
 
 # The others need bitsandbytes, torchao or a package of their own.
 CPU_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "rmsprop", "adagrad", "adafactor")
 DEEPSPEED_OPTIMIZERS = {"deepspeed adam": "Adam", "deepspeed adamw": "AdamW"}
+[_FSDP2_REFERENCE_BUG] = (bug for bug in BUGS if bug.name == "reference-is-wrapped-as-fsdp1")
 _ADAM_PARAMETERS = dict.fromkeys(("lr", "betas", "eps", "weight_decay"), "auto")
 
 RECIPE = {
@@ -132,6 +134,8 @@ def full_round(stack, *, vllm):
             optimizers &= KNOWN_SAFE[CorrectionKind.ZERO].optimizers
         comparisons += [compare(stack, name, optim=optimizer) for optimizer in sorted(optimizers)]
         comparisons += [compare(stack, name, loss_type=loss) for loss in known.losses or () if loss in losses.choices]
-        comparisons += [compare(stack, name, max_grad_norm=0.05), compare(stack, name, trainer=RLOO)]
+        # RLOO has a reference model by default, and the planner knows the releases that cannot shard one with FSDP2.
+        rloo_keys = {"beta": 0.0} if name == "fsdp2" and stack.has(*_FSDP2_REFERENCE_BUG.releases) else {}
+        comparisons += [compare(stack, name, max_grad_norm=0.05), compare(stack, name, trainer=RLOO, **rloo_keys)]
     comparisons.append(compare(stack, "zero2 offload", is_control=True, optim="sgd"))
     return [*comparisons, *controls(stack), *rope(stack)]
