@@ -118,6 +118,7 @@ CASES = {
     "sync-lacks-fsdp2": {**COLOCATED, **on_two("fsdp2")},
     "fsdp2-sync-keeps-adapter-names": {**COLOCATED, **LORA, **on_two("fsdp2")},
     "reference-is-wrapped-as-fsdp1": {"beta": 0.1, **on_two("fsdp2")},
+    "fsdp2-starts-with-frozen-adapters": {**COLOCATED, **LORA, "beta": 0.04, "bf16": True, **on_two("fsdp2")},
     "fsdp2-generates-ungathered": {**LORA, **on_two("fsdp2")},
     "deepspeed-divides-twice": {"gradient_accumulation_steps": 2, **on_two("zero2")},
     "zero3-hooks-were-renamed": on_two("zero3"),

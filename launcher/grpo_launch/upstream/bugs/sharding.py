@@ -80,6 +80,30 @@ BUGS = (
         Trace("got mixed torch.Tensor and DTensor", r"/peft/\S+ generate "),
     ),
     Bug(
+        "fsdp2-starts-with-frozen-adapters",
+        (trl("1.18", None),),  # earlier, the policy scored vLLM's samples first
+        Effect.CRASH,
+        "FSDP2, vLLM, adapters and a beta above 0 in bf16",
+        "makes its first pass with the adapters off, so FSDP2 never learns their gradients' dtype",
+        "torch's _init_mp_dtypes",
+        when=lambda run: (
+            run.strategy == "fsdp2"
+            and run.engine
+            and run.uses_peft
+            and run.has_kl_term
+            and run.is_bf16
+            and run.accumulation_steps % run.steps_between_generations == 0
+        ),
+        # torch 2.14 takes the frozen weights' dtype if they have only one, and a script's own adapter may be copied.
+        surely=lambda run: run.is_trls_script and run.value("dtype") == "bfloat16" and not run.is_quantized,
+        keys=(_STRATEGY, "beta"),
+        trace=Trace("attempting to assign a gradient with dtype", r"/fsdp/"),
+        avoid={_STRATEGY: "zero3"},
+        avoiding_is_safe=True,
+        is_fixed=False,
+        code="fsdp-unsupported",
+    ),
+    Bug(
         "deepspeed-divides-twice",
         (VersionRange("transformers", since="4.48", before="4.49"),),
         Effect.BIAS,
