@@ -306,6 +306,12 @@ def test_what_zero3_prefetches_depends_on_the_passes_before(model, trainer, keys
     assert 1 <= trainer_memory(job, make_model(model), (), 256, 512).peak_bytes / GIB / traced_gib <= 1.03
 
 
+def test_deepspeed_casts_adapters_only_under_mixed_precision():
+    keys = {"use_peft": True, "dtype": "bfloat16", **on("zero1")}
+    mixed, plain = (idle(memory_of(bf16=flag, **keys))["policy_weights"] - 2 * PARAMETERS for flag in (True, False))
+    assert plain == 2 * mixed
+
+
 def test_a_large_evaluation_batch_can_be_the_peak():
     keys = {"per_device_eval_batch_size": 64, "use_peft": True, "trl": "1.9.2"}
     assert memory_of(eval_strategy="steps", **keys).peak_bytes > 2 * memory_of(**keys).peak_bytes

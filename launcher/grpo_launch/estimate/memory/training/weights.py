@@ -5,7 +5,7 @@ from functools import cached_property
 
 from grpo_launch.config.job import Job
 from grpo_launch.config.sharding import Strategy
-from grpo_launch.estimate.memory.training.loading import FLOAT32, HALF, Loading
+from grpo_launch.estimate.memory.training.loading import FLOAT32, HALF, Loading, is_mixed_precision
 from grpo_launch.estimate.memory.training.lora import Lora
 from grpo_launch.facts.model import Model, Role, Tensor
 from grpo_launch.upstream import transformers, trl
@@ -129,7 +129,7 @@ def _adapter_bytes(job: Job, loading: Loading) -> int:
     """PEFT keeps adapters in float32 over a 16-bit model, unless they are cast afterwards."""
     if job.sharding.deepspeed:
         stays = job.sharding.strategy is Strategy.ZERO3 and job.stack.has(trl.ZERO3_ADAPTERS_STAY_FLOAT32)
-        return FLOAT32 if stays else loading.stored_bytes
+        return FLOAT32 if stays or not is_mixed_precision(job) else loading.stored_bytes
     if job.sharding.strategy is Strategy.DDP and loading.bnb_bits:
         return HALF if job.settings.bf16 and job.stack.has(trl.QUANTIZED_ADAPTERS_ARE_16_BIT) else FLOAT32
     return FLOAT32
