@@ -245,6 +245,7 @@ class _Step:
             length,
             fused_kernels=resident.model is self.policy.model and bool(self.job.value("use_liger_kernel")),
             grouped_experts=self.job.stack.has(transformers.EXPERTS_ARE_GROUPED),
+            solves_delta_rule_at_once=self.job.stack.has(transformers.DELTA_RULE_IS_SOLVED_AT_ONCE),
         )
 
     def _tower(self, text: Layers) -> Tower:

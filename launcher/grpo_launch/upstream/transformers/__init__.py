@@ -16,6 +16,7 @@ TOKENIZER_CLASS_OVERRIDES_ITS_FILE = VersionRange("transformers", since="5.0.0.d
 
 UNSET_DTYPE_IS_THE_CHECKPOINTS = VersionRange("transformers", since="5.0")  # float32 before
 EXPERTS_ARE_GROUPED = VersionRange("transformers", since="5.0")  # one grouped product instead of a loop over nn.Linear
+DELTA_RULE_IS_SOLVED_AT_ONCE = VersionRange("transformers", since="5.17")  # Qwen3-Next; before, row by row
 SOFT_CAPS_NEED_EAGER_ATTENTION = VersionRange("transformers", since="5.21")  # Gemma 2; sdpa used to ignore them
 DEFAULT_ADAM_IS_FUSED = (VersionRange("transformers", since="4.55"), VersionRange("torch", since="2.8"))
 LORA_REACHES_EXPERTS = VersionRange("transformers", before="5.0")  # later, only in families that PEFT converts

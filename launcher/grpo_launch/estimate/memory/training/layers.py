@@ -9,13 +9,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
+from grpo_launch.estimate.memory.training.delta_rule import delta_rule_bytes, gated_norm_bytes
 from grpo_launch.estimate.memory.training.loading import FLOAT32, Attention, Loading
 from grpo_launch.estimate.memory.training.operations import LayerCost, Linear, Operation
 from grpo_launch.estimate.memory.training.weights import Weight, Weights
 from grpo_launch.facts.model import Layer, Mixer, Model, Role
 
 _LINEAR_MIXERS = ("linear_attn", "mamba", "mixer", "conv")
-_DELTA_RULE_CHUNK_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Layers:
     length: int
     fused_kernels: bool = False  # Liger's norm and SwiGLU
     grouped_experts: bool = True
+    solves_delta_rule_at_once: bool = True
 
     @property
     def tokens(self) -> int:
@@ -97,6 +98,8 @@ class Layers:
         operations = self._linears(inputs)
         if self._has("q_norm"):
             operations += [self.norm(width, self.loading.projected_bytes) for width in (query, own_kv // 2)]
+        if any(weight.tensor.shape[0] == 2 * query and "q_proj" in weight.tensor.name for weight in inputs):
+            operations.append(Operation(saved=result * (2 if self.weights.lora is None else 1)))  # an output gate
         if mixer is Mixer.LATENT:
             operations.append(self.norm(self._setting("kv_lora_rank") + self._setting("q_lora_rank"), compute))
         if self.loading.attention is Attention.EAGER:
@@ -134,8 +137,10 @@ class Layers:
         heads = self._setting("linear_num_value_heads") or self.model.attention_heads
         key = self._setting("linear_key_head_dim") or self.model.head_dim
         value = self._setting("linear_value_head_dim") or self.model.head_dim
-        per_head = 9 * key + 6 * value + 6 * _DELTA_RULE_CHUNK_TOKENS + 2 * key * value / _DELTA_RULE_CHUNK_TOKENS
-        saved = self.tokens * (3 * projected * self.loading.compute_bytes + heads * per_head * FLOAT32)
+        per_head = delta_rule_bytes(key, value, self.loading, solves_at_once=self.solves_delta_rule_at_once)
+        per_head += gated_norm_bytes(value, self.loading, trains=self.weights.lora is None)
+        convolved = max(0, projected - heads * value)  # all but the gate, kept before and after the convolution
+        saved = self.tokens * (2 * convolved * self.loading.compute_bytes + heads * per_head)
         passing = self.tokens * heads * 2 * (key + value) * FLOAT32
         return [*self._linears(inputs), Operation(saved, passing, saved / 2, passing), *self._linears(outputs)]
 
