@@ -58,3 +58,14 @@ def test_the_trace_counts_what_a_real_backward_pass_allocates():
         live += event.nbytes()
         peak = max(peak, live)
     assert tensors.peak_bytes == pytest.approx(peak, rel=0.01)
+
+
+def test_a_hollow_tensor_may_be_larger_than_ram():
+    import torch
+
+    from grpo_launch.worker.rehearsal.hollow_tensors import RAM_BYTES, HollowTensors
+
+    with HollowTensors() as tensors:
+        flat = torch.empty(RAM_BYTES, dtype=torch.bfloat16)
+        flat.float()
+    assert tensors.peak_bytes == 6 * RAM_BYTES

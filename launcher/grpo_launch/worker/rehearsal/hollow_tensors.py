@@ -6,6 +6,9 @@ ids, masks and losses are computed, so the trainer takes the branches that it ta
 """
 
 import ctypes
+import math
+import mmap
+import os
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,6 +28,8 @@ LARGEST_REAL_FLOATS = 2**15
 LARGEST_REAL_INTEGERS = 2**20
 SMALLEST_MAPPED_BYTES = 2**16  # glibc maps larger blocks afresh, as zeros, once it is told to
 M_MMAP_THRESHOLD = -3  # malloc.h
+RAM_BYTES = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+MAP_NORESERVE = 0x4000  # mman.h; without it, Linux refuses any one block that is larger than RAM
 # Autograd does these in place, except under a dispatch mode such as this one.
 IN_PLACE_IN_BACKWARD = {aten.add.Tensor, aten.scatter_add.default, aten.index_put.default, aten.index_add.default}
 # They make no new values, or their results steer the code.
@@ -105,6 +110,8 @@ class HollowTensors(TorchDispatchMode):  # type: ignore[misc]
 
     def _run_hollow(self, operation: Any, args: Any, kwargs: Any) -> Any:
         packet, inputs = operation.overloadpacket, _tensors((*args, *kwargs.values()))
+        if packet is aten.empty and not _is_meta(kwargs) and _exceeds_ram(args[0], kwargs.get("dtype")):
+            return _allocate(torch.empty(args[0], dtype=kwargs.get("dtype"), device="meta"))
         if packet in ALWAYS_REAL or any(tensor.is_meta for tensor in inputs) or _is_meta(kwargs):
             return operation(*args, **kwargs)
         if operation.namespace == "c10d":
@@ -164,6 +171,10 @@ def _is_large(tensor: Any) -> bool:
     return bool(tensor.numel() > (LARGEST_REAL_FLOATS if tensor.is_floating_point() else LARGEST_REAL_INTEGERS))
 
 
+def _exceeds_ram(shape: Any, dtype: Any) -> bool:
+    return bool(math.prod(shape) * (dtype or torch.get_default_dtype()).itemsize >= RAM_BYTES)
+
+
 def _is_meta(kwargs: Any) -> bool:
     return kwargs.get("device") is not None and kwargs["device"].type == "meta"
 
@@ -195,6 +206,10 @@ def _on_meta(value: Any) -> Any:
 def _allocate(layout: Any) -> Any:
     if not isinstance(layout, torch.Tensor):
         return layout
+    if _exceeds_ram(layout.shape, layout.dtype):  # as a flat copy of a whole model may, under ZeRO or DDP
+        block = mmap.mmap(-1, layout.untyped_storage().nbytes(), flags=mmap.MAP_PRIVATE | MAP_NORESERVE)
+        storage = torch.frombuffer(block, dtype=torch.uint8).untyped_storage()
+        return torch.empty(0, dtype=layout.dtype).set_(storage, 0, layout.shape, layout.stride())
     tensor = torch.empty_strided(layout.shape, layout.stride(), dtype=layout.dtype)
     is_index = tensor.dtype in (torch.int32, torch.int64)  # it has to be valid, whatever the allocator hands out
     return tensor.zero_() if is_index or tensor.nbytes <= SMALLEST_MAPPED_BYTES else tensor
