@@ -64,11 +64,12 @@ def described_machine(gpus: str) -> Machine:
     count, name = int(parts["count"]), parts["name"]
     if not 1 <= count <= MAX_GPUS:
         raise InputError(f"--gpus asks for {count:,} GPUs", help=f"Give a count from 1 to {MAX_GPUS:,}.", place=place)
-    model = find_gpu_model(name)
+    model, full_name = find_gpu_model(name), name
     if parts["size"] is not None:
         total_bytes = _size_bytes(parts["size"], place)
         # The size tells an A100 of 40 GB from one of 80. A total is a little under the nominal figure.
-        model = model or find_gpu_model(f"{name}-{8 * round(total_bytes / GIB / 8)}GB")
+        full_name = name if model else f"{name}-{8 * round(total_bytes / GIB / 8)}GB"
+        model = find_gpu_model(full_name)
     elif model:
         total_bytes = model.total_bytes
     else:
@@ -80,7 +81,7 @@ def described_machine(gpus: str) -> Machine:
         total_bytes,
         total_bytes,
         compute_capability=capability_of(name),
-        speed=speed_of(model.name if model else name),
+        speed=speed_of(full_name),  # which may also say PCIe
     )
     return Machine(tuple(replace(first, index=index) for index in range(count)))
 
