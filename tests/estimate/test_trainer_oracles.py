@@ -14,7 +14,9 @@ def misses(rows, under, over):
 
 
 @pytest.mark.parametrize(
-    "settings", [FUSED_HEAD[::2], pytest.param(FUSED_HEAD[1::2], marks=pytest.mark.slow)], ids=["half", "the rest"]
+    "settings",
+    [FUSED_HEAD[::3], pytest.param(FUSED_HEAD[1::3] + FUSED_HEAD[2::3], marks=pytest.mark.slow)],
+    ids=["a third", "the rest"],
 )
 def test_the_peak_is_the_traced_one_with_the_fused_head(tmp_path, settings):
     assert misses(trainer_trace.rows(tmp_path, settings), under=0.01, over=0.03) == {}

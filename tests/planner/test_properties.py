@@ -3,6 +3,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from grpo_launch.estimate.memory.budget import budget_for
+from grpo_launch.findings import Change
+from grpo_launch.planner.devices import default_ranks, place
 from grpo_launch.planner.plan import Verdict
 from grpo_launch.planner.planning import make_plan
 from tests.builders import make_job
@@ -71,8 +74,9 @@ def test_an_accepted_plan_fits_keeps_the_experiment_and_is_not_corrected_again(j
 @given(st.sampled_from(STACKS), keys, facts, st.sampled_from(["per_device_train_batch_size", "max_completion_length"]))
 def test_more_never_costs_less(stack, keys, facts, key):
     def peak_bytes(value):
-        plan = make_plan(make_job(stack, **{**keys, key: value}), facts, fix="none")
-        return max(gpu.peak_bytes for gpu in plan.budget.gpus)
+        job = make_job(stack, **{**keys, key: value})
+        job = job.changed(Change("", {"launch.num_processes": default_ranks(job, facts)}))
+        return max(gpu.peak_bytes for gpu in budget_for(job, facts, place(job, facts)).gpus)
 
     # vLLM's pool is whole blocks, so its total moves by up to one block either way.
     assert peak_bytes(2 * keys[key]) >= peak_bytes(keys[key]) - 2**24

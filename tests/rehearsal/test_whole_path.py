@@ -5,6 +5,7 @@ import re
 import shutil
 import textwrap
 from importlib import metadata
+from itertools import filterfalse
 
 import pytest
 import yaml
@@ -24,6 +25,7 @@ from tests.rehearsal.scenes import PRELUDE, REPOSITORY, write_hollow_model
 pytestmark = pytest.mark.stack
 
 RECIPES = sorted(REPOSITORY.glob("recipes/*.yaml"))
+QUICK = ("demo-zero3", "environment", "images")  # a recipe with one of these in its name; the others are slow tests
 LAYERS = 1  # in place of each model's own, for the time that this takes
 RECIPE = {
     "model_name_or_path": "model",
@@ -88,11 +90,23 @@ def write_recipe_project(folder, recipe):
     return Request(str(recipe)), hardware[1] if hardware else "2xRTX4090"
 
 
+def is_quick(recipe):
+    return any(part in recipe.stem for part in QUICK)
+
+
 @pytest.fixture(scope="module")
 def plans(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("whole")
-    launches = {recipe.stem: write_recipe_project(folder / recipe.stem, recipe) for recipe in RECIPES}
-    for name, script in SCRIPTS.items():
+    return rehearsed_plans(tmp_path_factory.mktemp("whole"), filter(is_quick, RECIPES), SCRIPTS)
+
+
+@pytest.fixture(scope="module")
+def other_plans(tmp_path_factory):
+    return rehearsed_plans(tmp_path_factory.mktemp("others"), filterfalse(is_quick, RECIPES), {})
+
+
+def rehearsed_plans(folder, recipes, scripts):
+    launches = {recipe.stem: write_recipe_project(folder / recipe.stem, recipe) for recipe in recipes}
+    for name, script in scripts.items():
         write_hollow_model(
             folder / name / "model", make_config("qwen3-8b", num_hidden_layers=8 if name == "frozen" else 1)
         )
@@ -126,9 +140,11 @@ def test_trls_own_script_is_counted_as_it_is_planned(tmp_path, monkeypatch):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("name", [recipe.stem for recipe in RECIPES])
-def test_every_recipe_rehearses(plans, name):
-    plan = plans[name]
+@pytest.mark.parametrize(
+    "recipe", [pytest.param(each, id=each.stem, marks=() if is_quick(each) else pytest.mark.slow) for each in RECIPES]
+)
+def test_every_recipe_rehearses(request, recipe):
+    plan = request.getfixturevalue("plans" if is_quick(recipe) else "other_plans")[recipe.stem]
     rehearsal = plan.facts.rehearsal
     assert (rehearsal.steps, rehearsal.findings, plan.basis) == (2, (), Basis.REHEARSED), rehearsal
     assert plan.verdict is not Verdict.REFUSED
