@@ -455,3 +455,9 @@ def test_fsdp_runs_adapters_in_16_bits_as_deepspeed_does():
     fsdp, zero, ddp = (memory_of(**lora, **on(name)).phases[Phase.BACKWARD] for name in ("fsdp2", "zero2", "ddp"))
     assert fsdp["activations"] == pytest.approx(zero["activations"], rel=0.02)
     assert fsdp["activations"] < 0.9 * ddp["activations"]
+
+
+@pytest.mark.parametrize(("deepspeed", "float32_copies"), [("0.19.9", 3), ("0.20.2", 2)])
+def test_zero3_keeps_no_master_beside_float32_weights_on_newer_releases(deepspeed, float32_copies):
+    job = make_job(make_stack(deepspeed=deepspeed), dtype="float32", bf16=False, **on("zero3"))
+    assert idle(trainer_memory(job, QWEN, (), 256, 1024))["optimizer"] == about(float32_copies * 4 * PARAMETERS / 8)

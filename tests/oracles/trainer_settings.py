@@ -1,5 +1,6 @@
 """The settings that the trainer's trace covers. Where activations are the subject, they outweigh the model's states."""
 
+from grpo_launch.upstream.trainers import RLOO
 from tests.oracles.trainer_trace import Setting
 
 FLOAT32 = {"dtype": "float32"}
@@ -59,6 +60,12 @@ FUSED_HEAD = [
     Setting(LLAMA, "ZeRO-3 on 8", batch(4) | sharded("zero3")),
     Setting(LLAMA, "FSDP2 on 8", batch(4, accumulation=2) | sharded("fsdp2")),
     Setting(LLAMA, "FSDP2 on 8, reference model", batch(2, 512) | REFERENCE | sharded("fsdp2")),
+    Setting(
+        LLAMA,
+        "RLOO, LoRA, ZeRO-3 on 4",
+        batch(4) | LORA | NO_CHECKPOINTING | {"beta": 0.0} | sharded("zero3", 4),
+        trainer=RLOO,
+    ),
 ]
 
 FULL_LOGITS = [

@@ -52,7 +52,9 @@ _DELTA_NET = {
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
 }
-_QWEN_HYBRID = Decoder(qk_norm="head", gated_query=True, full_every=4, shared_expert="mlp.shared_expert")
+_QWEN_HYBRID = Decoder(
+    qk_norm="head", gated_query=True, full_every=4, shared_expert="mlp.shared_expert", norm_scales_in_fp32=True
+)
 _GEMMA = {"head_dim": 256, "tie_word_embeddings": True}
 _GEMMA3: dict[str, Any] = {"norm_scales_in_fp32": True, "context_includes_rope_factor": True}
 _OLMO = _defaults(50304, 4096, 11008, 32, 32, None, 2048)
@@ -89,7 +91,12 @@ _QWEN3_TOWER = Wrapper(
     tower_splits_images=True,
     profiled_image_tokens=16384,
 )
-_QWEN3_5_TOWER = replace(_QWEN3_TOWER, text_type="qwen3_5_text", tower=partial(vision.qwen3_vl, has_deepstack=False))
+_QWEN3_5_TOWER = replace(
+    _QWEN3_TOWER,
+    text_type="qwen3_5_text",
+    norm_scales_in_fp32=True,
+    tower=partial(vision.qwen3_vl, has_deepstack=False),
+)
 
 FAMILIES: Mapping[str, Family] = {
     "llama": Decoder(

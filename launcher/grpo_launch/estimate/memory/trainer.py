@@ -176,7 +176,9 @@ class _Step:
                 "gradients": _gradients_at(moment, states, accumulates=accumulates) + moment.fresh_gradients,
                 "pixels": self._kept_pixel_bytes or self._pixel_bytes(job.batch.micro_sequences),
                 "buckets": states.buckets + states.reducing.get(moment.point, 0),
-                "gathered_weights": states.gathered.get(moment.point, 0),
+                "gathered_weights": states.gathered_beside(
+                    moment.point, moment.of_earlier_layers, self.policy.weights.total_bytes
+                ),
                 **_transients(moment),
             }
             for moment in moments

@@ -23,6 +23,7 @@ class Moment:
     kv_cache: float = 0
     fresh_gradients: float = 0  # computed, and not yet added to the model's or reduced
     finished_share: float = 0  # of this pass's gradients
+    of_earlier_layers: float = 0  # the part of the activations that grows through a forward pass
 
 
 def training_moments(
@@ -80,7 +81,7 @@ def training_moments(
             forward = stored - cost.saved + cost.forward + layers.shared + 2 * stream
             last, first = stored - cost.saved - cost.cached_casts + working, working
         moments += [
-            Moment(Point.FORWARD, forward, 0, cached_casts),
+            Moment(Point.FORWARD, forward, 0, cached_casts, of_earlier_layers=stored * (1 - 1 / len(model.layers))),
             backward(Point.LAST_LAYER, last, head_gradient - waiting, kept_casts),
             backward(Point.FIRST_LAYER, first, everything - embedding_gradient - tower.gradients - cost.gradients),
         ]

@@ -38,6 +38,7 @@ class States:
     buckets: float = 0  # permanent
     reducing: Mapping[Point, float] = field(default_factory=dict)  # buffers through which gradients are reduced
     gathered: Mapping[Point, float] = field(default_factory=dict)  # weights that were collected from all ranks
+    gathers_only_layers_to_come: bool = False  # in the forward pass: none is kept for the backward pass
     gathered_to_score: float = 0  # the most of them in passes without gradients
     gathered_to_generate: float = 0
     step_buffers: float = 0  # beside the gradients
@@ -46,6 +47,14 @@ class States:
     has_master_weights: bool = False
     host: float = 0  # offloaded
     host_loading: float = 0
+
+    def gathered_beside(self, point: Point, stored_bytes: float, all_weights_bytes: float) -> float:
+        """Layers that are gathered ahead have stored no activations yet, so they count only where they outweigh those."""
+        gathered = self.gathered.get(point, 0)
+        if point is not Point.FORWARD or not self.gathers_only_layers_to_come:
+            return gathered
+        ahead = max(0, gathered - self.gathered[Point.HEAD])
+        return gathered - ahead * min(1, stored_bytes / all_weights_bytes)
 
 
 def replicated_states(job: Job, model: Model, weights: Weights, loading: Loading, optimizer: Optimizer) -> States:

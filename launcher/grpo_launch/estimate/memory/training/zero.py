@@ -102,15 +102,16 @@ def _stage_3(
     share = weights.trainable_elements / job.ranks
     shard = weights.total_bytes / job.ranks
     master = share * config.master_bytes
-    optimizer_bytes = master + optimizer.state_bytes(share, share * config.moment_bytes)
+    offloads_optimizer = job.sharding.offload != "none"
+    needs_no_copy = loading.stored_bytes == FLOAT32 and job.stack.has(deepspeed.ZERO3_FLOAT32_WEIGHTS_ARE_THE_MASTER)
+    optimizer_bytes = optimizer.state_bytes(share, share * config.moment_bytes)
+    optimizer_bytes += 0 if needs_no_copy and not offloads_optimizer else master
     gradients = share * config.gradient_bytes
     # A sub-group closes with the tensor that takes it past its size.
     sub_group = min(share, config.sub_group + weights.largest_trainable_elements / job.ranks)
     sub_group_master = sub_group * config.master_bytes
-    stepping = sub_group_master + max(
-        sub_group * config.gradient_bytes, optimizer.step_bytes(sub_group_master, sub_group)
-    )
-    offloads_optimizer = job.sharding.offload != "none"
+    unconverted = sub_group * config.gradient_bytes if config.gradient_bytes != config.master_bytes else 0
+    stepping = sub_group_master + max(unconverted, optimizer.step_bytes(sub_group_master, sub_group))
     offloads_weights = job.sharding.offload == "all"
     trains = weights.trainable_elements > 0
     # zero.Init shards as the model is built, in the dtype that it is loaded in. A quantized model is built whole.
@@ -125,6 +126,7 @@ def _stage_3(
         buckets=config.reduce_bucket * loading.stored_bytes if trains else 0,
         reducing=dict.fromkeys(BACKWARD_POINTS, weights.largest_trainable_elements * loading.stored_bytes),
         gathered={point: gathering.while_training(point) * loading.stored_bytes for point in Point},
+        gathers_only_layers_to_come=gathering.prefetches_only_forward,
         gathered_to_score=gathering.while_scoring() * loading.stored_bytes,
         gathered_to_generate=gathering.ahead(Point.FORWARD, is_misled=False) * loading.stored_bytes,
         step_buffers=0 if offloads_optimizer else stepping,
@@ -160,7 +162,7 @@ class _Gathering:
             # A pass without adapters comes in between, and releases what scoring kept.
             is_misled = (Pass.SCORING, Pass.TRAINING) in self._followed and not is_its_own_reference(job)
             elements = self.ahead(point, is_misled=is_misled)
-        elif point is Point.FORWARD and (Pass.TRAINING, Pass.SCORING) in self._followed:
+        elif point is Point.FORWARD and self.prefetches_only_forward:
             elements = self.ahead(point, is_misled=False)
         else:
             elements = self._in_use(point)
@@ -168,6 +170,11 @@ class _Gathering:
             # The grouped product saves views of the experts, which outlive their release.
             elements += sum(w.tensor.elements * w.tensor.count for w in weights.all if w.tensor.is_expert_matrix)
         return min(weights.elements, elements)
+
+    @property
+    def prefetches_only_forward(self) -> bool:
+        """A training pass follows a scoring pass's order, which ends at the head."""
+        return (Pass.TRAINING, Pass.SCORING) in self._followed and (Pass.TRAINING, Pass.TRAINING) not in self._followed
 
     def while_scoring(self) -> float:
         evaluates = self.job.settings.evaluates
