@@ -49,7 +49,7 @@ class States:
     host_loading: float = 0
 
     def gathered_beside(self, point: Point, stored_bytes: float, all_weights_bytes: float) -> float:
-        """Layers that are gathered ahead have stored no activations yet, so they count only where they outweigh those."""
+        """Layers that are gathered ahead have stored no activations yet, so only their excess over those counts."""
         gathered = self.gathered.get(point, 0)
         if point is not Point.FORWARD or not self.gathers_only_layers_to_come:
             return gathered
