@@ -136,6 +136,7 @@ CASES = {
         "script": Script("train.py", False, overrides={Dependency.LORA: "its own"}),
     },
     "float32-head-is-cast-back": {"cast_lm_head_to_fp32": True, **on_two("fsdp2")},
+    "float32-head-misses-the-embedding": {"cast_lm_head_to_fp32": True, **LORA, "model": {"tied_embeddings": True}},
     "policy-spreads-over-gpus": on_two(),
     "frozen-models-spread-over-gpus": {**OWN_SCRIPT, "beta": 0.1, **on_two()},
     "qlora-adapters-are-always-bf16": {**QLORA, "fp16": True},

@@ -66,6 +66,7 @@ def run_of(context: CheckContext) -> Run:
         head_dim=model.head_dim if model else None,
         ties_embeddings=model.tied_embeddings if model else None,
         has_experts=bool(model and model.experts),
+        has_a_vision_tower=bool(model and model.has_vision),
         has_chats=bool(train.chat_prompts) if train and (train.chat_prompts or train.text_prompts) else None,
         has_images=facts.text.has_images,
         longest_prompt_tokens=facts.text.longest_prompt_tokens,

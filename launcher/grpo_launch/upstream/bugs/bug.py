@@ -51,6 +51,7 @@ class Run:
     head_dim: int | None
     ties_embeddings: bool | None
     has_experts: bool
+    has_a_vision_tower: bool
     has_chats: bool | None
     has_images: bool
     longest_prompt_tokens: int | None

@@ -229,6 +229,22 @@ BUGS = (
         avoid={"cast_lm_head_to_fp32": False},
     ),
     Bug(
+        "float32-head-misses-the-embedding",
+        (trl("0.25", None),),
+        Effect.CRASH,
+        "cast_lm_head_to_fp32 on a tied head, under adapters or in a vision model",
+        "looks for the embedding where only a plain language model has it",
+        "_cast_lm_head_to_fp32",
+        when=lambda run: (
+            run.value("cast_lm_head_to_fp32") and run.ties_embeddings and (run.uses_peft or run.has_a_vision_tower)
+        ),
+        surely=lambda run: run.uses_peft or run.is_trls_script,  # another may load the language model alone
+        keys=("cast_lm_head_to_fp32",),
+        trace=Trace("object has no attribute 'embed_tokens'", through="_cast_lm_head_to_fp32"),
+        avoid={"cast_lm_head_to_fp32": False},
+        is_fixed=False,
+    ),
+    Bug(
         "policy-spreads-over-gpus",
         (trl("0.26", "0.27"),),
         Effect.CRASH,
