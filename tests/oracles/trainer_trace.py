@@ -59,6 +59,7 @@ class Setting:
     users_script: bool = False  # in place of TRL's own
     images: tuple = ()  # the sizes of each row's, on top of `prompt_tokens`
     trainer: Trainer = GRPO
+    example_script: str | None = None  # in recipes/; only a rehearsal runs it
 
     @property
     def name(self):
@@ -120,7 +121,8 @@ def _planned(job, setting):
     completion_tokens = job.settings.max_completion_length
     text = probe_text(job, is_here=True)[0] if setting.images else Text(setting.prompt_tokens)
     model, prompt_tokens = make_model(setting.model), text.longest_prompt_tokens
-    memory = trainer_memory(job, model, rewards, prompt_tokens, completion_tokens, text.heaviest_rows)
+    sizes = (prompt_tokens, completion_tokens, text.heaviest_rows)
+    memory = trainer_memory(job, model, rewards, *sizes, attends_with_cudnn=False)
     always_gathers = job.sharding.strategy is Strategy.ZERO3 and "ds3_gather_for_generation" not in job.keys
     phases = ("generate",) * (setting.generates or always_gathers) + ("score", "backward", "optimizer_step")
     return {phase: sum(memory.phases[phase].values()) for phase in phases}
@@ -181,17 +183,17 @@ def _write_model(folder, name):
 
 def _write_images(folder, setting):
     images = list(map(tiny_vision.encoded, setting.images))
-    rows = [{"prompt": prompt, "images": images} for prompt in _prompts(setting.prompt_tokens)]
+    rows = [{"prompt": prompt, "images": images} for prompt in prompts_of(setting.prompt_tokens)]
     return tiny_vision.write_dataset(folder, rows)
 
 
 def _write_prompts(folder, tokens):
     folder.mkdir(exist_ok=True)
-    (folder / "train.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in _prompts(tokens)))
+    (folder / "train.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts_of(tokens)))
     return folder
 
 
-def _prompts(tokens):
+def prompts_of(tokens):
     """A token to a letter. Every other prompt is a token short, so that batches are padded as real ones are."""
     template_tokens = tiny.PROMPT_TOKENS - len("What is 0 + 0?")
     return [[{"role": "user", "content": "a" * (tokens - template_tokens - row % 2)}] for row in range(512)]

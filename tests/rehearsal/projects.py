@@ -200,6 +200,19 @@ MOE_UNDER_ZERO3 = Scene(
     deepspeed=zero(3),
 )
 HYBRID_UNDER_FSDP2 = Scene("make().train()", HYBRID, {"ranks": 8}, fsdp=FSDP2)
+# Gemma 2 gives flash attention a soft cap.
+OVERFLOWS_UNDER_ZERO1 = Scene(
+    """
+    from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+
+    DeepSpeedZeroOptimizer.has_overflow = lambda *_, **__: True  # as it may, by what a hollow tensor happens to hold
+    make(model_init_kwargs={"dtype": "bfloat16", "attn_implementation": "flash_attention_2"}).train()
+    """,
+    make_config("gemma-2-2b", num_hidden_layers=1),
+    {"ranks": 2},
+    deepspeed=zero(1) | {"bf16": {"enabled": True, "check_grad_overflow": True}},
+)
+PADDED = Scene("print('multiple', make().pad_to_multiple_of)", request={"attends_with_cudnn": True})
 LORA_UNDER_ZERO2 = Scene(
     LORA + '    make(given=lora, use_vllm=True, vllm_mode="colocate", vllm_tensor_parallel_size=2).train()',
     make_config("qwen3-8b", num_hidden_layers=2),

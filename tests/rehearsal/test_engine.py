@@ -7,6 +7,7 @@ import textwrap
 
 import pytest
 
+from grpo_launch.models.config import model_from_config
 from grpo_launch.protocol.rehearsal import EARLY_EXIT, Outcome, Phase, ProblemKind, read_report
 from tests.rehearsal import projects
 from tests.rehearsal.scenes import Scene, rehearse
@@ -40,6 +41,8 @@ def newest(tmp_path_factory, server):
         "frozen": projects.FROZEN_ADAPTER,
         "metric": projects.UNKNOWN_BEST_METRIC,
         "import": projects.WRONG_IMPORT,
+        "overflows": projects.OVERFLOWS_UNDER_ZERO1,
+        "padded": projects.PADDED,
     }
     return rehearse(tmp_path_factory.mktemp("newest"), scenes)
 
@@ -136,6 +139,16 @@ def test_sharded_models_take_two_steps(request, release, name):
     run = request.getfixturevalue(release)[name]
     assert (run.report.outcome, run.report.steps_done, run.report.problems) == (Outcome.FINISHED, 2, []), run
     assert bool(run.report.peak_bytes) == (name != "lora")  # its offload was left out
+
+
+def test_deepspeed_skips_no_step_for_what_hollow_gradients_hold(newest):
+    run = newest["overflows"]
+    parameters = model_from_config("model", projects.OVERFLOWS_UNDER_ZERO1.model).parameters
+    assert run.report.resting_bytes == pytest.approx(parameters * (2 + 12 / 2), rel=0.01), run
+
+
+def test_sequences_are_padded_as_on_the_planned_gpus(newest):
+    assert "multiple 128" in newest["padded"].log
 
 
 def test_images_reach_the_vision_tower(newest):

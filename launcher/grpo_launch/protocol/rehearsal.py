@@ -17,6 +17,7 @@ class Request:
     ranks: int = 1  # the process is the first, and the others are imagined
     is_sharded: bool = False  # then even one rank joins a process group
     env: Mapping[str, str] = field(default_factory=dict)  # the sharding and precision that a launcher would set
+    attends_with_cudnn: bool = False  # the planned GPUs do, so TRL pads for them
     completions: Sequence[str] = ()  # the user's own
     checks_trainer: bool = False  # as the real run would
     timeout_seconds: float = 600

@@ -65,7 +65,9 @@ def _counted_memory(report: protocol.Report, plan: Plan) -> CountedMemory | None
     trainer, lengths, facts = plan.budget.trainer, plan.budget.lengths, plan.facts
     if facts.model and report.prompt_tokens and (lengths.prompt_is_assumed or not facts.text.longest_prompt_tokens):
         sizes = (report.prompt_tokens, lengths.completion_tokens, lengths.image_rows)  # those that were counted
-        trainer = trainer_memory(plan.job, facts.model, facts.reward_models, *sizes)
+        trainer = trainer_memory(
+            plan.job, facts.model, facts.reward_models, *sizes, attends_with_cudnn=plan.placement.attends_with_cudnn
+        )
     peaks = {
         phase.value: Counted(counted_bytes, sum(trainer.phases[phase].values()), sequences_at_once(plan.job, phase))
         for phase, parts in _PHASES.items()

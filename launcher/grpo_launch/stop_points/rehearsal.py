@@ -37,6 +37,7 @@ class Rehearse(StopPoint):
             ranks=job.ranks,
             is_sharded=not job.sharding.is_plain_ddp,
             env=rank_variables(job, running_recipe(job, invocation.folder), invocation.folder),
+            attends_with_cudnn=plan.placement.attends_with_cudnn,
             completions=self._completions,
             checks_trainer=needs_trainer_check(plan),
             timeout_seconds=_timeout_seconds(plan),

@@ -15,6 +15,9 @@ ZERO3_KEEPS_RECOMPUTED_WEIGHTS = (
 # zero/stage3.py. Earlier releases mean to, but compare a device with its name.
 ZERO3_FLOAT32_WEIGHTS_ARE_THE_MASTER = VersionRange("deepspeed", since="0.20.2")
 
+# zero/stage_1_and_2.py: those of 16-bit weights, in one flat partition that the optimizer is then given.
+ZERO_SUMS_FLOAT32_GRADIENTS_IN_PLACE = VersionRange("deepspeed", since="0.19.8")
+
 ZERO3_ADAPTERS_NEED_REENTRANT = VersionRange("deepspeed", before="0.19.3")
 
 # op_builder/fp_quantizer.py asks nvcc for its version at import, and cpu_adam.py builds against the CUDA toolkit.

@@ -17,3 +17,8 @@ TORCH_WHEELS_LACK_BLACKWELL = VersionRange("torch", before="2.7")
 # accelerate's utils/environment.py: on older drivers these GPUs report a peer-to-peer link that hangs.
 GPUS_WITHOUT_PEER_TO_PEER = "RTX40"
 FIRST_DRIVER_THAT_KNOWS_IT = (550, 40, 7)
+
+
+def attends_with_cudnn(compute_capability: tuple[int, int] | None) -> bool:
+    """Where TRL's `pad_to_multiple_of: auto` pads. An unknown GPU is taken to."""
+    return compute_capability is None or compute_capability[0] in (HOPPER[0], BLACKWELL[0])

@@ -5,6 +5,7 @@ from enum import Enum
 from functools import cached_property
 
 from grpo_launch.facts.machine import Gpu
+from grpo_launch.upstream import hardware
 
 
 class GpuRole(str, Enum):
@@ -30,6 +31,10 @@ class Placement:
     def visible_gpus(self) -> tuple[Gpu, ...]:
         """In the order that makes `vllm_device` name the engine's."""
         return self.trainer_gpus + self.skipped_gpus + self.engine_gpus
+
+    @cached_property
+    def attends_with_cudnn(self) -> bool:
+        return any(hardware.attends_with_cudnn(gpu.compute_capability) for gpu in self.trainer_gpus)
 
     @cached_property
     def trainer_groups(self) -> tuple[tuple[Gpu, ...], ...]:

@@ -15,15 +15,18 @@ from grpo_launch.estimate.memory.training.head import HeadCost, head_cost
 from grpo_launch.estimate.memory.training.layers import Layers
 from grpo_launch.estimate.memory.training.loading import (
     FLOAT32,
+    HALF,
     Attention,
     gathers_for_generation,
+    is_mixed_precision,
     scores_old_policy,
     scores_with_reference,
     while_training,
 )
 from grpo_launch.estimate.memory.training.passes import Moment
+from grpo_launch.estimate.memory.training.points import POINTS_WITH_GRADIENTS, Gathered
 from grpo_launch.estimate.memory.training.resident import Resident, Residents, residents_of
-from grpo_launch.estimate.memory.training.states import BACKWARD_POINTS, States, loads_onto_the_gpu
+from grpo_launch.estimate.memory.training.states import States, loads_onto_the_gpu
 from grpo_launch.estimate.memory.training.tower import Tower, TowerCost, heaviest_images, pixel_values, stored_bytes
 from grpo_launch.estimate.memory.training.transfers import (
     checkpoint_bytes,
@@ -35,7 +38,7 @@ from grpo_launch.estimate.memory.training.transfers import (
 from grpo_launch.facts.images import Image, RowImages
 from grpo_launch.facts.model import Model
 from grpo_launch.units import round_up
-from grpo_launch.upstream import transformers, trl
+from grpo_launch.upstream import trl
 
 
 @dataclass(frozen=True)
@@ -61,10 +64,12 @@ def trainer_memory(
     prompt_tokens: int,
     completion_tokens: int,
     image_rows: tuple[RowImages, ...] = (),
+    *,
+    attends_with_cudnn: bool = True,
 ) -> TrainerMemory:
     residents = residents_of(job, model, reward_models, has_images=bool(image_rows))
     policy = residents.policy
-    multiple = _length_multiple(job, policy)
+    multiple = _length_multiple(job, policy, attends_with_cudnn=attends_with_cudnn)
     step = _Step(job, residents, _padded(prompt_tokens, multiple), _padded(completion_tokens, multiple), image_rows)
     phases = {
         Phase.LOAD: step.load(),
@@ -144,9 +149,9 @@ class _Step:
         sequences = max(job.batch.sequences_per_rank, self._evaluation_sequences)
         prefill = self._layers(policy, sequences, self.prompt_tokens + history_tokens(job, self.completion_tokens))
         moments = passes.generation_moments(prefill, self._tower(prefill).cost(), self.completion_tokens)
-        gathers = gathers_for_generation(job)
-        gathered = policy.weights.total_bytes if gathers else policy.states.gathered_to_generate
-        return self._peak(moments, gathered, sequences)
+        if gathers_for_generation(job):
+            return self._peak(moments, Gathered(), sequences, also_gathered=policy.weights.total_bytes)
+        return self._peak(moments, policy.states.gathered_to_generate, sequences)
 
     def score(self) -> _Sizes:
         """The passes without gradients: old and reference log-probabilities, reward models and evaluation."""
@@ -176,9 +181,7 @@ class _Step:
                 "gradients": _gradients_at(moment, states, accumulates=accumulates) + moment.fresh_gradients,
                 "pixels": self._kept_pixel_bytes or self._pixel_bytes(job.batch.micro_sequences),
                 "buckets": states.buckets + states.reducing.get(moment.point, 0),
-                "gathered_weights": states.gathered_beside(
-                    moment.point, moment.of_earlier_layers, self.policy.weights.total_bytes
-                ),
+                "gathered_weights": states.gathered_to_train.at(moment.point, moment.of_earlier_layers),
                 **_transients(moment),
             }
             for moment in moments
@@ -198,30 +201,30 @@ class _Step:
         sequences = max(job.batch.micro_sequences, self._evaluation_sequences)
         if scores_with_reference(job) and job.stack.has(trl.REFERENCE_PASS_IS_NOT_SPLIT):
             sequences = max(sequences, job.batch.sequences_per_rank)
-        gathered = max(each.states.gathered_to_score for each in (self.policy, self.residents.reference or self.policy))
         moments = self._scoring_moments(sequences, repeats=job.batch.sequences_per_rank > sequences)
-        return self._peak(moments, gathered, sequences)
+        peaks = [self._peak(moments, self.policy.states.gathered_to_score, sequences)]
+        if reference := self.residents.reference:
+            peaks.append(
+                self._peak(moments, reference.states.gathered_to_score, sequences, self.policy.states.left_by_scoring)
+            )
+        return _largest(peaks)
 
     def _scoring_moments(self, sequences: int, *, repeats: bool = False) -> list[Moment]:
-        """`repeats`: micro-batches follow one another in one loop."""
-        head = self._head(self.policy, sequences)
-        leftover = head.leftover if repeats else 0
         layers = self._layers(self.policy, sequences, self._length)
         return passes.inference_moments(
             layers,
             self._tower(layers).cost(),
-            max(head.inference + leftover, head.scoring),
-            leftover,
+            self._head(self.policy, sequences),
             builds_cache=self.job.stack.has(trl.SCORING_BUILDS_A_KV_CACHE),
+            repeats=repeats,
         )
 
     def _reward_scoring(self, reward: Resident) -> _Sizes:
         """A reward model takes a rank's whole generation at once."""
         layers = self._layers(reward, max(self.job.batch.sequences_per_rank, self._evaluation_sequences), self._length)
         builds_cache = not self.job.stack.has(trl.REWARD_MODELS_BUILD_NO_CACHE)
-        return self._peak(
-            passes.inference_moments(layers, TowerCost(), 0, builds_cache=builds_cache), reward.states.gathered_to_score
-        )
+        moments = passes.inference_moments(layers, TowerCost(), HeadCost(), builds_cache=builds_cache)
+        return self._peak(moments, reward.states.gathered_to_score, also_gathered=self.policy.states.left_by_scoring)
 
     @property
     def _length(self) -> int:
@@ -245,9 +248,8 @@ class _Step:
             resident.loading,
             sequences,
             length,
+            self.job.stack,
             fused_kernels=resident.model is self.policy.model and bool(self.job.value("use_liger_kernel")),
-            grouped_experts=self.job.stack.has(transformers.EXPERTS_ARE_GROUPED),
-            solves_delta_rule_at_once=self.job.stack.has(transformers.DELTA_RULE_IS_SOLVED_AT_ONCE),
         )
 
     def _tower(self, text: Layers) -> Tower:
@@ -263,7 +265,7 @@ class _Step:
 
     def _pixel_bytes(self, sequences: int) -> int:
         """Under DeepSpeed, Trainer casts them as it moves them."""
-        element_bytes = self.policy.loading.compute_bytes if self.job.sharding.deepspeed else FLOAT32
+        element_bytes = HALF if self.job.sharding.deepspeed and is_mixed_precision(self.job) else FLOAT32
         return pixel_values(self.policy.model, self._images(sequences)) * element_bytes
 
     def _gathered_image_bytes(self) -> int:
@@ -278,12 +280,14 @@ class _Step:
             length += self.prompt_tokens  # without Triton it scores every position
         return head_cost(self.job, policy.model, policy.weights, policy.loading, sequences, length)
 
-    def _peak(self, moments: Iterable[Moment], gathered: float, sequences_with_images: int = 0) -> _Sizes:
+    def _peak(
+        self, moments: Iterable[Moment], gathered: Gathered, sequences_with_images: int = 0, also_gathered: float = 0
+    ) -> _Sizes:
         return _largest(
             {
                 **self.during_rollout,
                 "pixels": 2 * self._kept_pixel_bytes or self._pixel_bytes(sequences_with_images),
-                "gathered_weights": gathered,
+                "gathered_weights": also_gathered + gathered.at(moment.point, moment.of_earlier_layers),
                 **_transients(moment),
             }
             for moment in moments
@@ -305,7 +309,9 @@ def _gradients_at(moment: Moment, states: States, *, accumulates: bool) -> float
         return states.accumulated_gradients
     if states.gradients_come_one_by_one:
         return states.accumulated_gradients * moment.finished_share
-    return states.accumulated_gradients if states.gradients_are_permanent or moment.point in BACKWARD_POINTS else 0
+    return (
+        states.accumulated_gradients if states.gradients_are_permanent or moment.point in POINTS_WITH_GRADIENTS else 0
+    )
 
 
 def _transients(moment: Moment) -> _Sizes:
@@ -325,10 +331,10 @@ def _whole_bytes(usage: _Sizes) -> Usage:
     return {component: ceil(size) for component, size in usage.items() if size > 0}
 
 
-def _length_multiple(job: Job, policy: Resident) -> int:
+def _length_multiple(job: Job, policy: Resident, *, attends_with_cudnn: bool) -> int:
     multiple = job.value("pad_to_multiple_of")
     if multiple == "auto":
-        return trl.SDPA_LENGTH_MULTIPLE if policy.loading.attention is Attention.SDPA else 1
+        return trl.SDPA_LENGTH_MULTIPLE if attends_with_cudnn and policy.loading.attention is Attention.SDPA else 1
     return int(multiple) if str(multiple).isdecimal() and int(multiple) > 0 else 1
 
 

@@ -20,15 +20,16 @@ class _Trainer:
 
 
 def remembered_trainer_memory(
-    job: Job, model: Model, reward_models: tuple[Model, ...], lengths: Lengths
+    job: Job, model: Model, reward_models: tuple[Model, ...], lengths: Lengths, *, attends_with_cudnn: bool
 ) -> TrainerMemory:
     recipe = [entry for entry in job.recipe.items() if entry[0] not in _ENGINE_ONLY_KEYS]
     trainer = _Trainer((repr(recipe), repr(job.launcher_config), id(job.stack), id(job.script)), job)
-    return _memory(trainer, model, reward_models, lengths)
+    return _memory(trainer, model, reward_models, lengths, attends_with_cudnn)
 
 
 @lru_cache(maxsize=1024)
-def _memory(trainer: _Trainer, model: Model, reward_models: tuple[Model, ...], lengths: Lengths) -> TrainerMemory:
-    return trainer_memory(
-        trainer.job, model, reward_models, lengths.prompt_tokens, lengths.completion_tokens, lengths.image_rows
-    )
+def _memory(
+    trainer: _Trainer, model: Model, reward_models: tuple[Model, ...], lengths: Lengths, attends_with_cudnn: bool
+) -> TrainerMemory:
+    sizes = (lengths.prompt_tokens, lengths.completion_tokens, lengths.image_rows)
+    return trainer_memory(trainer.job, model, reward_models, *sizes, attends_with_cudnn=attends_with_cudnn)

@@ -52,7 +52,7 @@ def _install_with_torch(request: Request, reporter: Reporter, writer: Writer) ->
     tensors.start(hollows_everything=False)
     for module, patch in [*as_on_cuda.PATCHES.items(), *ranks.PATCHES.items()]:
         reporter.patch(module, patch)
-    no_gpu.install(reporter, request.ranks)
+    no_gpu.install(reporter, request)
     weights.install(reporter, tensors)
     generation.install(reporter, writer)
 

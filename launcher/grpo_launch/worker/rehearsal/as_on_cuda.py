@@ -83,7 +83,8 @@ def _leave_the_loss_out_of_autocast(trainer: Any) -> None:
 
 
 def _supply_flash_attention(modeling: Any) -> None:
-    def kernel(query: Any, key: Any, value: Any, *_args: Any, **_options: Any) -> Any:
+    def kernel(query: Any, key: Any, value: Any, *_: Any, softcap: float = 0, s_aux: Any = None, **__: Any) -> Any:
+        """transformers refuses soft caps and sinks unless the signature names them."""
         return _FusedAttention.apply(*_autocast(query, key, value), None)
 
     flash: Any = importlib.import_module("transformers.modeling_flash_attention_utils")
@@ -125,7 +126,13 @@ def _take_the_triton_branch(utils: Any) -> None:
     head._addmm_fp32 = do_nothing  # CUDA multiplies 16-bit operands straight into float32
 
 
+def _never_overflow(optimizers: Any) -> None:
+    """Hollow gradients hold whatever was in memory. After a NaN, DeepSpeed would skip the step and make no states."""
+    optimizers.DeepSpeedOptimizer.overflow = property(lambda _: False, do_nothing)
+
+
 PATCHES: Mapping[str, Callable[[Any], None]] = {
+    "deepspeed.runtime.base_optimizer": _never_overflow,
     "torch.nn.functional": _use_cudas_operations,
     "torch.optim.optimizer": _step_all_parameters_at_once,
     "transformers.modeling_utils": _supply_flash_attention,

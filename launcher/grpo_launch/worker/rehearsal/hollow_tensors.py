@@ -8,12 +8,12 @@ ids, masks and losses are computed, so the trainer takes the branches that it ta
 import ctypes
 import math
 import mmap
-import os
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import psutil
 import torch
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
@@ -28,7 +28,7 @@ LARGEST_REAL_FLOATS = 2**15
 LARGEST_REAL_INTEGERS = 2**20
 SMALLEST_MAPPED_BYTES = 2**16  # glibc maps larger blocks afresh, as zeros, once it is told to
 M_MMAP_THRESHOLD = -3  # malloc.h
-RAM_BYTES = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+RAM_BYTES = psutil.virtual_memory().total
 MAP_NORESERVE = 0x4000  # mman.h; without it, Linux refuses any one block that is larger than RAM
 # Autograd does these in place, except under a dispatch mode such as this one.
 IN_PLACE_IN_BACKWARD = {aten.add.Tensor, aten.scatter_add.default, aten.index_put.default, aten.index_add.default}

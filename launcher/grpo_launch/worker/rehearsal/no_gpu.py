@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from grpo_launch.protocol.rehearsal import Request
+from grpo_launch.upstream.trainers import TRAINERS
 from grpo_launch.worker.rehearsal import attribution
 from grpo_launch.worker.rehearsal.reporter import Reporter
 from grpo_launch.worker.wrapping import around, do_nothing
@@ -14,11 +16,13 @@ from grpo_launch.worker.wrapping import around, do_nothing
 _PLAIN_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "adafactor", "adagrad", "rmsprop", "sgd")
 
 
-def install(reporter: Reporter, ranks: int) -> None:
+def install(reporter: Reporter, request: Request) -> None:
     if os.environ.pop("FSDP_OFFLOAD_PARAMS", "").lower() == "true":
         reporter.skip("FSDP's offload", "the states stayed with the model", changes_memory=True)
     _stay_on_the_cpu()
-    _answer_the_script(reporter, ranks)
+    _answer_the_script(reporter, request.ranks)
+    for trainer in TRAINERS if request.attends_with_cudnn else ():
+        reporter.patch(trainer.config_module, functools.partial(_pad_as_for_cudnn, trainer.config_name))
     reporter.patch("transformers.training_args", _allow_a_gpus_number_formats)
     reporter.patch("accelerate.utils.deepspeed", functools.partial(_compile_no_optimizer, reporter))
 
@@ -66,6 +70,17 @@ def _answer_the_script(reporter: Reporter, ranks: int) -> None:
 
 def _allow_a_gpus_number_formats(training_args: Any) -> None:
     training_args.is_torch_bf16_gpu_available = training_args.is_torch_tf32_available = lambda: True
+
+
+def _pad_as_for_cudnn(config_name: str, module: Any) -> None:
+    """Without such a GPU the config drops "auto". Left in, the trainer resolves it."""
+
+    @around(getattr(module, config_name), "__post_init__")
+    def _(finish: Any, config: Any) -> None:
+        is_automatic = getattr(config, "pad_to_multiple_of", None) == "auto"
+        finish(config)
+        if is_automatic:
+            config.pad_to_multiple_of = "auto"
 
 
 def _compile_no_optimizer(reporter: Reporter, module: Any) -> None:

@@ -9,7 +9,7 @@ from grpo_launch.worker.rehearsal.hollow_tensors import HollowTensors
 
 
 class PhasePeaks(TrainerCallback):  # type: ignore[misc]
-    """Of the latest step. The optimizer's states exist from the second on."""
+    """Over all steps: the optimizer's states exist only from the second, and ZeRO-3 may gather most in the first."""
 
     def __init__(self, tensors: HollowTensors) -> None:
         self.peak_bytes: dict[str, int] = {}
@@ -26,7 +26,6 @@ class PhasePeaks(TrainerCallback):  # type: ignore[misc]
     def on_step_begin(self, *_args: Any, **_kwargs: Any) -> None:
         gc.collect()
         self.enter(None)
-        self.peak_bytes.clear()
         self.resting_bytes = self._tensors.live_bytes
 
     def on_pre_optimizer_step(self, *_args: Any, **_kwargs: Any) -> None:

@@ -62,6 +62,11 @@ def _treat_ranks_as_gpus(state: Any) -> None:
         return "gloo", state.DistributedType.MULTI_GPU
 
 
+def _gather_in_place(collectives: Any) -> None:
+    """FSDP2's operator returns views of its buffer without declaring it, so they would be counted as new tensors."""
+    collectives.torch.ops.fsdp.all_gather_copy_in = collectives.all_gather_copy_in_cuda
+
+
 def _compile_no_collectives(comm: Any) -> None:
     comm.build_shm_op = do_nothing
 
@@ -69,6 +74,7 @@ def _compile_no_collectives(comm: Any) -> None:
 PATCHES: Mapping[str, Callable[[Any], None]] = {
     "torch.distributed": _use_a_fake_process_group,
     "torch.nn.parallel": _leave_out_ddp_messages,
+    "torch.distributed.fsdp._fully_shard._fsdp_collectives": _gather_in_place,
     "accelerate.state": _treat_ranks_as_gpus,
     "deepspeed.comm.torch": _compile_no_collectives,
 }

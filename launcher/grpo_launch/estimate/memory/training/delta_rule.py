@@ -6,6 +6,7 @@ Source: `torch_chunk_gated_delta_rule` and the gated norm, in transformers' mode
 from grpo_launch.estimate.memory.training.loading import FLOAT32, Loading
 
 _CHUNK_TOKENS = 64
+_COPIED_FOR_A_ROW = sum(row**2 + row for row in range(_CHUNK_TOKENS)) / _CHUNK_TOKENS  # it, and the square before it
 
 
 def delta_rule_bytes(key: int, value: int, loading: Loading, *, solves_at_once: bool) -> float:
@@ -16,11 +17,13 @@ def delta_rule_bytes(key: int, value: int, loading: Loading, *, solves_at_once: 
     pairs = 2 * _CHUNK_TOKENS  # the decays, and the triangular system
     in_float32 = keys + values + pairs + state
     of_products = 2 * key + value + 3 * _CHUNK_TOKENS  # decayed queries and keys; the update; three sets of scores
-    if not solves_at_once:  # each row copies the square of those before it, and the decays are kept more often
-        in_float32 += sum(row**2 + row for row in range(_CHUNK_TOKENS)) / _CHUNK_TOKENS + pairs
+    if not solves_at_once:  # but row by row, and the decays are kept more often
+        in_float32 += _COPIED_FOR_A_ROW + pairs
     if loading.autocast:
         copies = 5 * key + value + 2 * state  # of the operands that would otherwise be shared
         return in_float32 * FLOAT32 + (of_products + copies) * loading.compute_bytes
+    if loading.compute_bytes == FLOAT32:  # no cast makes the inputs contiguous, so the products copy their operands
+        in_float32 += 4 * key + value
     return (in_float32 + of_products) * FLOAT32
 
 

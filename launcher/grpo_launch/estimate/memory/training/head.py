@@ -15,10 +15,11 @@ _TILE_BYTES_WITHOUT_TRITON = 7 * FLOAT32 + 1  # `_backward_tile` holds seven flo
 class HeadCost:
     """Peaks in bytes."""
 
-    inference: float  # within a forward pass without gradients
-    forward: float  # while the model's forward pass, and so autocast's cache, is still alive
-    loss: float  # from there until the head's own backward
-    backward: float  # with the gradient of the head's weight
+    inference: float = 0  # within a forward pass without gradients
+    forward: float = 0  # while the model's forward pass, and so autocast's cache, is still alive
+    loss: float = 0  # from there until the head's own backward
+    backward: float = 0  # with the gradient of the head's weight
+    converting: float = 0  # to float32, as a pass under autocast returns
     scoring: float = 0  # after a pass without gradients, while its logits become log-probabilities
     leftover: float = 0  # of those, still bound to their names when the next micro-batch's pass runs
     saved: float = 0  # for the backward pass, once the log-probabilities are known
@@ -49,7 +50,7 @@ def _tiled(job: Job, model: Model, weights: Weights, loading: Loading, tokens: i
     # Both gradients are summed in float32, and converted at the end.
     summed = FLOAT32 + (head_bytes if head_bytes < FLOAT32 else 0)
     gradients = (hidden + (head.tensor.elements if head.trains else 0)) * summed
-    return HeadCost(inference=forward, forward=forward, loss=0, backward=forward + gradients)
+    return HeadCost(inference=forward, forward=forward, backward=forward + gradients)
 
 
 def _full_logits(job: Job, model: Model, weights: Weights, loading: Loading, sequences: int, length: int) -> HeadCost:
@@ -89,10 +90,10 @@ def _full_logits(job: Job, model: Model, weights: Weights, loading: Loading, seq
     if stack.has(trl.TEMPERATURE_SCALES_A_SLICE_IN_PLACE):
         loss = max(loss, 4 * logits)  # autograd's CopySlices: the gradient, its copy, the slice's copy and the quotient
 
-    converting = raw + logits if logits > raw else 0
     weight_gradient = head.tensor.elements * compute if head.trains else 0
     return HeadCost(
-        inference=max(raw + tanh + cast, converting),
+        inference=raw + tanh + cast,
+        converting=raw + logits if logits > raw else 0,
         scoring=scoring,
         leftover=held,
         forward=cast + raw + 2 * tanh,

@@ -14,6 +14,8 @@ from grpo_launch.estimate.memory.training.loading import FLOAT32, Attention, Loa
 from grpo_launch.estimate.memory.training.operations import LayerCost, Linear, Operation
 from grpo_launch.estimate.memory.training.weights import Weight, Weights
 from grpo_launch.facts.model import Layer, Mixer, Model, Role
+from grpo_launch.upstream import transformers
+from grpo_launch.upstream.releases import Stack
 
 _LINEAR_MIXERS = ("linear_attn", "mamba", "mixer", "conv")
 
@@ -27,9 +29,8 @@ class Layers:
     loading: Loading
     sequences: int
     length: int
+    stack: Stack
     fused_kernels: bool = False  # Liger's norm and SwiGLU
-    grouped_experts: bool = True
-    solves_delta_rule_at_once: bool = True
 
     @property
     def tokens(self) -> int:
@@ -51,7 +52,20 @@ class Layers:
     @cached_property
     def costs(self) -> list[tuple[LayerCost, int]]:
         """Of each kind of layer, with how many there are."""
-        return [(self._cost(layer), count) for layer, count in Counter(self.model.layers).items()]
+        return [(self._costs[layer], count) for layer, count in Counter(self.model.layers).items()]
+
+    def saved(self, *, input_has_gradient: bool) -> float:
+        """By all layers. Autograd saves nothing until it meets something that trains."""
+        saved = sum(cost.saved * count for cost, count in self.costs)
+        for layer in () if input_has_gradient else self.model.layers:
+            saved -= self._costs[layer].saved_before_gradients
+            if self._costs[layer].gradients:
+                break
+        return saved
+
+    @cached_property
+    def _costs(self) -> dict[Layer, LayerCost]:
+        return {layer: self._cost(layer) for layer in set(self.model.layers)}
 
     @property
     def cached_casts(self) -> float:
@@ -75,7 +89,7 @@ class Layers:
             return Operation(size * input_bytes, size * input_bytes, 2 * size * input_bytes, 2 * size * input_bytes)
         normalized_bytes = FLOAT32 if self.model.family.norm_scales_in_fp32 else input_bytes
         saved = size * (FLOAT32 + (normalized_bytes if self.weights.lora is None else 0))
-        return Operation(saved, 2 * size * FLOAT32, 3 * size * FLOAT32, 4 * size * FLOAT32 - (saved - size * FLOAT32))
+        return Operation(saved, 2 * size * FLOAT32, 3 * size * FLOAT32, 5 * size * FLOAT32 - (saved - size * FLOAT32))
 
     def _attention(self, mixer: Mixer) -> list[Operation]:
         model, compute = self.model, self.loading.compute_bytes
@@ -98,8 +112,8 @@ class Layers:
         operations = self._linears(inputs)
         if self._has("q_norm"):
             operations += [self.norm(width, self.loading.projected_bytes) for width in (query, own_kv // 2)]
-        if any(weight.tensor.shape[0] == 2 * query and "q_proj" in weight.tensor.name for weight in inputs):
-            operations.append(Operation(saved=result * (2 if self.weights.lora is None else 1)))  # an output gate
+        if sum(weight.tensor.shape[0] for weight in inputs) == 2 * query + own_kv:  # they also make an output gate
+            operations.append(Operation(saved=result * (2 if self.weights.lora is None else 1)))
         if mixer is Mixer.LATENT:
             operations.append(self.norm(self._setting("kv_lora_rank") + self._setting("q_lora_rank"), compute))
         if self.loading.attention is Attention.EAGER:
@@ -122,7 +136,8 @@ class Layers:
         softmax = masked if self.model.has_attention_sinks else FLOAT32
         converted = compute if compute < softmax else 0
         tanh = compute if self.model.config.get("attn_logit_softcapping") else 0
-        passing = scores * (masked + softmax - converted)
+        widened = softmax if masked < softmax else 0  # the softmax's input
+        passing = scores * (masked + widened - converted)
         return Operation(
             saved=operands + scores * (softmax + converted + tanh),
             forward=projected + passing,
@@ -137,7 +152,8 @@ class Layers:
         heads = self._setting("linear_num_value_heads") or self.model.attention_heads
         key = self._setting("linear_key_head_dim") or self.model.head_dim
         value = self._setting("linear_value_head_dim") or self.model.head_dim
-        per_head = delta_rule_bytes(key, value, self.loading, solves_at_once=self.solves_delta_rule_at_once)
+        solves_at_once = self.stack.has(transformers.DELTA_RULE_IS_SOLVED_AT_ONCE)
+        per_head = delta_rule_bytes(key, value, self.loading, solves_at_once=solves_at_once)
         per_head += gated_norm_bytes(value, self.loading, trains=self.weights.lora is None)
         convolved = max(0, projected - heads * value)  # all but the gate, kept before and after the convolution
         saved = self.tokens * (2 * convolved * self.loading.compute_bytes + heads * per_head)
@@ -153,7 +169,7 @@ class Layers:
             )
         elif shared_expert:
             return []
-        if not outputs:
+        if not (inputs and outputs):
             return []
         wide = self.tokens * max(weight.tensor.shape[1] for weight in outputs) * self.loading.projected_bytes
         projected = self.tokens * sum(weight.tensor.shape[0] for weight in inputs) * self.loading.projected_bytes
@@ -169,12 +185,19 @@ class Layers:
             inference=projected + wide,
             backward=wide if self.fused_kernels else 3 * wide if is_gated else 2 * wide,
         )
-        return [*self._linears(inputs), activation, *self._linears(outputs)]
+        first, *others = self._linears(inputs)
+        # A second projection runs beside the first one's activation, and the last beside a fused one's whole result.
+        of_the_gate = saved - wide
+        others = [each.beside(forward=of_the_gate, inference=wide, backward=of_the_gate + wide) for each in others]
+        last = [each.beside(inference=projected * (is_gated and not others)) for each in self._linears(outputs)]
+        return [first, *others, activation, *last]
 
     def _experts(self) -> list[Operation]:
         model, loading = self.model, self.loading
         # Autocast does not reach the grouped product, which runs in the weights' dtype.
-        element_bytes = loading.stream_bytes if self.grouped_experts else loading.compute_bytes
+        element_bytes = (
+            loading.stream_bytes if self.stack.has(transformers.EXPERTS_ARE_GROUPED) else loading.compute_bytes
+        )
         routed = self.tokens * model.experts_per_token
         narrow = routed * model.hidden_size * element_bytes
         wide = routed * model.expert_intermediate_size * element_bytes

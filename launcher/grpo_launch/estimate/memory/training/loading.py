@@ -67,6 +67,7 @@ def loading_of(job: Job, model: Model) -> Loading:
             stored_bytes = FLOAT32
     gathers_in_16_bits = mixed and job.sharding.strategy.is_fsdp
     skips_autocast = job.sharding.strategy is Strategy.FSDP2 and job.stack.has(accelerate.FSDP2_SKIPS_AUTOCAST)
+    skips_autocast &= not job.stack.has(trl.FUSED_HEAD)  # around which the trainer opens it
     return Loading(
         dtype=dtype,
         attention=_attention(arguments.get("attn_implementation") or default_attention(job, model)),
@@ -104,6 +105,10 @@ def has_reference_model(job: Job) -> bool:
         or (strategy is Strategy.ZERO3 and job.stack.has(trl.ZERO3_REFERENCE_DESPITE_PEFT))
         or (strategy.is_fsdp and job.stack.has(trl.FSDP_REFERENCE_DESPITE_PEFT))
     )
+
+
+def is_its_own_reference(job: Job) -> bool:
+    return scores_with_reference(job) and not has_reference_model(job)
 
 
 def scores_with_reference(job: Job) -> bool:

@@ -1,7 +1,8 @@
 """What one operation holds in each pass, how a layer's operations add up, and the commonest one: a projection."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from grpo_launch.estimate.memory.training.loading import Loading
 from grpo_launch.estimate.memory.training.weights import Weight, Weights
@@ -16,10 +17,20 @@ class Operation:
     gradient: float = 0  # of its weights
     cached_casts: float = 0  # 16-bit copies of trainable weights, which autocast holds until the forward pass ends
 
+    def beside(self, *, forward: float = 0, inference: float = 0, backward: float = 0) -> "Operation":
+        """With tensors of other operations that are alive while it runs."""
+        return replace(
+            self,
+            forward=self.forward + forward,
+            inference=self.inference + inference,
+            backward=self.backward + backward,
+        )
+
 
 @dataclass(frozen=True)
 class LayerCost:
     saved: float
+    saved_before_gradients: float  # by the operations before the first that trains
     cached_casts: float
     gradients: float
     forward: float  # peaks, with what has been saved by then
@@ -39,7 +50,8 @@ class LayerCost:
             first_backward = max(first_backward, saved + casts + operation.backward + pending)
             pending -= operation.gradient
         inference = max(operation.inference for operation in operations)
-        return cls(saved, casts, gradients, forward, inference, backward, first_backward)
+        before = sum(each.saved for each in takewhile(lambda each: not each.gradient, operations))
+        return cls(saved, before, casts, gradients, forward, inference, backward, first_backward)
 
 
 @dataclass(frozen=True)
@@ -80,33 +92,43 @@ class Linear:
         source, result = self.tokens * weight.tensor.shape[1], self.tokens * weight.tensor.shape[0]
         cast = weight.tensor.elements * compute if self.loading.casts_weights and not weight.is_quantized else 0
         unpacked = weight.tensor.elements * compute if weight.is_quantized else 0
-        saved, passing = self._adapter(source, result)
-        if (weight.trains and self.copies_input) or (self.saves_shared_input and not input_is_saved):
-            saved += source * compute
-        passing += (source + result) * self.loading.projected_bytes + unpacked
+        adapter = self._adapter(source, result)
+        saves_input = (weight.trains and self.copies_input) or (self.saves_shared_input and not input_is_saved)
+        passing = (source + result) * self.loading.projected_bytes + unpacked
+        among_the_saved = source * self.loading.projected_bytes if self.saves_shared_input else 0
         return Operation(
-            saved=saved + (0 if weight.trains else cast),
-            forward=passing,
-            inference=passing + cast,
-            backward=passing,
+            saved=adapter.saved + source * compute * saves_input + (0 if weight.trains else cast),
+            forward=adapter.forward + passing - among_the_saved,
+            inference=adapter.inference + passing + cast,
+            backward=adapter.backward + passing,
             gradient=self.weights.gradient_bytes(weight),
-            cached_casts=cast if weight.trains else 0,
+            cached_casts=adapter.cached_casts + (cast if weight.trains else 0),
         )
 
-    def _adapter(self, source: int, result: int) -> tuple[float, float]:
-        """Bytes that it saves, and that it needs in passing, for an input and an output of so many elements."""
+    def _adapter(self, source: int, result: int) -> Operation:
+        """What it adds, for an input and an output of so many elements."""
         lora, tensor, own = self.weights.lora, self.weight.tensor, self.adapter_bytes
         if lora is None or not self.weight.adapter_elements:
-            return 0, 0
+            return Operation()
         operand = self.loading.compute_bytes if self.loading.autocast else own
-        dropout_mask = source if lora.dropout else 0
-        saved = (self.tokens * lora.rank + (source if self.copies_input else 0)) * operand + dropout_mask
         # The input is cast to the adapter's dtype, dropped out and cast to the operand's. The last copy is saved.
         # Over bitsandbytes' layers, PEFT leaves the first cast to autocast.
         carried = self.input_bytes if self.weight.is_quantized and self.loading.autocast else own
-        copies = (carried != self.input_bytes) + lora.dropout - (carried == operand)
-        passing = max(copies * source * carried, 2 * result * operand)  # or the update, before and after it is scaled
+        cast = source * carried * (carried != self.input_bytes)
+        dropped, mask = source * carried * lora.dropout, source * lora.dropout
+        lowered = source * operand * (carried != operand)
+        last_copy = lowered or dropped or cast
+        before_the_last = cast + dropped + lowered - last_copy
+        update = 2 * result * operand  # before and after it is scaled, while the first cast is still bound to its name
+        saved = (self.tokens * lora.rank + (source if self.copies_input else 0)) * operand + mask
+        dora = 0
         if lora.dora:  # it keeps the base's and the adapter's results, and after dropout applies the weight again
             saved += (2 * result + (tensor.elements if lora.dropout else 0)) * operand
-            passing += (2 * tensor.elements + tensor.shape[1] ** 2) * own
-        return saved, passing
+            dora = (2 * tensor.elements + tensor.shape[1] ** 2) * own
+        return Operation(
+            saved=saved,
+            forward=max(before_the_last, update + min(cast, before_the_last)) + dora,
+            inference=cast + max(dropped + max(mask, lowered), update) + dora,
+            backward=max(before_the_last, update) + dora,
+            cached_casts=self.weight.adapter_elements * operand * (own > operand),
+        )

@@ -17,12 +17,14 @@ class Optimizer:
     moment_bytes: float | None = None  # None: the parameter's own dtype
     temporaries: int = 0  # copies of all parameters at once, which torch's foreach implementations make
     tensor_temporaries: int = 0  # float32 copies of one tensor at a time
+    upcasts: int = 0  # more of those, of a 16-bit tensor and its gradient
 
     def state_bytes(self, elements: float, parameter_bytes: float) -> float:
         return self.moments * (parameter_bytes if self.moment_bytes is None else elements * self.moment_bytes)
 
-    def step_bytes(self, parameter_bytes: float, largest_elements: float) -> float:
-        return self.temporaries * parameter_bytes + self.tensor_temporaries * largest_elements * FLOAT32
+    def step_bytes(self, parameter_bytes: float, largest_elements: float, *, in_float32: bool = True) -> float:
+        copies = self.tensor_temporaries + (0 if in_float32 else self.upcasts)
+        return self.temporaries * parameter_bytes + copies * largest_elements * FLOAT32
 
 
 _FUSED_ADAM = Optimizer(2)
@@ -31,7 +33,7 @@ _FOREACH_ADAM = Optimizer(2, temporaries=1)  # the square roots of the second mo
 # The first entry all of whose words are in the optimizer's name. Paged states count: they leave the GPU only when it
 # is full, and then every step pays for it.
 _BY_WORDS = (
-    (("adafactor",), Optimizer(0, tensor_temporaries=4)),
+    (("adafactor",), Optimizer(0, tensor_temporaries=2, upcasts=2)),
     (("lomo",), Optimizer(0, tensor_temporaries=2)),
     (("ademamix", "8bit"), Optimizer(3, _EIGHT_BIT)),
     (("ademamix",), Optimizer(3, FLOAT32)),

@@ -1,46 +1,161 @@
-"""Which of the policy's passes ZeRO-3 gathers weights ahead for. Source: zero/partitioned_param_coordinator.py.
+"""What ZeRO-3 has gathered in each pass. Source: DeepSpeed's zero/partitioned_param_coordinator.py.
 
-DeepSpeed records the order in which one pass calls the modules, and prefetches for as long as later passes follow it.
-A pass that departs from it discards it, and the next is recorded. With few passes to a generation, the order of a
-training pass is thus discarded before another can follow it.
+DeepSpeed records the order in which one pass calls the modules. While later passes follow that order, it gathers
+weights ahead and keeps those that it expects to use again. A pass that departs from it discards it, and the next is
+recorded. What a pass holds thus depends on those before it, so they are played through.
 """
 
-from enum import Enum
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
 
-from grpo_launch.config.job import Job
-from grpo_launch.estimate.memory.training.loading import has_reference_model, scores_old_policy, scores_with_reference
+from grpo_launch.estimate.memory.training.module_calls import Call, Modules, Parameter, Pass
+from grpo_launch.estimate.memory.training.points import Gathered, Point
 
-_PASSES_TO_SETTLE = 3  # of one kind in a row: one discards the order, one is recorded, and one follows
-
-
-class Pass(Enum):
-    SCORING = "scoring"  # a training pass's first half
-    WITHOUT_ADAPTERS = "without adapters"  # as the reference
-    TRAINING = "training"
+_Use = tuple[int, Parameter]  # at a step of the order
 
 
-def followed_orders(job: Job) -> set[tuple[Pass, Pass]]:
-    """Pairs of a pass and the recorded one that it follows, if only through its first half."""
-    followed, recorded = set(), None
-    for current in _passes_of_a_generation(job) * _PASSES_TO_SETTLE:
-        if recorded is None:
-            recorded = current
-            continue
-        if (current is Pass.WITHOUT_ADAPTERS) == (recorded is Pass.WITHOUT_ADAPTERS):
-            followed.add((current, recorded))
-        if current is not recorded and (current, recorded) != (Pass.SCORING, Pass.TRAINING):
-            recorded = None
-    return followed
+class Limits(NamedTuple):
+    """In elements."""
+
+    prefetch_bucket: float
+    max_live: float
+    max_reuse_distance: float
 
 
-def is_its_own_reference(job: Job) -> bool:
-    return scores_with_reference(job) and not has_reference_model(job)
+@dataclass(frozen=True, eq=False)
+class _PlayedPass:
+    most_bytes: dict[tuple[Point, int], float]  # by point and layer
+    has_departed: bool
+    left: frozenset[Parameter]  # gathered, for a backward pass that never came
+    kept_after: set[_Use]
 
 
-def _passes_of_a_generation(job: Job) -> list[Pass]:
-    scorings = min(job.batch.steps_per_generation, _PASSES_TO_SETTLE)
-    return [
-        *[Pass.SCORING] * scorings * scores_old_policy(job),
-        *[Pass.WITHOUT_ADAPTERS] * scorings * is_its_own_reference(job),
-        *[Pass.TRAINING] * min(job.batch.micro_steps_between_generations, _PASSES_TO_SETTLE),
-    ]
+@lru_cache(maxsize=64)  # a search asks for the same few under every batch
+def gathered_in(passes: tuple[Pass, ...], modules: Modules, limits: Limits) -> tuple[Gathered, Gathered]:
+    """The most in the training passes, and in the others."""
+    training: set[_PlayedPass] = set()
+    scoring: set[_PlayedPass] = set()
+    recorded, left = None, frozenset[Parameter]()
+    for kind in passes:
+        played = _play(modules, limits, kind, recorded, left)
+        (training if kind is Pass.TRAINING else scoring).add(played)
+        recorded, left = None if played.has_departed else recorded or kind, played.left
+    return _most_of(training, modules.layers), _most_of(scoring, modules.layers)
+
+
+def _most_of(passes: Iterable[_PlayedPass], layers: int) -> Gathered:
+    most: dict[Point, float] = {}
+    by_layer = {point: [0.0] * layers for point in (Point.LAYERS, Point.LAYERS_BACKWARD)}
+    for played in passes:
+        for (point, layer), size in played.most_bytes.items():
+            most[point] = max(most.get(point, 0), size)
+            if point in by_layer:
+                by_layer[point][layer] = max(by_layer[point][layer], size)
+    return Gathered(most, by_layer)
+
+
+_calls = lru_cache(maxsize=16)(Modules.calls)
+
+
+@lru_cache(maxsize=64)
+def _play(
+    modules: Modules, limits: Limits, kind: Pass, recorded: Pass | None, left: frozenset[Parameter]
+) -> _PlayedPass:
+    order = _calls(modules, recorded) if recorded else []
+    # DeepSpeed decides what to keep in the first pass that follows an order, and remembers it for the later ones.
+    decided = _play(modules, limits, kind, recorded, frozenset()).kept_after if left else None
+    coordinator = _Coordinator(limits, order, left, decided)
+    most_bytes: dict[tuple[Point, int], float] = defaultdict(float)
+    for step, call in enumerate(_calls(modules, kind)):
+        if coordinator.follows and not (step < len(order) and call.uses == order[step].uses):
+            coordinator.drop_the_order()
+        place = call.point, call.layer
+        most_bytes[place] = max(most_bytes[place], coordinator.run(step, call))
+    has_departed = bool(order) and not coordinator.follows
+    coordinator.drop_the_order()
+    left = frozenset(() if kind is Pass.TRAINING else coordinator.gathered)
+    return _PlayedPass(most_bytes, has_departed, left, coordinator.kept_after)
+
+
+class _Coordinator:
+    """For one pass."""
+
+    def __init__(
+        self, limits: Limits, order: Sequence[Call], left: frozenset[Parameter], decided: set[_Use] | None
+    ) -> None:
+        self.follows = bool(order)
+        self.gathered = set(left)
+        self._gathered_bytes = sum(parameter.size_bytes for parameter in left)
+        self._room_elements = limits.max_live  # DeepSpeed's own count starts at zero, whatever was left
+        self._bucket_elements = limits.prefetch_bucket
+        self._queue = deque((step, parameter) for step, call in enumerate(order) for parameter in call.uses)
+        self._decides = decided is None
+        self.kept_after = _reused_within(limits.max_reuse_distance, self._queue) if decided is None else decided
+        self._foreseen: dict[Parameter, int] = {}  # the last step for which the prefetcher has passed it
+        self._in_flight: dict[Parameter, float] = {}  # with the bytes of the buffer that it must be copied out of
+
+    def run(self, step: int, call: Call) -> float:
+        """The bytes that are held while the module runs."""
+        buffer_bytes = 0.0
+        if call.uses:
+            self._gather([parameter for parameter in call.uses if parameter not in self.gathered])
+            buffer_bytes = max(self._in_flight.pop(parameter, 0) for parameter in call.uses)
+        if self._queue:
+            self._prefetch(step)
+        held_bytes = self._gathered_bytes + buffer_bytes
+        for parameter in call.releases:
+            if self._decides and self._foreseen.get(parameter, step) > step:  # it would not be prefetched again
+                self.kept_after.add((step, parameter))
+            if not (self.follows and (step, parameter) in self.kept_after):
+                self._release(parameter)
+        for parameter in self.gathered.intersection(call.frees):
+            self._release(parameter)
+        return held_bytes
+
+    def drop_the_order(self) -> None:
+        self.follows = False
+        self._queue.clear()
+        while self._in_flight:
+            self._release(next(iter(self._in_flight)))
+
+    def _prefetch(self, step: int) -> None:
+        """It stops only past its limit, by a whole tensor."""
+        wanted_elements = min(self._bucket_elements, self._room_elements)
+        bucket: list[Parameter] = []
+        while self._queue and (wanted_elements > 0 or self._queue[0][0] <= step):
+            used_at, parameter = self._queue.popleft()
+            self._foreseen[parameter] = used_at
+            if used_at > step and parameter not in self.gathered and parameter not in bucket:
+                bucket.append(parameter)
+                wanted_elements -= parameter.elements
+        self._gather(bucket)
+
+    def _gather(self, bucket: Sequence[Parameter]) -> None:
+        """A lone parameter stays in the buffer that it comes in."""
+        buffer_bytes = sum(parameter.size_bytes for parameter in bucket) if len(bucket) > 1 else 0
+        for parameter in bucket:
+            self.gathered.add(parameter)
+            self._in_flight[parameter] = buffer_bytes
+            self._gathered_bytes += parameter.size_bytes
+            self._room_elements -= parameter.elements
+
+    def _release(self, parameter: Parameter) -> None:
+        self.gathered.remove(parameter)
+        self._in_flight.pop(parameter, None)
+        self._gathered_bytes -= parameter.size_bytes
+        self._room_elements += parameter.elements
+
+
+def _reused_within(distance_elements: float, uses: Iterable[_Use]) -> set[_Use]:
+    """The uses after which fewer than so many elements pass before the next one."""
+    reused, passed = set(), 0
+    last: dict[Parameter, tuple[int, int]] = {}  # its step, and the elements that had passed by then
+    for step, parameter in uses:
+        if parameter in last and passed - last[parameter][1] < distance_elements:
+            reused.add((last[parameter][0], parameter))
+        passed += parameter.elements
+        last[parameter] = step, passed
+    return reused

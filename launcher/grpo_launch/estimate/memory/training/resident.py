@@ -18,6 +18,7 @@ from grpo_launch.estimate.memory.training.optimizers import optimizer_of
 from grpo_launch.estimate.memory.training.states import States, host_copy_bytes, replicated_states
 from grpo_launch.estimate.memory.training.weights import Weights, weights_of
 from grpo_launch.estimate.memory.training.zero import zero_states
+from grpo_launch.estimate.memory.training.zero3 import zero3_states
 from grpo_launch.facts.model import Model, Role
 from grpo_launch.upstream import trl
 
@@ -46,12 +47,14 @@ def residents_of(job: Job, model: Model, reward_models: tuple[Model, ...], *, ha
     weights = replace(weights_of(job, model, loading, lora_of(job, model)), sees_images=has_images)
     return Residents(
         policy=Resident(model, loading, weights, _states(job, model, weights, loading)),
-        reference=_reference(job, model, loading) if has_reference_model(job) else None,
+        reference=_reference(job, model, loading, has_images=has_images) if has_reference_model(job) else None,
         reward_models=tuple(_reward_model(job, reward_model) for reward_model in reward_models),
     )
 
 
 def _states(job: Job, model: Model, weights: Weights, loading: Loading) -> States:
+    if job.sharding.strategy is Strategy.ZERO3:
+        return zero3_states(job, model, weights, loading, optimizer_of(job))
     if job.sharding.deepspeed:
         return zero_states(job, model, weights, loading, optimizer_of(job))
     if job.sharding.strategy.is_fsdp:
@@ -59,8 +62,8 @@ def _states(job: Job, model: Model, weights: Weights, loading: Loading) -> State
     return replicated_states(job, model, weights, loading, optimizer_of(job))
 
 
-def _reference(job: Job, model: Model, loading: Loading) -> Resident:
-    weights = weights_of(job, model, loading, None, trains=False)
+def _reference(job: Job, model: Model, loading: Loading, *, has_images: bool) -> Resident:
+    weights = replace(weights_of(job, model, loading, None, trains=False), sees_images=has_images)
     if job.sharding.strategy.is_fsdp and not job.stack.has(trl.FSDP_SHARDS_THE_REFERENCE):
         return _unsharded(model, loading, weights)
     return Resident(model, loading, weights, _states(job, model, weights, loading))
@@ -73,7 +76,7 @@ def _reward_model(job: Job, model: Model) -> Resident:
     strategy = job.sharding.strategy
     prepared = job.sharding.deepspeed and job.stack.has(trl.DEEPSPEED_PREPARES_REWARD_MODELS)
     if prepared or strategy is Strategy.ZERO3:
-        weights = weights_of(job, model, loading, None, trains=False)
+        weights = replace(weights_of(job, model, loading, None, trains=False), classifies=True)
         return Resident(model, loading, weights, _states(job, model, weights, loading))
     size = DTYPE_BYTES[loading.dtype]
     autocast = is_mixed_precision(job) and not job.sharding.deepspeed

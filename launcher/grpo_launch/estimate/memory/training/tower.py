@@ -16,7 +16,6 @@ from grpo_launch.facts.images import Image, RowImages
 from grpo_launch.facts.model import Model, Role
 
 _CHANNELS = 3
-_LAYER_LISTS = (".blocks.", ".layers.")
 _DEFAULT_HEADS = 16
 
 
@@ -174,7 +173,7 @@ class Tower:
     @cached_property
     def _block(self) -> list[Weight]:
         """The matrices of one of its layers."""
-        return [w for w in self._weights if _is_matrix(w) and any(name in w.tensor.name for name in _LAYER_LISTS)]
+        return [weight for weight in self._weights if _is_matrix(weight) and weight.is_in_a_tower_layer]
 
     @cached_property
     def _sequences(self) -> list[int]:

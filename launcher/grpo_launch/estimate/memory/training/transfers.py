@@ -22,7 +22,7 @@ def sync_bytes(job: Job, policy: Resident) -> float:
     if strategy.is_fsdp:  # gathered as they are stored, not as they are computed with
         scale = FLOAT32 / policy.loading.stream_bytes if policy.states.has_master_weights else 1
         if strategy is Strategy.FSDP1:
-            return max(policy.states.gathered.values()) * scale + merging
+            return policy.states.gathered_to_train.peak * scale + merging
         return weights.largest_elements * policy.loading.stream_bytes * scale + merging
     return merging
 

@@ -11,6 +11,7 @@ from grpo_launch.facts.model import Model, Role, Tensor
 from grpo_launch.upstream import transformers, trl
 
 OUTSIDE_THE_LAYERS = (Role.EMBEDDING, Role.HEAD, Role.VISION)
+_LAYER_LISTS = (".blocks.", ".layers.")
 _BNB_BLOCK = 64  # weights to a scale
 _BNB_NESTED_BLOCK = 256  # scales to a scale of scales
 _OUTPUTS = ("o_proj", "out_proj", "attn.proj", "down_proj", "c_proj", "dense", "dense_4h_to_h", "fc2", "w2")
@@ -30,6 +31,10 @@ class Weight:
         return (self.tensor.elements if self.trains else 0) + self.adapter_elements
 
     @property
+    def is_in_a_tower_layer(self) -> bool:
+        return self.tensor.role is Role.VISION and any(name in self.tensor.name for name in _LAYER_LISTS)
+
+    @property
     def is_output(self) -> bool:
         """Whether it is the last projection of an attention or an MLP."""
         return self.tensor.name.removesuffix(".weight").endswith(_OUTPUTS)
@@ -43,6 +48,7 @@ class Weights:
     adapter_bytes: int
     lora: Lora | None
     sees_images: bool = False
+    classifies: bool = False  # a reward model, which has no use for `head`
 
     @property
     def head_is_embedding(self) -> bool:
@@ -68,6 +74,11 @@ class Weights:
         return sum(self.gradient_bytes(weight) * weight.tensor.count for weight in vision)
 
     @property
+    def used_share(self) -> float:
+        """Of what trains."""
+        return 1 - self.unused_bytes / self.trainable_bytes if self.trainable_bytes else 0
+
+    @property
     def total_bytes(self) -> float:
         return self.frozen_bytes + self.trainable_bytes
 
@@ -80,13 +91,21 @@ class Weights:
         return max(weight.tensor.elements for weight in self.all)
 
     @cached_property
-    def largest_layer_elements(self) -> int:
-        in_layers = (weight.tensor for weight in self.all if weight.tensor.role not in OUTSIDE_THE_LAYERS)
-        return max((tensor.elements for tensor in in_layers), default=0)
+    def largest_trainable_layer_elements(self) -> int:
+        in_layers = (weight for weight in self.all if weight.tensor.role not in OUTSIDE_THE_LAYERS)
+        return max((weight.trainable_elements for weight in in_layers), default=0)
 
     @cached_property
     def largest_trainable_elements(self) -> int:
         return max(weight.trainable_elements for weight in self.all)
+
+    @cached_property
+    def trained_ends(self) -> tuple[tuple[int, int], ...]:
+        """Where the embedding and the head begin and end, in all that trains. A vision tower comes before them."""
+        tower = sum(w.trainable_elements * w.tensor.count for w in self.all if w.tensor.role is Role.VISION)
+        head = 0 if self.head_is_embedding else self.head.trainable_elements
+        last = self.trainable_elements
+        return (tower, tower + self.embedding.trainable_elements), (last - head, last)
 
     def gradient_bytes(self, weight: Weight) -> float:
         """Of one such tensor and its adapter."""
