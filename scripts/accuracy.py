@@ -9,8 +9,17 @@ from statistics import mean
 
 from grpo_launch.upstream.trainers import TRAINERS
 from tests.conftest import STACK_2025
-from tests.oracles import adapters, deepspeed_states, engine_logs, kv_cache, parameters, trainer_runs, trainer_trace
-from tests.oracles.trainer_draw import draw, draw_with_images
+from tests.oracles import (
+    adapters,
+    deepspeed_states,
+    engine_logs,
+    kv_cache,
+    parameters,
+    rehearsed,
+    trainer_runs,
+    trainer_trace,
+)
+from tests.oracles.trainer_draw import draw, draw_with_images, draw_with_tools
 from tests.oracles.trainer_settings import FULL_LOGITS, FUSED_HEAD
 
 # Each takes a scratch folder, and returns rows of (name, planned, reference).
@@ -27,12 +36,13 @@ ORACLES = {
 }
 
 
-def drawn_rows(folder, seed, count, overlays, trainer, draw):
+def drawn_rows(folder, seed, count, overlays, trainer, draw, rehearses):
     """A setting that the trainer itself cannot run is named, and left out."""
     rows = []
     for index, overlay in enumerate(overlays):
         settings = draw(seed, count, trainer_trace.installed_stack(overlay).training_with(trainer))
-        for trace in trainer_trace.traces(folder / str(index), settings, overlay):
+        measure = rehearsed.rehearsals if rehearses else partial(trainer_trace.traces, overlay=overlay)
+        for trace in measure(folder / str(index), settings):
             if trace.traced:
                 rows.append(trace.row)
             else:
@@ -77,19 +87,26 @@ def main():
         metavar="FOLDER",
         help="releases to draw for, each made with `pip install --no-deps --target FOLDER` (default: the tests' two)",
     )
-    parser.add_argument("--images", action="store_true", help="draw vision models with images, on the newest release")
+    newest = parser.add_argument_group("on the newest release").add_mutually_exclusive_group()
+    newest.add_argument("--images", action="store_true", help="draw vision models with images")
+    newest.add_argument("--rehearse", action="store_true", help="count with a rehearsal, in place of a trace")
+    newest.add_argument(
+        "--tools", action="store_true", help="draw runs with a tool or an environment, and rehearse them"
+    )
     trainers = {trainer.name: trainer for trainer in TRAINERS}
     parser.add_argument("--trainer", choices=trainers, default=TRAINERS[0].name, help="whose settings to draw")
     arguments = parser.parse_args()
+    rehearses = arguments.rehearse or arguments.tools
     drawn = partial(
         drawn_rows,
         seed=arguments.seed,
         count=arguments.count,
-        overlays=[None] if arguments.images else arguments.overlays,
+        overlays=[None] if arguments.images or rehearses else arguments.overlays,
         trainer=trainers[arguments.trainer],
-        draw=draw_with_images if arguments.images else draw,
+        draw=draw_with_images if arguments.images else draw_with_tools if arguments.tools else draw,
+        rehearses=rehearses,
     )
-    oracles = ORACLES if arguments.seed is None else {"Trainer peak, drawn settings, against a trace": drawn}
+    oracles = ORACLES if arguments.seed is None else {"Trainer peak, drawn settings, against a count": drawn}
     print(f"  {'':<62} {'planned':>18} {'reference':>18} {'error':>8}")
     rows_by_oracle = {}
     for title, oracle in oracles.items():

@@ -22,6 +22,7 @@ VISION_MODELS = dict.fromkeys(
     ["qwen2-vl-7b", "qwen2.5-vl-3b", "qwen3-vl-2b", "qwen3.5-2b", "gemma-3-4b", "ministral-3-3b"], "5.3"
 )
 IMAGES = [((448, 448),), ((640, 480),), ((896, 896),), ((1280, 720),), ((500, 300), (300, 700)), ((320, 240),) * 3]
+SCRIPTS_WITH_TOOLS = ["train_with_tools.py", "train_in_an_environment.py"]
 ADAPTERS = [
     LORA | {"lora_target_modules": ["q_proj", "v_proj"]},
     LORA_EVERYWHERE | {"lora_r": 64, "lora_dropout": 0.0},
@@ -56,6 +57,17 @@ def draw_with_images(seed, count, stack):
     for _ in range(count):
         setting, images = _setting(random, stack, VISION_MODELS), random.choice(IMAGES)
         settings.append(replace(setting, summary=f"{images=} {setting.summary}", images=images))
+    return settings
+
+
+def draw_with_tools(seed, count, stack):
+    random = Random(f"{seed} {stack.label('trl')} tools")
+    text_models = {name: since for name, since in MODELS.items() if not make_model(name).has_vision}
+    settings = []
+    for _ in range(count):
+        setting, script = _setting(random, stack, text_models), random.choice(SCRIPTS_WITH_TOOLS)
+        keys = setting.keys | {"max_tool_calling_iterations": random.choice([1, 4, 16])}
+        settings.append(replace(setting, summary=f"{script} {setting.summary}", keys=keys, example_script=script))
     return settings
 
 
