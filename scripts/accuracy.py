@@ -19,7 +19,7 @@ from tests.oracles import (
     trainer_runs,
     trainer_trace,
 )
-from tests.oracles.trainer_draw import draw, draw_with_images, draw_with_tools
+from tests.oracles.trainer_draw import TEXT_MODELS, draw, draw_with_images, draw_with_tools
 from tests.oracles.trainer_settings import FULL_LOGITS, FUSED_HEAD
 
 # Each takes a scratch folder, and returns rows of (name, planned, reference).
@@ -48,6 +48,14 @@ def drawn_rows(folder, seed, count, overlays, trainer, draw, rehearses):
             else:
                 print(f"  did not run: {trace.name}\n    {trace.failure.strip().rpartition(chr(10))[2]}")
     return rows
+
+
+def draw_of(arguments):
+    if arguments.images:
+        return draw_with_images
+    if arguments.tools:
+        return draw_with_tools
+    return partial(draw, models=TEXT_MODELS) if arguments.rehearse else draw
 
 
 def error_of(planned, reference):
@@ -103,7 +111,7 @@ def main():
         count=arguments.count,
         overlays=[None] if arguments.images or rehearses else arguments.overlays,
         trainer=trainers[arguments.trainer],
-        draw=draw_with_images if arguments.images else draw_with_tools if arguments.tools else draw,
+        draw=draw_of(arguments),
         rehearses=rehearses,
     )
     oracles = ORACLES if arguments.seed is None else {"Trainer peak, drawn settings, against a count": drawn}

@@ -84,6 +84,8 @@ CASES = [
          20.27, 66.63),
     case("autocast's copies are gone when logits are converted", OLD_RLOO, "gemma-3-1b", 200,
          FLOAT32 | FLASH | NO_CHECKPOINTING | batch(4, 512, 2), 16.18, 31.15),
+    case("autocast lowers a float32 head", make_stack(trl="1.7.1"), "llama-3.2-1b", 1000,
+         NO_CHECKPOINTING | REFERENCE | TWICE | {"cast_lm_head_to_fp32": True} | batch(2, 512, 2), 12.41, 21.75),
 ]
 # fmt: on
 

@@ -320,6 +320,12 @@ def test_sequences_are_padded_only_where_cudnn_attends(gpus, attention, tokens):
     assert activations(44) == activations(tokens - 256, pad_to_multiple_of=1)
 
 
+@pytest.mark.parametrize(("trl", "dtype"), [("0.26.2", "float32"), ("0.29.1", "float32"), ("1.5.0", "bfloat16")])
+def test_rloos_script_passes_the_dtype_on_later_than_grpos(trl, dtype):
+    job = Job({"dtype": "bfloat16"}, stack_of(trl).training_with(RLOO), Script(RLOO.script_module, True, RLOO))
+    assert trainer_memory(job, QWEN, (), 64, 64).load_dtype == dtype
+
+
 def test_deepspeed_casts_adapters_only_under_mixed_precision():
     keys = {"use_peft": True, "dtype": "bfloat16", **on("zero1")}
     mixed, plain = (idle(memory_of(bf16=flag, **keys))["policy_weights"] - 2 * PARAMETERS for flag in (True, False))

@@ -18,6 +18,7 @@ MODELS = {
     **dict.fromkeys(["granite-3.3-8b", "qwen3-0.6b", "qwen3-1.7b", "qwen3-4b", "qwen3-8b", "gemma-3-1b"], "4.51"),
     **dict.fromkeys(["qwen3-30b-a3b", "mixtral-8x7b", "gemma-3-4b", "qwen2.5-vl-7b", "qwen3.5-2b"], "5.3"),
 }
+TEXT_MODELS = {name: since for name, since in MODELS.items() if not make_model(name).has_vision}  # need no processor
 VISION_MODELS = dict.fromkeys(
     ["qwen2-vl-7b", "qwen2.5-vl-3b", "qwen3-vl-2b", "qwen3.5-2b", "gemma-3-4b", "ministral-3-3b"], "5.3"
 )
@@ -46,9 +47,9 @@ STRATEGIES = [None] * 4 + ["ddp", "zero1", "zero2", "zero3", "zero3", "fsdp2"]
 MOST_TOKENS = 8192  # of a micro-batch's completions: hollow tensors are never touched, but each has to be reservable
 
 
-def draw(seed, count, stack):
+def draw(seed, count, stack, models=MODELS):
     random = Random(f"{seed} {stack.label('trl')}")
-    return [_setting(random, stack) for _ in range(count)]
+    return [_setting(random, stack, models) for _ in range(count)]
 
 
 def draw_with_images(seed, count, stack):
@@ -62,16 +63,15 @@ def draw_with_images(seed, count, stack):
 
 def draw_with_tools(seed, count, stack):
     random = Random(f"{seed} {stack.label('trl')} tools")
-    text_models = {name: since for name, since in MODELS.items() if not make_model(name).has_vision}
     settings = []
     for _ in range(count):
-        setting, script = _setting(random, stack, text_models), random.choice(SCRIPTS_WITH_TOOLS)
+        setting, script = _setting(random, stack, TEXT_MODELS), random.choice(SCRIPTS_WITH_TOOLS)
         keys = setting.keys | {"max_tool_calling_iterations": random.choice([1, 4, 16])}
         settings.append(replace(setting, summary=f"{script} {setting.summary}", keys=keys, example_script=script))
     return settings
 
 
-def _setting(random, stack, models=MODELS):
+def _setting(random, stack, models):
     keys = keys_for(stack)
     model = random.choice([name for name, since in models.items() if stack.versions["transformers"] >= Version(since)])
     choices = {**VALUES, "loss_type": sorted(keys["loss_type"].choices) if "loss_type" in keys else [None]}

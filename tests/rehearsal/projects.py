@@ -199,6 +199,7 @@ MOE_UNDER_ZERO3 = Scene(
     {"ranks": 8},
     deepspeed=zero(3),
 )
+MOE_IN_FLOAT32 = Scene('make(model_init_kwargs={"dtype": "float32"}).train()', MOE)
 HYBRID_UNDER_FSDP2 = Scene("make().train()", HYBRID, {"ranks": 8}, fsdp=FSDP2)
 # Gemma 2 gives flash attention a soft cap.
 OVERFLOWS_UNDER_ZERO1 = Scene(

@@ -42,6 +42,7 @@ def newest(tmp_path_factory, server):
         "metric": projects.UNKNOWN_BEST_METRIC,
         "import": projects.WRONG_IMPORT,
         "overflows": projects.OVERFLOWS_UNDER_ZERO1,
+        "float32": projects.MOE_IN_FLOAT32,
         "padded": projects.PADDED,
     }
     return rehearse(tmp_path_factory.mktemp("newest"), scenes)
@@ -145,6 +146,10 @@ def test_deepspeed_skips_no_step_for_what_hollow_gradients_hold(newest):
     run = newest["overflows"]
     parameters = model_from_config("model", projects.OVERFLOWS_UNDER_ZERO1.model).parameters
     assert run.report.resting_bytes == pytest.approx(parameters * (2 + 12 / 2), rel=0.01), run
+
+
+def test_experts_run_in_float32(newest):
+    assert newest["float32"].report.steps_done == 2, newest["float32"]
 
 
 def test_sequences_are_padded_as_on_the_planned_gpus(newest):

@@ -137,7 +137,8 @@ SCRIPT_PASSES_ONLY_MODEL_INIT_KWARGS = VersionRange("trl", since="0.22", before=
 SCRIPT_OVERWRITES_MODEL_INIT_KWARGS = VersionRange("trl", since="0.26", before="1.14.1").but(RLOO, since="1.5")
 SCRIPT_READS_MODEL_INIT_KWARGS = (SCRIPT_PASSES_ONLY_MODEL_INIT_KWARGS, VersionRange("trl", since="1.14.1"))
 LOADING_ARGUMENT_IS_TORCH_DTYPE = VersionRange("trl", before="0.23")
-SCRIPT_FORWARDS_MODEL_ARGUMENTS = VersionRange("trl", since="0.26")  # dtype, attn_implementation and load_in_4bit
+# dtype, attn_implementation and load_in_4bit
+SCRIPT_FORWARDS_MODEL_ARGUMENTS = VersionRange("trl", since="0.26").but(RLOO, since="1.5")
 TRAINER_LOADS_THE_CHECKPOINTS_DTYPE = VersionRange("trl", since="0.26", before="0.27").only(GRPO)
 TRAINER_ALWAYS_PASSES_DTYPE = VersionRange("trl", since="0.26").but(RLOO, since="0.27")
 TRAINER_LOADS_FLOAT32 = VersionRange("trl", since="0.27")

@@ -135,13 +135,20 @@ class HollowTensors(TorchDispatchMode):  # type: ignore[misc]
             args, kwargs = tree_map(_on_meta, (args, kwargs))
             if operation.overloadpacket in FILLED:
                 kwargs["device"] = torch.device("meta")
-            self._layouts[key] = operation(*args, **kwargs)
+            self._layouts[key] = _meta_result(operation, args, kwargs)
         return self._layouts[key]
 
 
 def is_hollow(tensor: Any) -> bool:
     mode = _get_current_dispatch_mode()
     return isinstance(mode, HollowTensors) and (mode.hollows_everything or mode.holds(tensor))
+
+
+def _meta_result(operation: Any, args: Any, kwargs: Any) -> Any:
+    if operation.name() == "aten::_grouped_mm":  # its meta kernel takes only bfloat16, unlike the real ones
+        left, right, *others = args
+        return operation(left.bfloat16(), right.bfloat16(), *others, **kwargs).to(left.dtype)
+    return operation(*args, **kwargs)
 
 
 def _collective(operation: Any, args: Any, kwargs: Any) -> Any:

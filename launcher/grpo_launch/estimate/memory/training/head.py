@@ -55,13 +55,14 @@ def _tiled(job: Job, model: Model, weights: Weights, loading: Loading, tokens: i
 
 def _full_logits(job: Job, model: Model, weights: Weights, loading: Loading, sequences: int, length: int) -> HeadCost:
     stack, compute, head = job.stack, loading.compute_bytes, weights.head
-    if job.value("cast_lm_head_to_fp32"):
+    is_float32 = bool(job.value("cast_lm_head_to_fp32"))
+    if is_float32 and not loading.autocast:  # which would lower it again
         compute = FLOAT32
     elements = sequences * (length + 1) * model.vocab_size
     raw = elements * compute
     logits = elements * FLOAT32 if loading.autocast else raw  # accelerate converts what an autocast model returns
     row = logits / sequences
-    cast = head.tensor.elements * compute if loading.weight_bytes > compute else 0
+    cast = head.tensor.elements * compute if (FLOAT32 if is_float32 else loading.weight_bytes) > compute else 0
     tanh = raw if model.config.get("final_logit_softcapping") else 0
 
     scoring: float
