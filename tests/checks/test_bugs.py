@@ -135,6 +135,14 @@ CASES = {
         **QLORA,
         "script": Script("train.py", False, overrides={Dependency.LORA: "its own"}),
     },
+    "second-shard-serves-one-model": {
+        "beta": 0.1,
+        "launch": {
+            "num_processes": 4,
+            "strategy": "zero3",
+            "deepspeed": {"zero_optimization": {"zero_hpz_partition_size": 2}},
+        },
+    },
     "float32-head-is-cast-back": {"cast_lm_head_to_fp32": True, **on_two("fsdp2")},
     "float32-head-misses-the-embedding": {"cast_lm_head_to_fp32": True, **LORA, "model": {"tied_embeddings": True}},
     "policy-spreads-over-gpus": on_two(),

@@ -28,6 +28,13 @@ def plan_with(rollouts, trl="1.20.0", text=None, gpus="1xH100", **keys):
     return make_plan(job, replace(facts, text=text or facts.text))
 
 
+@pytest.mark.parametrize("has_built_its_trainer", [False, True])
+def test_the_template_is_listed_as_skipped_until_the_trainer_check(has_built_its_trainer):
+    script = Script("train.py", False, rollouts=TOOLS, has_built_its_trainer=has_built_its_trainer)
+    plan = make_plan(replace(make_job(), script=script), make_facts())
+    assert any("chat template" in each.check for each in plan.skipped) is not has_built_its_trainer
+
+
 def test_a_colocated_engine_gets_room_for_the_turn_after_a_full_completion():
     keys = {**COLOCATED, "vllm_max_model_length": 256}
     assert corrections(plan_with(Rollouts(), **keys))["vllm_max_model_length"] == 640

@@ -31,6 +31,10 @@ ALL_LINEAR = LORA | {"lora_target_modules": "all-linear", "lora_r": 32}
 UNMIXED = {"bf16": False}
 ADAFACTOR = {"optim": "adafactor"}
 TWICE = {"num_iterations": 2}
+SAVES_THE_ENDS = {"lora_modules_to_save": ["embed_tokens", "lm_head"]}
+SECOND_SHARD = {
+    "launch": sharded("zero3")["launch"] | {"deepspeed": {"zero_optimization": {"zero_hpz_partition_size": 2}}}
+}
 GEMMAS_IMAGE = Image(Size(640, 480), 258, Size(896, 896))
 SQUARE = Image(Size(448, 448), 256, Size(448, 448))
 WIDE = Image(Size(1280, 720), 880, Size(1280, 704))
@@ -86,6 +90,13 @@ CASES = [
          FLOAT32 | FLASH | NO_CHECKPOINTING | batch(4, 512, 2), 16.18, 31.15),
     case("autocast lowers a float32 head", make_stack(trl="1.7.1"), "llama-3.2-1b", 1000,
          NO_CHECKPOINTING | REFERENCE | TWICE | {"cast_lm_head_to_fp32": True} | batch(2, 512, 2), 12.41, 21.75),
+    case("FSDP2 holds three layers between two", NEW_GRPO, "mixtral-8x7b", 256,
+         QV | batch(2, 256, 2) | sharded("fsdp2"), None, 19.26),
+    case("ZeRO-3 gathers saved experts again", NEW_GRPO, "mixtral-8x7b", 256,
+         QV | NO_CHECKPOINTING | batch(2, 256, 2) | sharded("zero3"), None, 109.41),
+    case("ZeRO-3 gathers a trained head with its original", NEW_GRPO, "qwen2.5-7b", 256,
+         LORA | REFERENCE | SAVES_THE_ENDS | batch(2, 256, 2) | sharded("zero3"), 7.90, 9.16),
+    case("ZeRO++ keeps a second shard", NEW_GRPO, "qwen2.5-7b", 256, batch(2, 256, 2) | SECOND_SHARD, None, 26.6),
 ]
 # fmt: on
 

@@ -120,12 +120,20 @@ def test_the_rewards_seconds_go_into_the_time(after):
     assert plan.time.phases["reward"] == 0.5 * plan.job.batch.sequences_per_rank
 
 
-@pytest.mark.parametrize(("share", "is_shown"), [(0.04, False), (0.06, True), (-0.06, True)])
+@pytest.mark.parametrize(("share", "is_shown"), [(0.01, False), (-0.04, False), (-0.06, True)])
 def test_where_the_formulas_stand_a_count_that_differs_is_shown_beside_them(after, share, is_shown):
     before = plan_of()
     plan = after(before, **counted(before, int(share * sum(before.budget.trainer.phases["backward"].values()))))
     assert ("counted-memory" in [each.code for each in plan.findings]) == is_shown
     assert plan.budget == before.budget
+
+
+@pytest.mark.parametrize("excess_gib", [1, 100])
+def test_a_count_above_the_formulas_replaces_them(after, excess_gib):
+    before = plan_of()
+    plan = after(before, **counted(before, excess_gib * GIB))
+    assert plan.facts.counted_memory.peak.excess_bytes == excess_gib * GIB
+    assert (plan.verdict is before.verdict and not corrections(plan)) == (excess_gib == 1)
 
 
 def test_with_images_the_count_replaces_the_formulas_and_the_batch_is_split(after):

@@ -94,8 +94,9 @@ def _fullest_gpu(context: CheckContext, budget: Budget, gpus: GpuBudget) -> Iter
     if gpus.spare_bytes < 0:
         rests_on_guess = budget.lengths.prompt_is_assumed and _fits_with_short_prompts(context)
         guess = f"if prompts have {budget.lengths.prompt_tokens:,} tokens, " if rests_on_guess else ""
+        free = "a little less" if gib(gpus.gpu.free_bytes) == gib(gpus.peak_bytes) else gib(gpus.gpu.free_bytes)
         yield OUT_OF_MEMORY.found(
-            f"{guess}{need}, but has {gib(gpus.gpu.free_bytes)} free{_float32_remark(budget, gpus)}",
+            f"{guess}{need}, but has {free} free{_float32_remark(budget, gpus)}",
             keys=keys,
             notes=[_largest_parts(gpus), *_wrong_gpu_remark(context, gpus)],
             severity=Severity.WARNING if rests_on_guess else None,

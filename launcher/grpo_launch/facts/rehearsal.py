@@ -7,6 +7,7 @@ from grpo_launch.findings import Finding, Skipped
 from grpo_launch.protocol.rehearsal import Score
 
 NOTABLE_DIFFERENCE = 0.05  # between the count and the formulas
+NOTABLE_EXCESS = 0.02  # of the count: more than the formulas are known to be under
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,10 @@ class CountedMemory:
     @property
     def differs(self) -> bool:
         return abs(self.peak.counted_bytes / self.peak.formula_bytes - 1) > NOTABLE_DIFFERENCE
+
+    @property
+    def exceeds_the_formulas(self) -> bool:
+        return self.peak.excess_bytes > NOTABLE_EXCESS * self.peak.formula_bytes
 
 
 @dataclass(frozen=True)

@@ -85,7 +85,9 @@ def _unseen_by_the_formulas(plan: Plan, count: CountedMemory) -> str | None:
     # Where they agree, the script has done nothing to its model, and the formulas say more about the parts.
     script = plan.job.script
     is_changed = (script.builds_its_model and count.differs) or Dependency.LORA in script.overrides
-    return "a model that the script builds itself" if is_changed else None
+    if is_changed:
+        return "a model that the script builds itself"
+    return "tensors that the formulas miss" if count.exceeds_the_formulas else None
 
 
 def _innermost_line(stacks: Path) -> protocol.Place | None:

@@ -8,7 +8,7 @@ from grpo_launch.config.job import Job
 from grpo_launch.config.sharding import Strategy
 from grpo_launch.estimate.memory.budget import Budget, GpuBudget
 from grpo_launch.estimate.memory.placement import GpuRole
-from grpo_launch.estimate.memory.training.loading import loading_of
+from grpo_launch.estimate.memory.training.loading import DTYPE_BYTES, loading_of
 from grpo_launch.facts.machine import Gpu
 from grpo_launch.facts.model import Model
 from grpo_launch.findings import COMMAND_MARK, Change, Dependency, Finding
@@ -173,7 +173,10 @@ def _common_reason(plan: Plan, check: str) -> str | None:
 
 
 def _model(job: Job, model: Model, budget: Budget) -> str:
-    bits, dtype = loading_of(job, model).bnb_bits, budget.trainer.load_dtype
+    loading = loading_of(job, model)
+    bits, dtype = loading.bnb_bits, budget.trainer.load_dtype
+    if job.sharding.deepspeed and loading.stored_bytes < DTYPE_BYTES[dtype]:
+        dtype += " (DeepSpeed runs them in 16 bits)"
     precision = f"{bits}-bit" if bits else dtype + f" from a {model.quantization} checkpoint" * bool(model.quantization)
     method = "full fine-tuning" if not job.settings.use_peft else "QLoRA" if bits == 4 else "LoRA"
     return f"{model.name}, {_count(model.parameters)} parameters in {precision}, {method}"

@@ -27,6 +27,7 @@ class Run:
     has_rank_variables: bool  # its launcher sets RANK and the like, even for one process
     strategy: str  # as in launch.strategy
     is_plain_ddp: bool
+    zero_settings: Mapping[str, Any]  # DeepSpeed's zero_optimization
     engine: str | None  # "colocate", "server" or "rank-zero"; None without vLLM
     starts_the_server: bool
     micro_sequences: int

@@ -162,6 +162,23 @@ BUGS = (
         code="sharded-reward-model",
     ),
     Bug(
+        "second-shard-serves-one-model",
+        (VersionRange("deepspeed", since="0.15.4"),),  # the first that was read
+        Effect.CRASH,
+        "zero_hpz_partition_size and a reference model",
+        "fails as the second model is loaded, since it makes that group of ranks only once",
+        "_create_zero_param_parallel_group",
+        when=lambda run: (
+            run.strategy == "zero3"
+            and run.has_reference_model
+            and run.zero_settings.get("zero_hpz_partition_size", 1) not in (0, 1)
+        ),
+        surely=lambda run: run.is_trls_script,  # another may load its policy before ZeRO-3 is set up
+        keys=("beta", _STRATEGY),
+        trace=Trace("ZeRO parameter intra parallel group is already initialized"),
+        is_fixed=False,
+    ),
+    Bug(
         "zero3-mixes-adapter-dtypes",
         (VersionRange("deepspeed", since="0.19.2", before="0.19.3"), shared(None, "1.7")),
         Effect.CRASH,
@@ -233,7 +250,7 @@ BUGS = (
         (trl("0.25", None),),
         Effect.CRASH,
         "cast_lm_head_to_fp32 on a tied head, under adapters or in a vision model",
-        "looks for the embedding where only a plain language model has it",
+        "fails as the trainer is built, since it cannot find the embedding",
         "_cast_lm_head_to_fp32",
         when=lambda run: (
             run.value("cast_lm_head_to_fp32") and run.ties_embeddings and (run.uses_peft or run.has_a_vision_tower)

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -38,6 +39,8 @@ def _use_a_fake_process_group(distributed: Any) -> None:
         torch.empty(len(message) * (len(received) + 1), dtype=torch.uint8)  # what is sent, and what comes back
         received[:] = [pickle.loads(message)] * len(received)
 
+    # DeepSpeed calls two deprecated collectives, and would be told so for every tensor.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     distributed.barrier = distributed.monitored_barrier = do_nothing
 
 

@@ -5,18 +5,18 @@ Source: `torch_chunk_gated_delta_rule` and the gated norm, in transformers' mode
 
 from grpo_launch.estimate.memory.training.loading import FLOAT32, Loading
 
-_CHUNK_TOKENS = 64
-_COPIED_FOR_A_ROW = sum(row**2 + row for row in range(_CHUNK_TOKENS)) / _CHUNK_TOKENS  # it, and the square before it
+CHUNK_TOKENS = 64
+_COPIED_FOR_A_ROW = sum(row**2 + row for row in range(CHUNK_TOKENS)) / CHUNK_TOKENS  # it, and the square before it
 
 
 def delta_rule_bytes(key: int, value: int, loading: Loading, *, solves_at_once: bool) -> float:
     """`key` and `value` are a head's widths. The rule runs in float32, and autocast lowers only its products."""
-    state = key * value / _CHUNK_TOKENS
+    state = key * value / CHUNK_TOKENS
     keys = 6 * key  # queries and keys before and after their norm; keys times beta; the solved keys
     values = 2 * value  # as given, and solved
-    pairs = 2 * _CHUNK_TOKENS  # the decays, and the triangular system
+    pairs = 2 * CHUNK_TOKENS  # the decays, and the triangular system
     in_float32 = keys + values + pairs + state
-    of_products = 2 * key + value + 3 * _CHUNK_TOKENS  # decayed queries and keys; the update; three sets of scores
+    of_products = 2 * key + value + 3 * CHUNK_TOKENS  # decayed queries and keys; the update; three sets of scores
     if not solves_at_once:  # but row by row, and the decays are kept more often
         in_float32 += _COPIED_FOR_A_ROW + pairs
     if loading.autocast:

@@ -93,7 +93,7 @@ def _units_in_flight(
         return gathered, dict.fromkeys(POINTS_WITH_GRADIENTS, root + layer)
     # FSDP2 copies a unit's weights out of a buffer. Going forward, that stays until the next unit's have come.
     in_layers = (Point.TOWER, Point.LAYERS, *POINTS_WITH_GRADIENTS)
-    gathered = dict.fromkeys(in_layers, 2 * layer)
+    gathered = {**dict.fromkeys(in_layers, 2 * layer), Point.BETWEEN_LAYERS: 3 * layer}
     reducing = dict.fromkeys(POINTS_WITH_GRADIENTS, layer)
     head, embedding = weights.head.tensor.elements, weights.embedding.tensor.elements
     if weights.head_is_embedding or not job.stack.has(accelerate.FSDP2_WRAPS_EMBEDDING_AND_HEAD):

@@ -9,11 +9,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from grpo_launch.estimate.memory.training.delta_rule import delta_rule_bytes, gated_norm_bytes
+from grpo_launch.estimate.memory.training.delta_rule import CHUNK_TOKENS, delta_rule_bytes, gated_norm_bytes
 from grpo_launch.estimate.memory.training.loading import FLOAT32, Attention, Loading
 from grpo_launch.estimate.memory.training.operations import LayerCost, Linear, Operation
 from grpo_launch.estimate.memory.training.weights import Weight, Weights
 from grpo_launch.facts.model import Layer, Mixer, Model, Role
+from grpo_launch.units import round_up
 from grpo_launch.upstream import transformers
 from grpo_launch.upstream.releases import Stack
 
@@ -154,6 +155,7 @@ class Layers:
         value = self._setting("linear_value_head_dim") or self.model.head_dim
         solves_at_once = self.stack.has(transformers.DELTA_RULE_IS_SOLVED_AT_ONCE)
         per_head = delta_rule_bytes(key, value, self.loading, solves_at_once=solves_at_once)
+        per_head *= round_up(self.length, CHUNK_TOKENS) / self.length  # it pads to whole chunks
         per_head += gated_norm_bytes(value, self.loading, trains=self.weights.lora is None)
         convolved = max(0, projected - heads * value)  # all but the gate, kept before and after the convolution
         saved = self.tokens * (2 * convolved * self.loading.compute_bytes + heads * per_head)

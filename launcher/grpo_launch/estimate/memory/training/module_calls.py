@@ -47,6 +47,7 @@ class Modules:
     persistent_elements: float  # a parameter of no more is never released, and is left out
     recomputes_layers: bool
     holds_the_head: bool  # a fused head's weight is read in the model's own forward, and so for the whole pass
+    scores_without_adapters: bool
     saves_experts: bool  # the grouped product keeps views of them, which outlive their release
     keeps_recomputed_weights: bool  # frozen ones, until the pass ends
 
@@ -56,7 +57,7 @@ class Modules:
 
     def _forward(self, kind: Pass) -> Iterator[Call]:
         adapts = kind is not Pass.WITHOUT_ADAPTERS
-        saves_experts = self.saves_experts and kind is Pass.TRAINING and not self.recomputes_layers
+        saves_experts = self._keeps_experts and kind is Pass.TRAINING
         yield Call(Point.EMBEDDING, uses=self._head if self.holds_the_head else ())
         yield self._embedding_call(Point.EMBEDDING)
         for module in chain.from_iterable(self._tower(adapts=adapts)):
@@ -68,6 +69,8 @@ class Modules:
         yield Call(Point.LOSS)
 
     def _backward(self) -> Iterator[Call]:
+        if self.holds_the_head:  # so that the buffer that it came through is gone before its gradient is made
+            yield Call(Point.LOSS, 0, self._head)
         yield Call(Point.HEAD_BACKWARD, 0, self._head, () if self.holds_the_head else self._head)
         for layer, modules in reversed(list(enumerate(self._decoder(adapts=True)))):
             point = Point.LAYERS_BACKWARD if layer else Point.FIRST_LAYER_BACKWARD
@@ -85,7 +88,9 @@ class Modules:
             yield from (Call(point, layer, module, _trained(module)) for module in modules)
             recomputed = tuple(parameter for parameter in chain(*modules) if parameter.is_frozen)
         for module in reversed(modules):
-            if self.keeps_recomputed_weights:
+            if self._keeps_experts and _has_experts(module):  # DeepSpeed takes them for released
+                yield Call(point, layer, _copies(module), _copies(module), module)
+            elif self.keeps_recomputed_weights:
                 yield Call(point, layer, module, _trained(module))
             else:
                 yield Call(point, layer, module, module, recomputed)
@@ -95,9 +100,16 @@ class Modules:
         table = self._module([self.weights.embedding], 0)
         return Call(point, 0, table, () if self.holds_the_head and table == self._head else table)
 
+    @property
+    def _keeps_experts(self) -> bool:
+        return self.saves_experts and not self.recomputes_layers
+
     @cached_property
     def _head(self) -> _Module:
-        return () if self.weights.classifies else self._module([self.weights.head], 0)
+        head = () if self.weights.classifies else self._module([self.weights.head], 0)
+        # Once the model has read both a trained copy and its original, DeepSpeed gathers them together.
+        has_both = self.holds_the_head and self.scores_without_adapters and self.weights.head.trains
+        return head + _copies(head) * has_both
 
     @cached_property
     def _tower_weights(self) -> list[Weight]:
@@ -138,6 +150,10 @@ class Modules:
 def _parameter(weight: Weight, layer: int) -> Parameter:
     tensor, size_bytes = weight.tensor, weight.tensor.elements * weight.element_bytes
     return Parameter(tensor.name, layer, tensor.elements, size_bytes, not weight.trains, tensor.is_expert_matrix)
+
+
+def _copies(module: _Module) -> _Module:
+    return tuple(parameter._replace(name=f"{parameter.name}, again") for parameter in module)
 
 
 def _trained(module: _Module) -> _Module:

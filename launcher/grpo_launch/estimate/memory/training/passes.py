@@ -64,6 +64,7 @@ def training_moments(
 
     moments = [
         Moment(Point.EMBEDDING, stream),
+        Moment(Point.BETWEEN_LAYERS, stored + stream, 0, cached_casts),
         Moment(Point.HEAD, at_head, head.forward, cached_casts),
         *(
             Moment(each.point, at_head + each.activations, head.saved + each.logits, kept_casts, each.kv_cache)
@@ -109,7 +110,7 @@ def training_moments(
 def _above_the_tower(moment: Moment, tower: TowerCost, kept_casts: float) -> Moment:
     if moment.point in (Point.EMBEDDING, Point.EMBEDDING_BACKWARD):
         return moment
-    is_forward = moment.point in (Point.LAYERS, Point.HEAD)
+    is_forward = moment.point in (Point.LAYERS, Point.BETWEEN_LAYERS, Point.HEAD)
     return replace(
         moment,
         activations=moment.activations + tower.stored + tower.outputs * is_forward,
@@ -131,6 +132,7 @@ def inference_moments(
         Moment(Point.EMBEDDING, layers.stream, leftover),
         Moment(Point.TOWER, layers.stream + tower.inference, leftover, tower.cached_casts),
         Moment(Point.LAYERS, working + tower.outputs, leftover, casts, cache, of_earlier_layers=growth),
+        Moment(Point.BETWEEN_LAYERS, 2 * layers.stream + layers.shared + tower.outputs, leftover, casts, cache),
         Moment(Point.HEAD, layers.stream + tower.outputs, head.inference + leftover, casts, cache),
         Moment(Point.LOSS, tower.outputs, max(head.converting + leftover, head.scoring), kv_cache=cache),
     ]

@@ -11,6 +11,7 @@ class Point(Enum):
     EMBEDDING = "embedding"
     TOWER = "vision tower"
     LAYERS = "layers"
+    BETWEEN_LAYERS = "between layers"
     HEAD = "head"
     LOSS = "loss"  # the model has returned
     HEAD_BACKWARD = "head, backward"

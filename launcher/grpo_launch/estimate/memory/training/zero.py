@@ -64,7 +64,13 @@ def zero_states(job: Job, model: Model, weights: Weights, loading: Loading, opti
         reducing[Point.LAYERS_BACKWARD] = bucket + max(0, 2 * of_the_last_rank - touched) * fresh_bytes
         reducing[Point.EMBEDDING_BACKWARD] += largest * FLOAT32 * sums_in_place
     else:
-        reducing = {**dict.fromkeys(POINTS_WITH_GRADIENTS, bucket), Point.EMBEDDING_BACKWARD: bucket + touched * size}
+        reducing = dict.fromkeys(Point if accumulates else POINTS_WITH_GRADIENTS, bucket)
+    # A full bucket is copied to be reduced. One that takes most of the model fills only in the first layers.
+    copy = min(config.reduce_bucket, elements) * size
+    reducing[Point.FIRST_LAYER_BACKWARD] += copy
+    reducing[Point.LAYERS_BACKWARD] += copy * (2 * config.reduce_bucket < elements)
+    # Stage 1 takes its partition out of the whole gradients, once they are all there.
+    partitioning = 0 if is_stage_2 else common.accumulated_gradients + bucket
     norm = min(share, largest) * _FLOAT64  # taken one tensor at a time
     # The partition is flattened and then converted. Its 16-bit buffer stays, for the parameter group that comes next.
     flattened = 0 if sums_in_place else master
@@ -75,7 +81,7 @@ def zero_states(job: Job, model: Model, weights: Weights, loading: Loading, opti
         optimizer=optimizer_bytes,
         gradients=gradients,
         reducing=reducing,
-        step_buffers=max(norm, converting, stepping),
+        step_buffers=max(partitioning, norm, converting, stepping),
         loading=weights.total_bytes + 2 * master,
     )
 

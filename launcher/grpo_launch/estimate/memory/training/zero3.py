@@ -41,13 +41,15 @@ def zero3_states(job: Job, model: Model, weights: Weights, loading: Loading, opt
     trains = weights.trainable_elements > 0
     # zero.Init shards as the model is built, in the dtype that it is loaded in. A quantized model is built whole.
     loaded = weights.total_bytes if loading.bnb_bits else 0 if offloads_weights else shard
+    persistent = _persistent_elements(weights, config) * loading.stored_bytes
+    second_shard = weights.total_bytes / config.second_shard_ranks if config.second_shard_ranks > 1 else 0
     modules = _modules(job, model, weights, config)
     _, to_generate = gathered_in(_ONLY_SCORING, modules, config.limits)
     to_train, to_score = gathered_in(_passes_of_the_policy(job) if trains else _ONLY_SCORING, modules, config.limits)
     # A gradient waits for the next one before it is reduced. Several that share a bucket are copied for that.
     reducing = max(weights.largest_trainable_layer_elements, min(config.reduce_bucket, weights.trainable_elements))
     return States(
-        weights=(0 if offloads_weights else shard) + _persistent_elements(weights, config) * loading.stored_bytes,
+        weights=(0 if offloads_weights else shard) + second_shard + persistent,
         optimizer=0 if offloads_optimizer else optimizer_bytes,
         gradients=0 if offloads_optimizer else gradients,
         accumulated_gradients=0 if offloads_optimizer else gradients,
@@ -81,6 +83,7 @@ def _modules(job: Job, model: Model, weights: Weights, config: ZeroConfig) -> Mo
         config.persistence_threshold,
         recomputes_layers=recomputes_layers(job),
         holds_the_head=job.stack.has(trl.FUSED_HEAD),
+        scores_without_adapters=is_its_own_reference(job),
         saves_experts=job.stack.has(transformers.EXPERTS_ARE_GROUPED),
         keeps_recomputed_weights=_keeps_recomputed_weights(job),
     )

@@ -26,6 +26,7 @@ class ZeroConfig:
     persistence_threshold: float
     limits: Limits
     sub_group: float
+    second_shard_ranks: float  # ZeRO++ shards the weights once more, over so many
     overlap_comm: bool
     trained_bytes: int  # these are of one element
     gradient_bytes: int
@@ -58,6 +59,7 @@ def zero_config_of(job: Job, model: Model, weights: Weights, loading: Loading) -
             max_reuse_distance=size("max_reuse_distance", 1e9),
         ),
         sub_group=size("sub_group_size", 1e9),
+        second_shard_ranks=size("zero_hpz_partition_size", 1),
         overlap_comm=job.sharding.strategy is Strategy.ZERO3 if overlap_comm is None else bool(overlap_comm),
         trained_bytes=trained_bytes,
         gradient_bytes=FLOAT32 if accumulates_in == "fp32" or not is_mixed_precision(job) else trained_bytes,
