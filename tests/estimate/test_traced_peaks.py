@@ -97,6 +97,10 @@ CASES = [
     case("ZeRO-3 gathers a trained head with its original", NEW_GRPO, "qwen2.5-7b", 256,
          LORA | REFERENCE | SAVES_THE_ENDS | batch(2, 256, 2) | sharded("zero3"), 7.90, 9.16),
     case("ZeRO++ keeps a second shard", NEW_GRPO, "qwen2.5-7b", 256, batch(2, 256, 2) | SECOND_SHARD, None, 26.6),
+    case("a buffer is gone before its experts run", NEW_RLOO, "mixtral-8x7b", 512,
+         FLOAT32 | REFERENCE | SEVEN | batch(8, 1024, 4) | sharded("zero3"), None, 22.40),
+    case("a lone sequence needs no mask", NEW_RLOO, "granite-3.3-8b", 200,
+         NO_CHECKPOINTING | ALL_LINEAR | batch(1, 4096, 2), None, 56.28),
 ]
 # fmt: on
 

@@ -326,6 +326,16 @@ def test_rloos_script_passes_the_dtype_on_later_than_grpos(trl, dtype):
     assert trainer_memory(job, QWEN, (), 64, 64).load_dtype == dtype
 
 
+@pytest.mark.parametrize(
+    "keys", [{"num_generations": 2}, {"mask_truncated_completions": True}, {"pad_to_multiple_of": 8}, {"trl": "1.16.0"}]
+)
+def test_a_lone_sequence_is_masked_wherever_it_may_be_padded(keys):
+    lone = {"per_device_train_batch_size": 1, "num_generations": 4, "pad_to_multiple_of": 1}
+    lone |= {"gradient_checkpointing": False}
+    plain, padded = (memory_of(**lone | each).phases[Phase.BACKWARD]["activations"] for each in ({}, keys))
+    assert padded - plain > 28 * 1280**2 * 2
+
+
 def test_deepspeed_casts_adapters_only_under_mixed_precision():
     keys = {"use_peft": True, "dtype": "bfloat16", **on("zero1")}
     mixed, plain = (idle(memory_of(bf16=flag, **keys))["policy_weights"] - 2 * PARAMETERS for flag in (True, False))

@@ -70,7 +70,8 @@ def trainer_memory(
     residents = residents_of(job, model, reward_models, has_images=bool(image_rows))
     policy = residents.policy
     multiple = _length_multiple(job, policy, attends_with_cudnn=attends_with_cudnn)
-    step = _Step(job, residents, _padded(prompt_tokens, multiple), _padded(completion_tokens, multiple), image_rows)
+    lengths = _padded(prompt_tokens, multiple), _padded(completion_tokens, multiple)
+    step = _Step(job, residents, *lengths, image_rows, pads_to_a_multiple=multiple > 1)
     phases = {
         Phase.LOAD: step.load(),
         Phase.ENGINE_START: step.engine_start(),
@@ -104,6 +105,7 @@ class _Step:
     prompt_tokens: int
     completion_tokens: int
     image_rows: tuple[RowImages, ...]
+    pads_to_a_multiple: bool
 
     @property
     def policy(self) -> Resident:
@@ -166,6 +168,7 @@ class _Step:
         accumulates = job.batch.accumulation_steps > 1
         policy = replace(self.policy, loading=while_training(job, self.policy.loading))
         layers = self._layers(policy, job.batch.micro_sequences, self._length)
+        layers = replace(layers, is_padded=self.pads_to_a_multiple or bool(self.image_rows) or _mixes_lengths(job))
         checkpointing = recomputes_layers(job)
         moments = passes.training_moments(
             layers,
@@ -298,6 +301,15 @@ def _scores_first(job: Job) -> bool:
     """Whether the policy or its reference makes a pass without gradients, other than within the loss."""
     reference_scores = scores_with_reference(job) and not _scores_within_the_loss(job)
     return reference_scores or scores_old_policy(job) or job.settings.evaluates
+
+
+def _mixes_lengths(job: Job) -> bool:
+    """Whether a micro-batch may hold padding: all but a lone, trimmed sequence of a rank that has one prompt do."""
+    batch, rollouts = job.batch, job.script.rollouts
+    is_alone = batch.micro_sequences == 1 and job.stack.has(trl.MICRO_BATCHES_ARE_TRIMMED)
+    shares_a_prompt = batch.num_generations % max(1, batch.sequences_per_rank) == 0
+    makes_its_own_prompts = rollouts.has_environment or rollouts.is_custom
+    return not (is_alone and shares_a_prompt) or makes_its_own_prompts or bool(job.value("mask_truncated_completions"))
 
 
 def _scores_within_the_loss(job: Job) -> bool:

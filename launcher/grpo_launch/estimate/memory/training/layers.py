@@ -32,6 +32,7 @@ class Layers:
     length: int
     stack: Stack
     fused_kernels: bool = False  # Liger's norm and SwiGLU
+    is_padded: bool = True
 
     @property
     def tokens(self) -> int:
@@ -45,9 +46,9 @@ class Layers:
     @cached_property
     def shared(self) -> float:
         """What all layers are given: a mask for each kind of attention, and the rotary tables."""
-        mask_bytes = {Attention.EAGER: self.loading.stream_bytes, Attention.SDPA: 1, Attention.FLASH: 0}
+        mask_bytes = self.loading.stream_bytes if self.loading.attention is Attention.EAGER else 1
         kinds = len({layer.mixer for layer in set(self.model.layers)} - {Mixer.LINEAR})
-        masks = self.tokens * self.length * mask_bytes[self.loading.attention]
+        masks = self.tokens * self.length * mask_bytes * self._has_a_mask
         return kinds * (masks + 2 * self.length * self.model.head_dim * self.loading.stream_bytes)
 
     @cached_property
@@ -63,6 +64,13 @@ class Layers:
             if self._costs[layer].gradients:
                 break
         return saved
+
+    @cached_property
+    def _has_a_mask(self) -> bool:
+        """SDPA needs none for causal attention alone. Only 16-bit kernels then share keys between heads."""
+        if self.loading.attention is not Attention.SDPA:
+            return self.loading.attention is Attention.EAGER
+        return self.is_padded or self.model.window_tokens is not None or self.loading.compute_bytes == FLOAT32
 
     @cached_property
     def _costs(self) -> dict[Layer, LayerCost]:
@@ -102,10 +110,10 @@ class Layers:
             query = heads * (self._setting("qk_nope_head_dim") + self._setting("qk_rope_head_dim"))
             value = heads * self._setting("v_head_dim")
             own_kv = query + value + heads * self._setting("qk_nope_head_dim")
-        # With a mask, which padding makes the rule, only flash attention shares keys between heads.
+        # With a mask, which padding makes the rule, no kernel shares keys between heads.
         # A single head is repeated as a view, unless it has to be cast.
         is_view = model.kv_heads == 1 and self.loading.attention is Attention.SDPA and not self.loading.casts_weights
-        kv = own_kv if self.loading.attention is Attention.FLASH or is_view else max(own_kv, query + value)
+        kv = max(own_kv, query + value) if self._has_a_mask and not is_view else own_kv
         operands = self.tokens * (query + kv) * compute
         result = self.tokens * value * compute
         projected = self.tokens * (query + own_kv) * self.loading.stream_bytes
@@ -120,7 +128,7 @@ class Layers:
         if self.loading.attention is Attention.EAGER:
             return [*operations, self._eager_scores(operands, projected, result), *self._linears(outputs)]
         # The memory-efficient kernel turns the mask into a bias, in each layer anew.
-        bias = self.tokens * self.length * compute if self.loading.attention is Attention.SDPA else 0
+        bias = self.tokens * self.length * compute * self._has_a_mask
         core = Operation(
             saved=operands + result + bias + self.tokens * heads * FLOAT32,
             forward=projected,

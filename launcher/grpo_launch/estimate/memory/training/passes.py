@@ -62,9 +62,10 @@ def training_moments(
         moment = backward(Point.LAYERS_BACKWARD, activations, head_gradient - waiting, kept_casts)
         return replace(moment, of_earlier_layers=of_earlier_layers)
 
+    earlier, before_the_tower = _of_earlier_layers(layers, stored), everything - embedding_gradient - tower.gradients
     moments = [
         Moment(Point.EMBEDDING, stream),
-        Moment(Point.BETWEEN_LAYERS, stored + stream, 0, cached_casts),
+        Moment(Point.BETWEEN_LAYERS, stored + stream, 0, cached_casts, of_earlier_layers=earlier),
         Moment(Point.HEAD, at_head, head.forward, cached_casts),
         *(
             Moment(each.point, at_head + each.activations, head.saved + each.logits, kept_casts, each.kv_cache)
@@ -75,7 +76,6 @@ def training_moments(
         last_backward(at_head + final_norm.backward, stored),
         backward(Point.EMBEDDING_BACKWARD, stream, everything - embedding_gradient, fresh=embedding_gradient + summed),
     ]
-    earlier, before_the_tower = _of_earlier_layers(layers, stored), everything - embedding_gradient - tower.gradients
     for cost, _ in layers.costs:
         working = (cost.backward if accumulates else cost.first_backward) + stream
         if checkpointing:
@@ -126,13 +126,14 @@ def inference_moments(
     cache, leftover = cache * builds_cache, head.leftover * repeats
     # The embeddings, the layer's input, the residual and the normalized input.
     working = 4 * layers.stream + layers.shared + max((cost.inference for cost, _ in layers.costs), default=0)
+    between = 2 * layers.stream + layers.shared
     casts = layers.cached_casts + tower.cached_casts
     growth = _of_earlier_layers(layers, cache + layers.cached_casts)
     return [
         Moment(Point.EMBEDDING, layers.stream, leftover),
         Moment(Point.TOWER, layers.stream + tower.inference, leftover, tower.cached_casts),
         Moment(Point.LAYERS, working + tower.outputs, leftover, casts, cache, of_earlier_layers=growth),
-        Moment(Point.BETWEEN_LAYERS, 2 * layers.stream + layers.shared + tower.outputs, leftover, casts, cache),
+        Moment(Point.BETWEEN_LAYERS, between + tower.outputs, leftover, casts, cache, of_earlier_layers=growth),
         Moment(Point.HEAD, layers.stream + tower.outputs, head.inference + leftover, casts, cache),
         Moment(Point.LOSS, tower.outputs, max(head.converting + leftover, head.scoring), kv_cache=cache),
     ]

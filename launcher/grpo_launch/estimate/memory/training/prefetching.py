@@ -14,6 +14,7 @@ from typing import NamedTuple
 from grpo_launch.estimate.memory.training.module_calls import Call, Modules, Parameter, Pass
 from grpo_launch.estimate.memory.training.points import Gathered, Point
 
+_IN_A_LAYER = (Point.LAYERS, Point.LAYERS_BACKWARD, Point.FIRST_LAYER_BACKWARD)
 _Use = tuple[int, Parameter]  # at a step of the order
 
 
@@ -23,6 +24,11 @@ class Limits(NamedTuple):
     prefetch_bucket: float
     max_live: float
     max_reuse_distance: float
+
+
+class _Buffer(NamedTuple):
+    size_bytes: float
+    last: Parameter  # it is freed when this one is used
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +54,7 @@ def gathered_in(passes: tuple[Pass, ...], modules: Modules, limits: Limits) -> t
 
 def _most_of(passes: Iterable[_PlayedPass], layers: int) -> Gathered:
     most: dict[Point, float] = {}
-    by_layer = {point: [0.0] * layers for point in (Point.LAYERS, Point.LAYERS_BACKWARD)}
+    by_layer = {point: [0.0] * layers for point in (Point.LAYERS, Point.BETWEEN_LAYERS, Point.LAYERS_BACKWARD)}
     for played in passes:
         for (point, layer), size in played.most_bytes.items():
             most[point] = max(most.get(point, 0), size)
@@ -72,8 +78,10 @@ def _play(
     for step, call in enumerate(_calls(modules, kind)):
         if coordinator.follows and not (step < len(order) and call.uses == order[step].uses):
             coordinator.drop_the_order()
-        place = call.point, call.layer
-        most_bytes[place] = max(most_bytes[place], coordinator.run(step, call))
+        starting, running = coordinator.run(step, call)
+        start = Point.BETWEEN_LAYERS if call.point in _IN_A_LAYER else call.point  # before its working memory exists
+        most_bytes[start, call.layer] = max(most_bytes[start, call.layer], starting)
+        most_bytes[call.point, call.layer] = max(most_bytes[call.point, call.layer], running)
     has_departed = bool(order) and not coordinator.follows
     coordinator.drop_the_order()
     left = frozenset(() if kind is Pass.TRAINING else coordinator.gathered)
@@ -95,17 +103,20 @@ class _Coordinator:
         self._decides = decided is None
         self.kept_after = _reused_within(limits.max_reuse_distance, self._queue) if decided is None else decided
         self._foreseen: dict[Parameter, int] = {}  # the last step for which the prefetcher has passed it
-        self._in_flight: dict[Parameter, float] = {}  # with the bytes of the buffer that it must be copied out of
+        self._in_flight: dict[Parameter, _Buffer] = {}
 
-    def run(self, step: int, call: Call) -> float:
-        """The bytes that are held while the module runs."""
-        buffer_bytes = 0.0
+    def run(self, step: int, call: Call) -> tuple[float, float]:
+        """The bytes that are held as the module's weights are copied out of their buffer, and then while it runs."""
+        starting = running = 0.0
         if call.uses:
             self._gather([parameter for parameter in call.uses if parameter not in self.gathered])
-            buffer_bytes = max(self._in_flight.pop(parameter, 0) for parameter in call.uses)
+        for parameter in call.uses:
+            if buffer := self._in_flight.pop(parameter, None):
+                starting, running = max(starting, buffer.size_bytes), buffer.size_bytes * (buffer.last != parameter)
+        starting += self._gathered_bytes
         if self._queue:
             self._prefetch(step)
-        held_bytes = self._gathered_bytes + buffer_bytes
+        running += self._gathered_bytes
         for parameter in call.releases:
             if self._decides and self._foreseen.get(parameter, step) > step:  # it would not be prefetched again
                 self.kept_after.add((step, parameter))
@@ -113,7 +124,7 @@ class _Coordinator:
                 self._release(parameter)
         for parameter in self.gathered.intersection(call.frees):
             self._release(parameter)
-        return held_bytes
+        return starting, running
 
     def drop_the_order(self) -> None:
         self.follows = False
@@ -138,7 +149,7 @@ class _Coordinator:
         buffer_bytes = sum(parameter.size_bytes for parameter in bucket) if len(bucket) > 1 else 0
         for parameter in bucket:
             self.gathered.add(parameter)
-            self._in_flight[parameter] = buffer_bytes
+            self._in_flight[parameter] = _Buffer(buffer_bytes, bucket[-1])
             self._gathered_bytes += parameter.size_bytes
             self._room_elements -= parameter.elements
 

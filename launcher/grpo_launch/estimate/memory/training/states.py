@@ -41,7 +41,8 @@ class States:
 def replicated_states(job: Job, model: Model, weights: Weights, loading: Loading, optimizer: Optimizer) -> States:
     """One process, or DistributedDataParallel."""
     used_bytes = weights.trainable_bytes - weights.unused_bytes
-    in_float32 = weights.trainable_bytes >= FLOAT32 * weights.trainable_elements
+    largest = max(weights.all, key=lambda weight: weight.trainable_elements)
+    in_float32 = weights.gradient_bytes(largest) >= FLOAT32 * largest.trainable_elements
     return States(
         weights=weights.total_bytes,
         optimizer=optimizer.state_bytes(weights.trainable_elements * weights.used_share, used_bytes),
@@ -50,10 +51,10 @@ def replicated_states(job: Job, model: Model, weights: Weights, loading: Loading
         gradients_come_one_by_one=True,
         # DDP's buckets are a second copy, since Trainer leaves gradient_as_bucket_view off.
         buckets=weights.trainable_bytes if job.ranks > 1 else 0,
-        step_buffers=optimizer.step_bytes(used_bytes, weights.largest_trainable_elements, in_float32=in_float32),
+        step_buffers=optimizer.step_bytes(used_bytes, largest.trainable_elements, in_float32=in_float32),
         at_engine_start=weights.total_bytes,
         loading=weights.total_bytes,
-        has_master_weights=in_float32,
+        has_master_weights=weights.trainable_bytes >= FLOAT32 * weights.trainable_elements,
         host_loading=0 if loads_onto_the_gpu(job) else host_copy_bytes(model, weights, loading),
     )
 
