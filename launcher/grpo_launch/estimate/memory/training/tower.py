@@ -82,6 +82,8 @@ class Tower:
         if not (layer.gradients or (checkpointing and self.text.model.family.checkpoints_a_frozen_tower)):
             return TowerCost(projector.saved * bool(gradients), outputs, casts, gradients, inference, inference)
         base = self._shared + (pixels if any(weight.trains for weight in self._block) else 0)
+        if checkpointing and self.text.weights.lora and self.text.model.family.has_siglip_tower:
+            base += stream  # the convolution's result is made a leaf, before the positions are added
         working = layer.backward + stream
         if checkpointing:
             layers: float = depth * stream
@@ -151,7 +153,8 @@ class Tower:
 
     def _projector(self) -> list[Operation]:
         """A norm over the patches, then an MLP over the merged ones; once more for each layer that is also fed on."""
-        merged = self._patches * self._width * self._compute
+        pools = self.text.model.family.has_siglip_tower  # which keeps the norm's result in the dtype that it has
+        merged = self._patches * self._width * (FLOAT32 if pools and self.text.loading.autocast else self._compute)
         matrices = [weight for weight in self._weights if _is_matrix(weight) and weight not in self._block]
         linears = [
             op for weight in matrices for op in self._linears([weight], self._image_tokens) * weight.tensor.count
