@@ -101,6 +101,8 @@ CASES = [
          FLOAT32 | REFERENCE | SEVEN | batch(8, 1024, 4) | sharded("zero3"), None, 22.40),
     case("a lone sequence needs no mask", NEW_RLOO, "granite-3.3-8b", 200,
          NO_CHECKPOINTING | ALL_LINEAR | batch(1, 4096, 2), None, 56.28),
+    case("DeepSpeed casts a float32 head back", NEW_GRPO, "qwen3-8b", 1500,
+         FLOAT32 | {"cast_lm_head_to_fp32": True} | batch(4, 256, 4) | sharded("zero3"), None, 23.22),
 ]
 # fmt: on
 

@@ -136,7 +136,7 @@ def test_a_count_above_the_formulas_replaces_them(after, excess_gib):
     assert (plan.verdict is before.verdict and not corrections(plan)) == (excess_gib == 1)
 
 
-def test_with_images_the_count_replaces_the_formulas_and_the_batch_is_split(after):
+def test_with_unmeasured_images_the_count_replaces_the_formulas_and_the_batch_is_split(after):
     facts = make_facts()
     before = plan_of(replace(facts, text=replace(facts.text, has_images=True)), per_device_train_batch_size=8)
     assert (before.basis, corrections(before)) == (Basis.ASSUMED, {})

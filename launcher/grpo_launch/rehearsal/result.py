@@ -78,8 +78,8 @@ def _counted_memory(report: protocol.Report, plan: Plan) -> CountedMemory | None
 
 
 def _unseen_by_the_formulas(plan: Plan, count: CountedMemory) -> str | None:
-    if plan.facts.text.has_images:
-        return "the images"
+    if plan.facts.text.has_images and not plan.facts.text.heaviest_rows:
+        return "images that could not be measured"
     if any(model and model.estimate_reason for model in (plan.facts.model, *plan.facts.reward_models)):
         return "an architecture that the formulas only estimate"
     # Where they agree, the script has done nothing to its model, and the formulas say more about the parts.

@@ -40,16 +40,17 @@ def _tiled(job: Job, model: Model, weights: Weights, loading: Loading, tokens: i
     """TRL's kernels/chunked_logprob.py."""
     head = weights.head
     compute = FLOAT32 if job.value("cast_lm_head_to_fp32") else loading.compute_bytes
-    head_bytes = max(loading.stream_bytes, compute)
+    hidden_bytes = max(loading.stream_bytes, compute)
+    head_bytes = loading.stream_bytes if job.sharding.deepspeed else hidden_bytes  # DeepSpeed casts a float32 head back
     hidden = tokens * model.hidden_size
     tile = min(tokens, trl.TILE_TOKENS) * width * compute
-    cast = min(width, model.vocab_size) * model.hidden_size * compute if head_bytes > compute else 0
+    cast = min(width, model.vocab_size) * model.hidden_size * compute if head_bytes != compute else 0
     if job.settings.use_cpu:
         tile += min(tokens, trl.TILE_TOKENS) * min(width, model.vocab_size) * _TILE_BYTES_WITHOUT_TRITON
-    forward = hidden * head_bytes + tile + cast
+    forward = hidden * hidden_bytes + tile + cast
     # Both gradients are summed in float32, and converted at the end.
-    summed = FLOAT32 + (head_bytes if head_bytes < FLOAT32 else 0)
-    gradients = (hidden + (head.tensor.elements if head.trains else 0)) * summed
+    parts = (hidden, hidden_bytes), (head.tensor.elements * head.trains, head_bytes)
+    gradients = sum(elements * (FLOAT32 + (size if size < FLOAT32 else 0)) for elements, size in parts)
     return HeadCost(inference=forward, forward=forward, backward=forward + gradients)
 
 
