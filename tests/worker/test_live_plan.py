@@ -72,6 +72,11 @@ def test_sharding_chosen_in_code_is_planned_and_no_flag_is_offered_against_it(lo
     assert (job.sharding.strategy, job.launcher_config.typed_line) == (strategy, "")
 
 
+def test_the_unfused_adam_is_not_taken_for_the_default(look, config):
+    config.optim = "adamw_torch"
+    assert look().budget.trainer.phases["optimizer_step"]["optimizer_buffers"] > 0
+
+
 def test_the_gpu_is_the_one_that_the_process_sees(look, monkeypatch):
     machine = replace(make_facts(gpus="2xL4", free_gib={0: 0.5}).machine, is_here=True)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")

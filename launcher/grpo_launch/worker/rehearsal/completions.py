@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,8 +33,7 @@ class Completion:
 EMPTY = Completion("empty", "")
 PROSE = Completion("prose", _PROSE.strip())
 FULL_LENGTH = Completion("full length", _PROSE, tokens_short=0)
-# The second ends by itself, so that the batch is padded, and is not masked whole as truncated.
-LONGEST_BATCH = (FULL_LENGTH, Completion(FULL_LENGTH.kind, _PROSE, tokens_short=2))
+_NEARLY_FULL = Completion(FULL_LENGTH.kind, _PROSE, tokens_short=2)  # it ends by itself, and is not masked as truncated
 
 
 def written_for(row: Mapping[str, Any], users: Sequence[str], fits: Callable[[str], bool]) -> list[Completion]:
@@ -74,15 +73,19 @@ class Writer:
         self.max_tokens = 1
         self.is_for_the_policy = False  # otherwise a judge is asked, or the script is trying its model out
         self._reporter = reporter
-        self.prepare(LONGEST_BATCH)
+        self.prepare_the_longest_batch()
 
     @property
     def tokenizer(self) -> Any:
         return getattr(self.processor, "tokenizer", self.processor)
 
-    def prepare(self, completions: Sequence[Completion]) -> None:
+    def prepare(self, completions: Iterable[Completion]) -> None:
         self._upcoming = itertools.cycle(completions)
         self._is_first_turn = True
+
+    def prepare_the_longest_batch(self) -> None:
+        """Only one is of full length, so that its micro-batch is padded even where TRL sorts them by length."""
+        self.prepare(itertools.chain([FULL_LENGTH], itertools.repeat(_NEARLY_FULL)))
 
     def write(self, count: int, max_tokens: int | None) -> list[list[int]]:
         if not self.is_for_the_policy:

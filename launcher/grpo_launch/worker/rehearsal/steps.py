@@ -7,7 +7,7 @@ from transformers import TrainerCallback
 
 from grpo_launch.protocol.rehearsal import Input, Outcome, Phase, Problem, ProblemKind, Request
 from grpo_launch.worker.rehearsal import shortcuts, tools
-from grpo_launch.worker.rehearsal.completions import FULL_LENGTH, LONGEST_BATCH, Writer
+from grpo_launch.worker.rehearsal.completions import FULL_LENGTH, Writer
 from grpo_launch.worker.rehearsal.gradients import GradientWatch
 from grpo_launch.worker.rehearsal.hollow_tensors import HollowTensors
 from grpo_launch.worker.rehearsal.peaks import PhasePeaks
@@ -96,7 +96,7 @@ class Steps(TrainerCallback):  # type: ignore[misc]
         if is_training and self._longest:
             batch = filled_with(self._longest, batch)
             self._reporter.report.input = describe(self._longest, FULL_LENGTH)
-        self._writer.prepare(LONGEST_BATCH)
+        self._writer.prepare_the_longest_batch()
         self._enter(Phase.SCORE if is_training else Phase.EVALUATE)
         scored = generate_and_score(batch)
         self._writer.is_for_the_policy = False

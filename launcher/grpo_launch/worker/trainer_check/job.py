@@ -24,6 +24,7 @@ from grpo_launch.worker.trainer_check.arguments import TrainerArguments
 
 # Read from the objects that they were turned into, or of no concern to a plan.
 _NOT_TAKEN = ("deepspeed", "fsdp", "fsdp_config", "accelerator_config", "model_init_kwargs", "generation_batch_size")
+_DEFAULTS_THAT_VARY = (*CHECKPOINTING_KEYS, "optim")  # left unset, these would be planned as another value
 _MOSTLY = 0.5  # with less frozen, as a vision tower is, a budget for all the weights is still near enough
 
 
@@ -44,7 +45,7 @@ def live_job(
             is_taken = name in keys and name not in _NOT_TAKEN and not is_secret_key(name, value)
             if (
                 is_taken
-                and (value != keys[name].default or name in CHECKPOINTING_KEYS)
+                and (value != keys[name].default or name in _DEFAULTS_THAT_VARY)
                 and _is_as_a_recipe_has_it(keys[name], value)
             ):
                 recipe[name] = value
