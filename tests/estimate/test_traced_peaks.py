@@ -103,6 +103,8 @@ CASES = [
          NO_CHECKPOINTING | ALL_LINEAR | batch(1, 4096, 2), None, 56.28),
     case("DeepSpeed casts a float32 head back", NEW_GRPO, "qwen3-8b", 1500,
          FLOAT32 | {"cast_lm_head_to_fp32": True} | batch(4, 256, 4) | sharded("zero3"), None, 23.22),
+    case("ZeRO-3 prefetches for a reference only before the first step", NEW_GRPO, "llama-2-7b", 1024,
+         REFERENCE | SEVEN | batch(1, 1024, 2) | sharded("zero3"), 3.87, 3.43),
 ]
 # fmt: on
 

@@ -50,6 +50,11 @@ class Steps(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, *_args: Any, **_kwargs: Any) -> None:
         self._gradients = GradientWatch(self._trainer)
 
+    def on_step_begin(self, *_args: Any, **_kwargs: Any) -> None:
+        """Both steps generate, even if one generation would serve them: only the second finds the states there."""
+        if hasattr(self._trainer, "_step"):
+            self._trainer._step = 0
+
     def on_pre_optimizer_step(self, *_args: Any, **_kwargs: Any) -> None:
         self._reporter.enter(Phase.OPTIMIZER_STEP)
         gradients = self._reporter.report.gradients = self._gradients.before_the_optimizer_steps()

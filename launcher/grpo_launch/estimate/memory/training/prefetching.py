@@ -40,26 +40,26 @@ class _PlayedPass:
 
 
 @lru_cache(maxsize=64)  # a search asks for the same few under every batch
-def gathered_in(passes: tuple[Pass, ...], modules: Modules, limits: Limits) -> tuple[Gathered, Gathered]:
-    """The most in the training passes, and in the others."""
-    training: set[_PlayedPass] = set()
-    scoring: set[_PlayedPass] = set()
+def gathered_in(passes: tuple[tuple[Pass, float], ...], modules: Modules, limits: Limits) -> tuple[Gathered, Gathered]:
+    """The most in the training passes, and in the others. Each comes with the bytes of states that it finds absent."""
+    training: set[tuple[_PlayedPass, float]] = set()
+    scoring: set[tuple[_PlayedPass, float]] = set()
     recorded, left = None, frozenset[Parameter]()
-    for kind in passes:
+    for kind, absent_bytes in passes:
         played = _play(modules, limits, kind, recorded, left)
-        (training if kind is Pass.TRAINING else scoring).add(played)
+        (training if kind is Pass.TRAINING else scoring).add((played, absent_bytes))
         recorded, left = None if played.has_departed else recorded or kind, played.left
     return _most_of(training, modules.layers), _most_of(scoring, modules.layers)
 
 
-def _most_of(passes: Iterable[_PlayedPass], layers: int) -> Gathered:
+def _most_of(passes: Iterable[tuple[_PlayedPass, float]], layers: int) -> Gathered:
     most: dict[Point, float] = {}
     by_layer = {point: [0.0] * layers for point in (Point.LAYERS, Point.BETWEEN_LAYERS, Point.LAYERS_BACKWARD)}
-    for played in passes:
+    for played, absent_bytes in passes:
         for (point, layer), size in played.most_bytes.items():
-            most[point] = max(most.get(point, 0), size)
+            most[point] = max(most.get(point, 0), size - absent_bytes)
             if point in by_layer:
-                by_layer[point][layer] = max(by_layer[point][layer], size)
+                by_layer[point][layer] = max(by_layer[point][layer], size - absent_bytes)
     return Gathered(most, by_layer)
 
 

@@ -20,7 +20,7 @@ from grpo_launch.facts.model import Model
 from grpo_launch.upstream import deepspeed, transformers, trl
 
 _PASSES_TO_SETTLE = 3  # of one kind in a row: one discards ZeRO-3's order, one is recorded, and one follows it
-_ONLY_SCORING = (Pass.SCORING,) * _PASSES_TO_SETTLE
+_ONLY_SCORING = ((Pass.SCORING, 0.0),) * _PASSES_TO_SETTLE
 
 
 def zero3_states(job: Job, model: Model, weights: Weights, loading: Loading, optimizer: Optimizer) -> States:
@@ -30,8 +30,8 @@ def zero3_states(job: Job, model: Model, weights: Weights, loading: Loading, opt
     master = share * config.master_bytes
     offloads_optimizer = job.sharding.offload != "none"
     needs_no_copy = loading.stored_bytes == FLOAT32 and job.stack.has(deepspeed.ZERO3_FLOAT32_WEIGHTS_ARE_THE_MASTER)
-    optimizer_bytes = optimizer.state_bytes(share, share * config.moment_bytes)
-    optimizer_bytes += 0 if needs_no_copy and not offloads_optimizer else master
+    moments = optimizer.state_bytes(share, share * config.moment_bytes)
+    optimizer_bytes = moments + (0 if needs_no_copy and not offloads_optimizer else master)
     gradients = share * config.gradient_bytes
     sub_group = _sub_group_elements(weights, config, job.ranks)
     sub_group_master = sub_group * config.master_bytes
@@ -45,7 +45,8 @@ def zero3_states(job: Job, model: Model, weights: Weights, loading: Loading, opt
     second_shard = weights.total_bytes / config.second_shard_ranks if config.second_shard_ranks > 1 else 0
     modules = _modules(job, model, weights, config)
     _, to_generate = gathered_in(_ONLY_SCORING, modules, config.limits)
-    to_train, to_score = gathered_in(_passes_of_the_policy(job) if trains else _ONLY_SCORING, modules, config.limits)
+    passes = _passes_of_the_policy(job, 0 if offloads_optimizer else moments) if trains else _ONLY_SCORING
+    to_train, to_score = gathered_in(passes, modules, config.limits)
     # A gradient waits for the next one before it is reduced. Several that share a bucket are copied for that.
     reducing = max(weights.largest_trainable_layer_elements, min(config.reduce_bucket, weights.trainable_elements))
     return States(
@@ -89,15 +90,19 @@ def _modules(job: Job, model: Model, weights: Weights, config: ZeroConfig) -> Mo
     )
 
 
-def _passes_of_the_policy(job: Job) -> tuple[Pass, ...]:
+def _passes_of_the_policy(job: Job, moments_bytes: float) -> tuple[tuple[Pass, float], ...]:
+    """The first generation is scored before the optimizer has made its moments."""
+
     def scoring(batches: int) -> list[Pass]:
         kinds = [Pass.SCORING] * scores_old_policy(job) + [Pass.WITHOUT_ADAPTERS] * is_its_own_reference(job)
         return [kind for kind in kinds for _ in range(min(batches, _PASSES_TO_SETTLE))]
 
     trainings = min(job.batch.micro_steps_between_generations, _PASSES_TO_SETTLE)
-    generation = [*scoring(job.batch.steps_per_generation), *[Pass.TRAINING] * trainings]
+    scored = scoring(job.batch.steps_per_generation)
+    generation = [*scored, *[Pass.TRAINING] * trainings]
     evaluation = [*scoring(1), Pass.SCORING] * _PASSES_TO_SETTLE * job.settings.evaluates
-    return (*generation * _PASSES_TO_SETTLE, *evaluation, *generation)
+    passes = (*generation * _PASSES_TO_SETTLE, *evaluation, *generation)
+    return tuple((kind, moments_bytes * (index < len(scored))) for index, kind in enumerate(passes))
 
 
 def _keeps_recomputed_weights(job: Job) -> bool:
