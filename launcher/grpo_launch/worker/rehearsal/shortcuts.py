@@ -26,6 +26,9 @@ def skip_repeated_micro_batches(base: Any) -> None:
     @around(base, "training_step")
     def _(train: Any, trainer: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         step = trainer.state.global_step
+        if step == 0 and _needs_another_pass(trainer):
+            train(trainer, model, inputs, *args, **kwargs)
+            trainer._step += 1  # so that the next one is of the same generation
         if trainer.accelerator.sync_gradients or passes[step] < _passes_before_the_last(trainer):
             passes[step] += 1
             return train(trainer, model, inputs, *args, **kwargs)
@@ -39,12 +42,23 @@ def skip_repeated_micro_batches(base: Any) -> None:
 def _passes_before_the_last(trainer: Any) -> int:
     """ZeRO-3 prefetches only in the third training pass after a scoring pass, or once two have run in a row."""
     is_counted = trainer.state.global_step > 0
-    if trainer.is_deepspeed_enabled and trainer.accelerator.state.deepspeed_plugin.zero_stage == 3:
+    if _uses_zero3(trainer):
         if trainer.args.gradient_accumulation_steps == 2:
             return 1
         if is_counted and getattr(trainer, "_has_scored_with_the_policy", False):
             return 2
     return int(is_counted)
+
+
+def _needs_another_pass(trainer: Any) -> bool:
+    """Where one generation serves several steps of one pass each, ZeRO-3 records its order only in the second."""
+    passes = (getattr(trainer.args, "steps_per_generation", None) or 1) * getattr(trainer, "num_iterations", 1)
+    has_one_to_a_step = trainer.args.gradient_accumulation_steps == 1 and hasattr(trainer, "_step")
+    return bool(_uses_zero3(trainer) and has_one_to_a_step and passes > 1)
+
+
+def _uses_zero3(trainer: Any) -> bool:
+    return bool(trainer.is_deepspeed_enabled and trainer.accelerator.state.deepspeed_plugin.zero_stage == 3)
 
 
 def skip_repeated_scoring(trainer: Any) -> None:
