@@ -7,6 +7,7 @@ from pathlib import Path
 
 from grpo_launch import retry
 from grpo_launch.errors import InputError
+from grpo_launch.estimate.memory.trainer import mixes_lengths
 from grpo_launch.facts import Facts
 from grpo_launch.findings import Dependency
 from grpo_launch.gather import installed_stack
@@ -38,6 +39,7 @@ class Rehearse(StopPoint):
             is_sharded=not job.sharding.is_plain_ddp,
             env=rank_variables(job, running_recipe(job, invocation.folder), invocation.folder),
             attends_with_cudnn=plan.placement.attends_with_cudnn,
+            mixes_lengths=mixes_lengths(job),
             completions=self._completions,
             checks_trainer=needs_trainer_check(plan),
             timeout_seconds=_timeout_seconds(plan),

@@ -168,7 +168,7 @@ class _Step:
         accumulates = job.batch.accumulation_steps > 1
         policy = replace(self.policy, loading=while_training(job, self.policy.loading))
         layers = self._layers(policy, job.batch.micro_sequences, self._length)
-        layers = replace(layers, is_padded=self.pads_to_a_multiple or bool(self.image_rows) or _mixes_lengths(job))
+        layers = replace(layers, is_padded=self.pads_to_a_multiple or bool(self.image_rows) or mixes_lengths(job))
         checkpointing = recomputes_layers(job)
         moments = passes.training_moments(
             layers,
@@ -303,7 +303,7 @@ def _scores_first(job: Job) -> bool:
     return reference_scores or scores_old_policy(job) or job.settings.evaluates
 
 
-def _mixes_lengths(job: Job) -> bool:
+def mixes_lengths(job: Job) -> bool:
     """Whether a micro-batch may hold padding: all but a lone, trimmed sequence of a rank that has one prompt do."""
     batch, rollouts = job.batch, job.script.rollouts
     is_alone = batch.micro_sequences == 1 and job.stack.has(trl.MICRO_BATCHES_ARE_TRIMMED)

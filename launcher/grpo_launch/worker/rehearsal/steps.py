@@ -30,6 +30,7 @@ class Steps(TrainerCallback):  # type: ignore[misc]
         self._rewards = Rewards(trainer, reporter, tensors, writer)
         self._probes = Probes(trainer, request, reporter, writer, self._rewards)
         self._longest: Row | None = None
+        self._pads_lone_sequences = request.mixes_lengths and trainer.args.per_device_train_batch_size == 1
         writer.processor = trainer.processing_class
         writer.max_tokens = trainer.args.max_completion_length or TOKENS_WHERE_UNLIMITED
         if not trainer.args.max_completion_length:
@@ -105,6 +106,8 @@ class Steps(TrainerCallback):  # type: ignore[misc]
         self._enter(Phase.SCORE if is_training else Phase.EVALUATE)
         scored = generate_and_score(batch)
         self._writer.is_for_the_policy = False
+        if self._pads_lone_sequences and isinstance(scored, Mapping) and "prompt_mask" in scored:
+            scored["prompt_mask"][:, 0] = 0  # as beside a longer prompt, for which attention needs a mask
         return scored
 
     def _compute_loss(self, compute_loss: Any, *args: Any, **kwargs: Any) -> Any:
