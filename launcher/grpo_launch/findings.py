@@ -131,6 +131,9 @@ class Skipped:
     reason: str
 
 
+WAITS_FOR_THE_TRAINER = "checked when the script builds its trainer"
+
+
 def gravest_first(findings: Iterable[Finding]) -> list[Finding]:
     """Errors that stand come before those that were corrected."""
     severities = list(Severity)

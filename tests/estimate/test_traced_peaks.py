@@ -21,7 +21,7 @@ from tests.oracles.trainer_settings import (
     batch,
     sharded,
 )
-from tests.oracles.trainer_trace import RECIPE
+from tests.oracles.trainer_trace import AMPERE_KERNELS, RECIPE
 
 NEW_GRPO, NEW_RLOO = (make_stack().training_with(trainer) for trainer in (GRPO, RLOO))
 OLD_RLOO = make_stack(trl="0.24.0", transformers="4.57.6", accelerate="1.11.0").training_with(RLOO)
@@ -40,10 +40,10 @@ SQUARE = Image(Size(448, 448), 256, Size(448, 448))
 WIDE = Image(Size(1280, 720), 880, Size(1280, 704))
 
 
-def case(term, stack, model, prompt_tokens, keys, score_gib, step_gib, images=(), rewards=()):
+def case(term, stack, model, prompt_tokens, keys, score_gib, step_gib, images=(), rewards=(), kernels=AMPERE_KERNELS):
     """`step_gib` is the peak of the backward pass and the optimizer's step, which DeepSpeed takes within it."""
     job = Job({**RECIPE, "beta": 0.0, **keys}, stack, Script("train.py", False, stack.trainer))
-    return pytest.param(job, model, rewards, prompt_tokens, images, [score_gib, step_gib], id=term)
+    return pytest.param(job, model, rewards, prompt_tokens, images, kernels, [score_gib, step_gib], id=term)
 
 
 # fmt: off
@@ -109,10 +109,10 @@ CASES = [
 # fmt: on
 
 
-@pytest.mark.parametrize(("job", "model", "rewards", "prompt_tokens", "images", "traced_gib"), CASES)
-def test_the_plan_is_within_3_percent_over_and_1_under(job, model, rewards, prompt_tokens, images, traced_gib):
+@pytest.mark.parametrize(("job", "model", "rewards", "prompt_tokens", "images", "kernels", "traced_gib"), CASES)
+def test_the_plan_is_within_3_percent_over_and_1_under(job, model, rewards, prompt_tokens, images, kernels, traced_gib):
     sizes = prompt_tokens, job.settings.max_completion_length, (RowImages(1, tuple(images)),) * bool(images)
-    memory = trainer_memory(job, make_model(model), tuple(map(make_model, rewards)), *sizes, attends_with_cudnn=False)
+    memory = trainer_memory(job, make_model(model), tuple(map(make_model, rewards)), *sizes, kernels=kernels)
     score, *step = (sum(memory.phases[phase].values()) / GIB for phase in ("score", "backward", "optimizer_step"))
     ratios = [planned / traced for planned, traced in zip((score, max(step)), traced_gib, strict=True) if traced]
     assert ratios == pytest.approx([1.01] * len(ratios), abs=0.02)

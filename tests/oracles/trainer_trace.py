@@ -14,8 +14,10 @@ from grpo_launch.config.script import Script
 from grpo_launch.config.sharding import Strategy
 from grpo_launch.data import probe_text
 from grpo_launch.estimate.memory.trainer import trainer_memory
+from grpo_launch.estimate.memory.training.sdpa import SdpaPath
 from grpo_launch.facts.text import Text
 from grpo_launch.protocol.rehearsal import Request
+from grpo_launch.upstream.hardware import SdpaKernels
 from grpo_launch.upstream.keys import keys_for
 from grpo_launch.upstream.trainers import GRPO, Trainer
 from grpo_launch.worker.rehearsal import ranks
@@ -31,6 +33,8 @@ ENVIRONMENT = {
     "USE_HUB_KERNELS": "0",
     "CPU_STACK_HIDE": "vllm,kernels",  # an older huggingface_hub cannot import the second
 }
+AMPERE_KERNELS = SdpaKernels(has_flash=True, has_cudnn=False)
+TURING_KERNELS = SdpaKernels(has_flash=False, has_cudnn=False)
 RECIPE = {
     "dtype": "bfloat16",
     "bf16": True,
@@ -59,6 +63,7 @@ class Setting:
     users_script: bool = False  # in place of TRL's own
     images: tuple = ()  # the sizes of each row's, on top of `prompt_tokens`
     trainer: Trainer = GRPO
+    kernels: SdpaKernels = AMPERE_KERNELS
     example_script: str | None = None  # in recipes/; only a rehearsal runs it
 
     @property
@@ -116,13 +121,17 @@ def installed_stack(overlay=None):
     return make_stack(**{name: distribution.version for name, distribution in found.items() if distribution})
 
 
-def _planned(job, setting):
+def _memory(job, setting):
     rewards = (make_model(setting.reward_model),) if setting.reward_model else ()
     completion_tokens = job.settings.max_completion_length
     text = probe_text(job, is_here=True)[0] if setting.images else Text(setting.prompt_tokens)
     model, prompt_tokens = make_model(setting.model), text.longest_prompt_tokens
     sizes = (prompt_tokens, completion_tokens, text.heaviest_rows)
-    memory = trainer_memory(job, model, rewards, *sizes, attends_with_cudnn=False)
+    return trainer_memory(job, model, rewards, *sizes, kernels=setting.kernels)
+
+
+def _planned(job, setting):
+    memory = _memory(job, setting)
     always_gathers = job.sharding.strategy is Strategy.ZERO3 and "ds3_gather_for_generation" not in job.keys
     phases = ("generate",) * (setting.generates or always_gathers) + ("score", "backward", "optimizer_step")
     return {phase: sum(memory.phases[phase].values()) for phase in phases}
@@ -155,6 +164,8 @@ def _prepare(folder, setting, stack):
     (folder / "recipe.yaml").write_text(yaml.safe_dump({key: recipe[key] for key in recipe if key != "launch"}))
     options = {"generates": setting.generates, "users_script": setting.users_script, "env": _rank_env(job, folder)}
     options |= {"trainer": trainer.class_name, "script": trainer.script_module}
+    options |= {"has_flash": setting.kernels.has_flash, "num_generations": job.batch.num_generations}
+    options |= {"has_a_full_group": _memory(job, setting).sdpa_path is SdpaPath.MATH}
     (folder / "options.json").write_text(json.dumps(options))
     return job
 

@@ -1,6 +1,6 @@
 """A job in the terms of the table of bugs, and the rows that hold for it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from grpo_launch.checks.hardware import requested_attention
 from grpo_launch.checks.registry import CheckContext
@@ -32,7 +32,6 @@ def run_of(context: CheckContext) -> Run:
     checkpointing = checkpointing_of(job)
     has_torchrun = job.launcher in (Launcher.TORCHRUN, Launcher.DEEPSPEED)
     capabilities = filter(None, (gpu.compute_capability for gpu in facts.machine.gpus))
-    zero = job.sharding.deepspeed.get("zero_optimization")
     return Run(
         value=job.value,
         written=frozenset(job.recipe),
@@ -43,7 +42,7 @@ def run_of(context: CheckContext) -> Run:
         has_rank_variables=job.ranks > 1 or not job.sharding.is_plain_ddp or has_torchrun or "RANK" in context.env,
         strategy=job.sharding.strategy.value,
         is_plain_ddp=job.sharding.is_plain_ddp,
-        zero_settings=zero if isinstance(zero, Mapping) else {},
+        zero_settings=job.sharding.deepspeed_section("zero_optimization"),
         engine=job.engine.mode.value if job.engine else None,
         starts_the_server=not (names_a_server(job) or facts.server_answers),
         micro_sequences=job.batch.micro_sequences,

@@ -154,7 +154,7 @@ def precision_chosen_in_code(context: CheckContext) -> Iterator[Finding]:
 @check
 def deepspeed_stage(context: CheckContext) -> Iterator[Outcome]:
     job = context.job
-    zero = job.sharding.deepspeed.get("zero_optimization", {})
+    zero = job.sharding.deepspeed_section("zero_optimization")
     if job.sharding.deepspeed and job.sharding.strategy is Strategy.DDP:
         yield Skipped("memory", "DeepSpeed at stage 0 is budgeted as plain data parallel, without its master weights")
     for name in map(str, zero):

@@ -118,7 +118,7 @@ def one_strategy(context: CheckContext) -> Iterator[Outcome]:
             f"{flag.argv[0]} is given, {loses}", help=help, keys=[flag.name], place=flag.place
         )
     elif key := next((key for key in ("deepspeed", "fsdp") if job.value(key)), None):
-        stage = sharding.deepspeed.get("zero_optimization", {}).get("stage")
+        stage = sharding.deepspeed_section("zero_optimization").get("stage")
         if key.upper() != file_type or (file.get("deepspeed_config") or {}).get("zero_stage", stage) != stage:
             yield STRATEGY_OVERRULED.found(f"the recipe sets {key}:, {loses}", keys=[key])
 

@@ -8,7 +8,7 @@ from grpo_launch.config.job import Job
 from grpo_launch.estimate.memory.conversations import has_later_turns, results_are_unbounded
 from grpo_launch.estimate.memory.lengths import context_tokens
 from grpo_launch.facts.tools import Culprit
-from grpo_launch.findings import Dependency, Finding, Rule, Severity, Skipped
+from grpo_launch.findings import WAITS_FOR_THE_TRAINER, Dependency, Finding, Rule, Severity, Skipped
 from grpo_launch.upstream import transformers, trl
 
 TEMPLATE_CANNOT_CALL_TOOLS = Rule(
@@ -66,7 +66,7 @@ def environment_supplies_prompts(job: Job) -> bool:
 def tools_are_usable(context: CheckContext) -> Iterator[Outcome]:
     script = context.job.script
     if script.rollouts.calls_tools and not script.has_built_its_trainer:
-        yield Skipped("tools and the chat template", "checked when the script builds its trainer")
+        yield Skipped("tools and the chat template", WAITS_FOR_THE_TRAINER)
     for fault in context.facts.text.tool_use.faults:
         yield _RULES[fault.culprit].found(fault.message, place=fault.place)
 

@@ -88,6 +88,10 @@ class Sharding:
         """torch's own, and not DeepSpeed at stage 0."""
         return self.strategy is Strategy.DDP and not self.deepspeed
 
+    def deepspeed_section(self, name: str) -> Mapping[str, Any]:
+        section = self.deepspeed.get(name)
+        return section if isinstance(section, Mapping) else {}
+
 
 def resolve_sharding(launch: Launch, chosen: Sharding | None, stack: Stack) -> Sharding:
     """The sharding that runs: `launch:` over what the user's files and flags chose, keeping what still applies."""

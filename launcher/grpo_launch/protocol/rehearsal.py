@@ -18,7 +18,10 @@ class Request:
     is_sharded: bool = False  # then even one rank joins a process group
     env: Mapping[str, str] = field(default_factory=dict)  # the sharding and precision that a launcher would set
     attends_with_cudnn: bool = False  # the planned GPUs do, so TRL pads for them
-    mixes_lengths: bool = False  # a real micro-batch may be padded, although one of a single row is not
+    attends_with_flash: bool = True
+    # The micro-batch that takes most memory:
+    is_padded: bool = False  # even where it is a single row
+    is_a_full_group: bool = False  # one prompt's completions, all of full length, and so without padding
     completions: Sequence[str] = ()  # the user's own
     checks_trainer: bool = False  # as the real run would
     timeout_seconds: float = 600

@@ -66,7 +66,7 @@ def _counted_memory(report: protocol.Report, plan: Plan) -> CountedMemory | None
     if facts.model and report.prompt_tokens and (lengths.prompt_is_assumed or not facts.text.longest_prompt_tokens):
         sizes = (report.prompt_tokens, lengths.completion_tokens, lengths.image_rows)  # those that were counted
         trainer = trainer_memory(
-            plan.job, facts.model, facts.reward_models, *sizes, attends_with_cudnn=plan.placement.attends_with_cudnn
+            plan.job, facts.model, facts.reward_models, *sizes, kernels=plan.placement.sdpa_kernels
         )
     peaks = {
         phase.value: Counted(counted_bytes, sum(trainer.phases[phase].values()), sequences_at_once(plan.job, phase))

@@ -11,7 +11,7 @@ from grpo_launch.estimate.memory.placement import GpuRole
 from grpo_launch.estimate.memory.training.loading import DTYPE_BYTES, loading_of
 from grpo_launch.facts.machine import Gpu
 from grpo_launch.facts.model import Model
-from grpo_launch.findings import COMMAND_MARK, Change, Dependency, Finding
+from grpo_launch.findings import COMMAND_MARK, WAITS_FOR_THE_TRAINER, Change, Dependency, Finding
 from grpo_launch.planner.basis import Basis
 from grpo_launch.planner.plan import Correction, Plan, Verdict
 from grpo_launch.report.conversations import conversation_rows
@@ -168,7 +168,7 @@ def _common_reason(plan: Plan, check: str) -> str | None:
     if not script.has_built_its_trainer and any(
         check in _CHECKS_THAT_WAIT.get(dependency, ()) for dependency in script.overrides
     ):
-        return "checked when the script builds its trainer"
+        return WAITS_FOR_THE_TRAINER
     return None
 
 

@@ -1,5 +1,8 @@
 """What releases need from the GPU, the driver and the host."""
 
+from collections.abc import Collection
+from typing import NamedTuple
+
 from grpo_launch.upstream.releases import VersionRange
 
 # Compute capabilities. Sources: torch's cuda/__init__.py and transformers' modeling_flash_attention_utils.py.
@@ -19,6 +22,20 @@ GPUS_WITHOUT_PEER_TO_PEER = "RTX40"
 FIRST_DRIVER_THAT_KNOWS_IT = (550, 40, 7)
 
 
-def attends_with_cudnn(compute_capability: tuple[int, int] | None) -> bool:
-    """Where TRL's `pad_to_multiple_of: auto` pads. An unknown GPU is taken to."""
-    return compute_capability is None or compute_capability[0] in (HOPPER[0], BLACKWELL[0])
+class SdpaKernels(NamedTuple):
+    """Those beyond the memory-efficient and the math kernel, which every GPU has. Both take only 16 bits."""
+
+    has_flash: bool
+    has_cudnn: bool  # by default, which is where TRL's `pad_to_multiple_of: auto` pads
+
+
+ALL_SDPA_KERNELS = SdpaKernels(has_flash=True, has_cudnn=True)
+
+
+def sdpa_kernels(compute_capabilities: Collection[tuple[int, int] | None]) -> SdpaKernels:
+    """Of several GPUs, what takes most memory on any. An unknown one is taken to be new."""
+    known = [each or HOPPER for each in compute_capabilities]
+    return SdpaKernels(
+        has_flash=all(each >= AMPERE for each in known),
+        has_cudnn=any(major in (HOPPER[0], BLACKWELL[0]) for major, _ in known),
+    )

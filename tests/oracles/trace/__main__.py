@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import traceback
+from functools import partial
 from pathlib import Path
 
 import datasets
@@ -17,6 +18,7 @@ import trl
 from grpo_launch.worker.rehearsal import as_on_cuda, ranks
 from grpo_launch.worker.rehearsal.hollow_tensors import HollowTensors
 from grpo_launch.worker.rehearsal.peaks import PhasePeaks
+from grpo_launch.worker.wrapping import around
 from tests.cpu_stack.tiny import END, SPECIAL_TOKENS
 from tests.cpu_stack.tiny_vision import load_processor
 
@@ -24,11 +26,18 @@ ORDINARY_TOKEN = 67  # "a", which a reward model reads back as one token
 SLOW_IMPORTS = ("trl.trainer.grpo_trainer", "deepspeed", "torch._dynamo")  # once, before the forks
 
 
-def full_length_completions(model, input_ids, *, generation_config, **_):
+def full_length_completions(model, input_ids, *, generation_config, first_short=1, **_):
     """In place of `generate`, where vLLM would do that work. Every other one is a token short, and so padded."""
     completions = input_ids.new_full((len(input_ids), generation_config.max_new_tokens), ORDINARY_TOKEN)
-    completions[1::2, -2] = SPECIAL_TOKENS.index(END)
+    completions[first_short::2, -2] = SPECIAL_TOKENS.index(END)
     return torch.cat([input_ids, completions], dim=1)
+
+
+def without_padding(generate_and_score, *args):
+    scored = generate_and_score(*args)
+    scored["prompt_mask"].fill_(1)
+    scored["completion_mask"].fill_(1)
+    return scored
 
 
 def users_script(trainer, script_arguments, arguments, model_arguments):
@@ -71,6 +80,10 @@ def trace(folder):
     script = importlib.import_module(options["script"])
     generation, trainer = transformers.GenerationMixin, getattr(trl, options["trainer"])
     generate = generation.generate if options["generates"] else full_length_completions
+    torch.backends.cuda.enable_flash_sdp(options["has_flash"])
+    if options["has_a_full_group"]:
+        around(trainer, "_generate_and_score_completions")(without_padding)
+        generate = generate if options["generates"] else partial(generate, first_short=options["num_generations"])
     generation.generate = during(peaks, "generate", generate, then="score")
     scoring = next(name for name in ("_generate_and_score_completions", "_prepare_inputs") if hasattr(trainer, name))
     setattr(trainer, scoring, during(peaks, "score", getattr(trainer, scoring), None))

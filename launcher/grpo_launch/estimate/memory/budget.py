@@ -106,9 +106,7 @@ def budget_for(job: Job, facts: Facts, placement: Placement) -> Budget:
     model = facts.model
     assert model is not None
     lengths = lengths_of(job, model, facts.text)
-    trainer = remembered_trainer_memory(
-        job, model, facts.reward_models, lengths, attends_with_cudnn=placement.attends_with_cudnn
-    )
+    trainer = remembered_trainer_memory(job, model, facts.reward_models, lengths, placement.sdpa_kernels)
     if facts.counted_memory:
         trainer = with_count(trainer, job, facts.counted_memory)
     colocated = job.engine_mode is EngineMode.COLOCATE

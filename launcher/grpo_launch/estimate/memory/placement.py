@@ -33,8 +33,8 @@ class Placement:
         return self.trainer_gpus + self.skipped_gpus + self.engine_gpus
 
     @cached_property
-    def attends_with_cudnn(self) -> bool:
-        return any(hardware.attends_with_cudnn(gpu.compute_capability) for gpu in self.trainer_gpus)
+    def sdpa_kernels(self) -> hardware.SdpaKernels:
+        return hardware.sdpa_kernels([gpu.compute_capability for gpu in self.trainer_gpus])
 
     @cached_property
     def trainer_groups(self) -> tuple[tuple[Gpu, ...], ...]:

@@ -26,6 +26,7 @@ from grpo_launch.estimate.memory.training.loading import (
 from grpo_launch.estimate.memory.training.passes import Moment
 from grpo_launch.estimate.memory.training.points import POINTS_WITH_GRADIENTS, Gathered
 from grpo_launch.estimate.memory.training.resident import Resident, Residents, residents_of
+from grpo_launch.estimate.memory.training.sdpa import SdpaPath, is_never_padded, sdpa_path
 from grpo_launch.estimate.memory.training.states import States, loads_onto_the_gpu
 from grpo_launch.estimate.memory.training.tower import Tower, TowerCost, heaviest_images, pixel_values, stored_bytes
 from grpo_launch.estimate.memory.training.transfers import (
@@ -39,6 +40,7 @@ from grpo_launch.facts.images import Image, RowImages
 from grpo_launch.facts.model import Model
 from grpo_launch.units import round_up
 from grpo_launch.upstream import trl
+from grpo_launch.upstream.hardware import ALL_SDPA_KERNELS, SdpaKernels
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class TrainerMemory:
     checkpoint_bytes: int  # one checkpoint on disk, over all ranks
     load_dtype: str
     has_master_weights: bool  # the optimizer updates float32 copies of the trainable weights
+    sdpa_path: SdpaPath  # of the training pass
 
     @property
     def peak_bytes(self) -> int:
@@ -65,13 +68,13 @@ def trainer_memory(
     completion_tokens: int,
     image_rows: tuple[RowImages, ...] = (),
     *,
-    attends_with_cudnn: bool = True,
+    kernels: SdpaKernels = ALL_SDPA_KERNELS,
 ) -> TrainerMemory:
     residents = residents_of(job, model, reward_models, has_images=bool(image_rows))
     policy = residents.policy
-    multiple = _length_multiple(job, policy, attends_with_cudnn=attends_with_cudnn)
+    multiple = _length_multiple(job, policy, kernels)
     lengths = _padded(prompt_tokens, multiple), _padded(completion_tokens, multiple)
-    step = _Step(job, residents, *lengths, image_rows, pads_to_a_multiple=multiple > 1)
+    step = _Step(job, residents, *lengths, image_rows, kernels, pads_to_a_multiple=multiple > 1)
     phases = {
         Phase.LOAD: step.load(),
         Phase.ENGINE_START: step.engine_start(),
@@ -90,6 +93,7 @@ def trainer_memory(
         checkpoint_bytes=ceil(checkpoint_bytes(job, policy)),
         load_dtype=policy.loading.dtype,
         has_master_weights=policy.states.has_master_weights,
+        sdpa_path=step.training_layers.sdpa_path,
     )
 
 
@@ -105,6 +109,7 @@ class _Step:
     prompt_tokens: int
     completion_tokens: int
     image_rows: tuple[RowImages, ...]
+    kernels: SdpaKernels
     pads_to_a_multiple: bool
 
     @property
@@ -130,6 +135,15 @@ class _Step:
         if batch.micro_steps_between_generations % batch.accumulation_steps:
             return {**self.between_steps, "gradients": states.accumulated_gradients}
         return self.between_steps
+
+    @cached_property
+    def training_layers(self) -> Layers:
+        policy = replace(self.policy, loading=while_training(self.job, self.policy.loading))
+        layers = self._layers(policy, self.job.batch.micro_sequences, self._length)
+        needs_no_mask = is_never_padded(self.job) and not (self.pads_to_a_multiple or self.image_rows)
+        if needs_no_mask and layers.sdpa_path is SdpaPath.MASKED:
+            return replace(layers, sdpa_path=SdpaPath.CAUSAL)
+        return layers
 
     def load(self) -> _Sizes:
         return {"policy_weights": self.policy.states.loading, **self._frozen_models()}
@@ -166,14 +180,12 @@ class _Step:
     def backward(self) -> _Sizes:
         job, states = self.job, self.policy.states
         accumulates = job.batch.accumulation_steps > 1
-        policy = replace(self.policy, loading=while_training(job, self.policy.loading))
-        layers = self._layers(policy, job.batch.micro_sequences, self._length)
-        layers = replace(layers, is_padded=self.pads_to_a_multiple or bool(self.image_rows) or mixes_lengths(job))
+        layers = self.training_layers
         checkpointing = recomputes_layers(job)
         moments = passes.training_moments(
             layers,
             self._tower(layers).cost(checkpointing=checkpointing),
-            self._head(policy, job.batch.micro_sequences),
+            self._head(layers),
             self._scoring_moments(job.batch.micro_sequences) if _scores_within_the_loss(job) else (),
             checkpointing=checkpointing,
             accumulates=accumulates or not states.gradients_come_one_by_one,
@@ -217,7 +229,7 @@ class _Step:
         return passes.inference_moments(
             layers,
             self._tower(layers).cost(),
-            self._head(self.policy, sequences),
+            self._head(layers),
             builds_cache=self.job.stack.has(trl.SCORING_BUILDS_A_KV_CACHE),
             repeats=repeats,
         )
@@ -252,6 +264,7 @@ class _Step:
             sequences,
             length,
             self.job.stack,
+            sdpa_path(self.job, resident.model, resident.loading, self.kernels, sequences),
             fused_kernels=resident.model is self.policy.model and bool(self.job.value("use_liger_kernel")),
         )
 
@@ -277,11 +290,11 @@ class _Step:
         gathers = self.job.ranks > 1 and self.job.value("log_multimodal") is not False
         return (self.job.ranks + 1) * stored_bytes(images) if gathers else 0
 
-    def _head(self, policy: Resident, sequences: int) -> HeadCost:
+    def _head(self, layers: Layers) -> HeadCost:
         length = self.completion_tokens
         if self.job.settings.use_cpu and self.job.stack.has(trl.FUSED_HEAD):
             length += self.prompt_tokens  # without Triton it scores every position
-        return head_cost(self.job, policy.model, policy.weights, policy.loading, sequences, length)
+        return head_cost(self.job, layers.model, layers.weights, layers.loading, layers.sequences, length)
 
     def _peak(
         self, moments: Iterable[Moment], gathered: Gathered, sequences_with_images: int = 0, also_gathered: float = 0
@@ -301,15 +314,6 @@ def _scores_first(job: Job) -> bool:
     """Whether the policy or its reference makes a pass without gradients, other than within the loss."""
     reference_scores = scores_with_reference(job) and not _scores_within_the_loss(job)
     return reference_scores or scores_old_policy(job) or job.settings.evaluates
-
-
-def mixes_lengths(job: Job) -> bool:
-    """Whether a micro-batch may hold padding: all but a lone, trimmed sequence of a rank that has one prompt do."""
-    batch, rollouts = job.batch, job.script.rollouts
-    is_alone = batch.micro_sequences == 1 and job.stack.has(trl.MICRO_BATCHES_ARE_TRIMMED)
-    shares_a_prompt = batch.num_generations % max(1, batch.sequences_per_rank) == 0
-    makes_its_own_prompts = rollouts.has_environment or rollouts.is_custom
-    return not (is_alone and shares_a_prompt) or makes_its_own_prompts or bool(job.value("mask_truncated_completions"))
 
 
 def _scores_within_the_loss(job: Job) -> bool:
@@ -343,10 +347,10 @@ def _whole_bytes(usage: _Sizes) -> Usage:
     return {component: ceil(size) for component, size in usage.items() if size > 0}
 
 
-def _length_multiple(job: Job, policy: Resident, *, attends_with_cudnn: bool) -> int:
+def _length_multiple(job: Job, policy: Resident, kernels: SdpaKernels) -> int:
     multiple = job.value("pad_to_multiple_of")
     if multiple == "auto":
-        return trl.SDPA_LENGTH_MULTIPLE if attends_with_cudnn and policy.loading.attention is Attention.SDPA else 1
+        return trl.SDPA_LENGTH_MULTIPLE if kernels.has_cudnn and policy.loading.attention is Attention.SDPA else 1
     return int(multiple) if str(multiple).isdecimal() and int(multiple) > 0 else 1
 
 

@@ -18,6 +18,7 @@ UNSET_DTYPE_IS_THE_CHECKPOINTS = VersionRange("transformers", since="5.0")  # fl
 EXPERTS_ARE_GROUPED = VersionRange("transformers", since="5.0")  # one grouped product instead of a loop over nn.Linear
 DELTA_RULE_IS_SOLVED_AT_ONCE = VersionRange("transformers", since="5.17")  # Qwen3-Next; before, row by row
 SOFT_CAPS_NEED_EAGER_ATTENTION = VersionRange("transformers", since="5.21")  # Gemma 2; sdpa used to ignore them
+UNMASKED_KEYS_ARE_NOT_REPEATED = VersionRange("transformers", since="4.54")  # sdpa gets `enable_gqa` instead
 DEFAULT_ADAM_IS_FUSED = (VersionRange("transformers", since="4.55"), VersionRange("torch", since="2.8"))
 LORA_REACHES_EXPERTS = VersionRange("transformers", before="5.0")  # later, only in families that PEFT converts
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from grpo_launch.upstream.torch import EFFICIENT_ATTENTION_SHARES_NO_KEYS
 from grpo_launch.worker.rehearsal.hollow_tensors import is_hollow
 from grpo_launch.worker.wrapping import around, do_nothing
 
@@ -36,12 +37,21 @@ def _autocast(*tensors: Any) -> list[Any]:
     return [each.to(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else each for each in tensors]
 
 
+def _falls_back_to_math(query: Any, key: Any) -> bool:
+    has_flash = query.dtype != torch.float32 and torch.backends.cuda.flash_sdp_enabled()
+    shares_keys = key.shape[-3] < query.shape[-3]
+    return bool(shares_keys and not has_flash and EFFICIENT_ATTENTION_SHARES_NO_KEYS.covers(str(torch.__version__)))
+
+
 def _use_cudas_operations(functional: Any) -> None:
     @around(functional, "scaled_dot_product_attention")
     def _(attend: Any, query: Any, key: Any, value: Any, attn_mask: Any = None, *args: Any, **kwargs: Any) -> Any:
         if not is_hollow(query):
             return attend(query, key, value, attn_mask, *args, **kwargs)
         query, key, value = _autocast(query, key, value)
+        if _falls_back_to_math(query, key):
+            with torch.autocast("cpu", enabled=False):
+                return torch._scaled_dot_product_attention_math(query, key, value, attn_mask, *args, **kwargs)[0]
         if attn_mask is not None:  # convert_boolean_attn_mask in ATen's attention.cpp
             attn_mask = attn_mask.to(query.dtype)
         return _FusedAttention.apply(*(each.transpose(1, 2) for each in (query, key, value)), attn_mask).transpose(1, 2)

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,12 +80,14 @@ class Writer:
         return getattr(self.processor, "tokenizer", self.processor)
 
     def prepare(self, completions: Iterable[Completion]) -> None:
-        self._upcoming = itertools.cycle(completions)
-        self._is_first_turn = True
+        self._begin(itertools.cycle(completions))
 
-    def prepare_the_longest_batch(self) -> None:
-        """Only one is of full length, so that its micro-batch is padded even where TRL sorts them by length."""
-        self.prepare(itertools.chain([FULL_LENGTH], itertools.repeat(_NEARLY_FULL)))
+    def prepare_the_longest_batch(self, of_full_length: int = 1) -> None:
+        """The others are shorter, so that a micro-batch is padded even where TRL sorts them by length."""
+        self._begin(itertools.chain([FULL_LENGTH] * of_full_length, itertools.repeat(_NEARLY_FULL)))
+
+    def _begin(self, upcoming: Iterator[Completion]) -> None:
+        self._upcoming, self._is_first_turn = upcoming, True
 
     def write(self, count: int, max_tokens: int | None) -> list[list[int]]:
         if not self.is_for_the_policy:

@@ -91,6 +91,8 @@ class HollowTensors(TorchDispatchMode):  # type: ignore[misc]
         in_backward = torch._C._current_graph_task_id() != -1 and not torch.is_grad_enabled()
         if not (in_backward and operation in IN_PLACE_IN_BACKWARD and args[0]._base is None):
             self.note_peak()
+        if operation is aten._softmax_backward_data.default:  # CUDA's first multiplies its operands, into a copy
+            self.peak_bytes = max(self.peak_bytes, self.live_bytes + result.nbytes)
         return result
 
     def note_peak(self) -> None:

@@ -21,6 +21,7 @@ def install(reporter: Reporter, request: Request) -> None:
         reporter.skip("FSDP's offload", "the states stayed with the model", changes_memory=True)
     _stay_on_the_cpu()
     _answer_the_script(reporter, request.ranks)
+    torch.backends.cuda.enable_flash_sdp(request.attends_with_flash)
     for trainer in TRAINERS if request.attends_with_cudnn else ():
         reporter.patch(trainer.config_module, functools.partial(_pad_as_for_cudnn, trainer.config_name))
     reporter.patch("transformers.training_args", _allow_a_gpus_number_formats)

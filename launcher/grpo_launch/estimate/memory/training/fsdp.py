@@ -26,8 +26,7 @@ def fsdp_states(job: Job, model: Model, weights: Weights, loading: Loading, opti
     optimizer_bytes = optimizer.state_bytes(used_elements / shards, gradients)
 
     root = sum(w.tensor.elements * w.tensor.count for w in weights.all if _is_in_the_root(w))
-    inside = (weight.tensor for weight in weights.all if weight.tensor.role not in OUTSIDE_THE_LAYERS)
-    layer = sum(tensor.elements * tensor.count for tensor in inside) / max(1, len(model.layers))
+    layer = sum(w.tensor.elements * w.tensor.count for w in weights.in_layers) / max(1, len(model.layers))
     gathered, reducing = _units_in_flight(job, weights, root, layer)
     if not reshards:
         gathered = dict.fromkeys(Point, weights.elements)

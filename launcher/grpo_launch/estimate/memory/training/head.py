@@ -48,10 +48,12 @@ def _tiled(job: Job, model: Model, weights: Weights, loading: Loading, tokens: i
     if job.settings.use_cpu:
         tile += min(tokens, trl.TILE_TOKENS) * min(width, model.vocab_size) * _TILE_BYTES_WITHOUT_TRITON
     forward = hidden * hidden_bytes + tile + cast
+    # The backward pass casts a slice of the weight while the one before still has its name.
+    next_cast = cast * min(1, max(0, model.vocab_size / width - 1))
     # Both gradients are summed in float32, and converted at the end.
     parts = (hidden, hidden_bytes), (head.tensor.elements * head.trains, head_bytes)
     gradients = sum(elements * (FLOAT32 + (size if size < FLOAT32 else 0)) for elements, size in parts)
-    return HeadCost(inference=forward, forward=forward, backward=forward + gradients)
+    return HeadCost(inference=forward, forward=forward, backward=forward + next_cast + gradients)
 
 
 def _full_logits(job: Job, model: Model, weights: Weights, loading: Loading, sequences: int, length: int) -> HeadCost:

@@ -11,7 +11,8 @@ from functools import cached_property
 
 from grpo_launch.estimate.memory.training.delta_rule import CHUNK_TOKENS, delta_rule_bytes, gated_norm_bytes
 from grpo_launch.estimate.memory.training.loading import FLOAT32, Attention, Loading
-from grpo_launch.estimate.memory.training.operations import LayerCost, Linear, Operation
+from grpo_launch.estimate.memory.training.operations import SOFTMAX_BACKWARD_COPIES, LayerCost, Linear, Operation
+from grpo_launch.estimate.memory.training.sdpa import SdpaPath
 from grpo_launch.estimate.memory.training.weights import Weight, Weights
 from grpo_launch.facts.model import Layer, Mixer, Model, Role
 from grpo_launch.units import round_up
@@ -31,8 +32,8 @@ class Layers:
     sequences: int
     length: int
     stack: Stack
+    sdpa_path: SdpaPath
     fused_kernels: bool = False  # Liger's norm and SwiGLU
-    is_padded: bool = True
 
     @property
     def tokens(self) -> int:
@@ -47,9 +48,9 @@ class Layers:
     def shared(self) -> float:
         """What all layers are given: a mask for each kind of attention, and the rotary tables."""
         mask_bytes = self.loading.stream_bytes if self.loading.attention is Attention.EAGER else 1
-        kinds = len({layer.mixer for layer in set(self.model.layers)} - {Mixer.LINEAR})
-        masks = self.tokens * self.length * mask_bytes * self._has_a_mask
-        return kinds * (masks + 2 * self.length * self.model.head_dim * self.loading.stream_bytes)
+        kinds = {layer.mixer for layer in set(self.model.layers)} - {Mixer.LINEAR}
+        masks = sum(map(self._has_a_mask, kinds)) * self.tokens * self.length * mask_bytes
+        return masks + len(kinds) * 2 * self.length * self.model.head_dim * self.loading.stream_bytes
 
     @cached_property
     def costs(self) -> list[tuple[LayerCost, int]]:
@@ -65,12 +66,11 @@ class Layers:
                 break
         return saved
 
-    @cached_property
-    def _has_a_mask(self) -> bool:
-        """SDPA needs none for causal attention alone. Only 16-bit kernels then share keys between heads."""
+    def _has_a_mask(self, mixer: Mixer) -> bool:
         if self.loading.attention is not Attention.SDPA:
             return self.loading.attention is Attention.EAGER
-        return self.is_padded or self.model.window_tokens is not None or self.loading.compute_bytes == FLOAT32
+        has_a_window = mixer in (Mixer.SLIDING, Mixer.CHUNKED) and self.length >= (self.model.window_tokens or 0)
+        return has_a_window or self.sdpa_path is SdpaPath.MASKED
 
     @cached_property
     def _costs(self) -> dict[Layer, LayerCost]:
@@ -113,7 +113,8 @@ class Layers:
         # With a mask, which padding makes the rule, no kernel shares keys between heads.
         # A single head is repeated as a view, unless it has to be cast.
         is_view = model.kv_heads == 1 and self.loading.attention is Attention.SDPA and not self.loading.casts_weights
-        kv = max(own_kv, query + value) if self._has_a_mask and not is_view else own_kv
+        has_a_mask = self._has_a_mask(mixer)
+        kv = max(own_kv, query + value) if has_a_mask and not is_view else own_kv
         operands = self.tokens * (query + kv) * compute
         result = self.tokens * value * compute
         projected = self.tokens * (query + own_kv) * self.loading.stream_bytes
@@ -127,8 +128,10 @@ class Layers:
             operations.append(self.norm(self._setting("kv_lora_rank") + self._setting("q_lora_rank"), compute))
         if self.loading.attention is Attention.EAGER:
             return [*operations, self._eager_scores(operands, projected, result), *self._linears(outputs)]
+        if self.sdpa_path is SdpaPath.MATH and not has_a_mask:
+            return [*operations, self._math_scores(projected, result), *self._linears(outputs)]
         # The memory-efficient kernel turns the mask into a bias, in each layer anew.
-        bias = self.tokens * self.length * compute * self._has_a_mask
+        bias = self.tokens * self.length * compute * has_a_mask
         core = Operation(
             saved=operands + result + bias + self.tokens * heads * FLOAT32,
             forward=projected,
@@ -151,8 +154,16 @@ class Layers:
             saved=operands + scores * (softmax + converted + tanh),
             forward=projected + passing,
             inference=projected + operands + passing + scores * (softmax + converted),
-            backward=scores * (2 * softmax - converted) + result,
+            backward=scores * (SOFTMAX_BACKWARD_COPIES * softmax - converted) + result,
         )
+
+    def _math_scores(self, projected: float, result: float) -> Operation:
+        """ATen's _scaled_dot_product_attention_math. It widens its operands, and repeats the keys and values."""
+        one = self.tokens * self.model.attention_heads * self.model.head_dim * FLOAT32
+        scores = self.tokens * self.length * self.model.attention_heads * FLOAT32
+        passing = projected + one + scores + self.length**2 * FLOAT32  # the unscaled keys, and a causal mask
+        saved = 3 * one + scores
+        return Operation(saved, passing, saved + passing, SOFTMAX_BACKWARD_COPIES * scores + result)
 
     def _linear_mixer(self) -> list[Operation]:
         """Budgeted as PyTorch's own chunked gated delta rule, which runs in float32 unless kernels are installed."""

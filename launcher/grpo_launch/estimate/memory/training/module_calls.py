@@ -8,7 +8,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from grpo_launch.estimate.memory.training.points import Point
-from grpo_launch.estimate.memory.training.weights import OUTSIDE_THE_LAYERS, Weight, Weights
+from grpo_launch.estimate.memory.training.weights import Weight, Weights
 from grpo_launch.facts.model import Role
 
 _MODULES_WITHOUT_WEIGHTS = 4  # a layer itself, its attention, its MLP and the activation
@@ -52,27 +52,28 @@ class Modules:
     keeps_recomputed_weights: bool  # frozen ones, until the pass ends
 
     def calls(self, kind: Pass) -> list[Call]:
-        forward = self._forward(kind)
-        return [*forward, *self._backward()] if kind is Pass.TRAINING else [*forward]
+        decoder = self._decoder(adapts=kind is not Pass.WITHOUT_ADAPTERS)
+        forward = self._forward(kind, decoder)
+        return [*forward, *self._backward(decoder)] if kind is Pass.TRAINING else [*forward]
 
-    def _forward(self, kind: Pass) -> Iterator[Call]:
+    def _forward(self, kind: Pass, decoder: list[list[_Module]]) -> Iterator[Call]:
         adapts = kind is not Pass.WITHOUT_ADAPTERS
         saves_experts = self._keeps_experts and kind is Pass.TRAINING
         yield Call(Point.EMBEDDING, uses=self._head if self.holds_the_head else ())
         yield self._embedding_call(Point.EMBEDDING)
         for module in chain.from_iterable(self._tower(adapts=adapts)):
             yield Call(Point.TOWER, 0, module, module)
-        for layer, modules in enumerate(self._decoder(adapts=adapts)):
+        for layer, modules in enumerate(decoder):
             for module in modules:
                 yield Call(Point.LAYERS, layer, module, () if saves_experts and _has_experts(module) else module)
         yield Call(Point.HEAD, 0, self._head, self._head)
         yield Call(Point.LOSS)
 
-    def _backward(self) -> Iterator[Call]:
+    def _backward(self, decoder: list[list[_Module]]) -> Iterator[Call]:
         if self.holds_the_head:  # so that the buffer that it came through is gone before its gradient is made
             yield Call(Point.LOSS, 0, self._head)
         yield Call(Point.HEAD_BACKWARD, 0, self._head, () if self.holds_the_head else self._head)
-        for layer, modules in reversed(list(enumerate(self._decoder(adapts=True)))):
+        for layer, modules in reversed(list(enumerate(decoder))):
             point = Point.LAYERS_BACKWARD if layer else Point.FIRST_LAYER_BACKWARD
             yield from self._layer_backward(point, layer, modules)
         if any(weight.trainable_elements for weight in self._tower_weights):
@@ -120,8 +121,7 @@ class Modules:
         return [self._layer(self._tower_weights, layer, depth, adapts=adapts) for layer in range(depth)]
 
     def _decoder(self, *, adapts: bool) -> list[list[_Module]]:
-        inside = [weight for weight in self.weights.all if weight.tensor.role not in OUTSIDE_THE_LAYERS]
-        return [self._layer(inside, layer, self.layers, adapts=adapts) for layer in range(self.layers)]
+        return [self._layer(self.weights.in_layers, layer, self.layers, adapts=adapts) for layer in range(self.layers)]
 
     def _layer(self, weights: Sequence[Weight], layer: int, depth: int, *, adapts: bool) -> list[_Module]:
         """A tensor that only some layers have is taken to be spread evenly over them."""

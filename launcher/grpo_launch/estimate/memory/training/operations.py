@@ -7,6 +7,8 @@ from itertools import takewhile
 from grpo_launch.estimate.memory.training.loading import Loading
 from grpo_launch.estimate.memory.training.weights import Weight, Weights
 
+SOFTMAX_BACKWARD_COPIES = 3  # the gradient that comes in, its product with the result, and the one that goes out
+
 
 @dataclass(frozen=True)
 class Operation:

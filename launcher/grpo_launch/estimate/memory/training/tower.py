@@ -10,7 +10,7 @@ from math import prod
 
 from grpo_launch.estimate.memory.training.layers import Layers
 from grpo_launch.estimate.memory.training.loading import FLOAT32, Attention
-from grpo_launch.estimate.memory.training.operations import LayerCost, Linear, Operation
+from grpo_launch.estimate.memory.training.operations import SOFTMAX_BACKWARD_COPIES, LayerCost, Linear, Operation
 from grpo_launch.estimate.memory.training.weights import Weight
 from grpo_launch.facts.images import Image, RowImages
 from grpo_launch.facts.model import Model, Role
@@ -140,7 +140,7 @@ class Tower:
             saved=fused.saved + scores * (FLOAT32 + converted),
             forward=fused.forward + at_once * (self._compute + FLOAT32 - converted),
             inference=fused.inference + at_once * (self._compute + 2 * FLOAT32),
-            backward=fused.backward + at_once * (2 * FLOAT32 - converted),
+            backward=fused.backward + at_once * (SOFTMAX_BACKWARD_COPIES * FLOAT32 - converted),
         )
 
     def _mlp(self, matrices: list[Weight]) -> list[Operation]:

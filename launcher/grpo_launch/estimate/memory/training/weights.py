@@ -91,9 +91,12 @@ class Weights:
         return max(weight.tensor.elements for weight in self.all)
 
     @cached_property
+    def in_layers(self) -> list[Weight]:
+        return [weight for weight in self.all if weight.tensor.role not in OUTSIDE_THE_LAYERS]
+
+    @cached_property
     def largest_trainable_layer_elements(self) -> int:
-        in_layers = (weight for weight in self.all if weight.tensor.role not in OUTSIDE_THE_LAYERS)
-        return max((weight.trainable_elements for weight in in_layers), default=0)
+        return max((weight.trainable_elements for weight in self.in_layers), default=0)
 
     @cached_property
     def largest_trainable_elements(self) -> int:

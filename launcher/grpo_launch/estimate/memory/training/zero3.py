@@ -11,7 +11,7 @@ from grpo_launch.estimate.memory.training.loading import (
 )
 from grpo_launch.estimate.memory.training.module_calls import Modules, Pass
 from grpo_launch.estimate.memory.training.optimizers import Optimizer
-from grpo_launch.estimate.memory.training.points import POINTS_WITH_GRADIENTS, Point
+from grpo_launch.estimate.memory.training.points import POINTS_WITH_GRADIENTS, Gathered, Point
 from grpo_launch.estimate.memory.training.prefetching import gathered_in
 from grpo_launch.estimate.memory.training.states import States
 from grpo_launch.estimate.memory.training.weights import Weights
@@ -44,7 +44,7 @@ def zero3_states(job: Job, model: Model, weights: Weights, loading: Loading, opt
     persistent = _persistent_elements(weights, config) * loading.stored_bytes
     second_shard = weights.total_bytes / config.second_shard_ranks if config.second_shard_ranks > 1 else 0
     modules = _modules(job, model, weights, config)
-    _, to_generate = gathered_in(_ONLY_SCORING, modules, config.limits)
+    to_generate = Gathered() if job.engine else gathered_in(_ONLY_SCORING, modules, config.limits)[1]
     passes = _passes_of_the_policy(job, 0 if offloads_optimizer else moments) if trains else _ONLY_SCORING
     to_train, to_score = gathered_in(passes, modules, config.limits)
     # A gradient waits for the next one before it is reduced. Several that share a bucket are copied for that.

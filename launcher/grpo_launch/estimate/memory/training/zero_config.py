@@ -1,9 +1,7 @@
 """The sizes in DeepSpeed's config that memory depends on. Source: runtime/zero/config.py."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from math import isfinite
-from typing import Any
 
 from grpo_launch.config.job import Job
 from grpo_launch.config.sharding import Strategy
@@ -35,9 +33,9 @@ class ZeroConfig:
 
 
 def zero_config_of(job: Job, model: Model, weights: Weights, loading: Loading) -> ZeroConfig:
-    zero = _section(job.sharding.deepspeed, "zero_optimization")
-    bf16 = _section(job.sharding.deepspeed, "bf16")
-    accumulates_in = _section(job.sharding.deepspeed, "data_types").get("grad_accum_dtype")
+    zero = job.sharding.deepspeed_section("zero_optimization")
+    bf16 = job.sharding.deepspeed_section("bf16")
+    accumulates_in = job.sharding.deepspeed_section("data_types").get("grad_accum_dtype")
     hidden = model.hidden_size
 
     def size(name: str, default: float, auto: float | None = None) -> float:
@@ -66,8 +64,3 @@ def zero_config_of(job: Job, model: Model, weights: Weights, loading: Loading) -
         master_bytes=HALF if bf16.get("bf16_master_weights_and_grads") else FLOAT32,
         moment_bytes=HALF if bf16.get("bf16_optimizer_states") else FLOAT32,
     )
-
-
-def _section(config: Mapping[str, Any], name: str) -> Mapping[str, Any]:
-    section = config.get(name)
-    return section if isinstance(section, Mapping) else {}
