@@ -30,6 +30,7 @@ from tests.planning import corrections, make_facts, plan_of, problems, stack_of
 BY_NAME = {bug.name: bug for bug in BUGS}
 # A release inside each range that the table has for a package other than TRL.
 OTHERS = {
+    "accelerate": ("1.15.0",),
     "deepspeed": ("0.19.2",),
     "liger-kernel": ("0.5.6",),
     "transformers": ("4.57.6", "4.48.3", "5.3.0"),
@@ -155,6 +156,8 @@ CASES = {
     "sync-sends-fused-experts": {**COLOCATED, "model": {"family": family_of("qwen3_moe")}},
     "sync-skips-the-experts-layout": {**COLOCATED, "gpus": "1xB200", "model": {"experts": 8}},
     "gemma3-needs-padded-prompts": {"gradient_accumulation_steps": 2, "model": {"family": family_of("gemma3")}},
+    "fsdp-seeks-gemma3s-pooling-head": {**on_two("fsdp2"), "model": {"family": family_of("gemma3")}},
+    "fsdp-seeks-gemma3s-tower": {**on_two("fsdp2"), "model": {"family": family_of("gemma3_text")}},
     "zero3-hooks-stay-on": {"use_vllm": True, "num_train_epochs": 2, **on_two("zero3")},
     "wandb-cannot-type-messages": {**TOOLS, "log_completions": True, "report_to": ["wandb"]},
     "seed-worker-takes-more": {"dataloader_num_workers": 2},
@@ -206,6 +209,11 @@ def test_a_bug_is_found_in_its_case_and_not_without_it(bug):
         assert bug not in found(context_of(stack))
     if bug.avoid:
         assert bug not in found(replace(context, job=context.job.changed(Change("", bug.avoid))))
+
+
+def test_gemma3_runs_under_fsdp_once_its_layers_are_named():
+    launch = {**on_two("fsdp2")["launch"], "fsdp": {"fsdp_transformer_layer_cls_to_wrap": "Gemma3DecoderLayer"}}
+    assert not found(context_of(make_stack(accelerate="1.15.0"), launch=launch, model={"family": family_of("gemma3")}))
 
 
 def test_rows_have_names_of_their_own_and_keys_that_exist():

@@ -1,4 +1,4 @@
-"""Peaks with images, against counts on hollow tensors that `make accuracy ARGS='--images --seed 1 --count 10'` made."""
+"""Peaks with images, against traces on hollow tensors."""
 
 import pytest
 
@@ -17,7 +17,7 @@ LORA = {"use_peft": True, "attn_implementation": "eager", "lora_target_modules":
 @pytest.mark.parametrize(
     ("keys", "tiles", "text_tokens", "completion_tokens", "score_gib", "backward_gib"),
     [
-        ({**LORA, "per_device_train_batch_size": 2}, [(640, 480)], 1002, 1024, 5.85, 6.72),
+        ({**LORA, "per_device_train_batch_size": 2}, [(640, 480)], 1002, 1024, 5.85, 7.37),
         ({"dtype": "float32", "per_device_train_batch_size": 4}, [(512, 288), (288, 704)], 204, 256, 35.46, 44.54),
     ],
 )

@@ -21,9 +21,9 @@ from tests.oracles.trainer_settings import (
     batch,
     sharded,
 )
-from tests.oracles.trainer_trace import AMPERE_KERNELS, RECIPE
+from tests.oracles.trainer_trace import AMPERE_KERNELS, RECIPE, TURING_KERNELS
 
-NEW_GRPO, NEW_RLOO = (make_stack().training_with(trainer) for trainer in (GRPO, RLOO))
+NEW_GRPO, NEW_RLOO = (make_stack(torch="2.13.0").training_with(trainer) for trainer in (GRPO, RLOO))
 OLD_RLOO = make_stack(trl="0.24.0", transformers="4.57.6", accelerate="1.11.0").training_with(RLOO)
 QV = LORA | {"lora_target_modules": ["q_proj", "v_proj"]}
 SEVEN = LORA_EVERYWHERE | {"lora_r": 64, "lora_dropout": 0.0}
@@ -63,9 +63,9 @@ CASES = [
     case("ZeRO-3 gathers float32 adapters", OLD_RLOO, "smollm2-135m", 512,
          REFERENCE | ALL_LINEAR | batch(4, 256, 2) | sharded("zero3"), 0.53, 0.44),
     case("ZeRO-3 prefetches the embedding only in the first layers", NEW_GRPO, "qwen2-vl-7b", 322,
-         EAGER | REFERENCE | QV | batch(8, 1024, 4) | sharded("zero3", 2), 14.15, 17.85, [SQUARE]),
+         EAGER | REFERENCE | QV | batch(8, 1024, 4) | sharded("zero3", 2), 14.15, 19.36, [SQUARE]),
     case("ZeRO-3 reduces no tied head early", NEW_GRPO, "gemma-3-4b", 1259,
-         EAGER | batch(4, 256) | sharded("zero3"), 8.10, 24.31, [GEMMAS_IMAGE]),
+         EAGER | batch(4, 256) | sharded("zero3"), 8.10, 28.31, [GEMMAS_IMAGE]),
     case("ZeRO-2 sums float32 gradients in place", OLD_RLOO, "llama-3.1-8b", 512,
          UNMIXED | EAGER | TWICE | batch(2, 256, 4) | sharded("zero2", 4), 37.95, 50.14),
     case("float32 pixels without mixed precision", NEW_GRPO, "qwen3-vl-2b", 1394,
@@ -73,7 +73,7 @@ CASES = [
     case("ZeRO-1 with float32 adapters", NEW_GRPO, "qwen2.5-vl-3b", 322,
          UNMIXED | EAGER | SEVEN | batch(4, 512, 2) | sharded("zero1", 2), 8.49, 10.87, [SQUARE]),
     case("FSDP2 gathers its root again", OLD_RLOO, "qwen2.5-1.5b", 1000,
-         FLOAT32 | EAGER | TWICE | ALL_LINEAR | batch(2, 512) | sharded("fsdp2", 2), 4.27, 4.72),
+         FLOAT32 | EAGER | TWICE | ALL_LINEAR | batch(2, 512) | sharded("fsdp2", 2), 4.27, 4.88),
     case("FSDP2 keeps no states for an unused tower", NEW_RLOO, "qwen3.5-2b", 64,
          FLASH | REFERENCE | batch(8, 1024) | sharded("fsdp2", 2), 23.48, 20.56),
     case("FSDP2 under autocast", NEW_GRPO, "qwen3.5-2b", 1394,
@@ -105,6 +105,17 @@ CASES = [
          FLOAT32 | {"cast_lm_head_to_fp32": True} | batch(4, 256, 4) | sharded("zero3"), None, 23.22),
     case("ZeRO-3 prefetches for a reference only before the first step", NEW_GRPO, "llama-2-7b", 1024,
          REFERENCE | SEVEN | batch(1, 1024, 2) | sharded("zero3"), 3.87, 3.43),
+    case("the head's backward pass holds two casts", NEW_GRPO, "qwen2.5-7b", 200,
+         FLASH | REFERENCE | TWICE | QV | {"cast_lm_head_to_fp32": True} | batch(1, 512, 4) | sharded("zero2", 4),
+         15.65, 16.23, rewards=["qwen2.5-0.5b"]),
+    case("FSDP2 converts the embedding's reduced shard", NEW_GRPO, "gemma-3-1b", 64,
+         batch(2, 64) | sharded("fsdp2", 2), None, 8.86),
+    case("the math kernel in float32", NEW_GRPO, "qwen3-1.7b", 256,
+         FLOAT32 | UNMIXED | LORA | NO_CHECKPOINTING | REFERENCE | batch(1, 4096, 2), 9.04, 57.80),
+    case("the math kernel before Ampere", NEW_GRPO, "qwen2.5-1.5b", 256,
+         LORA | REFERENCE | {"num_generations": 4} | batch(4, 2048, 2), 5.16, 7.76, kernels=TURING_KERNELS),
+    case("sliding layers keep their mask beside the math kernel", NEW_GRPO, "gemma-3-1b", 256,
+         FLOAT32 | UNMIXED | REFERENCE | batch(2, 4096, 2), 16.41, 23.25),
 ]
 # fmt: on
 

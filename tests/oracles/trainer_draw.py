@@ -9,7 +9,7 @@ from grpo_launch.upstream import trl
 from grpo_launch.upstream.keys import keys_for
 from tests.model_configs import make_model
 from tests.oracles.trainer_settings import LORA, LORA_EVERYWHERE, batch, sharded
-from tests.oracles.trainer_trace import Setting
+from tests.oracles.trainer_trace import AMPERE_KERNELS, TURING_KERNELS, Setting
 
 # With the first transformers that has each.
 MODELS = {
@@ -95,12 +95,14 @@ def _setting(random, stack, models):
     has_vision = make_model(model).has_vision  # TRL's own script would want its image processor
     is_obeyed = stack.has(trl.SCRIPT_FORWARDS_MODEL_ARGUMENTS)
     users_script = not is_obeyed or random.random() < 0.5 or has_vision
+    kernels = random.choice([AMPERE_KERNELS] * 5 + [TURING_KERNELS])
     return Setting(
         model,
-        f"{prompt_tokens=} {reward_model=} {summary}",
+        f"{prompt_tokens=} {reward_model=} has_flash={kernels.has_flash} {summary}",
         drawn,
         prompt_tokens,
         reward_model,
         users_script=users_script,
         trainer=stack.trainer,
+        kernels=kernels,
     )

@@ -13,8 +13,10 @@ import yaml
 import grpo_launch
 from grpo_launch.config.launchers import Launcher, parse_launcher
 from grpo_launch.config.request import Request
+from grpo_launch.estimate.memory.training.sdpa import SdpaPath
 from grpo_launch.planner.basis import Basis
 from grpo_launch.planner.plan import Verdict
+from grpo_launch.upstream.torch import EFFICIENT_ATTENTION_SHARES_NO_KEYS
 from tests.cpu_stack import tiny_vision
 from tests.model_configs import make_config
 from tests.planning import corrections, problems
@@ -119,13 +121,28 @@ def rehearsed_plans(folder, recipes, scripts):
         return plans_after_rehearsing(folder, launches)
 
 
+def write_model_and_prompts(folder, model):
+    write_hollow_model(folder / "model", model)
+    (folder / "data").mkdir()
+    row = {"prompt": [{"role": "user", "content": "a" * 237}]}
+    (folder / "data/train.jsonl").write_text((json.dumps(row) + "\n") * 64)
+
+
+def test_a_full_group_on_a_t4_is_counted_with_the_math_kernel(tmp_path, monkeypatch):
+    write_model_and_prompts(tmp_path / "t4", make_config("smollm2-135m", num_hidden_layers=2))
+    recipe = RECIPE | {"dtype": "float32", "bf16": False, "fp16": True, "use_vllm": False, "beta": 0.04}
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "huggingface"))
+    plan = plans_after_rehearsing(tmp_path, {"t4": (Request(recipe), "1xT4")})["t4"]
+
+    falls_back = plan.job.stack.has(EFFICIENT_ATTENTION_SHARES_NO_KEYS)
+    assert (plan.budget.trainer.sdpa_path is SdpaPath.MATH) == falls_back
+    for each in plan.facts.rehearsal.memory.peaks.values():
+        assert 0.98 <= each.formula_bytes / each.counted_bytes <= 1.05
+
+
 def test_trls_own_script_is_counted_as_it_is_planned(tmp_path, monkeypatch):
     """Under the real supervisor, so that the rehearsal is installed before any import."""
-    write_hollow_model(tmp_path / "model", make_config("qwen3-8b", num_hidden_layers=4))
-    (tmp_path / "data").mkdir()
-    (tmp_path / "data/train.jsonl").write_text(
-        (json.dumps({"prompt": [{"role": "user", "content": "a" * 237}]}) + "\n") * 64
-    )
+    write_model_and_prompts(tmp_path, make_config("qwen3-8b", num_hidden_layers=4))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HOME", str(tmp_path / "huggingface"))
     plan = grpo_launch.rehearse(RECIPE, gpus="1xH100", completions=["<think>mine</think>"])

@@ -43,6 +43,7 @@ def run_of(context: CheckContext) -> Run:
         strategy=job.sharding.strategy.value,
         is_plain_ddp=job.sharding.is_plain_ddp,
         zero_settings=job.sharding.deepspeed_section("zero_optimization"),
+        fsdp_settings=job.sharding.fsdp,
         engine=job.engine.mode.value if job.engine else None,
         starts_the_server=not (names_a_server(job) or facts.server_answers),
         micro_sequences=job.batch.micro_sequences,

@@ -213,7 +213,7 @@ FAMILIES: Mapping[str, Family] = {
         profiled_image_tokens=256,
         images_have_one_size=True,
         overflows_in_float16=True,
-        bugs=("gemma3-needs-padded-prompts",),
+        bugs=("gemma3-needs-padded-prompts", "fsdp-seeks-gemma3s-pooling-head"),
         **_GEMMA3,
     ),
     "gemma3_text": Decoder(
@@ -224,6 +224,7 @@ FAMILIES: Mapping[str, Family] = {
         lora_targets_since="0.16",
         rotary_tables=2,
         overflows_in_float16=True,
+        bugs=("fsdp-seeks-gemma3s-tower",),
         **_GEMMA3,
     ),
     "phi3": replace(

@@ -28,6 +28,7 @@ class Run:
     strategy: str  # as in launch.strategy
     is_plain_ddp: bool
     zero_settings: Mapping[str, Any]  # DeepSpeed's zero_optimization
+    fsdp_settings: Mapping[str, Any]  # accelerate's fsdp_config
     engine: str | None  # "colocate", "server" or "rank-zero"; None without vLLM
     starts_the_server: bool
     micro_sequences: int

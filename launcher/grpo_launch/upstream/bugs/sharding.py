@@ -28,6 +28,30 @@ def _under_fsdp(
     )
 
 
+def _seeks_an_absent_class(name: str, model: str, absent: str, *beside: VersionRange) -> Bug:
+    """A model's `_no_split_modules` may name classes that it does not have."""
+    return Bug(
+        name,
+        (VersionRange("accelerate", before="1.16"), *beside),
+        Effect.CRASH,
+        f"{model} under FSDP, and no fsdp_transformer_layer_cls_to_wrap",
+        f"fails to find {absent}, which the model names and does not have",
+        "set_auto_wrap_policy",
+        when=lambda run: (
+            name in run.family_bugs
+            and str(run.fsdp_settings.get("fsdp_auto_wrap_policy")).upper() == "TRANSFORMER_BASED_WRAP"
+            and not run.fsdp_settings.get("fsdp_transformer_layer_cls_to_wrap")
+            and not run.env.get("FSDP_TRANSFORMER_CLS_TO_WRAP")
+        ),
+        surely=lambda run: run.is_trls_script,  # a script may mend the list
+        keys=(_STRATEGY, "model_name_or_path"),
+        trace=Trace("Could not find the transformer layer class Siglip"),
+        avoid={_STRATEGY: "zero3"},
+        avoiding_is_safe=True,
+        code="fsdp-unsupported",
+    )
+
+
 def _sees_other_ranks_gpus(run: Run) -> bool:
     """TRL's script gives a quantized model a device_map of its own, and the trainer drops it for DeepSpeed."""
     has_a_map = run.is_quantized or (
@@ -78,6 +102,10 @@ BUGS = (
         "transformers #42436",
         lambda run: run.strategy == "fsdp2" and run.uses_peft and not run.engine,
         Trace("got mixed torch.Tensor and DTensor", r"/peft/\S+ generate "),
+    ),
+    _seeks_an_absent_class("fsdp-seeks-gemma3s-pooling-head", "Gemma 3 with its vision tower", "SigLIP's pooling head"),
+    _seeks_an_absent_class(
+        "fsdp-seeks-gemma3s-tower", "Gemma 3 for text", "SigLIP's layers", VersionRange("transformers", before="5.15")
     ),
     Bug(
         "fsdp2-starts-with-frozen-adapters",

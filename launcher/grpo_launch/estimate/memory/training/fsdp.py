@@ -28,6 +28,9 @@ def fsdp_states(job: Job, model: Model, weights: Weights, loading: Loading, opti
     root = sum(w.tensor.elements * w.tensor.count for w in weights.all if _is_in_the_root(w))
     layer = sum(w.tensor.elements * w.tensor.count for w in weights.in_layers) / max(1, len(model.layers))
     gathered, reducing = _units_in_flight(job, weights, root, layer)
+    if job.sharding.strategy is Strategy.FSDP2 and loading.gathers_in_16_bits and job.batch.accumulation_steps == 1:
+        # The reduced shard, until it is converted. With accumulation, the layers' whole gradients have made room.
+        reducing[Point.EMBEDDING_BACKWARD] += weights.embedding.trainable_elements / shards
     if not reshards:
         gathered = dict.fromkeys(Point, weights.elements)
     is_reference = job.sharding.strategy is Strategy.FSDP2 and not weights.trainable_elements

@@ -52,8 +52,9 @@ def _tiled(job: Job, model: Model, weights: Weights, loading: Loading, tokens: i
     next_cast = cast * min(1, max(0, model.vocab_size / width - 1))
     # Both gradients are summed in float32, and converted at the end.
     parts = (hidden, hidden_bytes), (head.tensor.elements * head.trains, head_bytes)
-    gradients = sum(elements * (FLOAT32 + (size if size < FLOAT32 else 0)) for elements, size in parts)
-    return HeadCost(inference=forward, forward=forward, backward=forward + next_cast + gradients)
+    sums = sum(elements * FLOAT32 for elements, _ in parts)
+    converted = sum(elements * size for elements, size in parts if size < FLOAT32)
+    return HeadCost(inference=forward, forward=forward, backward=forward + sums + max(next_cast, converted))
 
 
 def _full_logits(job: Job, model: Model, weights: Weights, loading: Loading, sequences: int, length: int) -> HeadCost:
