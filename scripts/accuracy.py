@@ -95,10 +95,11 @@ def main():
         metavar="FOLDER",
         help="releases to draw for, each made with `pip install --no-deps --target FOLDER` (default: the tests' two)",
     )
-    newest = parser.add_argument_group("on the newest release").add_mutually_exclusive_group()
-    newest.add_argument("--images", action="store_true", help="draw vision models with images")
+    newest = parser.add_argument_group("on the newest release")
     newest.add_argument("--rehearse", action="store_true", help="count with a rehearsal, in place of a trace")
-    newest.add_argument(
+    kinds = newest.add_mutually_exclusive_group()
+    kinds.add_argument("--images", action="store_true", help="draw vision models with images")
+    kinds.add_argument(
         "--tools", action="store_true", help="draw runs with a tool or an environment, and rehearse them"
     )
     trainers = {trainer.name: trainer for trainer in TRAINERS}

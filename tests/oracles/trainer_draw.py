@@ -23,7 +23,8 @@ VISION_MODELS = dict.fromkeys(
     ["qwen2-vl-7b", "qwen2.5-vl-3b", "qwen3-vl-2b", "qwen3.5-2b", "gemma-3-4b", "ministral-3-3b"], "5.3"
 )
 IMAGES = [((448, 448),), ((640, 480),), ((896, 896),), ((1280, 720),), ((500, 300), (300, 700)), ((320, 240),) * 3]
-SCRIPTS_WITH_TOOLS = ["train_with_tools.py", "train_in_an_environment.py"]
+SCRIPTS_WITH_TOOLS = ["recipes/train_with_tools.py", "recipes/train_in_an_environment.py"]
+SCRIPT_WITH_IMAGES = "tests/oracles/train_with_images.py"
 ADAPTERS = [
     LORA | {"lora_target_modules": ["q_proj", "v_proj"]},
     LORA_EVERYWHERE | {"lora_r": 64, "lora_dropout": 0.0},
@@ -57,7 +58,8 @@ def draw_with_images(seed, count, stack):
     settings = []
     for _ in range(count):
         setting, images = _setting(random, stack, VISION_MODELS), random.choice(IMAGES)
-        settings.append(replace(setting, summary=f"{images=} {setting.summary}", images=images))
+        summary = f"{images=} {setting.summary}"
+        settings.append(replace(setting, summary=summary, images=images, rehearsed_script=SCRIPT_WITH_IMAGES))
     return settings
 
 
@@ -67,7 +69,7 @@ def draw_with_tools(seed, count, stack):
     for _ in range(count):
         setting, script = _setting(random, stack, TEXT_MODELS), random.choice(SCRIPTS_WITH_TOOLS)
         keys = setting.keys | {"max_tool_calling_iterations": random.choice([1, 4, 16])}
-        settings.append(replace(setting, summary=f"{script} {setting.summary}", keys=keys, example_script=script))
+        settings.append(replace(setting, summary=f"{script} {setting.summary}", keys=keys, rehearsed_script=script))
     return settings
 
 
@@ -98,7 +100,7 @@ def _setting(random, stack, models):
     kernels = random.choice([AMPERE_KERNELS] * 5 + [TURING_KERNELS])
     return Setting(
         model,
-        f"{prompt_tokens=} {reward_model=} has_flash={kernels.has_flash} {summary}",
+        f"{prompt_tokens=} {reward_model=} {summary}",
         drawn,
         prompt_tokens,
         reward_model,

@@ -63,8 +63,8 @@ class Setting:
     users_script: bool = False  # in place of TRL's own
     images: tuple = ()  # the sizes of each row's, on top of `prompt_tokens`
     trainer: Trainer = GRPO
-    kernels: SdpaKernels = AMPERE_KERNELS
-    example_script: str | None = None  # in recipes/; only a rehearsal runs it
+    kernels: SdpaKernels = AMPERE_KERNELS  # of a trace; a rehearsal has its GPUs'
+    rehearsed_script: str | None = None  # in the repository; a trace runs its own
 
     @property
     def name(self):
@@ -101,7 +101,7 @@ def traces(folder, settings, overlay=None):
     workspace.run(sys.executable, "-m", "tests.oracles.trace", *folders).check()
     return [
         Trace(
-            f"{stack.label('trl')}, {setting.name}",
+            f"{stack.label('trl')}, {setting.name}" + ", before Ampere" * (not setting.kernels.has_flash),
             _planned(job, setting),
             json.loads(_text(place / "peaks.json") or "{}"),
             _text(place / "failure.txt"),
@@ -149,7 +149,7 @@ def _prepare(folder, setting, stack):
     }
     if setting.images:
         tiny_vision.write_processor(folder / "model", make_config(setting.model))
-        recipe["dataset_name"] = str(_write_images(folder / "images", setting))
+        recipe["dataset_name"] = str(write_images(folder / "images", setting))
     if not setting.generates:
         recipe["ds3_gather_for_generation"] = False
     if setting.reward_model:
@@ -192,7 +192,7 @@ def _write_model(folder, name):
     return folder
 
 
-def _write_images(folder, setting):
+def write_images(folder, setting):
     images = list(map(tiny_vision.encoded, setting.images))
     rows = [{"prompt": prompt, "images": images} for prompt in prompts_of(setting.prompt_tokens)]
     return tiny_vision.write_dataset(folder, rows)
