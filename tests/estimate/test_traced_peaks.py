@@ -110,6 +110,8 @@ CASES = [
          15.65, 16.23, rewards=["qwen2.5-0.5b"]),
     case("FSDP2 converts the embedding's reduced shard", NEW_GRPO, "gemma-3-1b", 64,
          batch(2, 64) | sharded("fsdp2", 2), None, 8.86),
+    case("DoRA copies no weight of the adapter's own dtype", NEW_GRPO, "qwen2.5-1.5b", 256,
+         LORA_EVERYWHERE | {"use_dora": True} | NO_CHECKPOINTING | batch(2, 256, 2) | sharded("zero2", 2), None, 9.33),
     case("the math kernel in float32", NEW_GRPO, "qwen3-1.7b", 256,
          FLOAT32 | UNMIXED | LORA | NO_CHECKPOINTING | REFERENCE | batch(1, 4096, 2), 9.04, 57.80),
     case("the math kernel before Ampere", NEW_GRPO, "qwen2.5-1.5b", 256,

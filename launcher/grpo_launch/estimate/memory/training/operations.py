@@ -125,7 +125,8 @@ class Linear:
         saved = (self.tokens * lora.rank + (source if self.copies_input else 0)) * operand + mask
         dora = 0
         if lora.dora:  # it keeps the base's and the adapter's results, and after dropout applies the weight again
-            saved += (2 * result + (tensor.elements if lora.dropout else 0)) * operand
+            copies_weight = self.weight.is_quantized or not own == operand == self.loading.weight_bytes
+            saved += (2 * result + tensor.elements * lora.dropout * copies_weight) * operand
             dora = (2 * tensor.elements + tensor.shape[1] ** 2) * own
         return Operation(
             saved=saved,
