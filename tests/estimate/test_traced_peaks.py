@@ -112,6 +112,8 @@ CASES = [
          batch(2, 64) | sharded("fsdp2", 2), None, 8.86),
     case("DoRA copies no weight of the adapter's own dtype", NEW_GRPO, "qwen2.5-1.5b", 256,
          LORA_EVERYWHERE | {"use_dora": True} | NO_CHECKPOINTING | batch(2, 256, 2) | sharded("zero2", 2), None, 9.33),
+    case("ZeRO-3 keeps the experts' adapters in their place", NEW_GRPO, "qwen3-30b-a3b", 256,
+         SEVEN | NO_CHECKPOINTING | batch(2, 256, 2) | sharded("zero3"), None, 87.14),
     case("the math kernel in float32", NEW_GRPO, "qwen3-1.7b", 256,
          FLOAT32 | UNMIXED | LORA | NO_CHECKPOINTING | REFERENCE | batch(1, 4096, 2), 9.04, 57.80),
     case("the math kernel before Ampere", NEW_GRPO, "qwen2.5-1.5b", 256,

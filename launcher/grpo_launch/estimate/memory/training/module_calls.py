@@ -26,7 +26,7 @@ class Parameter(NamedTuple):
     elements: int
     size_bytes: float
     is_frozen: bool = False
-    is_expert: bool = False
+    is_expert: bool = False  # or in their place their adapter, since the product then takes a merged copy
 
 
 class Call(NamedTuple):
@@ -133,11 +133,9 @@ class Modules:
             half = sum(weight.adapter_elements for weight in group) // 2
             modules += [()] * bool(half) + [self._module(group, layer)]  # PEFT's wrapper comes first
             if half and adapts:  # its dropout, and its two matrices
-                names, size_bytes = (
-                    (f"{group[0].tensor.name}.{each}" for each in "AB"),
-                    half * self.weights.adapter_bytes,
-                )
-                modules += [(), *(self._sharded([Parameter(name, layer, half, size_bytes)]) for name in names)]
+                matrix = Parameter("", layer, half, half * self.weights.adapter_bytes, is_expert=group is experts)
+                names = (f"{group[0].tensor.name}.{each}" for each in "AB")
+                modules += [(), *(self._sharded([matrix._replace(name=name)]) for name in names)]
         return modules
 
     def _module(self, weights: Iterable[Weight], layer: int) -> _Module:
@@ -149,7 +147,8 @@ class Modules:
 
 def _parameter(weight: Weight, layer: int) -> Parameter:
     tensor, size_bytes = weight.tensor, weight.tensor.elements * weight.element_bytes
-    return Parameter(tensor.name, layer, tensor.elements, size_bytes, not weight.trains, tensor.is_expert_matrix)
+    is_expert = tensor.is_expert_matrix and not weight.adapter_elements
+    return Parameter(tensor.name, layer, tensor.elements, size_bytes, not weight.trains, is_expert)
 
 
 def _copies(module: _Module) -> _Module:
