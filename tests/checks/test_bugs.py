@@ -10,6 +10,7 @@ from packaging.version import Version
 from grpo_launch.checks.bug_conditions import bugs_of, run_of
 from grpo_launch.checks.bugs import known_bugs, rule_of
 from grpo_launch.checks.registry import CheckContext
+from grpo_launch.config.fsdp import fsdp_of_recipe
 from grpo_launch.config.job import Job
 from grpo_launch.config.script import Rollouts, Script
 from grpo_launch.config.sharding import Sharding, Strategy
@@ -18,6 +19,7 @@ from grpo_launch.facts.text import Data, Split, Text
 from grpo_launch.findings import Change, Dependency, Severity
 from grpo_launch.models.families import family_of
 from grpo_launch.planner.planning import make_plan
+from grpo_launch.upstream.accelerate import FSDP_WRAPS_BY_LAYER
 from grpo_launch.upstream.bugs import BUGS
 from grpo_launch.upstream.compatibility import known_releases
 from grpo_launch.upstream.keys import keys_for
@@ -30,7 +32,7 @@ from tests.planning import corrections, make_facts, plan_of, problems, stack_of
 BY_NAME = {bug.name: bug for bug in BUGS}
 # A release inside each range that the table has for a package other than TRL.
 OTHERS = {
-    "accelerate": ("1.15.0",),
+    "accelerate": ("1.15.0", "1.16.0"),
     "deepspeed": ("0.19.2",),
     "liger-kernel": ("0.5.6",),
     "transformers": ("4.57.6", "4.48.3", "5.3.0"),
@@ -157,6 +159,7 @@ CASES = {
     "sync-skips-the-experts-layout": {**COLOCATED, "gpus": "1xB200", "model": {"experts": 8}},
     "gemma3-needs-padded-prompts": {"gradient_accumulation_steps": 2, "model": {"family": family_of("gemma3")}},
     "fsdp-seeks-gemma3s-pooling-head": {**on_two("fsdp2"), "model": {"family": family_of("gemma3")}},
+    "peft-seeks-gemma3s-pooling-head": {**LORA, "fsdp_version": 1, "model": {"family": family_of("gemma3")}},
     "fsdp-seeks-gemma3s-tower": {**on_two("fsdp2"), "model": {"family": family_of("gemma3_text")}},
     "zero3-hooks-stay-on": {"use_vllm": True, "num_train_epochs": 2, **on_two("zero3")},
     "wandb-cannot-type-messages": {**TOOLS, "log_completions": True, "report_to": ["wandb"]},
@@ -190,7 +193,9 @@ def context_of(stack, *, gpus="1xH100", script=None, text=None, checkpoint=None,
     facts = replace(facts, text=text or Text(), model=replace(facts.model, **{"config": {}, **(model or {})}))
     job = Job({**SMALLEST_RECIPE, **keys}, stack, script or Script())
     if fsdp_version:
-        sharding = Sharding(Strategy.FSDP1, fsdp={"fsdp_version": fsdp_version})
+        sharding = Sharding(
+            Strategy.FSDP1, fsdp={"fsdp_version": fsdp_version, "fsdp_auto_wrap_policy": FSDP_WRAPS_BY_LAYER}
+        )
         job = replace(job, launcher_config=replace(job.launcher_config, sharding=sharding))
     return CheckContext(job, facts)
 
@@ -214,6 +219,18 @@ def test_a_bug_is_found_in_its_case_and_not_without_it(bug):
 def test_gemma3_runs_under_fsdp_once_its_layers_are_named():
     launch = {**on_two("fsdp2")["launch"], "fsdp": {"fsdp_transformer_layer_cls_to_wrap": "Gemma3DecoderLayer"}}
     assert not found(context_of(make_stack(accelerate="1.15.0"), launch=launch, model={"family": family_of("gemma3")}))
+
+
+@pytest.mark.parametrize(
+    ("fsdp", "transformers", "is_found"),
+    [(True, "5.25.1", True), ("full_shard auto_wrap", "4.57.6", True), ("full_shard", "4.57.6", False)],
+)
+def test_the_recipes_own_fsdp_key_wraps_as_transformers_does(fsdp, transformers, is_found):
+    stack = make_stack(accelerate="1.15.0", transformers=transformers)
+    context = context_of(stack, model={"family": family_of("gemma3")})
+    chosen = replace(context.job.launcher_config, sharding=fsdp_of_recipe(fsdp, None, stack, None))
+    context = replace(context, job=replace(context.job, launcher_config=chosen))
+    assert (BY_NAME["fsdp-seeks-gemma3s-pooling-head"] in found(context)) == is_found
 
 
 def test_rows_have_names_of_their_own_and_keys_that_exist():

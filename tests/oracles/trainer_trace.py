@@ -14,7 +14,6 @@ from grpo_launch.config.script import Script
 from grpo_launch.config.sharding import Strategy
 from grpo_launch.data import probe_text
 from grpo_launch.estimate.memory.trainer import trainer_memory
-from grpo_launch.estimate.memory.training.sdpa import SdpaPath
 from grpo_launch.facts.text import Text
 from grpo_launch.protocol.rehearsal import Request
 from grpo_launch.upstream.hardware import SdpaKernels
@@ -164,8 +163,7 @@ def _prepare(folder, setting, stack):
     (folder / "recipe.yaml").write_text(yaml.safe_dump({key: recipe[key] for key in recipe if key != "launch"}))
     options = {"generates": setting.generates, "users_script": setting.users_script, "env": _rank_env(job, folder)}
     options |= {"trainer": trainer.class_name, "script": trainer.script_module}
-    options |= {"has_flash": setting.kernels.has_flash, "num_generations": job.batch.num_generations}
-    options |= {"has_a_full_group": _memory(job, setting).sdpa_path is SdpaPath.MATH}
+    options |= {"has_flash": setting.kernels.has_flash, "math_rows": _memory(job, setting).math_rows}
     (folder / "options.json").write_text(json.dumps(options))
     return job
 

@@ -13,7 +13,6 @@ import yaml
 import grpo_launch
 from grpo_launch.config.launchers import Launcher, parse_launcher
 from grpo_launch.config.request import Request
-from grpo_launch.estimate.memory.training.sdpa import SdpaPath
 from grpo_launch.planner.basis import Basis
 from grpo_launch.planner.plan import Verdict
 from grpo_launch.upstream.torch import EFFICIENT_ATTENTION_SHARES_NO_KEYS
@@ -43,7 +42,10 @@ RECIPE = {
     "use_vllm": True,
     "vllm_mode": "colocate",
 }
+ON_A_T4 = "make(bf16=False, fp16=True, max_completion_length=1024, gradient_accumulation_steps=2{}).train()"
 SCRIPTS = {
+    "t4-full-group": ON_A_T4.format(""),
+    "t4-masked": ON_A_T4.format(", mask_truncated_completions=True"),
     # The formulas train every weight, which needs 42 GiB.
     "frozen": """
         model = transformers.AutoModelForCausalLM.from_pretrained("model", dtype=torch.float32)
@@ -61,6 +63,11 @@ SCRIPTS = {
 
         make(rewards=backtracks).train()
         """,
+}
+SCRIPTS_RUN_ON = {  # a model, its layers, and the GPUs
+    "t4": ("smollm2-135m", 2, "1xT4"),
+    "frozen": ("qwen3-8b", 8, "1xRTX4090"),
+    "stuck": ("qwen3-8b", 1, "1xH100"),
 }
 
 
@@ -109,40 +116,33 @@ def other_plans(tmp_path_factory):
 def rehearsed_plans(folder, recipes, scripts):
     launches = {recipe.stem: write_recipe_project(folder / recipe.stem, recipe) for recipe in recipes}
     for name, script in scripts.items():
-        write_hollow_model(
-            folder / name / "model", make_config("qwen3-8b", num_hidden_layers=8 if name == "frozen" else 1)
-        )
+        model, layers, gpus = SCRIPTS_RUN_ON[name.partition("-")[0]]
+        write_hollow_model(folder / name / "model", make_config(model, num_hidden_layers=layers))
         (folder / name / "train.py").write_text(PRELUDE + textwrap.dedent(script))
         command = parse_launcher(Launcher.ACCELERATE, (), ["train.py"])
-        launches[name] = Request(None, (), command), "1xRTX4090" if name == "frozen" else "1xH100"
+        launches[name] = Request(None, (), command), gpus
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HUB_OFFLINE", "1")
         patch.setenv("HF_HOME", str(folder / "huggingface"))
         return plans_after_rehearsing(folder, launches)
 
 
-def write_model_and_prompts(folder, model):
-    write_hollow_model(folder / "model", model)
-    (folder / "data").mkdir()
-    row = {"prompt": [{"role": "user", "content": "a" * 237}]}
-    (folder / "data/train.jsonl").write_text((json.dumps(row) + "\n") * 64)
-
-
-def test_a_full_group_on_a_t4_is_counted_with_the_math_kernel(tmp_path, monkeypatch):
-    write_model_and_prompts(tmp_path / "t4", make_config("smollm2-135m", num_hidden_layers=2))
-    recipe = RECIPE | {"dtype": "float32", "bf16": False, "fp16": True, "use_vllm": False, "beta": 0.04}
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "huggingface"))
-    plan = plans_after_rehearsing(tmp_path, {"t4": (Request(recipe), "1xT4")})["t4"]
-
-    falls_back = plan.job.stack.has(EFFICIENT_ATTENTION_SHARES_NO_KEYS)
-    assert (plan.budget.trainer.sdpa_path is SdpaPath.MATH) == falls_back
-    for each in plan.facts.rehearsal.memory.peaks.values():
-        assert 0.98 <= each.formula_bytes / each.counted_bytes <= 1.05
+@pytest.mark.parametrize(("name", "is_unpadded"), [("t4-full-group", True), ("t4-masked", False)])
+def test_a_script_on_a_t4_is_counted_with_the_kernel_of_its_worst_batch(plans, name, is_unpadded):
+    plan = plans[name]
+    takes_math = is_unpadded and plan.job.stack.has(EFFICIENT_ATTENTION_SHARES_NO_KEYS)
+    assert ("backward" in plan.budget.trainer.math_phases) == takes_math
+    peak = plan.facts.rehearsal.memory.peak
+    assert 0.98 <= peak.formula_bytes / peak.counted_bytes <= 1.05
 
 
 def test_trls_own_script_is_counted_as_it_is_planned(tmp_path, monkeypatch):
     """Under the real supervisor, so that the rehearsal is installed before any import."""
-    write_model_and_prompts(tmp_path, make_config("qwen3-8b", num_hidden_layers=4))
+    write_hollow_model(tmp_path / "model", make_config("qwen3-8b", num_hidden_layers=4))
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/train.jsonl").write_text(
+        (json.dumps({"prompt": [{"role": "user", "content": "a" * 237}]}) + "\n") * 64
+    )
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HOME", str(tmp_path / "huggingface"))
     plan = grpo_launch.rehearse(RECIPE, gpus="1xH100", completions=["<think>mine</think>"])

@@ -12,6 +12,7 @@ from grpo_launch.estimate.memory.split import micro_batch_splits
 from grpo_launch.facts.text import Text
 from grpo_launch.findings import Dependency, Finding, Rule, Severity, Skipped
 from grpo_launch.units import gib, index_ranges
+from grpo_launch.upstream.torch import EFFICIENT_ATTENTION_SHARES_NO_KEYS
 
 MEMORY_DEPENDS_ON = (Dependency.SETTINGS, Dependency.MODEL, Dependency.LORA, Dependency.ENGINE)
 
@@ -98,7 +99,7 @@ def _fullest_gpu(context: CheckContext, budget: Budget, gpus: GpuBudget) -> Iter
         yield OUT_OF_MEMORY.found(
             f"{guess}{need}, but has {free} free{_float32_remark(budget, gpus)}",
             keys=keys,
-            notes=[_largest_parts(gpus), *_wrong_gpu_remark(context, gpus)],
+            notes=[_largest_parts(gpus), *_math_kernel_remark(budget, gpus), *_wrong_gpu_remark(context, gpus)],
             severity=Severity.WARNING if rests_on_guess else None,
         )
     elif gpus.engine and not gpus.engine_can_start:
@@ -124,6 +125,15 @@ def _float32_remark(budget: Budget, gpus: GpuBudget) -> str:
     usage = gpus.phases[gpus.peak_phase]
     matters = budget.trainer.load_dtype == "float32" and "policy_weights" in usage
     return "; the policy loads in float32" if matters else ""
+
+
+def _math_kernel_remark(budget: Budget, gpus: GpuBudget) -> list[str]:
+    if gpus.role is GpuRole.ENGINE or gpus.peak_phase not in budget.trainer.math_phases:
+        return []
+    return [
+        "in float32 or on a GPU before Ampere, sdpa stores all its scores for a batch without padding; "
+        f"torch {EFFICIENT_ATTENTION_SHARES_NO_KEYS.before} or later does not"
+    ]
 
 
 def _wrong_gpu_remark(context: CheckContext, gpus: GpuBudget) -> list[str]:

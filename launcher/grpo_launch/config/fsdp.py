@@ -7,6 +7,7 @@ from grpo_launch.config.files import read_document
 from grpo_launch.config.flags import guess_value
 from grpo_launch.config.sharding import Sharding, Strategy
 from grpo_launch.findings import Place
+from grpo_launch.upstream.accelerate import FSDP_WRAPS_BY_LAYER
 from grpo_launch.upstream.releases import Stack
 from grpo_launch.upstream.transformers import FSDP_KEY_MEANS_FSDP2
 
@@ -28,6 +29,9 @@ def fsdp_of_recipe(fsdp: Any, fsdp_config: Any, stack: Stack, named_at: Place | 
     options = " ".join(map(str, fsdp) if isinstance(fsdp, list) else [str(fsdp)]).lower().split()
     config.setdefault("fsdp_version", 2 if stack.has(FSDP_KEY_MEANS_FSDP2) else 1)
     config["fsdp_offload_params"] = is_true(config.pop("fsdp_cpu_offload", False)) or "offload" in options
+    if stack.has(FSDP_KEY_MEANS_FSDP2) or "auto_wrap" in options:
+        by_size = "auto_wrap" in options and config.get("fsdp_min_num_params")
+        config.setdefault("fsdp_auto_wrap_policy", "SIZE_BASED_WRAP" if by_size else FSDP_WRAPS_BY_LAYER)
     for option in (option for option in _SHARDING_OPTIONS if option in options):
         if str(config["fsdp_version"]) == "2":
             config.setdefault("fsdp_reshard_after_forward", option == "full_shard")

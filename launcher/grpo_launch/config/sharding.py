@@ -7,6 +7,7 @@ from typing import Any
 
 from grpo_launch.config.dotted import leaves, value_at, with_value
 from grpo_launch.config.launch import Launch, Offload
+from grpo_launch.upstream.accelerate import FSDP_WRAPS_BY_LAYER
 from grpo_launch.upstream.releases import Stack
 from grpo_launch.upstream.transformers import ONLY_RANK_ZERO_LOADS
 
@@ -59,7 +60,7 @@ _OUR_BUCKETS = {"reduce_bucket_size": AUTO}
 _OUR_STAGE_3_BUCKETS = {"stage3_prefetch_bucket_size": AUTO, "stage3_param_persistence_threshold": AUTO}
 _OUR_FSDP = {
     "fsdp_version": 2,
-    "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
+    "fsdp_auto_wrap_policy": FSDP_WRAPS_BY_LAYER,
     "fsdp_offload_params": False,
     "fsdp_reshard_after_forward": True,
     "fsdp_state_dict_type": "FULL_STATE_DICT",

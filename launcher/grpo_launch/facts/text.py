@@ -73,6 +73,10 @@ class Split:
     def has_uncounted_images(self) -> bool:
         return self.has_images and not (self.images and self.images.are_all_counted)
 
+    @cached_property
+    def prompts_of_the_commonest_length(self) -> int:
+        return max(self.prompts_by_tokens.values(), default=0)
+
     def prompts_longer_than(self, tokens: int) -> int:
         return sum(count for length, count in self.prompts_by_tokens.items() if length > tokens)
 

@@ -19,9 +19,8 @@ class Request:
     env: Mapping[str, str] = field(default_factory=dict)  # the sharding and precision that a launcher would set
     attends_with_cudnn: bool = False  # the planned GPUs do, so TRL pads for them
     attends_with_flash: bool = True
-    # The micro-batch that takes most memory:
-    is_padded: bool = False  # even where it is a single row
-    is_a_full_group: bool = False  # one prompt's completions, all of full length, and so without padding
+    math_rows: int = 0  # these two as in the budget, until a trainer check makes another
+    trains_without_padding: bool = False
     completions: Sequence[str] = ()  # the user's own
     checks_trainer: bool = False  # as the real run would
     timeout_seconds: float = 600

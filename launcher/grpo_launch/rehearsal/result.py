@@ -1,12 +1,13 @@
 """What the script's process reported, as facts for the planner."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from grpo_launch.errors import InputError
 from grpo_launch.estimate.memory.counted import resting_usage, sequences_at_once
 from grpo_launch.estimate.memory.phases import Phase
-from grpo_launch.estimate.memory.trainer import trainer_memory
+from grpo_launch.estimate.memory.trainer_cache import remembered_trainer_memory
 from grpo_launch.facts.rehearsal import Counted, CountedMemory, Rehearsal
 from grpo_launch.findings import Dependency, Skipped
 from grpo_launch.planner.plan import Plan
@@ -64,9 +65,9 @@ def _counted_memory(report: protocol.Report, plan: Plan) -> CountedMemory | None
         return None
     trainer, lengths, facts = plan.budget.trainer, plan.budget.lengths, plan.facts
     if facts.model and report.prompt_tokens and (lengths.prompt_is_assumed or not facts.text.longest_prompt_tokens):
-        sizes = (report.prompt_tokens, lengths.completion_tokens, lengths.image_rows)  # those that were counted
-        trainer = trainer_memory(
-            plan.job, facts.model, facts.reward_models, *sizes, kernels=plan.placement.sdpa_kernels
+        counted = replace(lengths, prompt_tokens=report.prompt_tokens)
+        trainer = remembered_trainer_memory(
+            plan.job, facts.model, facts.reward_models, counted, plan.placement.sdpa_kernels
         )
     peaks = {
         phase.value: Counted(counted_bytes, sum(trainer.phases[phase].values()), sequences_at_once(plan.job, phase))

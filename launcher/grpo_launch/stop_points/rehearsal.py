@@ -7,7 +7,6 @@ from pathlib import Path
 
 from grpo_launch import retry
 from grpo_launch.errors import InputError
-from grpo_launch.estimate.memory.training.sdpa import SdpaPath
 from grpo_launch.facts import Facts
 from grpo_launch.findings import Dependency
 from grpo_launch.gather import installed_stack
@@ -34,15 +33,14 @@ class Rehearse(StopPoint):
     def invocation(self, plan: Plan, folder: Path, ports: Ports) -> Invocation:
         _require_the_planned_release(plan)
         invocation, job = invocation_in_one_process(plan, folder, ports, REHEARSE), plan.job
-        path = plan.budget.trainer.sdpa_path if plan.budget else SdpaPath.MASKED
         request = Request(
             ranks=job.ranks,
             is_sharded=not job.sharding.is_plain_ddp,
             env=rank_variables(job, running_recipe(job, invocation.folder), invocation.folder),
             attends_with_cudnn=plan.placement.sdpa_kernels.has_cudnn,
             attends_with_flash=plan.placement.sdpa_kernels.has_flash,
-            is_padded=path is SdpaPath.MASKED,
-            is_a_full_group=path is SdpaPath.MATH,
+            math_rows=plan.budget.trainer.math_rows if plan.budget else 0,
+            trains_without_padding=bool(plan.budget and plan.budget.trainer.trains_without_padding),
             completions=self._completions,
             checks_trainer=needs_trainer_check(plan),
             timeout_seconds=_timeout_seconds(plan),

@@ -7,3 +7,5 @@ FSDP2_UPCASTS_FROZEN_WEIGHTS = VersionRange("accelerate", before="1.13")
 FSDP2_UPCASTS_NOTHING = VersionRange("accelerate", since="1.13", before="1.14")
 FSDP2_SKIPS_AUTOCAST = VersionRange("accelerate", since="1.8")  # Accelerator._prepare_fsdp2 bypasses prepare_model
 FSDP2_WRAPS_EMBEDDING_AND_HEAD = VersionRange("accelerate", since="1.14")
+
+FSDP_WRAPS_BY_LAYER = "TRANSFORMER_BASED_WRAP"  # a value of fsdp_auto_wrap_policy

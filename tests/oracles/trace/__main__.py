@@ -17,6 +17,7 @@ import trl
 
 from grpo_launch.worker.rehearsal import as_on_cuda, ranks
 from grpo_launch.worker.rehearsal.hollow_tensors import HollowTensors
+from grpo_launch.worker.rehearsal.masks import Masks
 from grpo_launch.worker.rehearsal.peaks import PhasePeaks
 from grpo_launch.worker.wrapping import around
 from tests.cpu_stack.tiny import END, SPECIAL_TOKENS
@@ -26,18 +27,16 @@ ORDINARY_TOKEN = 67  # "a", which a reward model reads back as one token
 SLOW_IMPORTS = ("trl.trainer.grpo_trainer", "deepspeed", "torch._dynamo")  # once, before the forks
 
 
-def full_length_completions(model, input_ids, *, generation_config, first_short=1, **_):
+def full_length_completions(model, input_ids, *, generation_config, **_):
     """In place of `generate`, where vLLM would do that work. Every other one is a token short, and so padded."""
     completions = input_ids.new_full((len(input_ids), generation_config.max_new_tokens), ORDINARY_TOKEN)
-    completions[first_short::2, -2] = SPECIAL_TOKENS.index(END)
+    completions[1::2, -2] = SPECIAL_TOKENS.index(END)
     return torch.cat([input_ids, completions], dim=1)
 
 
-def without_padding(generate_and_score, *args):
-    scored = generate_and_score(*args)
-    scored["prompt_mask"].fill_(1)
-    scored["completion_mask"].fill_(1)
-    return scored
+def train_with_masks(masks, train, trainer, *args, **kwargs):
+    masks.apply_to(trainer)
+    return train(trainer, *args, **kwargs)
 
 
 def users_script(trainer, script_arguments, arguments, model_arguments):
@@ -81,9 +80,8 @@ def trace(folder):
     generation, trainer = transformers.GenerationMixin, getattr(trl, options["trainer"])
     generate = generation.generate if options["generates"] else full_length_completions
     torch.backends.cuda.enable_flash_sdp(options["has_flash"])
-    if options["has_a_full_group"]:
-        around(trainer, "_generate_and_score_completions")(without_padding)
-        generate = generate if options["generates"] else partial(generate, first_short=options["num_generations"])
+    if options["math_rows"]:  # otherwise the batches are left as they come
+        around(trainer, "train")(partial(train_with_masks, Masks(options["math_rows"], trains_without_padding=False)))
     generation.generate = during(peaks, "generate", generate, then="score")
     scoring = next(name for name in ("_generate_and_score_completions", "_prepare_inputs") if hasattr(trainer, name))
     setattr(trainer, scoring, during(peaks, "score", getattr(trainer, scoring), None))

@@ -1,6 +1,7 @@
 """The sequence lengths to budget for."""
 
 import math
+import sys
 from dataclasses import dataclass
 
 from grpo_launch.config.job import Job
@@ -17,6 +18,7 @@ from grpo_launch.upstream.constraints import mapping_of
 # TRL's own default limit, for as long as it had one.
 _LEAST_ASSUMED_PROMPT_TOKENS = 512
 _LENGTH_STEP_TOKENS = 64
+_RARE = 0.01  # a batch that is less likely than this is not budgeted for
 _ENGINE_LENGTH_KEYS = ("vllm_max_model_length", "vllm_max_model_len", "launch.server.max_model_len")
 
 
@@ -27,6 +29,7 @@ class Lengths:
     completion_tokens: int
     prompt_is_assumed: bool
     image_rows: tuple[RowImages, ...] = ()  # those with the most image tokens
+    alike_prompts: int = 1  # the most that are expected to be of one length in a batch
 
     @property
     def request_tokens(self) -> int:
@@ -48,7 +51,17 @@ def lengths_of(job: Job, model: Model, text: Text) -> Lengths:
         completion_tokens=max(1, job.settings.max_completion_length or limit - prompt_tokens, sampled_tokens or 0),
         prompt_is_assumed=known is None,
         image_rows=text.heaviest_rows,
+        alike_prompts=_alike_prompts(text, cap),
     )
+
+
+def _alike_prompts(text: Text, cap_tokens: int | None) -> int:
+    train = text.data.train if text.data else None
+    if not (train and train.prompts_by_tokens):
+        return 1
+    truncated = train.prompts_longer_than(cap_tokens - 1) if cap_tokens else 0
+    share = max(train.prompts_of_the_commonest_length, truncated) / train.rows
+    return 1 + int(math.log(_RARE, share)) if share < 1 else sys.maxsize
 
 
 def _assumed_prompt_tokens(text: Text) -> int:

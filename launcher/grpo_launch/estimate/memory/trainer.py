@@ -26,7 +26,13 @@ from grpo_launch.estimate.memory.training.loading import (
 from grpo_launch.estimate.memory.training.passes import Moment
 from grpo_launch.estimate.memory.training.points import POINTS_WITH_GRADIENTS, Gathered
 from grpo_launch.estimate.memory.training.resident import Resident, Residents, residents_of
-from grpo_launch.estimate.memory.training.sdpa import SdpaPath, is_never_padded, sdpa_path
+from grpo_launch.estimate.memory.training.sdpa import (
+    SdpaPath,
+    UnpaddedRows,
+    lacks_a_fused_kernel,
+    trains_without_padding,
+    unpadded_rows,
+)
 from grpo_launch.estimate.memory.training.states import States, loads_onto_the_gpu
 from grpo_launch.estimate.memory.training.tower import Tower, TowerCost, heaviest_images, pixel_values, stored_bytes
 from grpo_launch.estimate.memory.training.transfers import (
@@ -53,7 +59,9 @@ class TrainerMemory:
     checkpoint_bytes: int  # one checkpoint on disk, over all ranks
     load_dtype: str
     has_master_weights: bool  # the optimizer updates float32 copies of the trainable weights
-    sdpa_path: SdpaPath  # of the training pass
+    math_rows: int  # a batch of no more is budgeted without padding, in SDPA's math kernel
+    math_phases: frozenset[Phase]  # those with such a batch
+    trains_without_padding: bool
 
     @property
     def peak_bytes(self) -> int:
@@ -69,12 +77,14 @@ def trainer_memory(
     image_rows: tuple[RowImages, ...] = (),
     *,
     kernels: SdpaKernels = ALL_SDPA_KERNELS,
+    alike_prompts: int = 1,
 ) -> TrainerMemory:
     residents = residents_of(job, model, reward_models, has_images=bool(image_rows))
     policy = residents.policy
     multiple = _length_multiple(job, policy, kernels)
     lengths = _padded(prompt_tokens, multiple), _padded(completion_tokens, multiple)
-    step = _Step(job, residents, *lengths, image_rows, kernels, pads_to_a_multiple=multiple > 1)
+    unpadded = unpadded_rows(job, prompt_tokens, completion_tokens, alike_prompts, multiple)
+    step = _Step(job, residents, *lengths, image_rows, kernels, unpadded, pads_to_a_multiple=multiple > 1)
     phases = {
         Phase.LOAD: step.load(),
         Phase.ENGINE_START: step.engine_start(),
@@ -93,7 +103,9 @@ def trainer_memory(
         checkpoint_bytes=ceil(checkpoint_bytes(job, policy)),
         load_dtype=policy.loading.dtype,
         has_master_weights=policy.states.has_master_weights,
-        sdpa_path=step.training_layers.sdpa_path,
+        math_rows=step.math_rows(step.training_policy).with_completions,
+        math_phases=step.math_phases,
+        trains_without_padding=step.training_layers.sdpa_path is SdpaPath.CAUSAL,
     )
 
 
@@ -110,6 +122,7 @@ class _Step:
     completion_tokens: int
     image_rows: tuple[RowImages, ...]
     kernels: SdpaKernels
+    unpadded_rows: UnpaddedRows
     pads_to_a_multiple: bool
 
     @property
@@ -137,13 +150,33 @@ class _Step:
         return self.between_steps
 
     @cached_property
+    def training_policy(self) -> Resident:
+        return replace(self.policy, loading=while_training(self.job, self.policy.loading))
+
+    @cached_property
     def training_layers(self) -> Layers:
-        policy = replace(self.policy, loading=while_training(self.job, self.policy.loading))
-        layers = self._layers(policy, self.job.batch.micro_sequences, self._length)
-        needs_no_mask = is_never_padded(self.job) and not (self.pads_to_a_multiple or self.image_rows)
+        layers = self._layers(self.training_policy, self.job.batch.micro_sequences, self._length)
+        needs_no_mask = trains_without_padding(self.job) and not (self.pads_to_a_multiple or self.image_rows)
         if needs_no_mask and layers.sdpa_path is SdpaPath.MASKED:
             return replace(layers, sdpa_path=SdpaPath.CAUSAL)
         return layers
+
+    @cached_property
+    def prefill_layers(self) -> Layers:
+        """Of transformers' `generate`."""
+        sequences = max(self.job.batch.sequences_per_rank, self._evaluation_sequences)
+        length = self.prompt_tokens + history_tokens(self.job, self.completion_tokens)
+        return self._layers(self.policy, sequences, length, has_completions=False)
+
+    @property
+    def math_phases(self) -> frozenset[Phase]:
+        passes = dict.fromkeys((Phase.SCORE, Phase.BACKWARD), self.training_layers)
+        passes |= {} if self.job.engine else {Phase.GENERATE: self.prefill_layers}
+        return frozenset(phase for phase, layers in passes.items() if layers.sdpa_path is SdpaPath.MATH)
+
+    def math_rows(self, resident: Resident) -> UnpaddedRows:
+        falls_back = lacks_a_fused_kernel(self.job, resident.model, resident.loading, self.kernels)
+        return self.unpadded_rows if falls_back else UnpaddedRows(0, 0)
 
     def load(self) -> _Sizes:
         return {"policy_weights": self.policy.states.loading, **self._frozen_models()}
@@ -161,9 +194,8 @@ class _Step:
     def generate(self) -> _Sizes:
         if self.job.engine is not None:
             return self.during_rollout
-        policy, job = self.policy, self.job
-        sequences = max(job.batch.sequences_per_rank, self._evaluation_sequences)
-        prefill = self._layers(policy, sequences, self.prompt_tokens + history_tokens(job, self.completion_tokens))
+        policy, job, prefill = self.policy, self.job, self.prefill_layers
+        sequences = prefill.sequences
         moments = passes.generation_moments(prefill, self._tower(prefill).cost(), self.completion_tokens)
         if gathers_for_generation(job):
             return self._peak(moments, Gathered(), sequences, also_gathered=policy.weights.total_bytes)
@@ -256,7 +288,9 @@ class _Step:
             "reward_models": sum(reward.states.weights for reward in self.residents.reward_models),
         }
 
-    def _layers(self, resident: Resident, sequences: int, length: int) -> Layers:
+    def _layers(self, resident: Resident, sequences: int, length: int, *, has_completions: bool = True) -> Layers:
+        rows = self.math_rows(resident)
+        takes_math = sequences <= (rows.with_completions if has_completions else rows.of_prompts)
         return Layers(
             resident.model,
             resident.weights,
@@ -264,7 +298,7 @@ class _Step:
             sequences,
             length,
             self.job.stack,
-            sdpa_path(self.job, resident.model, resident.loading, self.kernels, sequences),
+            SdpaPath.MATH if takes_math else SdpaPath.MASKED,
             fused_kernels=resident.model is self.policy.model and bool(self.job.value("use_liger_kernel")),
         )
 

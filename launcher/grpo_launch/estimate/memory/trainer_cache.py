@@ -33,4 +33,6 @@ def _memory(
     trainer: _Trainer, model: Model, reward_models: tuple[Model, ...], lengths: Lengths, kernels: SdpaKernels
 ) -> TrainerMemory:
     sizes = (lengths.prompt_tokens, lengths.completion_tokens, lengths.image_rows)
-    return trainer_memory(trainer.job, model, reward_models, *sizes, kernels=kernels)
+    return trainer_memory(
+        trainer.job, model, reward_models, *sizes, kernels=kernels, alike_prompts=lengths.alike_prompts
+    )

@@ -1,5 +1,8 @@
 """Bugs under DDP, ZeRO and FSDP, and with adapters."""
 
+from dataclasses import replace
+
+from grpo_launch.upstream.accelerate import FSDP_WRAPS_BY_LAYER
 from grpo_launch.upstream.bugs.bug import Bug, Condition, Effect, Run, Trace, shared, trl
 from grpo_launch.upstream.constraints import mapping_of
 from grpo_launch.upstream.releases import VersionRange
@@ -7,6 +10,7 @@ from grpo_launch.upstream.trainers import RLOO
 from grpo_launch.upstream.trl import REWARD_MODEL_IS_LEFT_SHARDED
 
 _STRATEGY = "launch.strategy"
+_UNLESS_NAMED = "unless fsdp_transformer_layer_cls_to_wrap is Gemma3DecoderLayer"
 
 
 def _under_fsdp(
@@ -28,21 +32,22 @@ def _under_fsdp(
     )
 
 
-def _seeks_an_absent_class(name: str, model: str, absent: str, *beside: VersionRange) -> Bug:
-    """A model's `_no_split_modules` may name classes that it does not have."""
+def _wraps_what_the_model_names(run: Run) -> bool:
+    """Its `_no_split_modules`, which may name classes that it does not have."""
+    settings = run.fsdp_settings
+    is_told = settings.get("fsdp_transformer_layer_cls_to_wrap") or run.env.get("FSDP_TRANSFORMER_CLS_TO_WRAP")
+    return str(settings.get("fsdp_auto_wrap_policy")).upper() == FSDP_WRAPS_BY_LAYER and not is_told
+
+
+def _seeks_an_absent_class(name: str, case: str, absent: str, *releases: VersionRange) -> Bug:
     return Bug(
         name,
-        (VersionRange("accelerate", before="1.16"), *beside),
+        releases,
         Effect.CRASH,
-        f"{model} under FSDP, and no fsdp_transformer_layer_cls_to_wrap",
+        f"{case}, {_UNLESS_NAMED}",
         f"fails to find {absent}, which the model names and does not have",
         "set_auto_wrap_policy",
-        when=lambda run: (
-            name in run.family_bugs
-            and str(run.fsdp_settings.get("fsdp_auto_wrap_policy")).upper() == "TRANSFORMER_BASED_WRAP"
-            and not run.fsdp_settings.get("fsdp_transformer_layer_cls_to_wrap")
-            and not run.env.get("FSDP_TRANSFORMER_CLS_TO_WRAP")
-        ),
+        when=lambda run: name in run.family_bugs and _wraps_what_the_model_names(run),
         surely=lambda run: run.is_trls_script,  # a script may mend the list
         keys=(_STRATEGY, "model_name_or_path"),
         trace=Trace("Could not find the transformer layer class Siglip"),
@@ -50,6 +55,14 @@ def _seeks_an_absent_class(name: str, model: str, absent: str, *beside: VersionR
         avoiding_is_safe=True,
         code="fsdp-unsupported",
     )
+
+
+_SEEKS_THE_POOLING_HEAD = _seeks_an_absent_class(
+    "fsdp-seeks-gemma3s-pooling-head",
+    "Gemma 3 and its vision tower under FSDP",
+    "SigLIP's pooling head",
+    VersionRange("accelerate", before="1.16"),
+)
 
 
 def _sees_other_ranks_gpus(run: Run) -> bool:
@@ -103,9 +116,28 @@ BUGS = (
         lambda run: run.strategy == "fsdp2" and run.uses_peft and not run.engine,
         Trace("got mixed torch.Tensor and DTensor", r"/peft/\S+ generate "),
     ),
-    _seeks_an_absent_class("fsdp-seeks-gemma3s-pooling-head", "Gemma 3 with its vision tower", "SigLIP's pooling head"),
+    _SEEKS_THE_POOLING_HEAD,
+    replace(
+        _SEEKS_THE_POOLING_HEAD,
+        name="peft-seeks-gemma3s-pooling-head",
+        releases=(VersionRange("accelerate", since="1.16"),),  # earlier ones fail without adapters too
+        case=f"Gemma 3, its vision tower and adapters under FSDP1, {_UNLESS_NAMED}",
+        source="PEFT's fsdp_auto_wrap_policy",
+        when=lambda run: (
+            _SEEKS_THE_POOLING_HEAD.name in run.family_bugs
+            and _wraps_what_the_model_names(run)
+            and run.strategy == "fsdp1"
+            and run.uses_peft
+        ),
+        trace=None,
+        is_fixed=False,
+    ),
     _seeks_an_absent_class(
-        "fsdp-seeks-gemma3s-tower", "Gemma 3 for text", "SigLIP's layers", VersionRange("transformers", before="5.15")
+        "fsdp-seeks-gemma3s-tower",
+        "Gemma 3 for text under FSDP",
+        "SigLIP's layers",
+        VersionRange("accelerate", before="1.16"),
+        VersionRange("transformers", before="5.15"),
     ),
     Bug(
         "fsdp2-starts-with-frozen-adapters",

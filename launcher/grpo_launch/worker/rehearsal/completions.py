@@ -82,9 +82,9 @@ class Writer:
     def prepare(self, completions: Iterable[Completion]) -> None:
         self._begin(itertools.cycle(completions))
 
-    def prepare_the_longest_batch(self, of_full_length: int = 1) -> None:
-        """The others are shorter, so that a micro-batch is padded even where TRL sorts them by length."""
-        self._begin(itertools.chain([FULL_LENGTH] * of_full_length, itertools.repeat(_NEARLY_FULL)))
+    def prepare_the_longest_batch(self) -> None:
+        """Only one is of full length. The others end by themselves, and so are never masked as truncated."""
+        self._begin(itertools.chain([FULL_LENGTH], itertools.repeat(_NEARLY_FULL)))
 
     def _begin(self, upcoming: Iterator[Completion]) -> None:
         self._upcoming, self._is_first_turn = upcoming, True

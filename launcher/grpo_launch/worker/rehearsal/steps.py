@@ -30,7 +30,6 @@ class Steps(TrainerCallback):  # type: ignore[misc]
         self._rewards = Rewards(trainer, reporter, tensors, writer)
         self._probes = Probes(trainer, request, reporter, writer, self._rewards)
         self._longest: Row | None = None
-        self._request = request
         writer.processor = trainer.processing_class
         writer.max_tokens = trainer.args.max_completion_length or TOKENS_WHERE_UNLIMITED
         if not trainer.args.max_completion_length:
@@ -102,21 +101,11 @@ class Steps(TrainerCallback):  # type: ignore[misc]
         if is_training and self._longest:
             batch = filled_with(self._longest, batch)
             self._reporter.report.input = describe(self._longest, FULL_LENGTH)
-        self._writer.prepare_the_longest_batch(self._trainer.num_generations if self._request.is_a_full_group else 1)
+        self._writer.prepare_the_longest_batch()
         self._enter(Phase.SCORE if is_training else Phase.EVALUATE)
         scored = generate_and_score(batch)
         self._writer.is_for_the_policy = False
-        if isinstance(scored, Mapping) and "prompt_mask" in scored:
-            self._pad_as_at_worst(scored)
         return scored
-
-    def _pad_as_at_worst(self, scored: Mapping[str, Any]) -> None:
-        """TRL shuffles the rows, so all of them are made like those that take most memory."""
-        if self._request.is_a_full_group:
-            scored["prompt_mask"].fill_(1)
-            scored["completion_mask"].fill_(1)
-        elif self._request.is_padded and self._trainer.args.per_device_train_batch_size == 1:
-            scored["prompt_mask"][:, 0] = 0  # as beside a longer prompt
 
     def _compute_loss(self, compute_loss: Any, *args: Any, **kwargs: Any) -> Any:
         self._enter(Phase.BACKWARD if self._trainer.model.training else Phase.EVALUATE)

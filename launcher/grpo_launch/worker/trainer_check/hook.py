@@ -30,7 +30,7 @@ from grpo_launch.worker.trainer_check.arguments import TrainerArguments
 from grpo_launch.worker.trainer_check.observe import observe
 from grpo_launch.worker.trainer_check.reconfigure import config_values, reconfigure
 from grpo_launch.worker.workarounds import WORKAROUNDS
-from grpo_launch.worker.wrapping import Function, around
+from grpo_launch.worker.wrapping import Function, around, do_nothing
 
 _CHECKED = "_grpo_launch_checked"
 _WAITING = "_grpo_launch_waits_for_a_config"
@@ -49,12 +49,20 @@ class _Decision:
     patches: tuple[str, ...] = ()
 
 
-def install(folder: Path, stop_point: str | None = None) -> None:
+@dataclasses.dataclass(frozen=True)
+class _Attempt:
+    folder: Path
+    stop_point: str | None
+    on_plan: Callable[[Plan], None]
+
+
+def install(folder: Path, stop_point: str | None = None, on_plan: Callable[[Plan], None] = do_nothing) -> None:
+    attempt = _Attempt(folder, stop_point, on_plan)
     for described in TRAINERS:
-        after_import(described.module, functools.partial(_guard, folder, stop_point, described))
+        after_import(described.module, functools.partial(_guard, attempt, described))
 
 
-def _guard(folder: Path, stop_point: str | None, described: Trainer, module: ModuleType) -> None:
+def _guard(attempt: _Attempt, described: Trainer, module: ModuleType) -> None:
     import transformers  # the script has imported it by now, and torch too
 
     if not installed_stack().has_trainer(described):
@@ -65,16 +73,16 @@ def _guard(folder: Path, stop_point: str | None, described: Trainer, module: Mod
         if arguments.get("args") is None:  # TRL is about to make a config, and hands it to its base
             setattr(trainer, _WAITING, arguments)
         else:
-            _enter(folder, stop_point, trainer, arguments, overrides_of_subclass(type(trainer), base, described))
+            _enter(attempt, trainer, arguments, overrides_of_subclass(type(trainer), base, described))
 
     def enter_late(trainer: Any, arguments: dict[str, Any]) -> None:
         if not isinstance(trainer, base) or arguments.get("args") is None:
             return
         if given := vars(trainer).pop(_WAITING, None):
             overrides = overrides_of_subclass(type(trainer), base, described)
-            _enter(folder, stop_point, trainer, {**given, "args": arguments["args"]}, overrides)
+            _enter(attempt, trainer, {**given, "args": arguments["args"]}, overrides)
         else:  # a fork, which does all that TRL's constructor does by itself
-            _enter(folder, stop_point, trainer, arguments, _OF_A_FORK)
+            _enter(attempt, trainer, arguments, _OF_A_FORK)
 
     _before_init(base, enter)
     _before_init(transformers.Trainer, enter_late)
@@ -101,7 +109,7 @@ def _before_init(cls: Any, callback: Callable[[Any, dict[str, Any]], None]) -> N
         construct(self, *args, **kwargs)
 
 
-def _enter(folder: Path, stop_point: str | None, trainer: Any, arguments: dict[str, Any], overrides: Overrides) -> None:
+def _enter(attempt: _Attempt, trainer: Any, arguments: dict[str, Any], overrides: Overrides) -> None:
     config = arguments["args"]
     if vars(trainer).get(_CHECKED):
         return
@@ -109,22 +117,24 @@ def _enter(folder: Path, stop_point: str | None, trainer: Any, arguments: dict[s
     decision = _Decision()
     if config.process_index == 0:
         with harmless("the trainer check"):  # the other ranks are waiting for an answer either way
-            decision = _decide(folder, stop_point, {**arguments, "trainer_class": type(trainer)}, overrides)
-    if stop_point == INSPECT:
+            decision = _decide(attempt, {**arguments, "trainer_class": type(trainer)}, overrides)
+    if attempt.stop_point == INSPECT:
         exit_at_once(0)
     decision = _from_the_first_rank(decision)
     if config.local_process_index == 0 and config.process_index != 0:
         with harmless("reporting the trainer check"):
-            _tell_this_machines_launcher(folder, decision)
+            _tell_this_machines_launcher(attempt.folder, decision)
     if decision.is_refused:
         raise SystemExit(ExitStatus.REFUSED.value)
     _follow(decision, config)
 
 
-def _decide(folder: Path, stop_point: str | None, arguments: dict[str, Any], overrides: Overrides) -> _Decision:
+def _decide(attempt: _Attempt, arguments: dict[str, Any], overrides: Overrides) -> _Decision:
+    folder, stop_point = attempt.folder, attempt.stop_point
     request = read_request(folder)
     observed = observe(TrainerArguments.among(arguments), request, overrides, may_reset=stop_point == INSPECT)
     plan = observed.plan(request.fix, request.ignored_codes)
+    attempt.on_plan(plan)
     trainer_experiment.update(experiment_of(plan.job))
     with harmless("reporting the trainer check"):
         errors = tuple(each for each in plan.findings if each.blocks)
