@@ -15,11 +15,13 @@ from tests.rehearsal.attempts import plans_after_rehearsing
 from tests.rehearsal.scenes import write_hollow_model
 
 GPUS = ("8xH200", "8xA100-80GB")  # TRL pads for the first, and not for the second
+OLD_GPUS = "8xV100-32GB"
 
 
 def rehearsals(folder, settings):
+    gpus = (GPUS[index % len(GPUS)] if each.kernels.has_flash else OLD_GPUS for index, each in enumerate(settings))
     return [
-        _rehearsal(folder / f"setting-{index}", each, GPUS[index % len(GPUS)]) for index, each in enumerate(settings)
+        _rehearsal(folder / f"setting-{index}", *pair) for index, pair in enumerate(zip(settings, gpus, strict=True))
     ]
 
 

@@ -98,6 +98,9 @@ def _setting(random, stack, models):
     is_obeyed = stack.has(trl.SCRIPT_FORWARDS_MODEL_ARGUMENTS)
     users_script = not is_obeyed or random.random() < 0.5 or has_vision
     kernels = random.choice([AMPERE_KERNELS] * 5 + [TURING_KERNELS])
+    if kernels is TURING_KERNELS and drawn["bf16"]:  # which has no bfloat16. A scaler needs float32 gradients
+        drawn |= {"bf16": False, "fp16": True, "dtype": "float16" if drawn.get("use_peft") else "float32"}
+        summary += f" as dtype={drawn['dtype']} fp16=True"
     return Setting(
         model,
         f"{prompt_tokens=} {reward_model=} {summary}",

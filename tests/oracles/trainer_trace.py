@@ -62,7 +62,7 @@ class Setting:
     users_script: bool = False  # in place of TRL's own
     images: tuple = ()  # the sizes of each row's, on top of `prompt_tokens`
     trainer: Trainer = GRPO
-    kernels: SdpaKernels = AMPERE_KERNELS  # of a trace; a rehearsal has its GPUs'
+    kernels: SdpaKernels = AMPERE_KERNELS
     rehearsed_script: str | None = None  # in the repository; a trace runs its own
 
     @property

@@ -42,10 +42,13 @@ RECIPE = {
     "use_vllm": True,
     "vllm_mode": "colocate",
 }
-ON_A_T4 = "make(bf16=False, fp16=True, max_completion_length=1024, gradient_accumulation_steps=2{}).train()"
+ON_A_T4 = """
+    keys = dict(bf16=False, fp16=True, model_init_kwargs=dict(dtype="float32"), gradient_checkpointing=False)
+    make(max_completion_length=1024, gradient_accumulation_steps=2, mask_truncated_completions={}, **keys).train()
+    """
 SCRIPTS = {
-    "t4-full-group": ON_A_T4.format(""),
-    "t4-masked": ON_A_T4.format(", mask_truncated_completions=True"),
+    "t4-full-group": ON_A_T4.format(False),
+    "t4-masked": ON_A_T4.format(True),
     # The formulas train every weight, which needs 42 GiB.
     "frozen": """
         model = transformers.AutoModelForCausalLM.from_pretrained("model", dtype=torch.float32)

@@ -92,6 +92,20 @@ def _leave_the_loss_out_of_autocast(trainer: Any) -> None:
     trainer.Trainer.autocast_smart_context_manager = lambda *_, **__: contextlib.nullcontext()
 
 
+def _autocast_to_float16(accelerate: Any) -> None:
+    """On a CPU, accelerate passes over fp16. The scaler stays off, as hollow gradients cannot tell an overflow."""
+
+    @around(accelerate.Accelerator, "__init__")
+    def _(construct: Any, accelerator: Any, *args: Any, **kwargs: Any) -> None:
+        construct(accelerator, *args, **kwargs)
+        if accelerator.mixed_precision == "fp16" and accelerator.distributed_type != "DEEPSPEED":
+            accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu", enabled=False)
+
+
+def _let_deepspeed_use_float16(accelerators: Any) -> None:
+    accelerators.CPU_Accelerator.is_fp16_supported = lambda _: True
+
+
 def _supply_flash_attention(modeling: Any) -> None:
     def kernel(query: Any, key: Any, value: Any, *_: Any, softcap: float = 0, s_aux: Any = None, **__: Any) -> Any:
         """transformers refuses soft caps and sinks unless the signature names them."""
@@ -142,6 +156,8 @@ def _never_overflow(optimizers: Any) -> None:
 
 
 PATCHES: Mapping[str, Callable[[Any], None]] = {
+    "accelerate.accelerator": _autocast_to_float16,
+    "deepspeed.accelerator.cpu_accelerator": _let_deepspeed_use_float16,
     "deepspeed.runtime.base_optimizer": _never_overflow,
     "torch.nn.functional": _use_cudas_operations,
     "torch.optim.optimizer": _step_all_parameters_at_once,
