@@ -91,7 +91,7 @@ def test_so_do_truncated_ones():
     ],
 )
 def test_a_lone_sequence_of_a_ranks_only_prompt_needs_no_mask(gpu, keys, is_unpadded):
-    assert memory_of([gpu], keys).trains_without_padding == is_unpadded
+    assert memory_of([gpu], keys).padding.spares_training == is_unpadded
 
 
 def test_a_refusal_names_the_kernel_and_the_release_that_avoids_it():

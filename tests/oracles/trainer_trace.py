@@ -163,7 +163,8 @@ def _prepare(folder, setting, stack):
     (folder / "recipe.yaml").write_text(yaml.safe_dump({key: recipe[key] for key in recipe if key != "launch"}))
     options = {"generates": setting.generates, "users_script": setting.users_script, "env": _rank_env(job, folder)}
     options |= {"trainer": trainer.class_name, "script": trainer.script_module}
-    options |= {"has_flash": setting.kernels.has_flash, "math_rows": _memory(job, setting).math_rows}
+    options |= {"has_flash": setting.kernels.has_flash}
+    options["env"] |= _memory(job, setting).padding.as_variables()
     (folder / "options.json").write_text(json.dumps(options))
     return job
 

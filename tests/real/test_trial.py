@@ -36,6 +36,12 @@ SCRIPT = """
         eval_strategy="steps", per_device_eval_batch_size=4, save_steps=1, push_to_hub=True,
     )
     trainer = Trainer("model", letter_share, config, data, data.select(range(8)))
+
+    def note_padding(model, args, kwargs):
+        if torch.is_grad_enabled():
+            print(int((kwargs["attention_mask"] == 0).sum()), file=open("padding.txt", "a"))
+
+    trainer.model.model.register_forward_pre_hook(note_padding, with_kwargs=True)
     try:
         trainer.train()
     finally:
@@ -80,4 +86,6 @@ def test_a_script_that_runs_out_is_corrected_at_its_trainer_on_a_2025_release(ma
     tried = plan(workspace, "--ignore", "unsupported-versions", "--trial", "--", "python", "train.py")
     assert {each["key"]: each["to"] for each in tried["corrections"]}["per_device_train_batch_size"] == 4
     assert (tried["trial"]["prompt_tokens"], tried["trial"]["completion_tokens"]) == (70, 96)
+    # As the plan has it, whichever rows a micro-batch gets.
+    assert set((workspace.folder / "padding.txt").read_text().split()) == {"1"}
     assert not (workspace.folder / "out").exists()

@@ -19,8 +19,6 @@ class Request:
     env: Mapping[str, str] = field(default_factory=dict)  # the sharding and precision that a launcher would set
     attends_with_cudnn: bool = False  # the planned GPUs do, so TRL pads for them
     attends_with_flash: bool = True
-    math_rows: int = 0  # these two as in the budget, until a trainer check makes another
-    trains_without_padding: bool = False
     completions: Sequence[str] = ()  # the user's own
     checks_trainer: bool = False  # as the real run would
     timeout_seconds: float = 600

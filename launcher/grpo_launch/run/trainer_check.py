@@ -166,3 +166,8 @@ def report_refusal(folder: Path, finding: Finding) -> None:
     """For what a rank finds after the trainer check, as train() begins."""
     refused = Verdict.REFUSED.value
     replace(read_check_report(folder) or CheckReport(refused), verdict=refused, errors=(finding,)).write(folder)
+
+
+def padding_variables(plan: Plan) -> dict[str, str]:
+    """A script's model and batch may be known only at the trainer check, which then sets them again."""
+    return plan.budget.trainer.padding.as_variables() if plan.budget else {}

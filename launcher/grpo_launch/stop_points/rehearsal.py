@@ -39,8 +39,6 @@ class Rehearse(StopPoint):
             env=rank_variables(job, running_recipe(job, invocation.folder), invocation.folder),
             attends_with_cudnn=plan.placement.sdpa_kernels.has_cudnn,
             attends_with_flash=plan.placement.sdpa_kernels.has_flash,
-            math_rows=plan.budget.trainer.math_rows if plan.budget else 0,
-            trains_without_padding=bool(plan.budget and plan.budget.trainer.trains_without_padding),
             completions=self._completions,
             checks_trainer=needs_trainer_check(plan),
             timeout_seconds=_timeout_seconds(plan),

@@ -50,11 +50,11 @@ def attach_to_a_rehearsal() -> None:
     os.environ[STOP_POINT_VARIABLE] = INSPECT  # for the processes that it starts, which then cannot train either
     folder = Path(os.environ[ATTEMPT_VARIABLE])
     request = Request(**json.loads((folder / REQUEST_NAME).read_bytes()))
-    masks = rehearsal.install(folder, request)
+    rehearsal.install(folder, request)
     after_import("trl", lambda _: _apply_workarounds())
     rollout_count.install()
     if request.checks_trainer:
-        hook.install(folder, REHEARSE, masks.follow)
+        hook.install(folder, REHEARSE)
 
 
 def _apply_workarounds() -> None:

@@ -6,7 +6,6 @@ import json
 import os
 import sys
 import traceback
-from functools import partial
 from pathlib import Path
 
 import datasets
@@ -15,9 +14,10 @@ import torch
 import transformers
 import trl
 
+from grpo_launch.protocol.padding import Padding
+from grpo_launch.worker.masks import pad_as_planned
 from grpo_launch.worker.rehearsal import as_on_cuda, ranks
 from grpo_launch.worker.rehearsal.hollow_tensors import HollowTensors
-from grpo_launch.worker.rehearsal.masks import Masks
 from grpo_launch.worker.rehearsal.peaks import PhasePeaks
 from grpo_launch.worker.wrapping import around
 from tests.cpu_stack.tiny import END, SPECIAL_TOKENS
@@ -34,8 +34,8 @@ def full_length_completions(model, input_ids, *, generation_config, **_):
     return torch.cat([input_ids, completions], dim=1)
 
 
-def train_with_masks(masks, train, trainer, *args, **kwargs):
-    masks.apply_to(trainer)
+def train_padded_as_planned(train, trainer, *args, **kwargs):
+    pad_as_planned(trainer)
     return train(trainer, *args, **kwargs)
 
 
@@ -80,8 +80,8 @@ def trace(folder):
     generation, trainer = transformers.GenerationMixin, getattr(trl, options["trainer"])
     generate = generation.generate if options["generates"] else full_length_completions
     torch.backends.cuda.enable_flash_sdp(options["has_flash"])
-    if options["math_rows"]:  # otherwise the batches are left as they come
-        around(trainer, "train")(partial(train_with_masks, Masks(options["math_rows"], trains_without_padding=False)))
+    if Padding.of_this_process().math_rows:  # otherwise the batches are left as they come
+        around(trainer, "train")(train_padded_as_planned)
     generation.generate = during(peaks, "generate", generate, then="score")
     scoring = next(name for name in ("_generate_and_score_completions", "_prepare_inputs") if hasattr(trainer, name))
     setattr(trainer, scoring, during(peaks, "score", getattr(trainer, scoring), None))

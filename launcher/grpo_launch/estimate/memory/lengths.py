@@ -44,14 +44,15 @@ def lengths_of(job: Job, model: Model, text: Text) -> Lengths:
     prompt_tokens = min(longest, cap or longest)
     limit = (job.engine and job.engine.arguments.max_model_len) or context_tokens(job, model) or 2 * prompt_tokens
     _, sampled_tokens = sampling_limit(job)
-    mean = text.mean_prompt_tokens if known == text.longest_prompt_tokens and known else None
+    is_measured = known and known == text.longest_prompt_tokens
+    mean = text.mean_prompt_tokens if is_measured else None
     return Lengths(
         prompt_tokens=prompt_tokens,
         mean_prompt_tokens=min(mean or prompt_tokens, prompt_tokens),
         completion_tokens=max(1, job.settings.max_completion_length or limit - prompt_tokens, sampled_tokens or 0),
         prompt_is_assumed=known is None,
         image_rows=text.heaviest_rows,
-        alike_prompts=_alike_prompts(text, cap),
+        alike_prompts=_alike_prompts(text, cap) if is_measured else 1,
     )
 
 

@@ -44,6 +44,7 @@ from grpo_launch.estimate.memory.training.transfers import (
 )
 from grpo_launch.facts.images import Image, RowImages
 from grpo_launch.facts.model import Model
+from grpo_launch.protocol.padding import Padding
 from grpo_launch.units import round_up
 from grpo_launch.upstream import trl
 from grpo_launch.upstream.hardware import ALL_SDPA_KERNELS, SdpaKernels
@@ -59,9 +60,8 @@ class TrainerMemory:
     checkpoint_bytes: int  # one checkpoint on disk, over all ranks
     load_dtype: str
     has_master_weights: bool  # the optimizer updates float32 copies of the trainable weights
-    math_rows: int  # a batch of no more is budgeted without padding, in SDPA's math kernel
-    math_phases: frozenset[Phase]  # those with such a batch
-    trains_without_padding: bool
+    padding: Padding
+    math_phases: frozenset[Phase]  # those in which SDPA takes its math kernel
 
     @property
     def peak_bytes(self) -> int:
@@ -103,9 +103,8 @@ def trainer_memory(
         checkpoint_bytes=ceil(checkpoint_bytes(job, policy)),
         load_dtype=policy.loading.dtype,
         has_master_weights=policy.states.has_master_weights,
-        math_rows=step.math_rows(step.training_policy).with_completions,
+        padding=step.padding,
         math_phases=step.math_phases,
-        trains_without_padding=step.training_layers.sdpa_path is SdpaPath.CAUSAL,
     )
 
 
@@ -169,12 +168,17 @@ class _Step:
         return self._layers(self.policy, sequences, length, has_completions=False)
 
     @property
+    def padding(self) -> Padding:
+        math_rows = self._math_rows(self.training_policy).with_completions
+        return Padding(math_rows, spares_training=self.training_layers.sdpa_path is SdpaPath.CAUSAL)
+
+    @property
     def math_phases(self) -> frozenset[Phase]:
         passes = dict.fromkeys((Phase.SCORE, Phase.BACKWARD), self.training_layers)
         passes |= {} if self.job.engine else {Phase.GENERATE: self.prefill_layers}
         return frozenset(phase for phase, layers in passes.items() if layers.sdpa_path is SdpaPath.MATH)
 
-    def math_rows(self, resident: Resident) -> UnpaddedRows:
+    def _math_rows(self, resident: Resident) -> UnpaddedRows:
         falls_back = lacks_a_fused_kernel(self.job, resident.model, resident.loading, self.kernels)
         return self.unpadded_rows if falls_back else UnpaddedRows(0, 0)
 
@@ -289,7 +293,7 @@ class _Step:
         }
 
     def _layers(self, resident: Resident, sequences: int, length: int, *, has_completions: bool = True) -> Layers:
-        rows = self.math_rows(resident)
+        rows = self._math_rows(resident)
         takes_math = sequences <= (rows.with_completions if has_completions else rows.of_prompts)
         return Layers(
             resident.model,

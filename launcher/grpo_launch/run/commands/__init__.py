@@ -23,7 +23,7 @@ from grpo_launch.run.commands.command import Command, Invocation, Ports
 from grpo_launch.run.commands.launcher import DEEPSPEED_FILE, launcher_for
 from grpo_launch.run.commands.script import RECIPE_FILE, delivery_of, holds_a_secret
 from grpo_launch.run.commands.server import server_command, server_keys, server_port
-from grpo_launch.run.trainer_check import check_request, needs_trainer_check, withheld_gpus
+from grpo_launch.run.trainer_check import check_request, needs_trainer_check, padding_variables, withheld_gpus
 from grpo_launch.secrets import PLACEHOLDER
 from grpo_launch.upstream import trl
 
@@ -67,7 +67,7 @@ def invocation_for(plan: Plan, folder: Path, ports: Ports, stop_point: str | Non
     if _has_one_rank(job) and "MASTER_PORT" not in {*os.environ, *env, *recipe_env}:
         env["MASTER_PORT"] = str(ports.rendezvous)  # for colocated vLLM: left to TRL, two runs pick the same one
     env |= worker_environment(folder, patches, env.get("PYTHONPATH", os.environ.get("PYTHONPATH")))
-    env |= {STOP_POINT_VARIABLE: stop_point} if stop_point else {}
+    env |= {STOP_POINT_VARIABLE: stop_point, **padding_variables(plan)} if stop_point else {}
     argv = (*launcher.argv, *delivery.arguments)
     secret_recipe = (str(folder / RECIPE_FILE), files[RECIPE_FILE]) if holds_a_secret(job, delivery.recipe) else None
     commands.append(

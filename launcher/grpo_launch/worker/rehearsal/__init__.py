@@ -9,7 +9,6 @@ from pathlib import Path
 from grpo_launch.protocol.rehearsal import TIMED_OUT_NAME, Request
 from grpo_launch.worker.rehearsal import ranks, vllm_stand_in
 from grpo_launch.worker.rehearsal.completions import Writer
-from grpo_launch.worker.rehearsal.masks import Masks
 from grpo_launch.worker.rehearsal.reporter import Reporter
 
 ENVIRONMENT = {
@@ -28,7 +27,7 @@ ENVIRONMENT = {
 }
 
 
-def install(folder: Path, request: Request) -> Masks:
+def install(folder: Path, request: Request) -> None:
     """Call it in the script's own process, before the script's first line, and in none that the script starts."""
     reporter = Reporter(folder)
     reporter.say("the trainer saves and reports nothing, but what your own code writes or sends does happen")
@@ -36,16 +35,15 @@ def install(folder: Path, request: Request) -> Masks:
     stacks = os.open(reporter.folder / TIMED_OUT_NAME, os.O_WRONLY | os.O_CREAT, 0o600)
     faulthandler.dump_traceback_later(request.timeout_seconds, file=stacks, exit=True)
     os.environ.update(ENVIRONMENT | ranks.environment(request))
-    writer, masks = Writer(reporter), Masks(request.math_rows, request.trains_without_padding)
+    writer = Writer(reporter)
     vllm_stand_in.install(reporter, writer)
-    reporter.patch("torch", lambda _: _install_with_torch(request, reporter, writer, masks))
+    reporter.patch("torch", lambda _: _install_with_torch(request, reporter, writer))
     # Left to the script, torch may be imported by a library that has to be patched, and is then only half loaded.
     with suppress(ImportError):  # the script will meet it too
         importlib.import_module("torch")
-    return masks
 
 
-def _install_with_torch(request: Request, reporter: Reporter, writer: Writer, masks: Masks) -> None:
+def _install_with_torch(request: Request, reporter: Reporter, writer: Writer) -> None:
     importlib.import_module("torch._dynamo")  # it lists torch's functions, and fails on replaced ones
     from grpo_launch.worker.rehearsal import as_on_cuda, generation, no_gpu, weights
     from grpo_launch.worker.rehearsal.hollow_tensors import HollowTensors
@@ -61,6 +59,6 @@ def _install_with_torch(request: Request, reporter: Reporter, writer: Writer, ma
     def attach_to_trainers(module: object) -> None:
         from grpo_launch.worker.rehearsal import trainers
 
-        trainers.install(module, request, reporter, tensors, writer, masks)
+        trainers.install(module, request, reporter, tensors, writer)
 
     reporter.patch("transformers.trainer", attach_to_trainers)

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 from transformers import TrainerCallback
 
 from grpo_launch.protocol.rehearsal import Input, Outcome, Phase, Problem, ProblemKind, Request
+from grpo_launch.worker.masks import pad_as_planned
 from grpo_launch.worker.rehearsal import shortcuts, tools
 from grpo_launch.worker.rehearsal.completions import FULL_LENGTH, Writer
 from grpo_launch.worker.rehearsal.gradients import GradientWatch
@@ -26,6 +27,7 @@ class Steps(TrainerCallback):  # type: ignore[misc]
         self, trainer: Any, request: Request, reporter: Reporter, tensors: HollowTensors, writer: Writer
     ) -> None:
         self._trainer, self._reporter, self._tensors, self._writer = trainer, reporter, tensors, writer
+        pad_as_planned(trainer)
         self._peaks = PhasePeaks(tensors)
         self._rewards = Rewards(trainer, reporter, tensors, writer)
         self._probes = Probes(trainer, request, reporter, writer, self._rewards)

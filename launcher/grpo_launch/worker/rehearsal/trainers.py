@@ -12,7 +12,6 @@ from grpo_launch.worker.rehearsal import no_gpu, places, shortcuts
 from grpo_launch.worker.rehearsal.attribution import MadeUp, users_running_files
 from grpo_launch.worker.rehearsal.completions import Writer
 from grpo_launch.worker.rehearsal.hollow_tensors import HollowTensors
-from grpo_launch.worker.rehearsal.masks import Masks
 from grpo_launch.worker.rehearsal.reporter import Reporter
 from grpo_launch.worker.rehearsal.steps import Steps
 from grpo_launch.worker.wrapping import around
@@ -28,9 +27,7 @@ _QUIET = {
 }
 
 
-def install(
-    module: Any, request: Request, reporter: Reporter, tensors: HollowTensors, writer: Writer, masks: Masks
-) -> None:
+def install(module: Any, request: Request, reporter: Reporter, tensors: HollowTensors, writer: Writer) -> None:
     base = module.Trainer
     keep_nothing.forbid_saving(base)
     shortcuts.skip_repeated_micro_batches(base)
@@ -42,7 +39,6 @@ def install(
             reporter.end_with(Limit(THE_REST, f"{type(trainer).__name__} is not a trainer that can be rehearsed"))
         if not any(isinstance(each, Steps) for each in trainer.callback_handler.callbacks):
             _remove_trackers(trainer)
-            masks.apply_to(trainer)
             Steps(trainer, request, reporter, tensors, writer)
 
     @around(base, "__init__")

@@ -22,7 +22,7 @@ from grpo_launch.planner.plan import Plan, Verdict
 from grpo_launch.protocol.environment import INSPECT, PATCHES_VARIABLE
 from grpo_launch.report.json import plan_json
 from grpo_launch.report.terminal import print_plan
-from grpo_launch.run.trainer_check import CheckReport, CheckRequest, read_request
+from grpo_launch.run.trainer_check import CheckReport, CheckRequest, padding_variables, read_request
 from grpo_launch.upstream.trainers import TRAINERS, Trainer
 from grpo_launch.worker.hooks import after_import, exit_at_once, harmless
 from grpo_launch.worker.output_folder import trainer_experiment
@@ -30,7 +30,7 @@ from grpo_launch.worker.trainer_check.arguments import TrainerArguments
 from grpo_launch.worker.trainer_check.observe import observe
 from grpo_launch.worker.trainer_check.reconfigure import config_values, reconfigure
 from grpo_launch.worker.workarounds import WORKAROUNDS
-from grpo_launch.worker.wrapping import Function, around, do_nothing
+from grpo_launch.worker.wrapping import Function, around
 
 _CHECKED = "_grpo_launch_checked"
 _WAITING = "_grpo_launch_waits_for_a_config"
@@ -49,20 +49,12 @@ class _Decision:
     patches: tuple[str, ...] = ()
 
 
-@dataclasses.dataclass(frozen=True)
-class _Attempt:
-    folder: Path
-    stop_point: str | None
-    on_plan: Callable[[Plan], None]
-
-
-def install(folder: Path, stop_point: str | None = None, on_plan: Callable[[Plan], None] = do_nothing) -> None:
-    attempt = _Attempt(folder, stop_point, on_plan)
+def install(folder: Path, stop_point: str | None = None) -> None:
     for described in TRAINERS:
-        after_import(described.module, functools.partial(_guard, attempt, described))
+        after_import(described.module, functools.partial(_guard, folder, stop_point, described))
 
 
-def _guard(attempt: _Attempt, described: Trainer, module: ModuleType) -> None:
+def _guard(folder: Path, stop_point: str | None, described: Trainer, module: ModuleType) -> None:
     import transformers  # the script has imported it by now, and torch too
 
     if not installed_stack().has_trainer(described):
@@ -73,16 +65,16 @@ def _guard(attempt: _Attempt, described: Trainer, module: ModuleType) -> None:
         if arguments.get("args") is None:  # TRL is about to make a config, and hands it to its base
             setattr(trainer, _WAITING, arguments)
         else:
-            _enter(attempt, trainer, arguments, overrides_of_subclass(type(trainer), base, described))
+            _enter(folder, stop_point, trainer, arguments, overrides_of_subclass(type(trainer), base, described))
 
     def enter_late(trainer: Any, arguments: dict[str, Any]) -> None:
         if not isinstance(trainer, base) or arguments.get("args") is None:
             return
         if given := vars(trainer).pop(_WAITING, None):
             overrides = overrides_of_subclass(type(trainer), base, described)
-            _enter(attempt, trainer, {**given, "args": arguments["args"]}, overrides)
+            _enter(folder, stop_point, trainer, {**given, "args": arguments["args"]}, overrides)
         else:  # a fork, which does all that TRL's constructor does by itself
-            _enter(attempt, trainer, arguments, _OF_A_FORK)
+            _enter(folder, stop_point, trainer, arguments, _OF_A_FORK)
 
     _before_init(base, enter)
     _before_init(transformers.Trainer, enter_late)
@@ -109,7 +101,7 @@ def _before_init(cls: Any, callback: Callable[[Any, dict[str, Any]], None]) -> N
         construct(self, *args, **kwargs)
 
 
-def _enter(attempt: _Attempt, trainer: Any, arguments: dict[str, Any], overrides: Overrides) -> None:
+def _enter(folder: Path, stop_point: str | None, trainer: Any, arguments: dict[str, Any], overrides: Overrides) -> None:
     config = arguments["args"]
     if vars(trainer).get(_CHECKED):
         return
@@ -117,24 +109,22 @@ def _enter(attempt: _Attempt, trainer: Any, arguments: dict[str, Any], overrides
     decision = _Decision()
     if config.process_index == 0:
         with harmless("the trainer check"):  # the other ranks are waiting for an answer either way
-            decision = _decide(attempt, {**arguments, "trainer_class": type(trainer)}, overrides)
-    if attempt.stop_point == INSPECT:
+            decision = _decide(folder, stop_point, {**arguments, "trainer_class": type(trainer)}, overrides)
+    if stop_point == INSPECT:
         exit_at_once(0)
     decision = _from_the_first_rank(decision)
     if config.local_process_index == 0 and config.process_index != 0:
         with harmless("reporting the trainer check"):
-            _tell_this_machines_launcher(attempt.folder, decision)
+            _tell_this_machines_launcher(folder, decision)
     if decision.is_refused:
         raise SystemExit(ExitStatus.REFUSED.value)
     _follow(decision, config)
 
 
-def _decide(attempt: _Attempt, arguments: dict[str, Any], overrides: Overrides) -> _Decision:
-    folder, stop_point = attempt.folder, attempt.stop_point
+def _decide(folder: Path, stop_point: str | None, arguments: dict[str, Any], overrides: Overrides) -> _Decision:
     request = read_request(folder)
     observed = observe(TrainerArguments.among(arguments), request, overrides, may_reset=stop_point == INSPECT)
     plan = observed.plan(request.fix, request.ignored_codes)
-    attempt.on_plan(plan)
     trainer_experiment.update(experiment_of(plan.job))
     with harmless("reporting the trainer check"):
         errors = tuple(each for each in plan.findings if each.blocks)
@@ -144,13 +134,14 @@ def _decide(attempt: _Attempt, arguments: dict[str, Any], overrides: Overrides) 
         else:
             _print_what_is_new(plan, request)
             report.write(folder)
+    env = {name: value for workaround in plan.workarounds for name, value in workaround.env.items()}
     return _Decision(
         # A rehearsal's count, or a trial, may overturn the formulas.
         is_refused=plan.is_refused_for_certain
         if stop_point and not request.overrun
         else plan.verdict is Verdict.REFUSED,
         values=config_values(plan),
-        env={name: value for workaround in plan.workarounds for name, value in workaround.env.items()},
+        env=env | padding_variables(plan) if stop_point else env,
         patches=tuple(workaround.patch for workaround in plan.workarounds if workaround.patch),
     )
 

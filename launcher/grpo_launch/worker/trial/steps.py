@@ -12,6 +12,7 @@ from typing import Any
 
 from grpo_launch.protocol.heartbeat import read_heartbeats
 from grpo_launch.protocol.trial import RankTrial
+from grpo_launch.worker.masks import pad_as_planned
 from grpo_launch.worker.trial import worst_case
 
 
@@ -40,6 +41,7 @@ class Steps:
         if trainer.train_dataset is not None:
             trainer.train_dataset = self._longest(trainer.train_dataset, prompts, prompts * generations)
         worst_case.lengthen_completions(trainer)
+        pad_as_planned(trainer)
         self._prepare_inputs, trainer._prepare_inputs = trainer._prepare_inputs, self._prepare_and_measure
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
