@@ -26,7 +26,7 @@ def skip_repeated_micro_batches(base: Any) -> None:
     @around(base, "training_step")
     def _(train: Any, trainer: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         step = trainer.state.global_step
-        if step == 0 and _needs_another_pass(trainer):
+        for _ in range(0 if passes[step] else _passes_of_later_steps(trainer)):
             train(trainer, model, inputs, *args, **kwargs)
             trainer._step += 1  # so that the next one is of the same generation
         if trainer.accelerator.sync_gradients or passes[step] < _passes_before_the_last(trainer):
@@ -50,11 +50,14 @@ def _passes_before_the_last(trainer: Any) -> int:
     return int(is_counted)
 
 
-def _needs_another_pass(trainer: Any) -> bool:
-    """Where one generation serves several steps of one pass each, ZeRO-3 records its order only in the second."""
+def _passes_of_later_steps(trainer: Any) -> int:
+    """Where one generation serves several steps, ZeRO-3 may reach that pass only in a later one."""
+    if not (_uses_zero3(trainer) and hasattr(trainer, "_step")):
+        return 0
     passes = (getattr(trainer.args, "steps_per_generation", None) or 1) * getattr(trainer, "num_iterations", 1)
-    has_one_to_a_step = trainer.args.gradient_accumulation_steps == 1 and hasattr(trainer, "_step")
-    return bool(_uses_zero3(trainer) and has_one_to_a_step and passes > 1)
+    has_scored = getattr(trainer, "_has_scored_with_the_policy", False)
+    wanted = 2 if trainer.state.global_step == 0 else 3 if has_scored else 0
+    return max(0, min(passes, wanted) - int(trainer.args.gradient_accumulation_steps))
 
 
 def _uses_zero3(trainer: Any) -> bool:
