@@ -8,11 +8,14 @@ import pytest
 from pydantic import TypeAdapter
 
 from grpo_launch.cli.arguments import parse_arguments
+from grpo_launch.config.job import Job
+from grpo_launch.config.script import Script
 from grpo_launch.errors import InputError
 from grpo_launch.estimate.memory.counted import resting_usage
 from grpo_launch.facts.text import Text
 from grpo_launch.planner.basis import Basis
 from grpo_launch.planner.plan import Verdict
+from grpo_launch.planner.planning import make_plan
 from grpo_launch.protocol import rehearsal as protocol
 from grpo_launch.protocol.rehearsal import Input, Limit, Outcome, Phase, Place, Problem, ProblemKind, Report, Score
 from grpo_launch.rehearsal.completions import read_completions
@@ -22,6 +25,7 @@ from grpo_launch.report.terminal import print_plan
 from grpo_launch.run import outcome
 from grpo_launch.stop_points.rehearsal import DEFAULT_TIMEOUT_SECONDS, Rehearse
 from grpo_launch.units import GIB
+from tests.builders import make_stack
 from tests.planning import corrections, make_facts, plan_of, problems
 
 CRASH = Problem(
@@ -174,3 +178,17 @@ def test_the_flag_implies_a_dry_run_and_completions_need_it():
     assert parse_arguments(["--rehearse", "train.py"]).dry_run
     with pytest.raises(InputError, match="for a rehearsal"):
         parse_arguments(["--completions", "mine.jsonl", "train.py"])
+
+
+def test_a_librarys_failure_counts_once_the_plan_has_warned_of_it(after):
+    traceback = (
+        "Traceback (most recent call last):\n"
+        '  File "/site-packages/trl/trainer/grpo_trainer.py", line 1139, in _cast_lm_head_to_fp32\n'
+        "AttributeError: 'Qwen2_5_VLModel' object has no attribute 'embed_tokens'\n"
+    )
+    ending = {"outcome": Outcome.CUT_SHORT, "limits": [Limit(protocol.THE_REST, "a library failed", None, traceback)]}
+    job = Job(plan_of(cast_lm_head_to_fp32=True).written.recipe, make_stack(), Script("train.py", False))
+    warned = make_plan(job, make_facts("qwen2.5-vl-3b"))
+    assert not problems(warned)["known-crash"].blocks
+    assert after(warned, **ending).verdict is Verdict.REFUSED
+    assert after(**ending).verdict is not Verdict.REFUSED

@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from grpo_launch.checks.trainable import NOTHING_TO_TRAIN
@@ -116,6 +116,13 @@ def hang_of(report: protocol.Report, seconds: float, place: protocol.Place | Non
     return REWARD_HANGS.found(message, place=_place(place), notes=_notes_on(report.input))
 
 
+def foreseen_in(limit: Limit, planned: Iterable[Finding]) -> list[Finding]:
+    """A library's failure is put down to the stand-ins, unless it is one that the plan warned of."""
+    warned = {each.code for each in planned}
+    known = _cause_in(limit.traceback) if limit.traceback else None
+    return [_as_it_happened(known, known.message)] if known and known.code in warned else []
+
+
 def skipped_of(limit: Limit) -> Skipped:
     return Skipped(limit.what, f"{limit.why}, at {_place(limit.place)}" if limit.place else limit.why)
 
@@ -128,10 +135,19 @@ def _explained(problem: Problem) -> Finding:
     """With the cause and the fix that `explain` knows for this traceback."""
     message = f"{_WHEN[problem.phase]}: {problem.message}"
     fix = _fix_for(problem)
-    known = None if fix else next(iter(explain_log(io.BytesIO(problem.traceback.encode(errors="replace")))), None)
+    known = None if fix else _cause_in(problem.traceback)
     if known is None or known.rule in (UNKNOWN_FAILURE, NO_FAILURE_SHOWN, TRAINER_FAILED):
         return SCRIPT_FAILED.found(message, help=fix)
-    return replace(known.rule, depends_on=()).found(message, help=known.help, keys=known.keys)  # it has happened
+    return _as_it_happened(known, message)
+
+
+def _cause_in(traceback: str) -> Finding | None:
+    return next(iter(explain_log(io.BytesIO(traceback.encode(errors="replace")))), None)
+
+
+def _as_it_happened(known: Finding, message: str) -> Finding:
+    """So that nothing which the script might still override softens it."""
+    return replace(known.rule, depends_on=()).found(message, help=known.help, keys=known.keys)
 
 
 def _fix_for(problem: Problem) -> str | None:

@@ -13,7 +13,7 @@ from grpo_launch.findings import Dependency, Skipped
 from grpo_launch.planner.plan import Plan
 from grpo_launch.protocol import rehearsal as protocol
 from grpo_launch.protocol.rehearsal import EARLY_EXIT, THE_REST, TIMED_OUT_NAME, Outcome, read_report
-from grpo_launch.rehearsal.findings import SCRIPT_FAILED, finding_of, hang_of, skipped_of, where_it_was
+from grpo_launch.rehearsal.findings import SCRIPT_FAILED, finding_of, foreseen_in, hang_of, skipped_of, where_it_was
 from grpo_launch.run.outcome import Report
 
 _PHASES = {
@@ -31,6 +31,7 @@ def read_result(attempt: Report, rehearsed: Plan, timeout_seconds: float) -> tup
     except OSError:
         raise InputError("the rehearsal did not start", help="The script's output is above.") from None
     findings, not_rehearsed = list(map(finding_of, report.problems)), list(map(skipped_of, report.limits))
+    findings += [each for limit in report.limits for each in foreseen_in(limit, rehearsed.findings)]
     stacks = attempt.folder / TIMED_OUT_NAME
     if stacks.read_text(errors="replace"):
         reason = f"the limit of {timeout_seconds:,.0f} s was reached {where_it_was(report)}"

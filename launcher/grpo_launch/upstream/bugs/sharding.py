@@ -315,7 +315,8 @@ BUGS = (
         when=lambda run: (
             run.value("cast_lm_head_to_fp32") and run.ties_embeddings and (run.uses_peft or run.has_a_vision_tower)
         ),
-        surely=lambda run: run.uses_peft or run.is_trls_script,  # another may load the language model alone
+        # Until then, a script may yet load the language model alone.
+        surely=lambda run: run.uses_peft or run.is_trls_script or run.has_built_its_trainer,
         keys=("cast_lm_head_to_fp32",),
         trace=Trace("object has no attribute 'embed_tokens'", through="_cast_lm_head_to_fp32"),
         avoid={"cast_lm_head_to_fp32": False},
