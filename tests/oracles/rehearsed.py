@@ -19,10 +19,13 @@ OLD_GPUS = "8xV100-32GB"
 
 
 def rehearsals(folder, settings):
-    gpus = (GPUS[index % len(GPUS)] if each.kernels.has_flash else OLD_GPUS for index, each in enumerate(settings))
     return [
-        _rehearsal(folder / f"setting-{index}", *pair) for index, pair in enumerate(zip(settings, gpus, strict=True))
+        _rehearsal(folder / f"setting-{index}", each, _gpus_for(index, each)) for index, each in enumerate(settings)
     ]
+
+
+def _gpus_for(index, setting):
+    return GPUS[index % len(GPUS)] if setting.kernels.has_flash else OLD_GPUS
 
 
 def _rehearsal(folder, setting, gpus):

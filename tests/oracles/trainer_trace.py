@@ -96,16 +96,16 @@ def traces(folder, settings, overlay=None):
     workspace.env |= ENVIRONMENT
     stack = installed_stack(overlay)
     folders = [folder / f"setting-{index}" for index in range(len(settings))]
-    jobs = [_prepare(*pair, stack) for pair in zip(folders, settings, strict=True)]
+    plans = [_prepare(*pair, stack) for pair in zip(folders, settings, strict=True)]
     workspace.run(sys.executable, "-m", "tests.oracles.trace", *folders).check()
     return [
         Trace(
             f"{stack.label('trl')}, {setting.name}" + ", before Ampere" * (not setting.kernels.has_flash),
-            _planned(job, setting),
+            planned,
             json.loads(_text(place / "peaks.json") or "{}"),
             _text(place / "failure.txt"),
         )
-        for place, setting, job in zip(folders, settings, jobs, strict=True)
+        for place, setting, planned in zip(folders, settings, plans, strict=True)
     ]
 
 
@@ -129,14 +129,14 @@ def _memory(job, setting):
     return trainer_memory(job, model, rewards, *sizes, kernels=setting.kernels)
 
 
-def _planned(job, setting):
-    memory = _memory(job, setting)
+def _planned(job, setting, memory):
     always_gathers = job.sharding.strategy is Strategy.ZERO3 and "ds3_gather_for_generation" not in job.keys
     phases = ("generate",) * (setting.generates or always_gathers) + ("score", "backward", "optimizer_step")
     return {phase: sum(memory.phases[phase].values()) for phase in phases}
 
 
 def _prepare(folder, setting, stack):
+    """Writes what the trace reads, and returns the planned bytes by phase."""
     trainer = setting.trainer
     stack = stack.training_with(trainer)
     recipe = {
@@ -161,12 +161,17 @@ def _prepare(folder, setting, stack):
     )
     job = Job(recipe, stack, script)
     (folder / "recipe.yaml").write_text(yaml.safe_dump({key: recipe[key] for key in recipe if key != "launch"}))
-    options = {"generates": setting.generates, "users_script": setting.users_script, "env": _rank_env(job, folder)}
-    options |= {"trainer": trainer.class_name, "script": trainer.script_module}
-    options |= {"has_flash": setting.kernels.has_flash}
-    options["env"] |= _memory(job, setting).padding.as_variables()
+    memory = _memory(job, setting)
+    options = {
+        "generates": setting.generates,
+        "users_script": setting.users_script,
+        "env": _rank_env(job, folder) | memory.padding.as_variables(),
+        "trainer": trainer.class_name,
+        "script": trainer.script_module,
+        "has_flash": setting.kernels.has_flash,
+    }
     (folder / "options.json").write_text(json.dumps(options))
-    return job
+    return _planned(job, setting, memory)
 
 
 def _rank_env(job, folder):

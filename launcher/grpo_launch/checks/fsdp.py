@@ -10,7 +10,7 @@ from grpo_launch.config.fsdp import is_true
 from grpo_launch.config.sharding import LOADS_ON_RANK_ZERO, Strategy
 from grpo_launch.estimate.memory.training.loading import has_reference_model
 from grpo_launch.findings import Change, Dependency, Finding, Rule, Severity
-from grpo_launch.upstream.accelerate import FSDP_WRAPS_BY_LAYER
+from grpo_launch.upstream.accelerate import wraps_by_layer
 from grpo_launch.upstream.transformers import ONLY_RANK_ZERO_LOADS
 
 FSDP_UNSUPPORTED = Rule(
@@ -58,11 +58,7 @@ def fsdp_settings(context: CheckContext) -> Iterator[Finding]:
             correction=Change("FSDP checkpoints the activations itself", both),
         )
     family = model.architecture.removesuffix("ForCausalLM") if model and "auto_map" not in model.config else ""
-    if (
-        not model
-        or family in ("", model.architecture)
-        or str(fsdp.get("fsdp_auto_wrap_policy")).upper() != FSDP_WRAPS_BY_LAYER
-    ):
+    if not model or family in ("", model.architecture) or not wraps_by_layer(fsdp):
         return
     for name in re.findall(r"\w+DecoderLayer", str(fsdp.get(key := "fsdp_transformer_layer_cls_to_wrap"))):
         if not name.lower().startswith(family.lower()):

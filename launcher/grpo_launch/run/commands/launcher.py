@@ -16,6 +16,7 @@ from grpo_launch.findings import Dependency
 from grpo_launch.planner.plan import Plan
 from grpo_launch.run.commands.command import Ports
 from grpo_launch.system.ports import LOOPBACK
+from grpo_launch.upstream.accelerate import FSDP_CLASSES_VARIABLE
 
 ACCELERATE_FILE = "accelerate.yaml"
 DEEPSPEED_FILE = "deepspeed.json"
@@ -24,7 +25,7 @@ DEEPSPEED_FILE = "deepspeed.json"
 _REPLACED_FLAGS = ("config_file", "num_processes", "num_machines", "gpu_ids", "mixed_precision", "m", "module")
 _REPLACED_KEYS = ("gpu_ids", "mixed_precision", "fp16", "deepspeed_config", "fsdp_config", "mpirun_config")
 # accelerate's variable for an `fsdp_config` key is the key in capitals, but for this one.
-_FSDP_VARIABLES = {"fsdp_transformer_layer_cls_to_wrap": "FSDP_TRANSFORMER_CLS_TO_WRAP"}
+_FSDP_VARIABLES = {"fsdp_transformer_layer_cls_to_wrap": FSDP_CLASSES_VARIABLE}
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from grpo_launch.upstream.accelerate import FSDP_WRAPS_BY_LAYER
+from grpo_launch.upstream.accelerate import FSDP_CLASSES_VARIABLE, wraps_by_layer
 from grpo_launch.upstream.bugs.bug import Bug, Condition, Effect, Run, Trace, shared, trl
 from grpo_launch.upstream.constraints import mapping_of
 from grpo_launch.upstream.releases import VersionRange
@@ -35,25 +35,25 @@ def _under_fsdp(
 def _wraps_what_the_model_names(run: Run) -> bool:
     """Its `_no_split_modules`, which may name classes that it does not have."""
     settings = run.fsdp_settings
-    is_told = settings.get("fsdp_transformer_layer_cls_to_wrap") or run.env.get("FSDP_TRANSFORMER_CLS_TO_WRAP")
-    return str(settings.get("fsdp_auto_wrap_policy")).upper() == FSDP_WRAPS_BY_LAYER and not is_told
+    is_told = settings.get("fsdp_transformer_layer_cls_to_wrap") or run.env.get(FSDP_CLASSES_VARIABLE)
+    return wraps_by_layer(settings) and not is_told
 
 
 def _seeks_an_absent_class(name: str, case: str, absent: str, *releases: VersionRange) -> Bug:
-    return Bug(
+    bug = _under_fsdp(
         name,
-        releases,
-        Effect.CRASH,
+        releases[0],
         f"{case}, {_UNLESS_NAMED}",
         f"fails to find {absent}, which the model names and does not have",
         "set_auto_wrap_policy",
-        when=lambda run: name in run.family_bugs and _wraps_what_the_model_names(run),
+        lambda run: name in run.family_bugs and _wraps_what_the_model_names(run),
+        Trace("Could not find the transformer layer class Siglip"),
+    )
+    return replace(
+        bug,
+        releases=releases,
         surely=lambda run: run.is_trls_script,  # a script may mend the list
         keys=(_STRATEGY, "model_name_or_path"),
-        trace=Trace("Could not find the transformer layer class Siglip"),
-        avoid={_STRATEGY: "zero3"},
-        avoiding_is_safe=True,
-        code="fsdp-unsupported",
     )
 
 
